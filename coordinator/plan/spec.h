@@ -1,0 +1,19 @@
+/* Turning a job as written into one that the rest of the program can trust. */
+#ifndef RUMOR_COORDINATOR_PLAN_SPEC_H
+#define RUMOR_COORDINATOR_PLAN_SPEC_H
+
+#include <rumor/v1/coordinator.pb-c.h>
+
+#include "common/arena.h"
+#include "common/error.h"
+
+/* Fill in every default, in place, and refuse what cannot work: RUMOR_INVALID starts with the
+ * field's path. Idempotent. It leaves the operator graph to rumor_plan_create. */
+rumor_status rumor_spec_normalize(rumor_arena *arena, Rumor__V1__JobSpec *spec, rumor_error *err);
+
+/* A normalised copy of a normalised job with the changes applied. */
+rumor_status rumor_spec_update(rumor_arena *arena, const Rumor__V1__JobSpec *spec,
+                               const Rumor__V1__UpdateJobRequest *changes, Rumor__V1__JobSpec **out,
+                               rumor_error *err);
+
+#endif

@@ -1,0 +1,29 @@
+/* Calls to the coordinator: unary Connect in protobuf, over one kept-alive connection. */
+#ifndef RUMOR_PROTO_CLIENT_H
+#define RUMOR_PROTO_CLIENT_H
+
+#include "common/arena.h"
+#include "common/error.h"
+
+typedef struct rumor_client rumor_client;
+
+/* Contacts nobody. `token` may be NULL; a NULL `ca_file` means $RUMOR_CA_FILE, or the system's. */
+rumor_status rumor_client_create(const char *url, const char *token, const char *ca_file,
+                                 rumor_client **out, rumor_error *err);
+void rumor_client_destroy(rumor_client *client);
+
+/* One attempt at a method of rumor.v1.Coordinator, from one thread at a time. `response` points to
+ * the caller's message pointer. The coordinator's refusals keep their code and message. No answer
+ * is RUMOR_UNAVAILABLE or RUMOR_TIMEOUT, naming the URL. */
+rumor_status rumor_client_call(rumor_client *client, const char *method, const void *request,
+                               int64_t timeout_ms, rumor_arena *arena, void *response,
+                               rumor_error *err);
+
+/* From any thread: the call in progress, or else the next one, returns RUMOR_INTERRUPTED at once.
+ */
+void rumor_client_interrupt(rumor_client *client);
+
+/* The local IP address of the last connection; "" before the first. */
+const char *rumor_client_local_address(const rumor_client *client);
+
+#endif

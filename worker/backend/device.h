@@ -1,0 +1,57 @@
+/* Where tensors live: memory, streams and events, on the CPU or one GPU. */
+#ifndef RUMOR_WORKER_BACKEND_DEVICE_H
+#define RUMOR_WORKER_BACKEND_DEVICE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "common/error.h"
+
+typedef struct rumor_device rumor_device;
+
+/* Any thread may call these; each selects the device itself. A NULL stream is the default one. */
+struct rumor_device_ops {
+    /* Zeroed on return and aligned to 256 bytes. `release` accepts NULL. */
+    rumor_status (*allocate)(rumor_device *device, size_t bytes, void **out, rumor_error *err);
+    void (*release)(rumor_device *device, void *memory);
+    /* Either side may be host or device memory. Queued: see `synchronize`. */
+    rumor_status (*copy)(rumor_device *device, void *to, const void *from, size_t bytes,
+                         void *stream, rumor_error *err);
+    rumor_status (*zero)(rumor_device *device, void *memory, size_t bytes, void *stream,
+                         rumor_error *err);
+    /* to[i] += from[i], both on the device. */
+    rumor_status (*add)(rumor_device *device, float *to, const float *from, size_t count,
+                        void *stream, rumor_error *err);
+    rumor_status (*synchronize)(rumor_device *device, void *stream, rumor_error *err);
+    /* A stream that does not wait for the default one. */
+    rumor_status (*create_stream)(rumor_device *device, void **stream, rumor_error *err);
+    void (*destroy_stream)(rumor_device *device, void *stream);
+    rumor_status (*create_event)(rumor_device *device, void **event, rumor_error *err);
+    void (*destroy_event)(rumor_device *device, void *event);
+    rumor_status (*record_event)(rumor_device *device, void *event, void *stream, rumor_error *err);
+    rumor_status (*query_event)(rumor_device *device, void *event, bool *done, rumor_error *err);
+};
+
+struct rumor_device {
+    const struct rumor_device_ops *ops;
+    bool is_host; /* its memory is host memory, and its work is done on return */
+    int ordinal;
+    char name[16]; /* "cpu" or "cuda:N" */
+};
+
+/* The usable GPUs. With none, `why` (may be NULL) says what is missing. */
+int rumor_cuda_device_count(rumor_error *why);
+
+/* "cpu", "cuda" or "cuda:N". A device holds no resources, and may be copied. */
+rumor_status rumor_device_open(const char *name, rumor_device *out, rumor_error *err);
+
+/* A function table that librumor-cuda.so exports, or NULL. The library is loaded on demand, from
+ * $RUMOR_CUDA_LIBRARY or the run path, and is never unloaded. */
+const void *rumor_cuda_table(const char *symbol);
+
+/* This process's share of the cores that it may use: $RUMOR_THREADS, else those cores divided by
+ * $RUMOR_LOCAL_WORKERS, else by `host_workers`. At least 1. */
+uint32_t rumor_thread_share(uint32_t host_workers);
+
+#endif

@@ -1,0 +1,163 @@
+/* librumor: decentralized training from your own loop.
+ *
+ *     open -> create an optimizer over your tensors -> join -> { next, gradients, step } -> finish
+ *
+ * Calls return errors and never exit or print. One thread, the training thread, makes all calls on
+ * a worker unless a comment says otherwise. `stream` is the caller's cudaStream_t, or NULL on the
+ * CPU. Every wait is bounded by the job's timeouts. */
+#ifndef RUMOR_H
+#define RUMOR_H
+
+#include <rumor/dtype.h>
+#include <rumor/grid.h>
+#include <rumor/optimizer.h>
+#include <rumor/status.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct rumor_worker rumor_worker;
+
+typedef struct {
+    uint32_t size; /* sizeof(rumor_worker_options) */
+    /* -1: $RUMOR_RANK, $RANK, $SLURM_PROCID, $JOB_COMPLETION_INDEX with $LOCAL_RANK, or else the
+     * coordinator's choice. */
+    int32_t rank;
+    const char *coordinator; /* NULL: $RUMOR_COORDINATOR */
+    const char *job;         /* NULL: $RUMOR_JOB */
+    const char *token;       /* NULL: $RUMOR_TOKEN */
+    /* Where peers reach this worker. NULL: $RUMOR_ADVERTISE, or else the local address of the
+     * connection to the coordinator. */
+    const char *advertise;
+    /* "cpu", "cuda" or "cuda:N". NULL: what the job says, on this worker's share of the GPUs. */
+    const char *device;
+    /* Asked on the training thread several times a second while a call waits. Nonzero has the
+     * effect of rumor_worker_request_stop. May be NULL. */
+    int (*should_stop)(void *context);
+    /* Told about epochs, heals and retries, from any thread. May be NULL. */
+    void (*log)(void *context, const char *message);
+    void *context;
+    uint32_t connect_seconds; /* how long to try for a coordinator and a rank; 600 */
+    uint32_t reserved;
+} rumor_worker_options;
+
+RUMOR_API void rumor_worker_options_init(rumor_worker_options *options);
+
+/* Get a rank, and keep it alive in the background while the caller loads its data. */
+RUMOR_API rumor_status rumor_worker_open(const rumor_worker_options *options, rumor_worker **out,
+                                         rumor_error *err);
+/* Leave the job at once if it still runs. Accepts NULL; does nothing in a forked child. */
+RUMOR_API void rumor_worker_close(rumor_worker *worker);
+
+/* "cpu" or "cuda:N": where this worker's tensors belong. */
+RUMOR_API const char *rumor_worker_device(const rumor_worker *worker);
+/* The job as JSON, without its operators. The worker owns the text. */
+RUMOR_API const char *rumor_worker_job(const rumor_worker *worker);
+/* The job's grid. It stays valid until the worker is closed; after a resize, ask again. */
+RUMOR_API const rumor_grid *rumor_worker_grid(const rumor_worker *worker);
+
+typedef struct {
+    double loss;
+    double accuracy;
+} rumor_evaluation;
+
+/* What the library asks of the caller, on the training thread. Each may be NULL. */
+typedef struct {
+    uint32_t size; /* sizeof(rumor_hooks) */
+    /* Nonzero when the first step may take minutes, as under a compiler: a newcomer then mixes only
+     * after that step, so that nobody waits for it. */
+    uint32_t slow_first_step;
+    void *context;
+    /* Extra state that travels with heals and checkpoints. The bytes stay valid until the next
+     * call of a hook. */
+    rumor_status (*save)(void *context, const void **bytes, size_t *size, rumor_error *err);
+    rumor_status (*restore)(void *context, const void *bytes, size_t size, rumor_error *err);
+    /* Under the optimizer kind "none": update the weights from the bound gradients, which by now
+     * are averaged where the algorithm asks for that. */
+    rumor_status (*update)(void *context, rumor_error *err);
+    /* Score the final model, on every rank of the leader's replica; the leader's figures count.
+     * Return RUMOR_INTERRUPTED as it comes, and the call is repeated. */
+    rumor_status (*evaluate)(void *context, rumor_evaluation *out, rumor_error *err);
+} rumor_hooks;
+
+/* Enter the job with the optimizer's tensors, and wait until they hold the job's state: the first
+ * worker's model, a peer's state or a checkpoint. `hooks` may be NULL. */
+RUMOR_API rumor_status rumor_worker_join(rumor_worker *worker, rumor_optimizer *optimizer,
+                                         const rumor_hooks *hooks, void *stream, rumor_error *err);
+
+/* Start a step and get its number, which can jump or repeat after a fault. Heals and checkpoints
+ * happen here. RUMOR_CANCELLED and RUMOR_ENDED mean that this worker's part is over. */
+RUMOR_API rumor_status rumor_worker_next(rumor_worker *worker, void *stream, uint32_t *step,
+                                         rumor_error *err);
+
+/* Update from the bound gradients, and exchange with peers as the job says. It calls
+ * rumor_worker_next itself if the caller has not since the last step. */
+RUMOR_API rumor_status rumor_worker_step(rumor_worker *worker, void *stream, rumor_error *err);
+
+/* Serve peers until all have finished. On return the tensors hold the exact mean, and the job has
+ * succeeded. */
+RUMOR_API rumor_status rumor_worker_finish(rumor_worker *worker, void *stream, rumor_error *err);
+
+/* Step out for something long, so that nobody waits, and back in. */
+RUMOR_API rumor_status rumor_worker_away(rumor_worker *worker, rumor_error *err);
+RUMOR_API rumor_status rumor_worker_back(rumor_worker *worker, void *stream, rumor_error *err);
+
+/* From any thread or a signal handler: leave at the end of this step, saving a checkpoint first if
+ * this is among the last holders of the state. Calls then return RUMOR_CANCELLED. */
+RUMOR_API void rumor_worker_request_stop(rumor_worker *worker);
+
+/* Fail the whole job, for a fault that a replacement would meet too. */
+RUMOR_API void rumor_worker_fail(rumor_worker *worker, const char *reason);
+
+typedef struct {
+    uint32_t size; /* sizeof(rumor_worker_info), set by the caller */
+    uint32_t rank;
+    uint32_t workers;  /* configured */
+    uint32_t live;     /* mixing in this epoch */
+    uint32_t replica;  /* this rank's `data` index */
+    uint32_t replicas; /* configured */
+    uint32_t epoch;
+    uint32_t step;
+    uint32_t round;
+    uint32_t is_leader;
+    uint32_t heals;        /* rises whenever the tensors were replaced by someone else's */
+    uint32_t host_workers; /* workers of this job that share the machine */
+    double lr_scale;
+} rumor_worker_info;
+
+RUMOR_API void rumor_worker_get_info(const rumor_worker *worker, rumor_worker_info *info);
+
+/* For the progress bar and the dashboard: the last step's number and samples in each step. */
+RUMOR_API void rumor_worker_expect(rumor_worker *worker, uint32_t total_steps, uint32_t batch);
+/* Record a figure such as "loss". At most 32 names of at most 63 bytes. */
+RUMOR_API rumor_status rumor_worker_log(rumor_worker *worker, const char *name, double value,
+                                        rumor_error *err);
+
+/* Sum fp32 values in place, on this worker's device, over the live ranks along an axis, which all
+ * call it at the same point of a step. `ranks` (may be NULL) gets how many took part. On
+ * RUMOR_INTERRUPTED the values are undefined. */
+RUMOR_API rumor_status rumor_worker_allreduce(rumor_worker *worker, const char *axis, float *values,
+                                              size_t count, void *stream, uint32_t *ranks,
+                                              rumor_error *err);
+
+typedef struct {
+    uint64_t samples; /* in the data set */
+    uint64_t seed;
+    uint32_t batch;
+    uint32_t replica;
+    uint32_t replicas;
+    uint32_t shuffle;
+} rumor_sampling;
+
+/* The `batch` samples of a replica at a step: positions (step * replicas + replica) * batch onward
+ * of the data set repeated for ever, each pass in an order of its own when shuffled. Thread-safe.
+ */
+RUMOR_API void rumor_sample_indices(const rumor_sampling *sampling, uint32_t step,
+                                    uint64_t *indices);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

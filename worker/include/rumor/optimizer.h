@@ -1,0 +1,89 @@
+/* The fused optimizer. It works alone or inside a job. Include <rumor.h> instead of this file.
+ *
+ * One thread at a time may use an optimizer. `stream` is the caller's cudaStream_t, on which the
+ * work is queued in order; on the CPU it is ignored and the work is done on return. */
+#ifndef RUMOR_OPTIMIZER_H
+#define RUMOR_OPTIMIZER_H
+
+#include <rumor/dtype.h>
+#include <rumor/status.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct rumor_optimizer rumor_optimizer;
+
+typedef enum {
+    RUMOR_TRAINABLE = 0, /* updated and mixed */
+    RUMOR_BUFFER = 1,    /* copied to newcomers, and averaged at the finish if it holds floats */
+    RUMOR_FROZEN = 2,    /* copied to newcomers */
+} rumor_role;
+
+enum {
+    /* Every `model` rank of the stage holds it whole, and their gradients are summed. */
+    RUMOR_TENSOR_REPLICATED = 1,
+};
+
+typedef struct {
+    uint32_t size; /* sizeof(rumor_tensor) */
+    rumor_dtype dtype;
+    rumor_role role;
+    uint32_t flags;
+    const char *name; /* unique; the key in model files and for `overrides` */
+    void *data;       /* dense, on the optimizer's device, with any alignment of its type */
+    const uint64_t *shape;
+    /* In elements, for a dense tensor stored in another order; NULL is row-major. Gradients have
+     * the same order. */
+    const uint64_t *strides;
+    uint32_t dims;
+    /* A tensor that is split over ranks along its first dimension: its number among the model's
+     * split tensors, from 1, the same on every rank. 0 when it is whole. */
+    uint32_t split_id;
+    uint64_t first_row;
+    uint64_t total_rows;
+} rumor_tensor;
+
+typedef struct {
+    uint32_t size; /* sizeof(rumor_optimizer_options) */
+    uint32_t tensor_count;
+    const rumor_tensor *tensors;
+    /* A job's `optimizer` as JSON. The kind "none" keeps no state and only mixes. */
+    const char *description;
+    const char *device;     /* "cpu", "cuda" or "cuda:N"; NULL: "cpu" */
+    uint32_t total_steps;   /* the schedule's length */
+    uint32_t micro_batches; /* accumulated for each step; 0: one */
+    uint32_t threads;       /* on the CPU; 0: this process's share of the cores */
+    uint32_t split_tensors; /* the highest split_id in the whole model */
+    /* Nonzero promises that only the optimizer writes the weights, which saves a read. */
+    uint32_t weights_untouched;
+    uint32_t reserved;
+} rumor_optimizer_options;
+
+/* Allocate all state. Keeps no pointer into `options` but the tensors' data. */
+RUMOR_API rumor_status rumor_optimizer_create(const rumor_optimizer_options *options,
+                                              rumor_optimizer **out, rumor_error *err);
+/* Accepts NULL. Close a worker before the optimizer that it joined with. */
+RUMOR_API void rumor_optimizer_destroy(rumor_optimizer *optimizer);
+
+/* Say where the tensors are now. Either array may be NULL to keep its addresses; otherwise it has
+ * an entry for each tensor. A NULL gradient is no gradient: that tensor is not updated. Gradients
+ * have their weight's type. */
+RUMOR_API rumor_status rumor_optimizer_bind(rumor_optimizer *optimizer, void *const *weights,
+                                            void *const *gradients, rumor_error *err);
+
+/* Add one micro-batch's gradients to the accumulators. Needed only with micro_batches > 1. */
+RUMOR_API rumor_status rumor_optimizer_accumulate(rumor_optimizer *optimizer, void *stream,
+                                                  rumor_error *err);
+
+/* One step outside a job. It neither allocates nor waits for the device. */
+RUMOR_API rumor_status rumor_optimizer_step(rumor_optimizer *optimizer, void *stream,
+                                            rumor_error *err);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

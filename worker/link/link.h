@@ -1,0 +1,121 @@
+/* The transport thread: the only one that touches sockets or NCCL.
+ *
+ * The control thread moves it from epoch to epoch and is never blocked by it. The training thread
+ * queues transfers and collectives, in the same order on all ranks. */
+#ifndef RUMOR_WORKER_LINK_LINK_H
+#define RUMOR_WORKER_LINK_LINK_H
+
+#include <rumor/v1/worker.pb-c.h>
+
+#include "worker/backend/device.h"
+
+typedef struct rumor_link rumor_link;
+
+enum { RUMOR_NO_RANK = -1, RUMOR_ADDRESS_BYTES = 288, RUMOR_BOOTSTRAP_BYTES = 128 };
+
+typedef struct {
+    rumor_device device; /* TCP on the CPU, NCCL on a GPU */
+    uint32_t rank;
+    const char *advertise; /* a host, or host:port where peers must use another port */
+    const uint8_t *secret; /* the job's; a connection that cannot prove it is closed */
+    size_t secret_size;
+    /* For connecting and warming up, and for a connection whose other end has stopped
+     * acknowledging. A peer that is merely slow to post is no failure. */
+    int64_t timeout_ms;
+    bool shares_gpu; /* with another worker */
+    /* Called on the transport thread, with no lock held, when the phase has changed. */
+    void (*changed)(void *context);
+    void *context;
+} rumor_link_options;
+
+rumor_status rumor_link_create(const rumor_link_options *options, rumor_link **out,
+                               rumor_error *err);
+/* Aborts whatever is in flight. Accepts NULL. */
+void rumor_link_destroy(rumor_link *link);
+
+typedef enum {
+    RUMOR_LINK_RESETTING, /* aborting the previous epoch */
+    RUMOR_LINK_READY,     /* has its address and bootstrap data, and waits for rumor_link_open */
+    RUMOR_LINK_OPENING,
+    RUMOR_LINK_UP, /* every peer has answered */
+    RUMOR_LINK_FAILED,
+} rumor_link_phase;
+
+typedef struct {
+    uint32_t epoch;
+    rumor_link_phase phase;
+    char address[RUMOR_ADDRESS_BYTES];
+    uint8_t bootstrap[RUMOR_BOOTSTRAP_BYTES];
+    size_t bootstrap_size;
+    int32_t failed_peer; /* FAILED: the rank at the other end, or RUMOR_NO_RANK */
+    rumor_error failure;
+} rumor_link_state;
+
+/* These three return at once, on any thread. */
+
+/* Abort the current epoch and get ready for this one, or for none if it is 0. */
+void rumor_link_reset(rumor_link *link, uint32_t epoch, bool makes_bootstrap);
+/* Connect to the assignment's peers. Keeps a copy. Ignored unless READY for that epoch. */
+rumor_status rumor_link_open(rumor_link *link, const Rumor__V1__Assignment *assignment,
+                             rumor_error *err);
+void rumor_link_get_state(rumor_link *link, rumor_link_state *state);
+
+/* The rest is for the training thread. None of it allocates once its queues have grown. */
+
+typedef struct {
+    uint32_t peer; /* a rank among the assignment's peers */
+    bool is_send;
+    bool on_host; /* `data` is host memory even on a GPU; both ends must agree */
+    void *data;
+    size_t bytes; /* both ends must agree; may be 0 */
+} rumor_transfer;
+
+/* 0 is a ticket that is always done. */
+typedef uint64_t rumor_ticket;
+
+/* Queue one batch, whose transfers progress together once the work now on `stream` is done. Sends
+ * and receives between two ranks pair up in the order they were posted. A batch may have to wait
+ * for all earlier ones (NCCL) or may overtake them (TCP), so ranks must agree on an order that
+ * works either way. RUMOR_INTERRUPTED unless the link is UP in `epoch`. */
+rumor_status rumor_link_post(rumor_link *link, uint32_t epoch, const rumor_transfer *transfers,
+                             size_t count, void *stream, rumor_ticket *ticket, rumor_error *err);
+
+typedef enum {
+    RUMOR_SUM_FLOATS,       /* fp32 on the device */
+    RUMOR_SUM_HOST_DOUBLES, /* small */
+    RUMOR_MAX_HOST_DOUBLES, /* small */
+} rumor_reduction;
+
+typedef struct {
+    rumor_reduction reduction;
+    void *data;
+    size_t count;
+} rumor_reduce_part;
+
+/* Queue an all-reduce in place of up to 8 parts, with the same bits on every member and in every
+ * run. It starts when all earlier batches are done, and later ones wait for it. */
+rumor_status rumor_link_allreduce(rumor_link *link, uint32_t epoch, const Rumor__V1__Team *team,
+                                  const rumor_reduce_part *parts, size_t count, void *stream,
+                                  rumor_ticket *ticket, rumor_error *err);
+
+/* Queue an all-gather in place on the device, ordered like an all-reduce. Member i holds part i of
+ * `count` elements, split as in common/split.h. */
+rumor_status rumor_link_allgather(rumor_link *link, uint32_t epoch, const Rumor__V1__Team *team,
+                                  void *data, size_t count, size_t element_bytes, void *stream,
+                                  rumor_ticket *ticket, rumor_error *err);
+
+/* Sleep until a batch is done, for at most `timeout_ms` (0 polls). Tickets may be waited for in any
+ * order, repeatedly or never.
+ *   RUMOR_OK           its data is in place for any stream
+ *   RUMOR_TIMEOUT      not yet; `pending` (may be NULL) gets a rank that it waits for
+ *   RUMOR_INTERRUPTED  its epoch failed or was reset, and the link no longer touches any buffer of
+ *                      that epoch. A batch that was done before that may give either answer. */
+rumor_status rumor_link_wait(rumor_link *link, rumor_ticket ticket, int64_t timeout_ms,
+                             int32_t *pending);
+
+/* Bytes moved with one peer in the current epoch, collectives included, and bytes sent to anyone
+ * since the link was created. On any thread. */
+void rumor_link_traffic(rumor_link *link, uint32_t peer, uint64_t *sent, uint64_t *received);
+uint64_t rumor_link_total_sent(rumor_link *link);
+
+#endif

@@ -1,0 +1,165 @@
+/* The optimizer's step in pieces, so that a job can put its exchanges between them.
+ *
+ * Trainable tensors are laid end to end in one *flat* index space, possibly with padding that
+ * stays zero. Outboxes, inboxes and every `flat` buffer below are device memory in that space.
+ * "The weights" are the fp32 masters where there are any; writing them also writes the caller's. */
+#ifndef RUMOR_WORKER_OPTIM_ENGINE_H
+#define RUMOR_WORKER_OPTIM_ENGINE_H
+
+#include <rumor/optimizer.h>
+#include <rumor/v1/topology.pb-c.h>
+
+#include "worker/backend/device.h"
+
+enum { RUMOR_MAX_INBOXES = 128, RUMOR_COMMON_GROUP = -1, RUMOR_NO_TENSOR = -1 };
+
+/* A run of tensors that are shared alike. */
+typedef struct {
+    size_t begin;
+    size_t count;
+    int32_t own_group; /* an index into own_groups, or RUMOR_COMMON_GROUP */
+    bool replicated;
+} rumor_flat_range;
+
+typedef struct {
+    rumor_tensor tensor; /* as registered, with its current address */
+    size_t count;
+    size_t flat_begin; /* trainable only */
+    int32_t own_group;
+} rumor_engine_tensor;
+
+typedef struct {
+    rumor_device device;
+    const char *kind;
+    size_t flat_count;
+    const rumor_engine_tensor *tensors;
+    size_t tensor_count;
+    const rumor_flat_range *ranges;
+    size_t range_count;
+    /* The distinct groups among the description's overrides, in order, whether or not this rank
+     * has a tensor in them. */
+    Rumor__V1__GroupSpec **own_groups;
+    size_t own_group_count;
+    bool weights_untouched;
+} rumor_engine_layout;
+
+/* Owned by the optimizer, and kept up to date by it. */
+const rumor_engine_layout *rumor_engine_describe(const rumor_optimizer *optimizer);
+
+/* Write this step's gradients, accumulated and still scaled, to `flat` as fp32: zeros where there
+ * is none, or everywhere if `idle`. present[i] becomes 1 if tensor i has one, else 0. It consumes
+ * nothing, so it can be repeated. */
+rumor_status rumor_engine_gather(rumor_optimizer *optimizer, bool idle, float *flat,
+                                 double *present, void *stream, rumor_error *err);
+
+typedef struct {
+    uint32_t step;      /* the position in the schedule */
+    double lr_scale;    /* multiplies the rate */
+    double delta_scale; /* multiplies the whole update: 1 / max(w, 1/2) */
+    /* Sums of gathered gradients to use instead of the bound ones, with how many replicas each
+     * range sums and which tensors have any (present[i] > 0); or all NULL. */
+    const float *reduced;
+    const double *replicas;
+    const double *present;
+    bool force_check; /* skip the step on a non-finite gradient, whatever the description says */
+    /* For a model that spans ranks: sum `count` floats on the device over the replica, and return
+     * when that is done. Every rank makes the same calls, whatever tensors it has. Else NULL. */
+    rumor_status (*agree)(void *context, float *values, size_t count, void *stream,
+                          rumor_error *err);
+    void *context;
+    bool counts_replicated; /* this is the one rank of its stage that counts them in norms */
+} rumor_update;
+
+/* The read-only passes (check, clip, LAMB's norms), if the step has any. A failure changes nothing.
+ * Under the kind "none" it writes the mean of `reduced` to the bound gradients instead. */
+rumor_status rumor_engine_measure(rumor_optimizer *optimizer, const rumor_update *update,
+                                  void *stream, rumor_error *err);
+
+/* With z the updated weight, s this node's last snapshot and s_j an inbox:
+ *     z <- z + (keep - 1) * (z - s) + sum_j shares[j] * (s_j - s)
+ * A non-finite s_j counts as s. Snapshots saturate finite values; others stay non-finite. */
+typedef struct {
+    rumor_dtype wire;
+    void *outbox;
+    bool mixes;     /* apply the rule above */
+    bool snapshots; /* then write the outbox */
+    /* The weights have not changed since the outbox was written, so s is the rounded weight. */
+    bool snapshot_is_current;
+    float keep;
+    uint32_t inbox_count;
+    const void *const *inboxes;
+    const float *shares;
+} rumor_mix;
+
+/* The one writing pass: update (after rumor_engine_measure with the same argument), mix and
+ * snapshot. Either part may be NULL. Mixing goes ahead when the update is skipped. */
+rumor_status rumor_engine_apply(rumor_optimizer *optimizer, const rumor_update *update,
+                                const rumor_mix *mix, void *stream, rumor_error *err);
+
+/* Forget the micro-batches accumulated so far. */
+void rumor_engine_discard(rumor_optimizer *optimizer);
+
+/* The largest rate that a step at this position uses. */
+double rumor_engine_rate(const rumor_optimizer *optimizer, uint32_t step, double lr_scale);
+
+/* flat <- scale * weights, and weights <- scale * flat. */
+rumor_status rumor_engine_export(rumor_optimizer *optimizer, float *flat, double scale,
+                                 void *stream, rumor_error *err);
+rumor_status rumor_engine_import(rumor_optimizer *optimizer, const float *flat, double scale,
+                                 void *stream, rumor_error *err);
+
+/* Add an outer anchor and momentum to the state. They start at zero. */
+rumor_status rumor_engine_add_outer(rumor_optimizer *optimizer, rumor_error *err);
+/* The anchor, as a flat buffer. */
+float *rumor_engine_anchor(rumor_optimizer *optimizer);
+
+typedef struct {
+    bool nesterov; /* else SlowMo */
+    double momentum;
+    double lr;
+    double inner_lr; /* SlowMo's gamma; may be 0 */
+} rumor_outer;
+
+/* One pass: with the mean scale * flat, update momentum and anchor, and set the weights to it. */
+rumor_status rumor_engine_outer(rumor_optimizer *optimizer, const rumor_outer *outer,
+                                const float *flat, double scale, void *stream, rumor_error *err);
+
+/* By-products of the writing pass. */
+typedef struct {
+    bool non_finite;     /* it wrote such a weight; stays set until rumor_engine_restored */
+    double disagreement; /* of the last mix: the RMS over inboxes of |s_j - s| / |s| */
+    uint32_t skipped_steps;
+} rumor_engine_stats;
+
+/* The newest that have reached the host; with `wait`, those of all queued work. */
+rumor_status rumor_engine_read_stats(rumor_optimizer *optimizer, bool wait, void *stream,
+                                     rumor_engine_stats *stats, rumor_error *err);
+
+typedef enum {
+    RUMOR_STATE_TENSOR, /* the caller's own memory, of any role */
+    RUMOR_STATE_MASTER,
+    RUMOR_STATE_MOMENT,
+    RUMOR_STATE_OUTER,
+    RUMOR_STATE_SCALAR, /* one element: a tensor's step count, or the loss scale's state */
+} rumor_state_kind;
+
+/* One piece of what a copy or a checkpoint carries. Except for scalars it has its tensor's shape
+ * and order. */
+typedef struct {
+    rumor_state_kind kind;
+    int32_t tensor;   /* or RUMOR_NO_TENSOR */
+    const char *slot; /* "" for the tensor itself, else "master", "exp_avg", "step" and so on */
+    rumor_dtype dtype;
+    void *data; /* on the device */
+    size_t count;
+} rumor_state_entry;
+
+size_t rumor_engine_state_count(const rumor_optimizer *optimizer);
+rumor_state_entry rumor_engine_state(const rumor_optimizer *optimizer, size_t index);
+
+/* Call after writing entries. With `masters_from_weights`, masters are taken from the caller's
+ * tensors. It also discards accumulated micro-batches. */
+rumor_status rumor_engine_restored(rumor_optimizer *optimizer, bool masters_from_weights,
+                                   void *stream, rumor_error *err);
+
+#endif

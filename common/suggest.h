@@ -7,7 +7,8 @@
 #include "common/error.h"
 
 /* Find `word` in a table of `count` rows, `stride` bytes apart, that each start with a
- * `const char *`. Otherwise fail with "PATH: unknown WHAT 'word'; did you mean 'x'? ...". */
+ * `const char *`. Otherwise fail with "PATH: unknown WHAT 'word'; did you mean 'x'? ...".
+ * An empty `path` is left out. */
 rumor_status rumor_choose(const char *path, const char *what, const char *word, const void *rows,
                           size_t count, size_t stride, size_t *index, rumor_error *err);
 

@@ -1,0 +1,26 @@
+/* From a job to what each of its ranks does. Pure functions, safe on any thread. */
+#ifndef RUMOR_COORDINATOR_PLAN_PLAN_H
+#define RUMOR_COORDINATOR_PLAN_PLAN_H
+
+#include <rumor/v1/job.pb-c.h>
+#include <rumor/v1/plan.pb-c.h>
+#include <stdio.h>
+
+#include "common/arena.h"
+#include "common/error.h"
+
+/* Check and plan a normalised job, with or without a model. While `data.features` is 0 the plan
+ * leaves out what depends on it and must not be run. RUMOR_INVALID starts with the field's path and
+ * names the operator. The plan may point into `spec`. */
+rumor_status rumor_plan_create(rumor_arena *arena, const Rumor__V1__JobSpec *spec,
+                               Rumor__V1__Plan **out, rumor_error *err);
+
+/* The share of any rank of the job, owned by the plan; NULL for a job without a model. */
+Rumor__V1__RankPlan *rumor_plan_of_rank(const Rumor__V1__Plan *plan,
+                                        const Rumor__V1__GridSpec *grid, uint32_t rank);
+
+/* For people and for Graphviz. Use open_memstream to get a string. */
+void rumor_plan_write_text(const Rumor__V1__Plan *plan, FILE *out);
+void rumor_plan_write_dot(const Rumor__V1__Plan *plan, FILE *out);
+
+#endif

@@ -11,7 +11,7 @@
 
 #include "worker/backend/device.h"
 
-enum { RUMOR_MAX_INBOXES = 128, RUMOR_COMMON_GROUP = -1, RUMOR_NO_TENSOR = -1 };
+enum { RUMOR_MAX_INBOXES = 128, RUMOR_COMMON_GROUP = -1 };
 
 /* A run of tensors that are shared alike. */
 typedef struct {

@@ -44,6 +44,8 @@ typedef struct {
     uint32_t split_id;
     uint64_t first_row;
     uint64_t total_rows;
+    uint32_t group; /* its parameter group, for rumor_optimizer_tune */
+    uint32_t reserved;
 } rumor_tensor;
 
 typedef struct {
@@ -81,6 +83,60 @@ RUMOR_API rumor_status rumor_optimizer_accumulate(rumor_optimizer *optimizer, vo
 /* One step outside a job. It neither allocates nor waits for the device. */
 RUMOR_API rumor_status rumor_optimizer_step(rumor_optimizer *optimizer, void *stream,
                                             rumor_error *err);
+
+/* Set the position in the schedule of the next step outside a job. It starts at 0. */
+RUMOR_API void rumor_optimizer_seek(rumor_optimizer *optimizer, uint32_t step);
+
+typedef struct {
+    /* "lr", "beta1", "beta2", "eps", "weightDecay", "momentum", "dampening", "alpha", "rho",
+     * "lrDecay", "normCap" or "clipNorm". */
+    const char *name;
+    double value;
+} rumor_hyperparameter;
+
+/* Change hyperparameters for every tensor of a group, from the next step on. One that was 0
+ * everywhere may have lost its stage: list it under the description's `variable`. A failure changes
+ * nothing. A group without tensors is accepted. */
+RUMOR_API rumor_status rumor_optimizer_tune(rumor_optimizer *optimizer, uint32_t group,
+                                            const rumor_hyperparameter *values, size_t count,
+                                            rumor_error *err);
+
+/* Use the caller's own loss scaling: gradients are divided by *grad_scale, and a step is skipped
+ * when *found_inf is not 0. Both are on the optimizer's device, are read in stream order by every
+ * step until they are replaced, and may be NULL. */
+RUMOR_API void rumor_optimizer_set_scaler(rumor_optimizer *optimizer, const float *grad_scale,
+                                          const float *found_inf);
+
+/* Two figures on the optimizer's device, updated in stream order, at addresses that never change:
+ * what to multiply the next loss by, and the last step's gradient norm before clipping (NaN until a
+ * step has clipped or checked). */
+RUMOR_API const float *rumor_optimizer_loss_scale(const rumor_optimizer *optimizer);
+RUMOR_API const float *rumor_optimizer_gradient_norm(const rumor_optimizer *optimizer);
+
+/* In place of a tensor's index: the state that belongs to no tensor. */
+enum { RUMOR_NO_TENSOR = -1 };
+
+/* A piece of state. Moments have torch.optim's names and, like "master", their tensor's shape and
+ * order. "step" is one int64. */
+typedef struct {
+    uint32_t size; /* sizeof(rumor_slot), set by the caller */
+    rumor_dtype dtype;
+    const char *name; /* lives as long as the library */
+    uint64_t count;
+} rumor_slot;
+
+/* A tensor's slots, by index from 0. RUMOR_NOT_FOUND follows the last. */
+RUMOR_API rumor_status rumor_optimizer_get_slot(const rumor_optimizer *optimizer, int32_t tensor,
+                                                uint32_t index, rumor_slot *slot, rumor_error *err);
+
+/* Copy a whole slot to or from host or device memory, and wait for the copy. `bytes` must be its
+ * size. A master counts only where it rounds to its weight, so load the weights too. */
+RUMOR_API rumor_status rumor_optimizer_read_slot(rumor_optimizer *optimizer, int32_t tensor,
+                                                 const char *name, void *to, size_t bytes,
+                                                 void *stream, rumor_error *err);
+RUMOR_API rumor_status rumor_optimizer_write_slot(rumor_optimizer *optimizer, int32_t tensor,
+                                                  const char *name, const void *from, size_t bytes,
+                                                  void *stream, rumor_error *err);
 
 #ifdef __cplusplus
 }

@@ -1,0 +1,192 @@
+/* A GPU as a device, on the CUDA runtime. */
+#include "worker/backend/cuda/backend.h"
+#include "worker/backend/cuda/runtime.h"
+
+rumor_status rumor_cuda_check(const rumor_device *device, cudaError_t result, const char *action,
+                              rumor_error *err)
+{
+    if (result == cudaSuccess) {
+        return RUMOR_OK;
+    }
+    cudaGetLastError();
+    rumor_status code = result == cudaErrorMemoryAllocation ? RUMOR_NO_MEMORY : RUMOR_DEVICE;
+    return rumor_fail(err, code, "cannot %s on %s: %s", action, device->name,
+                      cudaGetErrorString(result));
+}
+
+rumor_status rumor_cuda_select(const rumor_device *device, rumor_error *err)
+{
+    return rumor_cuda_check(device, cudaSetDevice(device->ordinal), "work", err);
+}
+
+rumor_status rumor_cuda_check_done(const rumor_device *device, cudaError_t result, bool *done,
+                                   rumor_error *err)
+{
+    *done = result == cudaSuccess;
+    if (result == cudaErrorNotReady) {
+        cudaGetLastError();
+        return RUMOR_OK;
+    }
+    return rumor_cuda_check(device, result, "finish queued work", err);
+}
+
+static rumor_status create_stream(rumor_device *device, void **stream, rumor_error *err)
+{
+    *stream = NULL;
+    RUMOR_TRY(rumor_cuda_select(device, err));
+    cudaStream_t created = NULL;
+    RUMOR_TRY(rumor_cuda_check(device, cudaStreamCreateWithFlags(&created, cudaStreamNonBlocking),
+                               "create a stream", err));
+    *stream = created;
+    return RUMOR_OK;
+}
+
+static void destroy_stream(rumor_device *device, void *stream)
+{
+    if (stream && rumor_cuda_select(device, NULL) == RUMOR_OK) {
+        rumor_cuda_check(device, cudaStreamDestroy(stream), "destroy a stream", NULL);
+    }
+}
+
+static rumor_status synchronize(rumor_device *device, void *stream, rumor_error *err)
+{
+    RUMOR_TRY(rumor_cuda_select(device, err));
+    return rumor_cuda_check(device, cudaStreamSynchronize(stream), "finish queued work", err);
+}
+
+static rumor_status zero(rumor_device *device, void *memory, size_t bytes, void *stream,
+                         rumor_error *err)
+{
+    if (bytes == 0) {
+        return RUMOR_OK;
+    }
+    RUMOR_TRY(rumor_cuda_select(device, err));
+    return rumor_cuda_check(device, cudaMemsetAsync(memory, 0, bytes, stream), "zero memory", err);
+}
+
+/* On a stream of its own, so as not to wait for what the host program has queued. */
+static rumor_status zero_now(rumor_device *device, void *memory, size_t bytes, rumor_error *err)
+{
+    void *stream = NULL;
+    RUMOR_TRY(create_stream(device, &stream, err));
+    rumor_status status = zero(device, memory, bytes, stream, err);
+    if (status == RUMOR_OK) {
+        status = synchronize(device, stream, err);
+    }
+    destroy_stream(device, stream);
+    return status;
+}
+
+static void release(rumor_device *device, void *memory)
+{
+    if (memory && rumor_cuda_select(device, NULL) == RUMOR_OK) {
+        rumor_cuda_check(device, cudaFree(memory), "free memory", NULL);
+    }
+}
+
+static rumor_status allocate(rumor_device *device, size_t bytes, void **out, rumor_error *err)
+{
+    *out = NULL;
+    RUMOR_TRY(rumor_cuda_select(device, err));
+    void *memory = NULL;
+    rumor_status status =
+        rumor_cuda_check(device, cudaMalloc(&memory, bytes ? bytes : 1), "allocate", err);
+    if (status != RUMOR_OK) {
+        return rumor_fail_within(err, status, "%zu bytes", bytes);
+    }
+    status = zero_now(device, memory, bytes, err);
+    if (status != RUMOR_OK) {
+        release(device, memory);
+        return status;
+    }
+    *out = memory;
+    return RUMOR_OK;
+}
+
+static rumor_status copy(rumor_device *device, void *to, const void *from, size_t bytes,
+                         void *stream, rumor_error *err)
+{
+    if (bytes == 0) {
+        return RUMOR_OK;
+    }
+    RUMOR_TRY(rumor_cuda_select(device, err));
+    return rumor_cuda_check(device, cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream),
+                            "copy memory", err);
+}
+
+static rumor_status add(rumor_device *device, float *to, const float *from, size_t count,
+                        void *stream, rumor_error *err)
+{
+    if (count == 0) {
+        return RUMOR_OK;
+    }
+    RUMOR_TRY(rumor_cuda_select(device, err));
+    return rumor_cuda_check(device, rumor_cuda_launch_add(to, from, count, stream), "add", err);
+}
+
+static rumor_status create_event(rumor_device *device, void **event, rumor_error *err)
+{
+    *event = NULL;
+    RUMOR_TRY(rumor_cuda_select(device, err));
+    cudaEvent_t created = NULL;
+    RUMOR_TRY(rumor_cuda_check(device, cudaEventCreateWithFlags(&created, cudaEventDisableTiming),
+                               "create an event", err));
+    *event = created;
+    return RUMOR_OK;
+}
+
+static void destroy_event(rumor_device *device, void *event)
+{
+    if (event && rumor_cuda_select(device, NULL) == RUMOR_OK) {
+        rumor_cuda_check(device, cudaEventDestroy(event), "destroy an event", NULL);
+    }
+}
+
+static rumor_status record_event(rumor_device *device, void *event, void *stream, rumor_error *err)
+{
+    RUMOR_TRY(rumor_cuda_select(device, err));
+    return rumor_cuda_check(device, cudaEventRecord(event, stream), "record an event", err);
+}
+
+static rumor_status query_event(rumor_device *device, void *event, bool *done, rumor_error *err)
+{
+    RUMOR_TRY(rumor_cuda_select(device, err));
+    return rumor_cuda_check_done(device, cudaEventQuery(event), done, err);
+}
+
+static int count_devices(rumor_error *why)
+{
+    int count = 0;
+    cudaError_t result = cudaGetDeviceCount(&count);
+    if (result == cudaSuccess && count > 0) {
+        return count;
+    }
+    cudaGetLastError();
+    int driver = 0;
+    cudaDriverGetVersion(&driver);
+    rumor_error_set(why, RUMOR_DEVICE, "no usable GPU: %s",
+                    driver == 0 ? "no NVIDIA driver is installed"
+                                : cudaGetErrorString(result ? result : cudaErrorNoDevice));
+    return 0;
+}
+
+static const struct rumor_device_ops device_ops = {
+    .allocate = allocate,
+    .release = release,
+    .copy = copy,
+    .zero = zero,
+    .add = add,
+    .synchronize = synchronize,
+    .create_stream = create_stream,
+    .destroy_stream = destroy_stream,
+    .create_event = create_event,
+    .destroy_event = destroy_event,
+    .record_event = record_event,
+    .query_event = query_event,
+};
+
+const rumor_cuda_backend rumor_cuda_devices = {
+    .version = RUMOR_VERSION,
+    .count_devices = count_devices,
+    .device = &device_ops,
+};

@@ -5,6 +5,8 @@
 #include <protobuf-c/protobuf-c.h>
 #include <stdbool.h>
 
+#include "common/error.h"
+
 enum { RUMOR_FIELD_NAME_SIZE = 64 };
 
 /* The name in lowerCamelCase. Returns `buffer`. */
@@ -24,5 +26,20 @@ size_t rumor_field_count(const void *message, const ProtobufCFieldDescriptor *fi
 /* Where value `index` of that count lies. */
 const void *rumor_field_value(const void *message, const ProtobufCFieldDescriptor *field,
                               size_t index);
+
+/* Where a reader is, kept on its stack: a field, else a key, else an index. NULL is the root. */
+typedef struct rumor_field_path {
+    const struct rumor_field_path *parent;
+    const ProtobufCFieldDescriptor *field;
+    const char *key;
+    size_t index;
+} rumor_field_path;
+
+/* Put the path, as in "model.ops[2].kind: ", before the message that `err` holds. */
+void rumor_field_path_prefix(const rumor_field_path *path, rumor_error *err);
+
+#define rumor_refuse_at(path, err, ...)                                                            \
+    (rumor_error_set((err), RUMOR_INVALID, __VA_ARGS__), rumor_field_path_prefix((path), (err)),   \
+     RUMOR_INVALID)
 
 #endif

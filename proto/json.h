@@ -3,6 +3,7 @@
 #define RUMOR_PROTO_JSON_H
 
 #include <jansson.h>
+#include <stdbool.h>
 
 #include "common/arena.h"
 #include "common/error.h"
@@ -18,6 +19,8 @@ rumor_status rumor_json_parse(rumor_arena *arena, const ProtobufCMessageDescript
 json_t *rumor_json_write(const void *message);
 /* The caller frees the text. */
 char *rumor_json_print(const void *message, bool indented);
+/* The same for any JSON value. Each number has the fewest digits that read back the same. */
+char *rumor_json_dump(const json_t *json, bool indented);
 
 /* Refuse what protobuf-c lets through in binary input: text that is not UTF-8 or holds a NUL. */
 rumor_status rumor_proto_parse(rumor_arena *arena, const ProtobufCMessageDescriptor *type,

@@ -6,6 +6,9 @@
 
 #include "common/error.h"
 
+/* Fail with "cannot VERB PATH: " and what errno says, under the status that matches it. */
+rumor_status rumor_file_fail(const char *verb, const char *path, rumor_error *err);
+
 /* The caller frees *bytes, which has a NUL after its end. Pipes work too. More than `limit` bytes
  * is RUMOR_EXHAUSTED. */
 rumor_status rumor_file_read(const char *path, size_t limit, char **bytes, size_t *size,

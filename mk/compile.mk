@@ -15,7 +15,10 @@ RUMOR_CPPFLAGS := -D_GNU_SOURCE -DRUMOR_VERSION='"$(VERSION)"' -I. -Icommon/incl
 WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla -Wformat=2 -Werror
 SANITIZE_FLAGS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all \
     -fno-omit-frame-pointer)
-RUMOR_CFLAGS := -std=c11 -fPIC -fvisibility=hidden -pthread $(WARNINGS) $(SANITIZE_FLAGS)
+# Without traps, loops with comparisons vectorise. Results and NaN checks stay as they are.
+VECTOR_FLAGS := -fopenmp-simd -fno-trapping-math
+RUMOR_CFLAGS := -std=c11 -fPIC -fvisibility=hidden -pthread $(VECTOR_FLAGS) $(WARNINGS) \
+    $(SANITIZE_FLAGS)
 COMPILE = $(CC) $(RUMOR_CPPFLAGS) $(CPPFLAGS) $(RUMOR_CFLAGS) $(CFLAGS)
 LINK = $(CC) $(SANITIZE_FLAGS) -Wl,--as-needed $(LDFLAGS)
 

@@ -3,6 +3,7 @@
 #define RUMOR_COMMON_FORMATS_SAFETENSORS_H
 
 #include <rumor/dtype.h>
+#include <stdbool.h>
 #include <stdint.h>
 
 #include "common/arena.h"
@@ -13,7 +14,7 @@ typedef struct {
     rumor_dtype dtype;
     uint32_t dims;
     const uint64_t *shape;
-    void *data; /* inside `bytes`; row-major */
+    void *data; /* inside `bytes`; row-major; in a foreign file, maybe not aligned */
     size_t size;
 } rumor_stored_tensor;
 

@@ -1,0 +1,364 @@
+/* An image is a little-endian 64-bit length, a JSON header of that length, and the tensors. */
+#include "common/formats/safetensors.h"
+
+#include <endian.h>
+#include <fcntl.h>
+#include <jansson.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "common/dtype.h"
+#include "common/files.h"
+#include "common/macros.h"
+
+/* The header's limit is the format's own. */
+enum { LENGTH_BYTES = 8, MAX_HEADER_BYTES = 100000000, WIDEST_ELEMENT = 8 };
+
+static const char METADATA_KEY[] = "__metadata__";
+static const char *const TYPE_NAMES[] = {
+    [RUMOR_FP32] = "F32",  [RUMOR_BF16] = "BF16", [RUMOR_FP16] = "F16",  [RUMOR_FP64] = "F64",
+    [RUMOR_INT64] = "I64", [RUMOR_INT32] = "I32", [RUMOR_INT16] = "I16", [RUMOR_INT8] = "I8",
+    [RUMOR_UINT8] = "U8",  [RUMOR_BOOL] = "BOOL",
+};
+
+/* False when the size overflows. */
+static bool measure(const rumor_stored_tensor *tensor, size_t *size)
+{
+    *size = rumor_dtype_size(tensor->dtype);
+    for (uint32_t i = 0; i < tensor->dims; i++) {
+        if (__builtin_mul_overflow(*size, tensor->shape[i], size)) {
+            return false;
+        }
+    }
+    return *size <= SIZE_MAX / 4;
+}
+
+static rumor_status read_type(const char *name, rumor_dtype *out, rumor_error *err)
+{
+    for (size_t i = 0; i < RUMOR_COUNT(TYPE_NAMES); i++) {
+        if (strcmp(name, TYPE_NAMES[i]) == 0) {
+            *out = (rumor_dtype)i;
+            return RUMOR_OK;
+        }
+    }
+    return rumor_fail(err, RUMOR_INVALID, "the type %s is not supported", name);
+}
+
+static rumor_status read_shape(rumor_arena *arena, const json_t *list, rumor_stored_tensor *tensor,
+                               rumor_error *err)
+{
+    uint64_t *shape = RUMOR_NEW(arena, uint64_t, json_array_size(list));
+    if (!shape) {
+        return rumor_fail_memory(err, "a shape");
+    }
+    tensor->shape = shape;
+    tensor->dims = (uint32_t)json_array_size(list);
+    bool valid = json_is_array(list);
+    for (uint32_t i = 0; valid && i < tensor->dims; i++) {
+        const json_t *extent = json_array_get(list, i);
+        valid = json_is_integer(extent) && json_integer_value(extent) >= 0;
+        shape[i] = (uint64_t)json_integer_value(extent);
+    }
+    if (!valid || !measure(tensor, &tensor->size)) {
+        return rumor_fail(err, RUMOR_INVALID, "its shape is not a list of possible sizes");
+    }
+    return RUMOR_OK;
+}
+
+static rumor_status read_tensor(rumor_safetensors *file, size_t data_start, json_t *entry,
+                                rumor_stored_tensor *tensor, rumor_error *err)
+{
+    const char *type;
+    json_t *shape;
+    json_int_t begin;
+    json_int_t end;
+    if (json_unpack(entry, "{s:s,s:o,s:[II!]}", "dtype", &type, "shape", &shape, "data_offsets",
+                    &begin, &end) != 0) {
+        return rumor_fail(err, RUMOR_INVALID, "it needs a dtype, a shape and two data_offsets");
+    }
+    RUMOR_TRY(read_type(type, &tensor->dtype, err));
+    RUMOR_TRY(read_shape(&file->arena, shape, tensor, err));
+    if (begin < 0 || end < begin || (size_t)(end - begin) != tensor->size) {
+        return rumor_fail(err, RUMOR_INVALID, "its data_offsets do not span its %zu bytes",
+                          tensor->size);
+    }
+    if ((size_t)end > file->size - data_start) {
+        return rumor_fail(err, RUMOR_INVALID, "the file is cut short before its end");
+    }
+    tensor->data = (char *)file->bytes + data_start + begin;
+    return RUMOR_OK;
+}
+
+static int by_position(const void *left, const void *right)
+{
+    const rumor_stored_tensor *a = left;
+    const rumor_stored_tensor *b = right;
+    if (a->data != b->data) {
+        return (char *)a->data < (char *)b->data ? -1 : 1;
+    }
+    return (a->size > b->size) - (a->size < b->size);
+}
+
+/* The format allows neither gaps nor overlaps. */
+static rumor_status check_coverage(rumor_safetensors *file, size_t data_start, rumor_error *err)
+{
+    rumor_stored_tensor *sorted = RUMOR_NEW(&file->arena, rumor_stored_tensor, file->count);
+    if (!sorted) {
+        return rumor_fail_memory(err, "a list of tensors");
+    }
+    memcpy(sorted, file->tensors, file->count * sizeof *sorted);
+    qsort(sorted, file->count, sizeof *sorted, by_position);
+    size_t position = data_start;
+    for (size_t i = 0; i < file->count; i++) {
+        if (sorted[i].data != (char *)file->bytes + position) {
+            return rumor_fail(err, RUMOR_INVALID, "tensor '%s' overlaps another or follows a gap",
+                              sorted[i].name);
+        }
+        position += sorted[i].size;
+    }
+    if (position != file->size) {
+        return rumor_fail(err, RUMOR_INVALID, "%zu bytes follow the last tensor",
+                          file->size - position);
+    }
+    return RUMOR_OK;
+}
+
+static rumor_status take_metadata(rumor_safetensors *file, json_t *header, rumor_error *err)
+{
+    file->metadata = json_incref(json_object_get(header, METADATA_KEY));
+    json_object_del(header, METADATA_KEY);
+    bool valid = !file->metadata || json_is_null(file->metadata) || json_is_object(file->metadata);
+    const char *key;
+    json_t *value;
+    json_object_foreach(file->metadata, key, value)
+    {
+        valid = valid && json_is_string(value);
+    }
+    return valid ? RUMOR_OK
+                 : rumor_fail(err, RUMOR_INVALID, "%s must hold only text", METADATA_KEY);
+}
+
+/* Turn file->index from the header into a map from each tensor's name to its number. */
+static rumor_status index_header(rumor_safetensors *file, size_t data_start, rumor_error *err)
+{
+    RUMOR_TRY(take_metadata(file, file->index, err));
+    file->tensors = RUMOR_NEW(&file->arena, rumor_stored_tensor, json_object_size(file->index));
+    if (!file->tensors) {
+        return rumor_fail_memory(err, "a list of tensors");
+    }
+    for (void *at = json_object_iter(file->index); at;
+         at = json_object_iter_next(file->index, at)) {
+        rumor_stored_tensor *tensor = &file->tensors[file->count];
+        tensor->name = json_object_iter_key(at);
+        rumor_status status =
+            read_tensor(file, data_start, json_object_iter_value(at), tensor, err);
+        if (status != RUMOR_OK) {
+            return rumor_fail_within(err, status, "tensor '%s'", tensor->name);
+        }
+        json_t *number = json_integer((json_int_t)file->count++);
+        if (json_object_iter_set_new(file->index, at, number) != 0) {
+            return rumor_fail_memory(err, "a list of tensors");
+        }
+    }
+    return check_coverage(file, data_start, err);
+}
+
+static rumor_status read_image(rumor_safetensors *file, rumor_error *err)
+{
+    const char *bytes = file->bytes;
+    if (file->size >= 4 && memcmp(bytes, "PK\3\4", 4) == 0) {
+        return rumor_fail(err, RUMOR_INVALID,
+                          "this is a zip archive, as from torch.save, not a safetensors file; "
+                          "write it with safetensors.torch.save_file");
+    }
+    if (file->size <= LENGTH_BYTES || bytes[LENGTH_BYTES] != '{') {
+        return rumor_fail(err, RUMOR_INVALID, "this is not a safetensors file");
+    }
+    uint64_t length;
+    memcpy(&length, bytes, sizeof length);
+    length = le64toh(length);
+    if (length > MAX_HEADER_BYTES) {
+        return rumor_fail(err, RUMOR_INVALID, "the header is larger than the limit of %d bytes",
+                          MAX_HEADER_BYTES);
+    }
+    if (length > file->size - LENGTH_BYTES) {
+        return rumor_fail(err, RUMOR_INVALID, "the file is cut short inside its header");
+    }
+    json_error_t problem;
+    file->index = json_loadb(bytes + LENGTH_BYTES, length, JSON_REJECT_DUPLICATES, &problem);
+    if (!file->index) {
+        return rumor_fail(err, RUMOR_INVALID, "the header is not valid JSON at byte %d",
+                          problem.position);
+    }
+    return index_header(file, LENGTH_BYTES + length, err);
+}
+
+static rumor_status read_or_free(rumor_safetensors *file, rumor_error *err)
+{
+    rumor_status status = read_image(file, err);
+    if (status != RUMOR_OK) {
+        rumor_safetensors_free(file);
+    }
+    return status;
+}
+
+rumor_status rumor_safetensors_adopt(void *bytes, size_t size, rumor_safetensors *out,
+                                     rumor_error *err)
+{
+    *out = (rumor_safetensors){.bytes = bytes, .size = size};
+    return read_or_free(out, err);
+}
+
+static rumor_status map_file(int file, const char *path, rumor_safetensors *out, rumor_error *err)
+{
+    struct stat about;
+    if (fstat(file, &about) != 0) {
+        return rumor_file_fail("read", path, err);
+    }
+    if (!S_ISREG(about.st_mode) || about.st_size == 0) {
+        return rumor_fail(err, RUMOR_INVALID, "%s is %s", path,
+                          S_ISREG(about.st_mode) ? "empty" : "not a regular file");
+    }
+    void *bytes = mmap(NULL, (size_t)about.st_size, PROT_READ, MAP_PRIVATE, file, 0);
+    if (bytes == MAP_FAILED) {
+        return rumor_file_fail("map", path, err);
+    }
+    *out = (rumor_safetensors){.bytes = bytes, .size = (size_t)about.st_size, .mapped = true};
+    rumor_status status = read_or_free(out, err);
+    return status == RUMOR_OK ? status : rumor_fail_within(err, status, "%s", path);
+}
+
+rumor_status rumor_safetensors_open(const char *path, rumor_safetensors *out, rumor_error *err)
+{
+    *out = (rumor_safetensors){0};
+    int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a pipe must not block */
+    if (file < 0) {
+        return rumor_file_fail("open", path, err);
+    }
+    rumor_status status = map_file(file, path, out, err);
+    close(file);
+    return status;
+}
+
+/* NULL when memory runs out. The offsets are filled in by place_tensors. */
+static json_t *describe(const rumor_stored_tensor *tensor)
+{
+    json_t *shape = json_array();
+    for (uint32_t i = 0; i < tensor->dims; i++) {
+        json_array_append_new(shape, json_integer((json_int_t)tensor->shape[i]));
+    }
+    return json_pack("{s:s,s:o}", "dtype", TYPE_NAMES[tensor->dtype], "shape", shape);
+}
+
+static rumor_status describe_all(json_t *header, const rumor_stored_tensor *tensors, size_t count,
+                                 rumor_error *err)
+{
+    for (size_t i = 0; i < count; i++) {
+        const char *name = tensors[i].name;
+        if (json_object_get(header, name)) {
+            return rumor_fail(err, RUMOR_INVALID, "the tensor name '%s' is taken", name);
+        }
+        if (rumor_dtype_size(tensors[i].dtype) == 0 ||
+            json_object_set_new(header, name, describe(&tensors[i])) != 0) {
+            return rumor_fail(err, RUMOR_INVALID, "tensor %zu needs a known type and a UTF-8 name",
+                              i);
+        }
+    }
+    return RUMOR_OK;
+}
+
+/* Wider types go first, which aligns every tensor with no gaps. */
+static rumor_status place_tensors(json_t *header, const rumor_stored_tensor *tensors, size_t count,
+                                  size_t *total, rumor_error *err)
+{
+    for (size_t width = WIDEST_ELEMENT; width > 0; width /= 2) {
+        for (size_t i = 0; i < count; i++) {
+            if (rumor_dtype_size(tensors[i].dtype) != width) {
+                continue;
+            }
+            size_t size;
+            if (!measure(&tensors[i], &size) || *total > SIZE_MAX / 4) {
+                return rumor_fail(err, RUMOR_INVALID, "tensor '%s' is too large", tensors[i].name);
+            }
+            json_t *span = json_pack("[II]", (json_int_t)*total, (json_int_t)(*total + size));
+            json_object_set_new(json_object_get(header, tensors[i].name), "data_offsets", span);
+            *total += size;
+        }
+    }
+    return RUMOR_OK;
+}
+
+static rumor_status add_metadata(json_t *header, const rumor_metadata *metadata, size_t count,
+                                 rumor_error *err)
+{
+    json_t *pairs = json_object();
+    if (json_object_set_new(header, METADATA_KEY, pairs) != 0) {
+        return rumor_fail_memory(err, "a safetensors header");
+    }
+    for (size_t i = 0; i < count; i++) {
+        if (json_object_set_new(pairs, metadata[i].key, json_string(metadata[i].value)) != 0) {
+            return rumor_fail(err, RUMOR_INVALID, "metadata entry %zu is not UTF-8 text", i);
+        }
+    }
+    return RUMOR_OK;
+}
+
+static rumor_status build_image(const json_t *header, size_t data_size, rumor_safetensors *out,
+                                rumor_error *err)
+{
+    size_t length = json_dumpb(header, NULL, 0, JSON_COMPACT);
+    size_t padded = (length + WIDEST_ELEMENT - 1) / WIDEST_ELEMENT * WIDEST_ELEMENT;
+    size_t size = LENGTH_BYTES + padded + data_size;
+    char *bytes = calloc(1, size);
+    if (!bytes) {
+        return rumor_fail(err, RUMOR_NO_MEMORY, "cannot allocate %zu bytes of tensors", size);
+    }
+    uint64_t stored_length = htole64(padded);
+    memcpy(bytes, &stored_length, sizeof stored_length);
+    memset(bytes + LENGTH_BYTES, ' ', padded);
+    json_dumpb(header, bytes + LENGTH_BYTES, length, JSON_COMPACT);
+    return rumor_safetensors_adopt(bytes, size, out, err);
+}
+
+rumor_status rumor_safetensors_create(const rumor_stored_tensor *tensors, size_t count,
+                                      const rumor_metadata *metadata, size_t metadata_count,
+                                      rumor_safetensors *out, rumor_error *err)
+{
+    *out = (rumor_safetensors){0};
+    json_auto_t *header = json_object();
+    size_t data_size = 0;
+    RUMOR_TRY(add_metadata(header, metadata, metadata_count, err));
+    RUMOR_TRY(describe_all(header, tensors, count, err));
+    RUMOR_TRY(place_tensors(header, tensors, count, &data_size, err));
+    if (metadata_count == 0) {
+        json_object_del(header, METADATA_KEY);
+    }
+    return build_image(header, data_size, out, err);
+}
+
+void rumor_safetensors_free(rumor_safetensors *file)
+{
+    if (file->mapped) {
+        munmap(file->bytes, file->size);
+    } else {
+        free(file->bytes);
+    }
+    json_decref(file->metadata);
+    json_decref(file->index);
+    rumor_arena_free(&file->arena);
+    *file = (rumor_safetensors){0};
+}
+
+const rumor_stored_tensor *rumor_safetensors_find(const rumor_safetensors *file, const char *name)
+{
+    const json_t *number = json_object_get(file->index, name);
+    return number ? &file->tensors[json_integer_value(number)] : NULL;
+}
+
+const char *rumor_safetensors_metadata(const rumor_safetensors *file, const char *key)
+{
+    return json_string_value(json_object_get(file->metadata, key));
+}

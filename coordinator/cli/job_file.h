@@ -9,7 +9,7 @@
 
 /* The job as written, not yet normalised, with its paths resolved against the file's folder and
  * `data.features` read from x when that file is on this machine. "-" is standard input. Whatever is
- * wrong with the file, a missing one included, is RUMOR_INVALID and starts with `path`. */
+ * wrong with the file, a missing one included, is RUMOR_INVALID and names `path`. */
 rumor_status rumor_job_file_load(rumor_arena *arena, const char *path, Rumor__V1__JobSpec **out,
                                  rumor_error *err);
 
@@ -21,5 +21,15 @@ rumor_status rumor_job_text_parse(rumor_arena *arena, const char *text, size_t s
  * exist. A leading "~/" is the home folder. */
 rumor_status rumor_path_resolve(rumor_arena *arena, const char *folder, const char *path,
                                 char **out, rumor_error *err);
+
+enum { RUMOR_MAX_JOB_INPUTS = 5 };
+
+typedef struct {
+    const char *field; /* such as "data.train.x" */
+    char **path;
+} rumor_job_input;
+
+/* The files that a job reads. Returns how many. */
+size_t rumor_job_inputs(Rumor__V1__JobSpec *spec, rumor_job_input inputs[RUMOR_MAX_JOB_INPUTS]);
 
 #endif

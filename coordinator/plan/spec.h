@@ -7,11 +7,19 @@
 #include "common/arena.h"
 #include "common/error.h"
 
+enum {
+    RUMOR_MAX_WORKERS = 1 << 16,
+    RUMOR_MAX_NAME_LENGTH = 63,
+    RUMOR_MAX_JOB_OPERATORS = 100000,
+    RUMOR_MAX_IN_EDGES = 128, /* of one node in one round */
+};
+
 /* Fill in every default, in place, and refuse what cannot work: RUMOR_INVALID starts with the
  * field's path. Idempotent. It leaves the operator graph to rumor_plan_create. */
 rumor_status rumor_spec_normalize(rumor_arena *arena, Rumor__V1__JobSpec *spec, rumor_error *err);
 
-/* A normalised copy of a normalised job with the changes applied. */
+/* A normalised copy of a normalised job with the changes applied. A job that only changes size
+ * keeps its topology even if that no longer fits, so do not normalise the result again. */
 rumor_status rumor_spec_update(rumor_arena *arena, const Rumor__V1__JobSpec *spec,
                                const Rumor__V1__UpdateJobRequest *changes, Rumor__V1__JobSpec **out,
                                rumor_error *err);

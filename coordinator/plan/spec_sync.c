@@ -1,0 +1,144 @@
+/* A job's `sync`: its defaults, and the combinations that cannot work. */
+#include <string.h>
+
+#include "common/dtype.h"
+#include "common/placement.h"
+#include "common/suggest.h"
+#include "coordinator/plan/spec_parts.h"
+
+enum { MOST_STEPS = 1000000, OUTER_ROUNDS = 48 };
+
+/* How many replicas a pod holds, if every pod holds the same number; otherwise 1. */
+static uint32_t replicas_in_pod(const Rumor__V1__JobSpec *spec)
+{
+    uint32_t gpus = spec->launch ? spec->launch->kubernetes->gpus : 0;
+    uint32_t replicas = rumor_axis_size(spec->grid, "data");
+    if (gpus < 2 || replicas < 2) {
+        return 1;
+    }
+    uint32_t spacing = rumor_axis_move(spec->grid, "data", 0, 1);
+    if (gpus % (spacing * replicas) == 0) {
+        return replicas;
+    }
+    return gpus % spacing == 0 && replicas % (gpus / spacing) == 0 ? gpus / spacing : 1;
+}
+
+rumor_status rumor_spec_check_group(const char *path, const Rumor__V1__GroupSpec *group,
+                                    const Rumor__V1__JobSpec *spec, rumor_error *err)
+{
+    if (group->size == 0 || group->stride == 0) {
+        return rumor_fail(err, RUMOR_INVALID, "%s.%s: must be at least 1", path,
+                          group->size == 0 ? "size" : "stride");
+    }
+    uint32_t replicas = rumor_axis_size(spec->grid, "data");
+    if (replicas % ((uint64_t)group->size * group->stride) != 0) {
+        return rumor_fail(err, RUMOR_INVALID,
+                          "%s: size %u times stride %u does not divide the %u replicas; change the "
+                          "group or `workers`",
+                          path, group->size, group->stride, replicas);
+    }
+    return RUMOR_OK;
+}
+
+static rumor_status normalize_group(rumor_arena *arena, Rumor__V1__JobSpec *spec, rumor_error *err)
+{
+    Rumor__V1__SyncSpec *sync = spec->sync;
+    RUMOR_TRY(
+        rumor_spec_ensure(arena, (void *)&sync->group, &rumor__v1__group_spec__descriptor, err));
+    /* GPUs behind one network card should send one model through it, not one each. */
+    bool by_pod = !sync->group->has_stride_case && sync->staleness <= 1 &&
+                  strcmp(sync->algorithm, "allreduce") != 0;
+    RUMOR_SPEC_DEFAULT(sync->group, size, by_pod ? replicas_in_pod(spec) : 1);
+    RUMOR_SPEC_DEFAULT(sync->group, stride, 1);
+    return rumor_spec_check_group("sync.group", sync->group, spec, err);
+}
+
+static rumor_status normalize_outer(const Rumor__V1__SyncSpec *sync, rumor_error *err)
+{
+    enum { SLOWMO, NESTEROV };
+    static const struct {
+        const char *name;
+        double momentum;
+        double lr;
+    } kinds[] = {[SLOWMO] = {"slowmo", 0.5, 1}, [NESTEROV] = {"nesterov", 0.9, 0.7}};
+    Rumor__V1__OuterSpec *outer = sync->outer;
+    size_t kind = 0;
+    outer->kind = *outer->kind ? outer->kind : "slowmo";
+    RUMOR_TRY(RUMOR_CHOOSE("sync.outer.kind", "outer step", outer->kind, kinds, &kind, err));
+    /* DiLoCo: many local steps, and an outer step at every mean. */
+    bool diloco = kind == NESTEROV && sync->every > 1 && strcmp(sync->algorithm, "average") == 0;
+    RUMOR_SPEC_DEFAULT(outer, every, diloco ? 1 : OUTER_ROUNDS);
+    RUMOR_SPEC_DEFAULT(outer, momentum, kinds[kind].momentum);
+    RUMOR_SPEC_DEFAULT(outer, lr, kinds[kind].lr);
+    RUMOR_TRY(rumor_spec_range("sync.outer.every", outer->every, 1, MOST_STEPS, err));
+    RUMOR_TRY(rumor_spec_range("sync.outer.momentum", outer->momentum, 0, 0.9999, err));
+    return rumor_spec_range("sync.outer.lr", outer->lr, 1e-6, 1000, err);
+}
+
+static rumor_status check_algorithm(const Rumor__V1__SyncSpec *sync, rumor_error *err)
+{
+    bool gossip = strcmp(sync->algorithm, "gossip") == 0;
+    bool allreduce = strcmp(sync->algorithm, "allreduce") == 0;
+    if (!gossip && strcmp(sync->wire, "fp32") != 0) {
+        return rumor_fail(err, RUMOR_INVALID,
+                          "sync.wire: `%s` takes an exact mean, which %s would round; use fp32, or "
+                          "the algorithm `gossip`",
+                          sync->algorithm, sync->wire);
+    }
+    if (!gossip && sync->staleness > 1) {
+        return rumor_fail(err, RUMOR_INVALID,
+                          "sync.staleness: `%s` waits for every worker, so none can run ahead; use "
+                          "0 or 1, or the algorithm `gossip`",
+                          sync->algorithm);
+    }
+    if (allreduce && sync->every != 1) {
+        return rumor_fail(err, RUMOR_INVALID,
+                          "sync.every: `allreduce` averages gradients at every step; to average "
+                          "every %u steps use the algorithm `average`",
+                          sync->every);
+    }
+    if (allreduce && sync->outer) {
+        return rumor_fail(err, RUMOR_INVALID,
+                          "sync.outer: under `allreduce` the replicas never differ; use the "
+                          "algorithm `average` or `gossip`");
+    }
+    return RUMOR_OK;
+}
+
+static rumor_status check_staleness(const Rumor__V1__JobSpec *spec, rumor_error *err)
+{
+    bool grouped = spec->sync->group->size > 1;
+    if (spec->sync->staleness <= 1 || (!grouped && rumor_shard_count(spec->grid) == 1)) {
+        return RUMOR_OK;
+    }
+    return rumor_fail(err, RUMOR_INVALID,
+                      "sync.staleness: above 1 each worker skips steps by itself, but the ranks of "
+                      "%s must step together; use staleness 0 or 1, or %s",
+                      grouped ? "a group" : "a pipeline or a sharded model",
+                      grouped ? "sync.group.size 1" : "a grid with only the axis `data`");
+}
+
+rumor_status rumor_spec_normalize_sync(rumor_arena *arena, Rumor__V1__JobSpec *spec,
+                                       rumor_error *err)
+{
+    static const char *const algorithms[] = {"gossip", "average", "allreduce"};
+    RUMOR_TRY(
+        rumor_spec_ensure(arena, (void *)&spec->sync, &rumor__v1__sync_spec__descriptor, err));
+    Rumor__V1__SyncSpec *sync = spec->sync;
+    sync->algorithm = *sync->algorithm ? sync->algorithm : "gossip";
+    sync->wire = *sync->wire ? sync->wire : "fp32";
+    RUMOR_SPEC_DEFAULT(sync, every, 1);
+    RUMOR_SPEC_DEFAULT(sync, staleness, 1);
+
+    size_t algorithm;
+    rumor_dtype wire;
+    RUMOR_TRY(
+        RUMOR_CHOOSE("sync.algorithm", "algorithm", sync->algorithm, algorithms, &algorithm, err));
+    RUMOR_TRY(rumor_dtype_parse("sync.wire", sync->wire, &wire, err));
+    RUMOR_TRY(rumor_spec_range("sync.every", sync->every, 1, MOST_STEPS, err));
+    RUMOR_TRY(rumor_spec_range("sync.staleness", sync->staleness, 0, MOST_STEPS, err));
+    RUMOR_TRY(check_algorithm(sync, err));
+    RUMOR_TRY(normalize_group(arena, spec, err));
+    RUMOR_TRY(check_staleness(spec, err));
+    return sync->outer ? normalize_outer(sync, err) : RUMOR_OK;
+}

@@ -8,7 +8,6 @@ say = @echo '  $(1) $@'; mkdir -p $(@D)
 COMMON_PACKAGES := libprotobuf-c jansson libcurl yaml-0.1 zlib
 COMMON_LIBS = $(shell pkg-config --libs $(COMMON_PACKAGES)) -lm -ldl -pthread
 COORDINATOR_LIBS = $(shell pkg-config --libs libmicrohttpd sqlite3)
-RUNTIME_LIBS = $(shell pkg-config --libs openblas)
 
 RUMOR_CPPFLAGS := -D_GNU_SOURCE -DRUMOR_VERSION='"$(VERSION)"' -I. -Icommon/include \
     -Iworker/include -isystem $(BUILD)/gen
@@ -29,8 +28,8 @@ PROTO_HEADERS := $(PROTO_SOURCES:.c=.h)
 COMMON_SOURCES := $(call sources_in,common proto)
 COORDINATOR_SOURCES := $(filter-out coordinator/main.c,$(call sources_in,coordinator db))
 RUNTIME_SOURCES := $(filter-out worker/runtime/main.c,\
-    $(call sources_in,worker/runtime worker/backend/cpu/model))
-WORKER_SOURCES := $(filter-out worker/runtime/% worker/backend/cuda/% worker/backend/cpu/model/% \
+    $(call sources_in,worker/runtime worker/backend/cpu/model worker/backend/model_kernels.c))
+WORKER_SOURCES := $(filter-out worker/runtime/% $(RUNTIME_SOURCES) worker/backend/cuda/% \
     worker/python/%,$(call sources_in,worker))
 
 LIBCOMMON := $(BUILD)/obj/libcommon.a
@@ -66,7 +65,7 @@ $(BUILD)/bin/rumor: $(BUILD)/obj/coordinator/main.o $(LIBCOORDINATOR) $(LIBCOMMO
 
 $(BUILD)/bin/rumor-worker: $(BUILD)/obj/worker/runtime/main.o $(LIBRUNTIME) $(LIBWORKER) $(LIBCOMMON)
 	$(call say,LINK)
-	$(Q)$(LINK) $^ $(RUNTIME_LIBS) $(COMMON_LIBS) -Wl,-rpath,'$$ORIGIN/../lib' -o $@
+	$(Q)$(LINK) $^ $(COMMON_LIBS) -Wl,-rpath,'$$ORIGIN/../lib' -o $@
 
 $(BUILD)/lib/librumor.so.0: $(LIBWORKER) $(LIBCOMMON)
 	$(call say,LINK)
@@ -81,7 +80,21 @@ UNIT_SOURCES := $(sort $(wildcard tests/unit/*/test_*.c))
 UNIT_PROGRAMS := $(patsubst %.c,$(BUILD)/%,$(UNIT_SOURCES))
 unit_helpers = $(call objects_of,$(filter-out $(UNIT_SOURCES),$(wildcard tests/unit/$(1)/*.c)))
 ALL_ARCHIVES := $(LIBCOORDINATOR) $(LIBRUNTIME) $(LIBWORKER) $(LIBCOMMON)
-ALL_LIBS = $(COORDINATOR_LIBS) $(RUNTIME_LIBS) $(COMMON_LIBS)
+ALL_LIBS = $(COORDINATOR_LIBS) $(COMMON_LIBS)
+
+# One program for each of these files. An example sees the public library alone.
+programs_of = $(patsubst %.c,$(BUILD)/%,$(sort $(wildcard $(1)/*.c)))
+SYSTEM_PROGRAMS := $(call programs_of,tests/system)
+BENCH_PROGRAMS := $(call programs_of,tests/bench)
+EXAMPLE_PROGRAMS := $(call programs_of,examples)
+
+$(SYSTEM_PROGRAMS) $(BENCH_PROGRAMS): $(BUILD)/%: $(BUILD)/obj/%.o $(ALL_ARCHIVES)
+	$(call say,LINK)
+	$(Q)$(LINK) $(filter %.o,$^) $(ALL_ARCHIVES) $(ALL_LIBS) -Wl,-rpath,'$$ORIGIN/../../lib' -o $@
+
+$(EXAMPLE_PROGRAMS): $(BUILD)/%: $(BUILD)/obj/%.o $(BUILD)/lib/librumor.so
+	$(call say,LINK)
+	$(Q)$(LINK) $< -L$(BUILD)/lib -lrumor -lm -Wl,-rpath,'$$ORIGIN/../lib' -o $@
 
 .SECONDEXPANSION:
 $(BUILD)/tests/unit/%: $(BUILD)/obj/tests/unit/%.o $$(call unit_helpers,$$(*D)) $(ALL_ARCHIVES)

@@ -58,6 +58,15 @@ typedef struct {
     size_t from_stride;
 } rumor_block_move;
 
+/* [rows, columns] = a[rows, inner] * b[inner, columns], where either may be stored transposed. Each
+ * size is below 2^31. */
+typedef struct {
+    size_t rows, columns, inner;
+    const float *a;
+    const float *b;
+    bool a_transposed, b_transposed;
+} rumor_product;
+
 typedef struct rumor_model_kernels rumor_model_kernels;
 
 /* Tensors are dense row-major fp32 in device memory, at any multiple of 4 bytes. Work is queued on
@@ -107,7 +116,17 @@ struct rumor_model_ops {
     /* to = from, or with `accumulate` to += from. */
     rumor_status (*move)(rumor_model_kernels *self, const rumor_block_move *block, bool accumulate,
                          rumor_error *err);
+
+    /* What the linear operator is made of; see model_linear.h. */
+    rumor_status (*multiply)(rumor_model_kernels *self, const rumor_product *product,
+                             rumor_gradient_out out, rumor_error *err);
+    rumor_status (*sum_rows)(rumor_model_kernels *self, size_t rows, size_t columns,
+                             const float *matrix, rumor_gradient_out out, rumor_error *err);
 };
+
+extern const struct rumor_model_ops rumor_cpu_model_ops;
+/* In librumor-cuda.so. */
+RUMOR_API extern const struct rumor_model_ops rumor_cuda_model_ops;
 
 /* The start of each backend's own state. */
 struct rumor_model_kernels {

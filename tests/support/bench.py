@@ -1,0 +1,86 @@
+"""What every benchmark does: repeat, take the median and the spread, and print a table."""
+
+import argparse
+import contextlib
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from support.processes import Processes
+
+
+@dataclass(frozen=True)
+class Figure:
+    """Repeated measurements. It formats as "median (least to most)"."""
+
+    values: Sequence[float]
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.values)
+
+    def __mul__(self, factor: float) -> "Figure":
+        return Figure([value * factor for value in self.values])
+
+    def __truediv__(self, other: "Figure") -> "Figure":
+        """The ratio within each repeat, so that a slow moment counts on both sides."""
+        return Figure([a / b for a, b in zip(self.values, other.values, strict=True)])
+
+    def __str__(self) -> str:
+        return (
+            f"{_number(self.median)} ({_number(min(self.values))} to {_number(max(self.values))})"
+        )
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def is_quick(description: str | None) -> bool:
+    """Parse the command line that all benchmarks share."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--quick", action="store_true", help="small sizes, to see that it works")
+    return bool(parser.parse_args().quick)
+
+
+@contextlib.contextmanager
+def scratch() -> Iterator[Processes]:
+    """Processes in a temporary folder, whose logs a failure shows."""
+    with tempfile.TemporaryDirectory() as folder, Processes(Path(folder)) as processes:
+        try:
+            yield processes
+        except Exception:
+            print(processes.logs())
+            raise
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def repeat(
+    rivals: Mapping[str, Callable[[], float]], times: int, warmup: int = 0
+) -> dict[str, Figure]:
+    """Take each rival's measurement `times` times, in turns."""
+    rounds = [{name: take() for name, take in rivals.items()} for _ in range(warmup + times)]
+    return {name: Figure([taken[name] for taken in rounds[warmup:]]) for name in rivals}
+
+
+def at_most(value: float, target: float) -> str:
+    return f"at most {_number(target)}: {'met' if value <= target else 'MISSED'}"
+
+
+def at_least(value: float, target: float) -> str:
+    return f"at least {_number(target)}: {'met' if value >= target else 'MISSED'}"
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print(f"\n### {title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        cells = (_number(cell) if isinstance(cell, float) else str(cell) for cell in row)
+        print(f"| {' | '.join(cells)} |", flush=True)

@@ -1,0 +1,137 @@
+#include "coordinator/cli/remote.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/log.h"
+#include "common/macros.h"
+#include "coordinator/cli/progress.h"
+
+enum { TIMEOUT_MS = 60000 };
+
+int rumor_remote_main(const rumor_remote_command *command, int argc, char **argv)
+{
+    const char *inherited = getenv("RUMOR_COORDINATOR");
+    rumor_remote remote = {.url = inherited && *inherited ? inherited : "http://127.0.0.1:7460"};
+    const rumor_flag flags[] = {
+        {"coordinator", "URL", "Default: $RUMOR_COORDINATOR, or http://127.0.0.1:7460",
+         .text = &remote.url},
+        {"json", NULL, "Print one JSON document", .on = &remote.json},
+    };
+    char synopsis[64];
+    char about[512];
+    snprintf(synopsis, sizeof synopsis, "%s%s[--coordinator URL] [--json]",
+             command->operand_name ? command->operand_name : "", command->operand_name ? " " : "");
+    snprintf(about, sizeof about,
+             "%s\nThe token comes from $RUMOR_TOKEN, and a certificate to trust from "
+             "$RUMOR_CA_FILE.",
+             command->about);
+    const rumor_usage usage = {
+        .synopsis = synopsis,
+        .about = about,
+        .flags = flags,
+        .flag_count = RUMOR_COUNT(flags),
+        .operand_name = command->operand_name,
+        .operand = command->operand_name ? &remote.operand : NULL,
+    };
+    int exit_status;
+    if (!rumor_flags_parse(&usage, argc, argv, &exit_status)) {
+        return exit_status;
+    }
+    rumor_error err;
+    rumor_status status =
+        rumor_client_create(remote.url, getenv("RUMOR_TOKEN"), NULL, &remote.client, &err);
+    if (status == RUMOR_OK) {
+        status = command->run(&remote, &err);
+    }
+    if (status == RUMOR_UNAUTHENTICATED && !getenv("RUMOR_TOKEN") && strstr(err.message, "token")) {
+        rumor_error_set(&err, status, "%s (set RUMOR_TOKEN)", err.message);
+    }
+    rumor_client_destroy(remote.client);
+    rumor_arena_free(&remote.arena);
+    return rumor_cli_exit(status, &err);
+}
+
+static rumor_status complete_job(rumor_arena *arena, Rumor__V1__Job *job, rumor_error *err)
+{
+    if (!job->spec || (job->spec->model && !job->spec->train)) {
+        return rumor_fail(err, RUMOR_INTERNAL, "the coordinator sent a job without its spec");
+    }
+    if (!job->progress) {
+        job->progress = rumor_message_new(arena, &rumor__v1__job_progress__descriptor);
+    }
+    return job->progress ? RUMOR_OK : rumor_fail_memory(err, "a job");
+}
+
+rumor_status rumor_remote_call(rumor_remote *remote, const char *method, const void *request,
+                               void *response, rumor_error *err)
+{
+    RUMOR_TRY(rumor_client_call(remote->client, method, request, TIMEOUT_MS, &remote->arena,
+                                response, err));
+    void *answer = *(void **)response;
+    const ProtobufCMessageDescriptor *type = ((ProtobufCMessage *)answer)->descriptor;
+    if (type == &rumor__v1__list_jobs_response__descriptor) {
+        const Rumor__V1__ListJobsResponse *page = answer;
+        for (size_t i = 0; i < page->n_jobs; i++) {
+            RUMOR_TRY(complete_job(&remote->arena, page->jobs[i], err));
+        }
+    }
+    return type == &rumor__v1__job__descriptor ? complete_job(&remote->arena, answer, err)
+                                               : RUMOR_OK;
+}
+
+rumor_status rumor_remote_job(rumor_remote *remote, const char *method, const char *name,
+                              Rumor__V1__Job **job, rumor_error *err)
+{
+    Rumor__V1__JobName request = RUMOR__V1__JOB_NAME__INIT;
+    request.name = (char *)name;
+    return rumor_remote_call(remote, method, &request, (void *)job, err);
+}
+
+rumor_status rumor_remote_workers(rumor_remote *remote, const char *name,
+                                  Rumor__V1__ListWorkersResponse **workers, rumor_error *err)
+{
+    Rumor__V1__ListWorkersRequest request = RUMOR__V1__LIST_WORKERS_REQUEST__INIT;
+    request.name = (char *)name;
+    return rumor_remote_call(remote, "ListWorkers", &request, (void *)workers, err);
+}
+
+bool rumor_job_is(const Rumor__V1__Job *job, const char *state)
+{
+    return strcmp(job->state, state) == 0;
+}
+
+bool rumor_job_has_ended(const Rumor__V1__Job *job)
+{
+    return rumor_job_is(job, "succeeded") || rumor_job_is(job, "failed") ||
+           rumor_job_is(job, "cancelled");
+}
+
+static void print_result(const Rumor__V1__JobSpec *spec, const Rumor__V1__Result *result)
+{
+    printf("  steps         %u\n", result->steps);
+    if ((spec->model && spec->data && spec->data->test) || result->loss != 0) {
+        printf("  test loss     %.4f\n", result->loss);
+        printf("  test accuracy %.2f%%\n", 100 * result->accuracy);
+    }
+    printf("  disagreement  %.3g\n", result->disagreement);
+    if (*spec->output) {
+        rumor_log_scrub(spec->output);
+        printf("  model         %s/model.safetensors\n", spec->output);
+    }
+}
+
+void rumor_job_print(const Rumor__V1__Job *job)
+{
+    rumor_log_scrub(job->reason);
+    printf("%s: %s%s%s%s%s\n", job->name, job->state, *job->backend ? " on " : "", job->backend,
+           *job->reason ? ": " : "", job->reason);
+    if (rumor_job_is(job, "succeeded") && job->result) {
+        print_result(job->spec, job->result);
+    } else if (job->epoch > 0) {
+        char text[160];
+        rumor_progress_format(job, text, sizeof text);
+        printf("  epoch %u  %s\n", job->epoch, text);
+    }
+}

@@ -1,0 +1,41 @@
+/* What the subcommands that talk to a coordinator share. */
+#ifndef RUMOR_COORDINATOR_CLI_REMOTE_H
+#define RUMOR_COORDINATOR_CLI_REMOTE_H
+
+#include <rumor/v1/coordinator.pb-c.h>
+
+#include "coordinator/cli/flags.h"
+#include "proto/client.h"
+
+typedef struct {
+    rumor_client *client;
+    rumor_arena arena; /* holds the answers */
+    const char *url;
+    const char *operand;
+    bool json;
+} rumor_remote;
+
+typedef struct {
+    const char *operand_name; /* NULL: it takes none */
+    const char *about;
+    rumor_status (*run)(rumor_remote *remote, rumor_error *err);
+} rumor_remote_command;
+
+/* Read the common flags, connect and run the command. Returns the exit status. */
+int rumor_remote_main(const rumor_remote_command *command, int argc, char **argv);
+
+/* One call. A job that comes back has a spec and a progress. */
+rumor_status rumor_remote_call(rumor_remote *remote, const char *method, const void *request,
+                               void *response, rumor_error *err);
+rumor_status rumor_remote_job(rumor_remote *remote, const char *method, const char *name,
+                              Rumor__V1__Job **job, rumor_error *err);
+rumor_status rumor_remote_workers(rumor_remote *remote, const char *name,
+                                  Rumor__V1__ListWorkersResponse **workers, rumor_error *err);
+
+bool rumor_job_is(const Rumor__V1__Job *job, const char *state);
+bool rumor_job_has_ended(const Rumor__V1__Job *job);
+
+/* The job's state with its reason, and its progress or result, on standard output. */
+void rumor_job_print(const Rumor__V1__Job *job);
+
+#endif

@@ -1,0 +1,202 @@
+/* `rumor run`: make a job of a file, flags and a command, and train it on this machine. */
+#include <errno.h>
+#include <libgen.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "common/macros.h"
+#include "coordinator/cli/commands.h"
+#include "coordinator/cli/job_file.h"
+#include "coordinator/cli/remote.h"
+#include "coordinator/cli/supervisor.h"
+#include "coordinator/launch/local.h"
+#include "coordinator/plan/spec.h"
+#include "proto/json.h"
+
+/* Flags that set a field of the job. */
+static const struct {
+    const char *name;
+    const char *value;
+    const char *help;
+    const char *path[4];
+} settings[] = {
+    {"workers", "N", "Processes to start", {"workers"}},
+    {"name", "NAME", "The job's name; without JOB, `local`", {"name"}},
+    {"output", "DIR", "Folder for the model and checkpoints", {"output"}},
+    {"checkpoint-every", "N", "Steps between checkpoints", {"checkpoint", "every"}},
+    {"device", "KIND", "auto, cpu or cuda", {"device"}},
+    {"algorithm", "KIND", "gossip, average or allreduce", {"sync", "algorithm"}},
+    {"graph", "GRAPH", "The peer graph", {"topology", "graph"}},
+    {"peers", "K", "Out-edges a round", {"topology", "peers"}},
+    {"every", "N", "Steps a round", {"sync", "every"}},
+    {"staleness", "N", "Steps that may finish during a round", {"sync", "staleness"}},
+    {"wire", "TYPE", "fp32, bf16 or fp16", {"sync", "wire"}},
+    {"group", "N", "Replicas that act as one node", {"sync", "group", "size"}},
+    {"outer", "KIND", "slowmo or nesterov", {"sync", "outer", "kind"}},
+    {"outer-every", "N", "Rounds an outer step", {"sync", "outer", "every"}},
+    {"min-workers", "N", "Pause below this many", {"minWorkers"}},
+};
+
+typedef struct {
+    const char *path;
+    char **command;
+    const char *values[RUMOR_COUNT(settings)];
+    rumor_supervision supervision;
+} request;
+
+/* The mapper reads numbers in quotes too, so every value can go in as text. */
+static rumor_status set_field(json_t *object, const char *const *path, const char *value,
+                              rumor_error *err)
+{
+    for (; path[1]; path++) {
+        if (!json_object_get(object, *path)) {
+            json_object_set_new(object, *path, json_object());
+        }
+        object = json_object_get(object, *path);
+    }
+    return json_object_set_new(object, *path, json_string(value)) == 0
+               ? RUMOR_OK
+               : rumor_fail(err, RUMOR_INVALID, "%s: the text is not UTF-8", *path);
+}
+
+static rumor_status apply_flags(rumor_arena *arena, const request *asked, Rumor__V1__JobSpec **spec,
+                                rumor_error *err)
+{
+    json_t *json = *spec ? rumor_json_write(*spec) : json_pack("{s:s}", "name", "local");
+    rumor_status status = json ? RUMOR_OK : rumor_fail_memory(err, "the job");
+    for (size_t i = 0; status == RUMOR_OK && i < RUMOR_COUNT(settings); i++) {
+        if (asked->values[i]) {
+            status = set_field(json, settings[i].path, asked->values[i], err);
+        }
+    }
+    if (status == RUMOR_OK) {
+        status = rumor_json_read(arena, &rumor__v1__job_spec__descriptor, json, (void *)spec, err);
+    }
+    json_decref(json);
+    RUMOR_TRY(status);
+    char **output = &(*spec)->output;
+    return **output ? rumor_path_resolve(arena, NULL, *output, output, err) : RUMOR_OK;
+}
+
+static rumor_status check_fits_here(const request *asked, Rumor__V1__JobSpec *spec,
+                                    rumor_error *err)
+{
+    if (spec->workers > RUMOR_MAX_LOCAL_WORKERS) {
+        return rumor_fail(err, RUMOR_INVALID,
+                          "workers: at most %d on one machine; for more, see 'rumor serve'",
+                          RUMOR_MAX_LOCAL_WORKERS);
+    }
+    if (!spec->model && !asked->command) {
+        return rumor_fail(
+            err, RUMOR_INVALID,
+            "the job has no `model`, so it needs your command: add -- python train.py");
+    }
+    if (asked->supervision.kill_one && spec->workers < 2) {
+        return rumor_fail(err, RUMOR_INVALID, "--kill-one needs at least 2 workers");
+    }
+    rumor_job_input inputs[RUMOR_MAX_JOB_INPUTS];
+    size_t count = rumor_job_inputs(spec, inputs);
+    for (size_t i = 0; i < count; i++) {
+        if (access(*inputs[i].path, R_OK) != 0) {
+            return rumor_fail(err, RUMOR_INVALID, "%s: cannot read %s: %s", inputs[i].field,
+                              *inputs[i].path, strerror(errno));
+        }
+    }
+    return RUMOR_OK;
+}
+
+static rumor_status make_job(rumor_arena *arena, const request *asked, Rumor__V1__JobSpec **spec,
+                             rumor_error *err)
+{
+    if (!asked->path && !asked->command) {
+        return rumor_fail(err, RUMOR_INVALID,
+                          "give a job file, or a command as in: rumor run -n 4 -- python train.py");
+    }
+    RUMOR_TRY(asked->path ? rumor_job_file_load(arena, asked->path, spec, err) : RUMOR_OK);
+    RUMOR_TRY(apply_flags(arena, asked, spec, err));
+    if (!asked->path && (*spec)->workers == 0) {
+        return rumor_fail(err, RUMOR_INVALID, "workers: say how many, as in -n 4");
+    }
+    if ((*spec)->launch) {
+        fputs("The job's `launch` is left out: its workers run on this machine\n", stderr);
+        (*spec)->launch = NULL;
+    }
+    RUMOR_TRY(rumor_spec_normalize(arena, *spec, err));
+    return check_fits_here(asked, *spec, err);
+}
+
+static rumor_status find_worker(rumor_arena *arena, char **path, rumor_error *err)
+{
+    char self[PATH_MAX];
+    if (!realpath("/proc/self/exe", self)) {
+        return rumor_fail(err, RUMOR_IO, "cannot find this program's folder: %s", strerror(errno));
+    }
+    *path = rumor_arena_printf(arena, "%s/rumor-worker", dirname(self));
+    return *path ? RUMOR_OK : rumor_fail_memory(err, "a path");
+}
+
+static rumor_status run(rumor_arena *arena, const request *asked, rumor_error *err)
+{
+    Rumor__V1__JobSpec *spec = NULL;
+    char *worker[2] = {NULL};
+    RUMOR_TRY(make_job(arena, asked, &spec, err));
+    RUMOR_TRY(asked->command ? RUMOR_OK : find_worker(arena, &worker[0], err));
+    rumor_supervision supervision = asked->supervision;
+    supervision.command = asked->command ? asked->command : worker;
+
+    Rumor__V1__Job *job = NULL;
+    rumor_status status = rumor_supervise(arena, spec, &supervision, &job, err);
+    if (job && supervision.keep_stdout) {
+        RUMOR_TRY(rumor_cli_print_json(job, err));
+    } else if (job && rumor_job_is(job, "succeeded")) {
+        rumor_job_print(job);
+    }
+    return status;
+}
+
+int rumor_command_run(int argc, char **argv)
+{
+    request asked = {.supervision = {.max_restarts = 3, .stop_seconds = 30}};
+    rumor_supervision *how = &asked.supervision;
+    const rumor_flag own[] = {
+        {"max-restarts", "N", "Restarts of each worker that dies (3)", .count = &how->max_restarts},
+        {"stop-seconds", "N", "Time that workers get to save when stopped (30)",
+         .count = &how->stop_seconds},
+        {"kill-one", NULL, "Kill a worker halfway, to watch the job recover", .on = &how->kill_one},
+        {"port", "PORT", "The dashboard's port; by default a free one", .count = &how->port},
+        {"json", NULL, "Print the finished job as JSON, and all else to standard error",
+         .on = &how->keep_stdout},
+    };
+    rumor_flag flags[RUMOR_COUNT(settings) + RUMOR_COUNT(own)];
+    for (size_t i = 0; i < RUMOR_COUNT(settings); i++) {
+        flags[i] = (rumor_flag){settings[i].name, settings[i].value, settings[i].help,
+                                .text = &asked.values[i]};
+    }
+    flags[0].letter = 'n';
+    memcpy(flags + RUMOR_COUNT(settings), own, sizeof own);
+    const rumor_usage usage = {
+        .synopsis = "[JOB] [FLAGS] [-- COMMAND...]",
+        .about =
+            "Train on this machine. JOB is a JSON or YAML file, and flags override its fields.\n"
+            "COMMAND is your own training loop, started once for each worker.\n\n"
+            "  rumor run examples/fashion.json\n"
+            "  rumor run -n 4 -- python train.py",
+        .flags = flags,
+        .flag_count = RUMOR_COUNT(flags),
+        .operand_name = "JOB",
+        .operand = &asked.path,
+        .command = &asked.command,
+    };
+    int exit_status;
+    if (!rumor_flags_parse(&usage, argc, argv, &exit_status)) {
+        return exit_status;
+    }
+    rumor_arena arena = {0};
+    rumor_error err;
+    rumor_status status = run(&arena, &asked, &err);
+    rumor_arena_free(&arena);
+    return rumor_cli_exit(status, &err);
+}

@@ -1,0 +1,27 @@
+/* Seeing one job through on this machine, with a coordinator inside this process. */
+#ifndef RUMOR_COORDINATOR_CLI_SUPERVISOR_H
+#define RUMOR_COORDINATOR_CLI_SUPERVISOR_H
+
+#include <rumor/v1/coordinator.pb-c.h>
+#include <stdbool.h>
+
+#include "common/arena.h"
+#include "common/error.h"
+
+typedef struct {
+    char *const *command;  /* a worker's; ends in NULL */
+    uint32_t port;         /* on loopback; 0 takes a free one */
+    uint32_t max_restarts; /* of each rank */
+    uint32_t stop_seconds; /* from asking the workers to stop until killing them */
+    bool kill_one;
+    bool keep_stdout; /* the workers' output goes to standard error */
+} rumor_supervision;
+
+/* Returns once every worker is gone, and fails unless the job succeeded. *job is the job as it
+ * ended, or NULL if it never ran. It takes over the process's signals for good, so call it before
+ * starting any thread. */
+rumor_status rumor_supervise(rumor_arena *arena, const Rumor__V1__JobSpec *spec,
+                             const rumor_supervision *options, Rumor__V1__Job **job,
+                             rumor_error *err);
+
+#endif

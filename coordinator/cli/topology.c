@@ -133,14 +133,15 @@ static void print_json_round(const struct view *view, uint32_t round)
 static rumor_status print_json(const struct view *view, rumor_error *err)
 {
     json_t *summary = rumor_json_write(view->summary);
-    if (!summary) {
+    json_object_del(summary, "rounds");
+    char *text = summary ? rumor_json_dump(summary, true) : NULL;
+    json_decref(summary);
+    if (!text) {
         return rumor_fail_memory(err, "the JSON output");
     }
-    json_object_del(summary, "rounds");
-    printf("{\n  ");
-    json_dumpf(summary, stdout, JSON_EMBED);
-    json_decref(summary);
-    printf(",\n  \"rounds\": [");
+    /* The rounds go in before the line with the closing brace. */
+    printf("%.*s,\n  \"rounds\": [", (int)(strrchr(text, '\n') - text), text);
+    free(text);
     if (view->summary->edges > MOST_EDGES) {
         fprintf(stderr, "rumor: the rounds are left out: they have %.0f edges, more than %d\n",
                 view->summary->edges, MOST_EDGES);

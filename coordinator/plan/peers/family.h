@@ -24,15 +24,13 @@ struct rumor_schedule {
     bool dynamic;
 
     const void *layout; /* the family's own */
-    /* One node's edges in any order; `round` is below the period. */
+    /* One node's edges, ascending; `round` is below the period. */
     uint32_t (*edges_of)(const rumor_schedule *schedule, enum rumor_direction direction,
                          uint32_t round, uint32_t node, rumor_peer *peers);
     /* NULL when a period gives the exact mean by construction. */
     rumor_status (*contraction)(const rumor_schedule *schedule, double *contraction,
                                 rumor_error *err);
 };
-
-void rumor_peers_sort(rumor_peer *peers, uint32_t count);
 
 /* A list of hops that all nodes walk alike. Its functions take at least two nodes. */
 typedef struct {

@@ -110,6 +110,20 @@ struct hop_round {
     uint32_t count;
 };
 
+static int by_node(const void *left, const void *right)
+{
+    const rumor_peer *a = left;
+    const rumor_peer *b = right;
+    return (a->node > b->node) - (a->node < b->node);
+}
+
+static void sort_peers(rumor_peer *peers, uint32_t count)
+{
+    if (count > 1) {
+        qsort(peers, count, sizeof *peers, by_node);
+    }
+}
+
 static uint32_t edges_of(const rumor_schedule *schedule, enum rumor_direction direction,
                          uint32_t round, uint32_t node, rumor_peer *peers)
 {
@@ -119,6 +133,7 @@ static uint32_t edges_of(const rumor_schedule *schedule, enum rumor_direction di
         uint32_t other = direction == RUMOR_SENDS ? node + hop : node + schedule->nodes - hop;
         peers[i] = (rumor_peer){other % schedule->nodes, own->hops[i].weight};
     }
+    sort_peers(peers, own->count);
     return own->count;
 }
 
@@ -173,7 +188,7 @@ static uint32_t greatest_common_divisor(uint32_t a, uint32_t b)
 /* Repeated hops become one edge, and a hop of 0 none. */
 static uint32_t merge_hops(rumor_peer *hops, uint32_t count)
 {
-    rumor_peers_sort(hops, count);
+    sort_peers(hops, count);
     uint32_t kept = 0;
     for (uint32_t i = 0; i < count; i++) {
         if (kept > 0 && hops[kept - 1].node == hops[i].node) {

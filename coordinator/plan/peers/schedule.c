@@ -1,21 +1,5 @@
 /* Questions about a schedule, whatever its family. */
-#include <stdlib.h>
-
 #include "coordinator/plan/peers/family.h"
-
-static int by_node(const void *left, const void *right)
-{
-    const rumor_peer *a = left;
-    const rumor_peer *b = right;
-    return (a->node > b->node) - (a->node < b->node);
-}
-
-void rumor_peers_sort(rumor_peer *peers, uint32_t count)
-{
-    if (count > 1) {
-        qsort(peers, count, sizeof *peers, by_node);
-    }
-}
 
 const char *rumor_schedule_adaptation(const rumor_schedule *schedule)
 {
@@ -42,27 +26,25 @@ double rumor_schedule_mean_sends(const rumor_schedule *schedule)
     return (double)schedule->edges / schedule->nodes / schedule->period;
 }
 
-static uint32_t sorted_edges(const rumor_schedule *schedule, enum rumor_direction direction,
+static uint32_t own_edges(const rumor_schedule *schedule, enum rumor_direction direction,
                              uint32_t round, uint32_t node, rumor_peer *peers)
 {
     if (schedule->edges == 0) {
         return 0;
     }
-    uint32_t count = schedule->edges_of(schedule, direction, round % schedule->period, node, peers);
-    rumor_peers_sort(peers, count);
-    return count;
+    return schedule->edges_of(schedule, direction, round % schedule->period, node, peers);
 }
 
 uint32_t rumor_schedule_sends(const rumor_schedule *schedule, uint32_t round, uint32_t node,
                               rumor_peer *peers)
 {
-    return sorted_edges(schedule, RUMOR_SENDS, round, node, peers);
+    return own_edges(schedule, RUMOR_SENDS, round, node, peers);
 }
 
 uint32_t rumor_schedule_receives(const rumor_schedule *schedule, uint32_t round, uint32_t node,
                                  rumor_peer *peers)
 {
-    return sorted_edges(schedule, RUMOR_RECEIVES, round, node, peers);
+    return own_edges(schedule, RUMOR_RECEIVES, round, node, peers);
 }
 
 rumor_status rumor_schedule_contraction(const rumor_schedule *schedule, double *contraction,

@@ -10,8 +10,9 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-import reference_graphs
 from safetensors.numpy import load_file
+
+import reference_graphs
 
 
 @dataclass
@@ -152,9 +153,9 @@ class Averaging:
     def step(self, number, update, rate):
         self.z = self.z + update / np.maximum(self.w, 0.5)
         self.mix()
-        if self.sync.get("algorithm") != "allreduce":
-            if (number + 1) % self.sync.get("every", 1) == 0:
-                self.start_round(rate)
+        due = (number + 1) % self.sync.get("every", 1) == 0
+        if due and self.sync.get("algorithm") != "allreduce":
+            self.start_round(rate)
 
 
 def own_groups(job, name):

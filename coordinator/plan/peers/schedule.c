@@ -27,7 +27,7 @@ double rumor_schedule_mean_sends(const rumor_schedule *schedule)
 }
 
 static uint32_t own_edges(const rumor_schedule *schedule, enum rumor_direction direction,
-                             uint32_t round, uint32_t node, rumor_peer *peers)
+                          uint32_t round, uint32_t node, rumor_peer *peers)
 {
     if (schedule->edges == 0) {
         return 0;

@@ -36,7 +36,7 @@ Rumor__V1__GroupSpec *rumor_optimizer_own_group(const Rumor__V1__OptimizerSpec *
                                                 const char *tensor);
 
 /* What the schedule multiplies the rate by at `step` (from 0) of `total_steps`. */
-double rumor_schedule_factor(const Rumor__V1__ScheduleSpec *schedule, uint32_t step,
-                             uint32_t total_steps);
+double rumor_rate_factor(const Rumor__V1__ScheduleSpec *schedule, uint32_t step,
+                         uint32_t total_steps);
 
 #endif

@@ -1,7 +1,8 @@
 /* The optimizer's step in pieces, so that a job can put its exchanges between them.
  *
  * Trainable tensors are laid end to end in one *flat* index space, possibly with padding that
- * stays zero. Outboxes, inboxes and every `flat` buffer below are device memory in that space.
+ * stays zero. Outboxes, inboxes and every `flat` buffer below are device memory in that space,
+ * aligned to 16 bytes. The engine neither reads nor writes their padding.
  * "The weights" are the fp32 masters where there are any; writing them also writes the caller's. */
 #ifndef RUMOR_WORKER_OPTIM_ENGINE_H
 #define RUMOR_WORKER_OPTIM_ENGINE_H
@@ -10,8 +11,9 @@
 #include <rumor/v1/topology.pb-c.h>
 
 #include "worker/backend/device.h"
+#include "worker/optim/kernels.h"
 
-enum { RUMOR_MAX_INBOXES = 128, RUMOR_COMMON_GROUP = -1 };
+enum { RUMOR_COMMON_GROUP = -1 };
 
 /* A run of tensors that are shared alike. */
 typedef struct {
@@ -31,6 +33,7 @@ typedef struct {
 typedef struct {
     rumor_device device;
     const char *kind;
+    const char *kernels; /* "avx512", "avx2", "portable" or "cuda" */
     size_t flat_count;
     const rumor_engine_tensor *tensors;
     size_t tensor_count;
@@ -48,7 +51,8 @@ const rumor_engine_layout *rumor_engine_describe(const rumor_optimizer *optimize
 
 /* Write this step's gradients, accumulated and still scaled, to `flat` as fp32: zeros where there
  * is none, or everywhere if `idle`. present[i] becomes 1 if tensor i has one, else 0. It consumes
- * nothing, so it can be repeated. */
+ * nothing, so it can be repeated. The caller's own scaler is applied here, since replicas' may
+ * differ: it divides by grad_scale, and writes NaN after found_inf. */
 rumor_status rumor_engine_gather(rumor_optimizer *optimizer, bool idle, float *flat,
                                  double *present, void *stream, rumor_error *err);
 
@@ -158,7 +162,8 @@ size_t rumor_engine_state_count(const rumor_optimizer *optimizer);
 rumor_state_entry rumor_engine_state(const rumor_optimizer *optimizer, size_t index);
 
 /* Call after writing entries. With `masters_from_weights`, masters are taken from the caller's
- * tensors. It also discards accumulated micro-batches. */
+ * tensors; otherwise only where they do not round to them. It also discards accumulated
+ * micro-batches, and waits for the stream. */
 rumor_status rumor_engine_restored(rumor_optimizer *optimizer, bool masters_from_weights,
                                    void *stream, rumor_error *err);
 

@@ -1,9 +1,9 @@
 /* The numbers by which a lowered optimizer and the kernels refer to things. CUDA compiles it too.
  */
-#ifndef RUMOR_COMMON_OPTIMIZER_RULES_H
-#define RUMOR_COMMON_OPTIMIZER_RULES_H
+#ifndef RUMOR_COMMON_OPTIMIZER_INDICES_H
+#define RUMOR_COMMON_OPTIMIZER_INDICES_H
 
-/* A piece of per-element math in worker/optim/math.h. */
+/* A piece of per-element math in worker/optim/rules.h. */
 typedef enum {
     RUMOR_RULE_NONE,
     RUMOR_RULE_SGD,
@@ -38,5 +38,8 @@ typedef struct {
 /* A rule's moments: one of the gradient or the direction, one of its square, and an optional one.
  */
 enum { RUMOR_FIRST, RUMOR_SECOND, RUMOR_EXTRA, RUMOR_MOMENT_COUNT };
+
+#define RUMOR_MIN_LOSS_SCALE 0x1p-32F
+#define RUMOR_MAX_LOSS_SCALE 0x1p64F
 
 #endif

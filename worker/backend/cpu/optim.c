@@ -1,0 +1,166 @@
+/* The optimizer's kernels on the CPU: choosing an instruction set, and sharing chunks out. */
+#include "worker/backend/cpu/optim.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#ifdef __x86_64__
+#include <pmmintrin.h>
+#endif
+
+#include "common/macros.h"
+#include "worker/backend/cpu/optim_pool.h"
+
+#define RUMOR_INLINE static inline
+#include "worker/optim/factors.h"
+
+enum {
+    CHUNKS_PER_CLAIM = 16,
+    CHUNKS_PER_THREAD = 32, /* with fewer, waking a thread costs more than it saves */
+};
+
+typedef void sweep_function(const rumor_pass *pass, uint32_t first, uint32_t end);
+
+typedef struct {
+    sweep_function *sweep;
+    rumor_pool *pool;
+    rumor_report report;
+} cpu_state;
+
+typedef struct {
+    sweep_function *sweep;
+    const rumor_pass *pass;
+    atomic_uint next_chunk;
+} shared_sweep;
+
+/* The widest instruction set that the processor has, unless $RUMOR_SIMD names another. */
+static const char *choose_sweep(cpu_state *state, const char **name)
+{
+    const struct {
+        const char *name;
+        sweep_function *sweep;
+        bool usable;
+    } levels[] = {
+#ifdef __x86_64__
+        {"avx512", rumor_sweep_avx512,
+         __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")},
+        {"avx2", rumor_sweep_avx2, __builtin_cpu_supports("avx2")},
+#endif
+        {"portable", rumor_sweep_portable, true},
+    };
+    const char *wanted = getenv("RUMOR_SIMD");
+    for (size_t i = 0; i < RUMOR_COUNT(levels); i++) {
+        if (levels[i].usable && (!wanted || !*wanted || strcmp(wanted, levels[i].name) == 0)) {
+            state->sweep = levels[i].sweep;
+            *name = levels[i].name;
+            return NULL;
+        }
+    }
+    return "RUMOR_SIMD must be avx512, avx2 or portable, and one that this processor has";
+}
+
+static const char *cpu_open(int ordinal, uint32_t threads, uint32_t chunk_count,
+                            rumor_kernel_context *context)
+{
+    (void)ordinal;
+    cpu_state *state = calloc(1, sizeof *state);
+    if (!state) {
+        return "out of memory";
+    }
+    context->state = state;
+    context->report = &state->report;
+    uint32_t useful = RUMOR_MIN(threads, chunk_count / CHUNKS_PER_THREAD);
+    state->pool = rumor_pool_create(useful > 1 ? useful - 1 : 0);
+    return state->pool ? choose_sweep(state, &context->name) : "cannot start threads";
+}
+
+static void cpu_close(rumor_kernel_context *context)
+{
+    cpu_state *state = context->state;
+    if (state) {
+        rumor_pool_destroy(state->pool);
+    }
+    free(state);
+}
+
+static const char *cpu_upload(void *state, void *to, const void *from, size_t bytes, void *stream)
+{
+    (void)state, (void)stream;
+    memcpy(to, from, bytes);
+    return NULL;
+}
+
+static const char *cpu_prepare(void *state, const rumor_pass *pass, void *stream)
+{
+    (void)state, (void)stream;
+    for (uint32_t i = 0; i < pass->tables.part_count; i++) {
+        rumor_prepare_part(pass, i);
+    }
+    return NULL;
+}
+
+static void claim_chunks(void *context)
+{
+    shared_sweep *shared = context;
+    uint32_t count = shared->pass->tables.chunk_count;
+#ifdef __x86_64__
+    /* The moments of an idle weight decay into denormals, which are many times slower. Setting the
+     * whole mode also makes every thread round alike. */
+    unsigned int caller_mode = _mm_getcsr();
+    _mm_setcsr(_MM_MASK_MASK | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON);
+#endif
+    for (;;) {
+        uint32_t first = atomic_fetch_add(&shared->next_chunk, CHUNKS_PER_CLAIM);
+        if (first >= count) {
+            break;
+        }
+        shared->sweep(shared->pass, first, RUMOR_MIN(first + CHUNKS_PER_CLAIM, count));
+    }
+#ifdef __x86_64__
+    _mm_setcsr(caller_mode);
+#endif
+}
+
+static const char *cpu_sweep(void *state, const rumor_pass *pass, void *stream)
+{
+    (void)stream;
+    cpu_state *cpu = state;
+    shared_sweep shared = {.sweep = cpu->sweep, .pass = pass};
+    rumor_pool_run(cpu->pool, claim_chunks, &shared);
+    return NULL;
+}
+
+static const char *cpu_sum(void *state, const rumor_tables *tables, uint32_t first, uint32_t count,
+                           void *stream)
+{
+    (void)state, (void)stream;
+    for (uint32_t i = first; i < first + count; i++) {
+        const rumor_segment *segment = &tables->segments[i];
+        const rumor_sums *partials = tables->partials + segment->first_chunk;
+        for (int sum = 0; sum < RUMOR_SUM_COUNT; sum++) {
+            double total = 0;
+            for (uint32_t chunk = 0; chunk < segment->chunk_count; chunk++) {
+                total += partials[chunk].of[sum];
+            }
+            tables->totals[segment->total].of[sum] = (float)total;
+        }
+    }
+    return NULL;
+}
+
+static const char *cpu_finish(void *state, const rumor_pass *pass, void *stream)
+{
+    (void)state, (void)stream;
+    rumor_finish_pass(pass);
+    return NULL;
+}
+
+const rumor_optim_kernels rumor_cpu_optim_kernels = {
+    .open = cpu_open,
+    .close = cpu_close,
+    .upload = cpu_upload,
+    .prepare = cpu_prepare,
+    .sweep = cpu_sweep,
+    .sum = cpu_sum,
+    .finish = cpu_finish,
+};

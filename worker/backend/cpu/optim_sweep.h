@@ -1,0 +1,56 @@
+/* The loops of a pass, compiled once for each instruction set after its lanes are defined. */
+#ifndef RUMOR_WORKER_BACKEND_CPU_OPTIM_SWEEP_H
+#define RUMOR_WORKER_BACKEND_CPU_OPTIM_SWEEP_H
+
+#include "worker/optim/visit.h"
+
+/* Element i adds to column i mod 16 whatever the register's width, so that replicas on different
+ * processors get the same norm and stay identical. */
+enum { COLUMNS = 16, BANKS = COLUMNS / LANES };
+
+RUMOR_INLINE void visit_whole_lanes(const rumor_pass *pass, rumor_pass_kind kind,
+                                    const rumor_span *span, rumor_lane_sums *banks)
+{
+    for (size_t i = 0; i < (size_t)span->count / LANES; i++) {
+        rumor_visit(pass, kind, span, (rumor_place){i * LANES, LANES, true}, &banks[i % BANKS]);
+    }
+}
+
+/* Only the passes of every step get a loop of their own. */
+RUMOR_INLINE void visit_span(const rumor_pass *pass, const rumor_span *span, rumor_lane_sums *banks)
+{
+    if (pass->kind == RUMOR_PASS_WRITE && rumor_form_is_plain(&span->form, RUMOR_FP32)) {
+        rumor_span plain = *span;
+        plain.form = rumor_plain_form(RUMOR_FP32);
+        visit_whole_lanes(pass, RUMOR_PASS_WRITE, &plain, banks);
+    } else if (pass->kind == RUMOR_PASS_NORM) {
+        visit_whole_lanes(pass, RUMOR_PASS_NORM, span, banks);
+    } else {
+        visit_whole_lanes(pass, pass->kind, span, banks);
+    }
+    size_t done = (size_t)span->count / LANES;
+    rumor_place rest = {done * LANES, span->count % LANES, false};
+    if (rest.count > 0) {
+        rumor_visit(pass, pass->kind, span, rest, &banks[done % BANKS]);
+    }
+}
+
+RUMOR_INLINE void sweep_chunks(const rumor_pass *pass, uint32_t first, uint32_t end)
+{
+    for (uint32_t chunk = first; chunk < end; chunk++) {
+        rumor_lane_sums banks[BANKS] = {0};
+        rumor_span span;
+        if (rumor_span_open(pass, pass->kind, chunk, &span)) {
+            visit_span(pass, &span, banks);
+        }
+        for (int sum = 0; sum < RUMOR_SUM_COUNT; sum++) {
+            float total = 0;
+            for (int column = 0; column < COLUMNS; column++) {
+                total += banks[column / LANES].of[sum][column % LANES];
+            }
+            pass->tables.partials[chunk].of[sum] = total;
+        }
+    }
+}
+
+#endif

@@ -30,7 +30,7 @@ typedef struct {
 
 rumor_status rumor_link_create(const rumor_link_options *options, rumor_link **out,
                                rumor_error *err);
-/* Aborts whatever is in flight. Accepts NULL. */
+/* Aborts whatever is in flight. Accepts NULL, and does nothing in a forked child. */
 void rumor_link_destroy(rumor_link *link);
 
 typedef enum {
@@ -83,7 +83,7 @@ rumor_status rumor_link_post(rumor_link *link, uint32_t epoch, const rumor_trans
 typedef enum {
     RUMOR_SUM_FLOATS,       /* fp32 on the device */
     RUMOR_SUM_HOST_DOUBLES, /* small */
-    RUMOR_MAX_HOST_DOUBLES, /* small */
+    RUMOR_MAX_HOST_DOUBLES, /* small; a NaN loses to any number */
 } rumor_reduction;
 
 typedef struct {

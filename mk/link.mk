@@ -1,0 +1,2 @@
+# What the link between workers needs: an HMAC for its handshake.
+COMMON_PACKAGES += nettle

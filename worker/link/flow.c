@@ -1,0 +1,161 @@
+/* Batches on the transport thread: starting them in order, stepping collectives, finishing. */
+#include "worker/link/internal.h"
+
+#include "common/clock.h"
+#include "common/macros.h"
+
+/* A batch waits first for what it receives: a send is seldom what holds it up. */
+static void note_pending(rumor_batch *batch)
+{
+    const rumor_operation *operations = batch->operations;
+    while (batch->finished < batch->count && operations[batch->finished].done) {
+        batch->finished++;
+    }
+    if (batch->finished == batch->count) {
+        return;
+    }
+    size_t i = batch->finished;
+    while (i < batch->count && (operations[i].done || operations[i].transfer.is_send)) {
+        i++;
+    }
+    batch->pending = (int32_t)operations[i < batch->count ? i : batch->finished].transfer.peer;
+}
+
+static rumor_status start_operations(rumor_link *link, rumor_batch *batch, rumor_error *err)
+{
+    batch->finished = 0;
+    if (batch->count == 0) {
+        return RUMOR_OK;
+    }
+    return link->transport->start(link->transport_state, batch->operations, batch->count, err);
+}
+
+static rumor_status start_step(rumor_link *link, rumor_batch *batch, rumor_error *err)
+{
+    batch->count = rumor_schedule_transfers(&batch->schedule, batch->step, batch->operations);
+    RUMOR_TRY(rumor_roster_address(&link->roster, batch->operations, batch->count, err));
+    return start_operations(link, batch, err);
+}
+
+static bool backend_can_run(const rumor_link *link, const rumor_schedule *schedule)
+{
+    const rumor_collective *collective = &schedule->collective;
+    return link->transport->start_collective &&
+           schedule->size == link->roster.assignment->members &&
+           (collective->reduces || collective->parts[0].count % schedule->size == 0);
+}
+
+static rumor_status start_batch(rumor_link *link, rumor_batch *batch, rumor_error *err)
+{
+    rumor_schedule *schedule = &batch->schedule;
+    batch->is_stepwise = false;
+    if (!batch->is_collective || schedule->rounds == 0) {
+        return start_operations(link, batch, err);
+    }
+    if (backend_can_run(link, schedule)) {
+        batch->finished = 0;
+        batch->count = rumor_schedule_as_ring(schedule, batch->operations);
+        RUMOR_TRY(rumor_roster_address(&link->roster, batch->operations, batch->count, err));
+        return link->transport->start_collective(link->transport_state, &schedule->collective,
+                                                 batch->operations, batch->count, err);
+    }
+    batch->is_stepwise = true;
+    batch->step = 0;
+    RUMOR_TRY(rumor_schedule_place(schedule, &link->workspace, err));
+    return start_step(link, batch, err);
+}
+
+/* A collective runs alone: its later steps must not pair up with another batch's transfers. */
+static bool has_turn(const rumor_link *link, const rumor_batch *batch)
+{
+    return !link->running ||
+           (link->transport->concurrent && !batch->is_collective && !link->running->is_collective);
+}
+
+/* The event is polled, not waited for on the GPU: an abort would have to wait for it there. */
+static rumor_status check_stream(rumor_link *link, rumor_batch *batch, bool *ready,
+                                 int64_t *limit_us, rumor_error *err)
+{
+    rumor_device *device = &link->options.device;
+    RUMOR_TRY(device->ops->query_event(device, batch->event, ready, err));
+    if (*ready) {
+        link->blocked_since = 0;
+        return RUMOR_OK;
+    }
+    double now = rumor_now_seconds();
+    if (link->blocked_since == 0) {
+        link->blocked_since = now;
+    }
+    int64_t interval_us = rumor_poll_interval_us(now - link->blocked_since);
+    *limit_us = RUMOR_MIN(*limit_us, interval_us);
+    return RUMOR_OK;
+}
+
+rumor_status rumor_flow_start(rumor_link *link, int64_t *limit_us, rumor_error *err)
+{
+    pthread_mutex_lock(&link->mutex);
+    rumor_batch *batch = link->queue.unstarted;
+    pthread_mutex_unlock(&link->mutex);
+    while (batch && has_turn(link, batch)) {
+        bool ready = false;
+        RUMOR_TRY(check_stream(link, batch, &ready, limit_us, err));
+        if (!ready) {
+            break;
+        }
+        batch->next_running = link->running;
+        link->running = batch;
+        RUMOR_TRY(start_batch(link, batch, err));
+        pthread_mutex_lock(&link->mutex);
+        batch = link->queue.unstarted = batch->next;
+        pthread_mutex_unlock(&link->mutex);
+    }
+    return RUMOR_OK;
+}
+
+/* The batch's operations are all done. It is `over` unless it has another step. */
+static rumor_status end_step(rumor_link *link, rumor_batch *batch, bool *over, rumor_error *err)
+{
+    pthread_mutex_lock(&link->mutex);
+    link->total_sent += rumor_roster_book(&link->roster, batch->operations, batch->count);
+    pthread_mutex_unlock(&link->mutex);
+    *over = !batch->is_stepwise || batch->step + 1 == rumor_schedule_steps(&batch->schedule);
+    if (*over) {
+        return RUMOR_OK;
+    }
+    RUMOR_TRY(rumor_schedule_combine(&batch->schedule, batch->step, &link->workspace, err));
+    batch->step++;
+    return start_step(link, batch, err);
+}
+
+rumor_status rumor_flow_collect(rumor_link *link, bool *moved, rumor_error *err)
+{
+    for (rumor_batch **at = &link->running; *at;) {
+        rumor_batch *batch = *at;
+        bool over = false;
+        note_pending(batch);
+        if (batch->finished == batch->count) {
+            *moved = true;
+            RUMOR_TRY(end_step(link, batch, &over, err));
+        }
+        if (!over) {
+            at = &batch->next_running;
+            continue;
+        }
+        *at = batch->next_running;
+        pthread_mutex_lock(&link->mutex);
+        rumor_queue_finish(&link->queue, batch);
+        pthread_mutex_unlock(&link->mutex);
+        pthread_cond_broadcast(&link->settled);
+    }
+    return RUMOR_OK;
+}
+
+void rumor_flow_interrupt(rumor_link *link)
+{
+    link->running = NULL;
+    link->blocked_since = 0;
+    pthread_mutex_lock(&link->mutex);
+    rumor_queue_interrupt(&link->queue);
+    pthread_mutex_unlock(&link->mutex);
+    pthread_cond_broadcast(&link->settled);
+}

@@ -1,0 +1,52 @@
+/* A collective as steps of sends and receives on the circulant graph of common/team.h.
+ *
+ * Each part is split into one block a member. A reduce-scatter leaves member i with the sum of
+ * block i, and the same steps backwards hand it to everyone. Since one member makes each sum, in a
+ * fixed order, all get the same bits. */
+#ifndef RUMOR_WORKER_LINK_SCHEDULE_H
+#define RUMOR_WORKER_LINK_SCHEDULE_H
+
+#include "common/team.h"
+#include "worker/backend/scratch.h"
+#include "worker/link/transport.h"
+
+/* A run of blocks may wrap around, so each part sends up to two pieces and receives up to two. */
+enum { RUMOR_MAX_STEP_OPERATIONS = 4 * RUMOR_MAX_PARTS };
+
+typedef struct {
+    rumor_collective collective;
+    uint32_t size, index, rounds;
+    uint32_t skips[RUMOR_MAX_SKIPS], ahead[RUMOR_MAX_SKIPS], behind[RUMOR_MAX_SKIPS];
+    char *landing[RUMOR_MAX_PARTS]; /* where each part's addends arrive */
+} rumor_schedule;
+
+/* What one collective at a time works with. */
+typedef struct {
+    rumor_device device, host;
+    void *stream;
+    rumor_scratch on_device, on_host;
+} rumor_workspace;
+
+rumor_status rumor_workspace_init(rumor_workspace *workspace, const rumor_device *device,
+                                  rumor_error *err);
+void rumor_workspace_free(rumor_workspace *workspace);
+
+rumor_status rumor_schedule_init(rumor_schedule *schedule, const Rumor__V1__Team *team,
+                                 const rumor_collective *collective, rumor_error *err);
+uint32_t rumor_schedule_steps(const rumor_schedule *schedule);
+
+/* Call once, before the first step. */
+rumor_status rumor_schedule_place(rumor_schedule *schedule, rumor_workspace *workspace,
+                                  rumor_error *err);
+/* Write a step's transfers and return how many there are. */
+size_t rumor_schedule_transfers(const rumor_schedule *schedule, uint32_t step,
+                                rumor_operation out[RUMOR_MAX_STEP_OPERATIONS]);
+/* Fold in what arrived in a step. */
+rumor_status rumor_schedule_combine(const rumor_schedule *schedule, uint32_t step,
+                                    rumor_workspace *workspace, rumor_error *err);
+
+/* For the books, when a backend runs the collective itself: a send and a receive with the bytes
+ * that a ring would move. Returns how many were written. */
+size_t rumor_schedule_as_ring(const rumor_schedule *schedule, rumor_operation out[2]);
+
+#endif

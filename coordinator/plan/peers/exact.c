@@ -1,6 +1,8 @@
 /* The Base-(k+1) graph (arXiv:2305.11420), whose period gives the exact mean on any number of
  * nodes. Only its outline is stored; a node's edges follow from its digits. All edges go both ways.
  */
+#include <assert.h>
+
 #include "common/macros.h"
 #include "coordinator/plan/peers/family.h"
 
@@ -56,6 +58,7 @@ static struct cube smooth_part(uint32_t size, uint32_t base)
 
 static void outline_simple(struct simple *simple, uint32_t size, uint32_t base)
 {
+    assert(base >= 2);
     struct cube whole = smooth_part(size, base);
     *simple = (struct simple){.size = size};
     if (whole.size == size) {

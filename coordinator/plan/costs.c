@@ -1,0 +1,189 @@
+#include "coordinator/plan/costs.h"
+
+#include <string.h>
+
+#include "common/dtype.h"
+#include "common/optimizer/optimizer.h"
+#include "common/placement.h"
+#include "coordinator/plan/peers/peers.h"
+
+/* How replicas are kept together. */
+struct sync_shape {
+    const Rumor__V1__SyncSpec *spec;
+    uint32_t replicas;
+    uint32_t nodes;
+    bool reduces_gradients; /* over replicas */
+    bool averages;          /* whole models, by all-reduce */
+    rumor_dtype wire;
+    double sends; /* gossip's edges out of a node in a round */
+    uint32_t inboxes;
+};
+
+/* What one member sends for each fp32 value, in a reduce-scatter and an all-gather. */
+static double allreduce_bytes(uint32_t members)
+{
+    return 2.0 * sizeof(float) * (members - 1) / members;
+}
+
+static rumor_status find_sync_shape(rumor_arena *scratch, const Rumor__V1__JobSpec *job,
+                                    struct sync_shape *out, rumor_error *err)
+{
+    const Rumor__V1__SyncSpec *spec = job->sync;
+    uint32_t replicas = rumor_axis_size(job->grid, "data");
+    *out = (struct sync_shape){
+        .spec = spec,
+        .replicas = replicas,
+        .nodes = replicas / spec->group->size,
+        .reduces_gradients =
+            spec->group->size > 1 || (replicas > 1 && strcmp(spec->algorithm, "allreduce") == 0),
+        .averages = spec->outer || strcmp(spec->algorithm, "average") == 0,
+    };
+    RUMOR_TRY(rumor_dtype_parse("sync.wire", spec->wire, &out->wire, err));
+    if (strcmp(spec->algorithm, "gossip") == 0) {
+        rumor_schedule *schedule;
+        RUMOR_TRY(rumor_schedule_create(scratch, job->topology, NULL, out->nodes, &schedule, err));
+        out->sends = rumor_schedule_mean_sends(schedule);
+        out->inboxes = rumor_schedule_most_receives(schedule);
+    }
+    return RUMOR_OK;
+}
+
+static void count_sync_bytes(const struct sync_shape *sync, Rumor__V1__SyncTraffic *bytes)
+{
+    const Rumor__V1__SyncSpec *spec = sync->spec;
+    uint32_t members = spec->group->size;
+    bytes->allreduce = allreduce_bytes(sync->replicas);
+    if (strcmp(spec->algorithm, "allreduce") == 0) {
+        bytes->between_nodes = bytes->allreduce * members;
+        return;
+    }
+    double exact_rounds = spec->outer ? 1.0 / spec->outer->every : 0;
+    if (strcmp(spec->algorithm, "average") == 0) {
+        exact_rounds = 1;
+    }
+    double gossiped = sync->sends * (double)rumor_dtype_size(sync->wire);
+    bytes->between_nodes =
+        ((1 - exact_rounds) * gossiped + exact_rounds * allreduce_bytes(sync->nodes)) / spec->every;
+    /* Each member carries its part of an edge, and passes what it gets on to the others. */
+    double gathered =
+        (1 - exact_rounds) * gossiped + exact_rounds * (sync->nodes > 1) * sizeof(float);
+    bytes->within_group =
+        allreduce_bytes(members) + gathered * (members - 1) / members / spec->every;
+}
+
+static double sent_bytes(const Rumor__V1__RankPlan *rank, Rumor__V1__Transfer *const *transfers,
+                         size_t count)
+{
+    double values = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (transfers[i]->send) {
+            values += (double)transfers[i]->rows * rank->buffers[transfers[i]->buffer]->columns;
+        }
+    }
+    return values * sizeof(float);
+}
+
+static double count_parameters(const Rumor__V1__RankPlan *rank, bool only_replicated)
+{
+    double parameters = 0;
+    for (size_t i = 0; i < rank->n_weights; i++) {
+        const Rumor__V1__Weight *weight = rank->weights[i];
+        if (weight->replicated || !only_replicated) {
+            parameters += (double)weight->shape[0] * (weight->n_shape > 1 ? weight->shape[1] : 1);
+        }
+    }
+    return parameters;
+}
+
+static void count_traffic(const Rumor__V1__JobSpec *job, const Rumor__V1__SyncTraffic *sync,
+                          const Rumor__V1__RankPlan *rank)
+{
+    Rumor__V1__RankTraffic *traffic = rank->traffic;
+    for (size_t i = 0; i < rank->n_tasks; i++) {
+        traffic->boxing += sent_bytes(rank, rank->tasks[i]->transfers, rank->tasks[i]->n_transfers);
+    }
+    for (size_t i = 0; i < rank->n_routes; i++) {
+        traffic->boxing +=
+            sent_bytes(rank, rank->routes[i]->transfers, rank->routes[i]->n_transfers);
+    }
+    traffic->boxing *= job->train->micro_batches;
+    traffic->replicated =
+        count_parameters(rank, true) * allreduce_bytes(rumor_axis_size(job->grid, "model"));
+    traffic->sync = count_parameters(rank, false) *
+                    (sync->between_nodes / job->sync->group->size + sync->within_group);
+    traffic->total = traffic->boxing + traffic->replicated + traffic->sync;
+}
+
+static void count_memory(const struct sync_shape *sync, const Rumor__V1__OptimizerPlan *optimizer,
+                         const Rumor__V1__RankPlan *rank)
+{
+    Rumor__V1__RankMemory *memory = rank->memory;
+    double parameters = count_parameters(rank, false);
+    memory->weights = parameters * sizeof(float);
+    memory->gradients = memory->weights;
+    memory->optimizer = parameters * optimizer->state_bytes;
+    memory->activations =
+        (double)rank->slots * (double)rank->slot_bytes + (double)rank->scratch_bytes;
+    if (sync->inboxes > 0) {
+        memory->sync += parameters * (1 + sync->inboxes) * (double)rumor_dtype_size(sync->wire);
+    }
+    if (sync->reduces_gradients || sync->averages || count_parameters(rank, true) > 0) {
+        memory->sync += memory->weights;
+    }
+    if (sync->spec->outer) {
+        memory->sync += 2 * memory->weights;
+    }
+    memory->total = memory->weights + memory->gradients + memory->optimizer + memory->activations +
+                    memory->sync;
+}
+
+static rumor_status lower_optimizer(rumor_arena *arena, const Rumor__V1__JobSpec *job,
+                                    const struct sync_shape *sync, Rumor__V1__Plan *plan,
+                                    rumor_error *err)
+{
+    rumor_optimizer_setting setting = {
+        .micro_batches = job->train ? job->train->micro_batches : 1,
+        .weights = RUMOR_FP32,
+        .weights_untouched = job->model != NULL,
+        .reduces = sync->reduces_gradients,
+        .inboxes = sync->inboxes,
+        .wire = sync->wire,
+    };
+    for (size_t i = 0; i < plan->n_ranks; i++) {
+        setting.reduces |= count_parameters(plan->ranks[i], true) > 0;
+    }
+    return rumor_optimizer_lower(arena, job->optimizer, &setting, &plan->optimizer, err);
+}
+
+rumor_status rumor_plan_add_costs(rumor_arena *arena, rumor_arena *scratch,
+                                  const Rumor__V1__JobSpec *spec, Rumor__V1__Plan *plan,
+                                  rumor_error *err)
+{
+    struct sync_shape sync;
+    RUMOR_TRY(find_sync_shape(scratch, spec, &sync, err));
+    plan->bytes_per_parameter = rumor_message_new(arena, &rumor__v1__sync_traffic__descriptor);
+    if (!plan->bytes_per_parameter) {
+        return rumor_fail_memory(err, "a plan's costs");
+    }
+    count_sync_bytes(&sync, plan->bytes_per_parameter);
+    if (!spec->optimizer) {
+        return RUMOR_OK;
+    }
+    RUMOR_TRY(lower_optimizer(arena, spec, &sync, plan, err));
+    for (size_t i = 0; i < plan->n_ranks; i++) {
+        Rumor__V1__RankPlan *rank = plan->ranks[i];
+        rank->memory = rumor_message_new(arena, &rumor__v1__rank_memory__descriptor);
+        rank->traffic = rumor_message_new(arena, &rumor__v1__rank_traffic__descriptor);
+        if (!rank->memory || !rank->traffic) {
+            return rumor_fail_memory(err, "a plan's costs");
+        }
+        count_memory(&sync, plan->optimizer, rank);
+        count_traffic(spec, plan->bytes_per_parameter, rank);
+        /* Each `model` rank exchanges its own copy of a replicated weight. */
+        plan->node_bytes +=
+            count_parameters(rank, false) * plan->bytes_per_parameter->between_nodes;
+        plan->allreduce_bytes +=
+            count_parameters(rank, false) * plan->bytes_per_parameter->allreduce;
+    }
+    return RUMOR_OK;
+}

@@ -1,0 +1,169 @@
+/* `rumor-worker`: one worker of a job with a declared model. */
+#include <errno.h>
+#include <getopt.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "common/log.h"
+#include "worker/runtime/trainer.h"
+
+enum { EXIT_USAGE = 2, KEEP_GOING = -1 };
+
+static const char usage[] =
+    "Usage: rumor-worker --coordinator URL --job NAME [--rank N]\n"
+    "\n"
+    "Run one worker of a job that declares a model. SIGTERM or Ctrl-C makes it leave at the\n"
+    "end of a step, and a second one ends it at once.\n"
+    "\n"
+    "  --coordinator URL  The coordinator ($RUMOR_COORDINATOR)\n"
+    "  --job NAME         The job ($RUMOR_JOB)\n"
+    "  --rank N           The rank to take ($RUMOR_RANK, $RANK, $SLURM_PROCID, or\n"
+    "                     $JOB_COMPLETION_INDEX with $LOCAL_RANK; else any that is free)\n"
+    "  --device DEVICE    cpu, cuda or cuda:N (the job's `device`)\n"
+    "  --advertise HOST   Where peers reach this worker ($RUMOR_ADVERTISE; else the address\n"
+    "                     from which it reaches the coordinator)\n"
+    "  --version          Print the version\n"
+    "  -h, --help         Show this text\n"
+    "\n"
+    "A token is read from $RUMOR_TOKEN. Exit status: 0 the job succeeded, 1 it failed or this\n"
+    "worker left before the end, 2 bad usage.\n";
+
+static atomic_int stop_requested;
+static _Atomic(rumor_worker *) open_worker;
+
+static void request_stop(int signal_number)
+{
+    (void)signal_number;
+    stop_requested = 1;
+    rumor_worker *worker = open_worker;
+    if (worker) {
+        rumor_worker_request_stop(worker);
+    }
+}
+
+/* For a signal that comes before the worker is open. */
+static int should_stop(void *context)
+{
+    (void)context;
+    return stop_requested;
+}
+
+static void log_event(void *context, const char *message)
+{
+    (void)context;
+    rumor_log(RUMOR_LOG_INFO, "%s", message);
+}
+
+static bool read_rank(const char *text, int32_t *rank)
+{
+    char *end;
+    errno = 0;
+    long value = strtol(text, &end, 10);
+    *rank = (int32_t)value;
+    return errno == 0 && end != text && !*end && value >= 0 && value <= INT32_MAX;
+}
+
+/* KEEP_GOING, or the exit status. */
+static int read_flags(int argc, char **argv, rumor_worker_options *options)
+{
+    static const struct option flags[] = {
+        {"coordinator", required_argument, NULL, 'c'},
+        {"job", required_argument, NULL, 'j'},
+        {"rank", required_argument, NULL, 'r'},
+        {"device", required_argument, NULL, 'd'},
+        {"advertise", required_argument, NULL, 'a'},
+        {"version", no_argument, NULL, 'v'},
+        {"help", no_argument, NULL, 'h'},
+        {0},
+    };
+    for (int flag; (flag = getopt_long(argc, argv, "h", flags, NULL)) != -1;) {
+        switch (flag) {
+        case 'c':
+            options->coordinator = optarg;
+            break;
+        case 'j':
+            options->job = optarg;
+            break;
+        case 'd':
+            options->device = optarg;
+            break;
+        case 'a':
+            options->advertise = optarg;
+            break;
+        case 'r':
+            if (!read_rank(optarg, &options->rank)) {
+                fprintf(stderr, "rumor-worker: --rank: '%s' is no whole number from 0\n", optarg);
+                return EXIT_USAGE;
+            }
+            break;
+        case 'v':
+            puts("rumor-worker " RUMOR_VERSION);
+            return EXIT_SUCCESS;
+        case 'h':
+            fputs(usage, stdout);
+            return EXIT_SUCCESS;
+        default:
+            fputs("Try 'rumor-worker --help'.\n", stderr);
+            return EXIT_USAGE;
+        }
+    }
+    if (optind < argc) {
+        fprintf(stderr, "rumor-worker: unexpected '%s'; try --help\n", argv[optind]);
+        return EXIT_USAGE;
+    }
+    return KEEP_GOING;
+}
+
+static rumor_status work(const rumor_worker_options *options, rumor_error *err)
+{
+    rumor_worker *worker;
+    rumor_status status = rumor_worker_open(options, &worker, err);
+    if (status != RUMOR_OK) {
+        return status;
+    }
+    open_worker = worker;
+    rumor_worker_info info = {.size = sizeof info};
+    rumor_worker_get_info(worker, &info);
+    rumor_log(RUMOR_LOG_INFO, "rank %u of %u trains on %s", info.rank, info.workers,
+              rumor_worker_device(worker));
+
+    rumor_trainer *trainer;
+    status = rumor_trainer_create(worker, &trainer, err);
+    if (status == RUMOR_OK) {
+        status = rumor_trainer_run(trainer, err);
+    }
+    open_worker = NULL;
+    rumor_worker_close(worker);
+    rumor_trainer_destroy(trainer);
+    return status;
+}
+
+int main(int argc, char **argv)
+{
+    rumor_worker_options options;
+    rumor_worker_options_init(&options);
+    options.should_stop = should_stop;
+    options.log = log_event;
+    int exit_status = read_flags(argc, argv, &options);
+    if (exit_status != KEEP_GOING) {
+        return exit_status;
+    }
+    const struct sigaction once = {.sa_handler = request_stop,
+                                   .sa_flags = SA_RESETHAND | SA_RESTART};
+    sigaction(SIGTERM, &once, NULL);
+    sigaction(SIGINT, &once, NULL);
+    /* A closed log must not end the training. */
+    signal(SIGPIPE, SIG_IGN);
+
+    rumor_error err;
+    rumor_status status = work(&options, &err);
+    if (status == RUMOR_OK || status == RUMOR_ENDED) {
+        rumor_log(RUMOR_LOG_INFO, "the job has succeeded");
+        return EXIT_SUCCESS;
+    }
+    rumor_log(status == RUMOR_CANCELLED ? RUMOR_LOG_INFO : RUMOR_LOG_ERROR, "%s", err.message);
+    return status == RUMOR_INVALID ? EXIT_USAGE : EXIT_FAILURE;
+}

@@ -1,4 +1,5 @@
 /* A plan for people to read. Long lists are cut short; the JSON form has everything. */
+#include <stdbool.h>
 #include <string.h>
 
 #include "common/macros.h"

@@ -11,7 +11,7 @@
 /* e^x for x <= 0, as 2^n * e^r with |r| <= ln(2) / 2. */
 RUMOR_ELEMENT float rumor_exp_negative(float x)
 {
-    const float least = -87.0F;     /* below it, the result would be subnormal */
+    const float least = -87.0F;    /* below it, the result would be subnormal */
     const float shift = 0x1.8p23F; /* adding it leaves a whole number in the low bits */
     float shifted = x * 1.44269504F + shift;
     float n = shifted - shift;
@@ -48,7 +48,6 @@ RUMOR_ELEMENT float rumor_normal_below(float x)
     return x < 0 ? tail : 1 - tail;
 }
 
-/* Callers make `kind` a constant, so that only its case remains. */
 RUMOR_ELEMENT float rumor_activate(rumor_activation kind, float x)
 {
     if (kind == RUMOR_RELU) {
@@ -93,17 +92,19 @@ RUMOR_ELEMENT int32_t rumor_class_of(float label, size_t classes)
     return label >= 0 && label < (float)classes ? (int32_t)label : -1;
 }
 
-/* `largest` is the row's largest score, and `total` the sum of e^(score - largest). */
-RUMOR_ELEMENT float rumor_cross_entropy(const float *scores, int32_t label, float largest,
-                                        float total)
+typedef struct {
+    float largest; /* of a row's scores */
+    float total;   /* of e^(score - largest) */
+} rumor_softmax;
+
+RUMOR_ELEMENT float rumor_cross_entropy(const float *scores, int32_t label, rumor_softmax softmax)
 {
-    return label < 0 ? NAN : logf(total) + (largest - scores[label]);
+    return label < 0 ? NAN : logf(softmax.total) + (softmax.largest - scores[label]);
 }
 
-RUMOR_ELEMENT float rumor_cross_entropy_gradient(float score, bool is_label, float largest,
-                                                 float total)
+RUMOR_ELEMENT float rumor_cross_entropy_gradient(float score, bool is_label, rumor_softmax softmax)
 {
-    return rumor_exp_negative(score - largest) / total - (is_label ? 1.0F : 0.0F);
+    return rumor_exp_negative(score - softmax.largest) / softmax.total - (is_label ? 1.0F : 0.0F);
 }
 
 RUMOR_ELEMENT float rumor_mse_gradient(float x, float target, float features)

@@ -117,12 +117,7 @@ RUMOR_SIMD_CLONES void rumor_row_layernorm_weight_gradient(const rumor_layernorm
     STORE_EACH(dweight, true, count, dy[i] * rumor_standardize(x[i], mean, inverse));
 }
 
-struct softmax {
-    float largest;
-    float total;
-};
-
-RUMOR_ELEMENT struct softmax measure_softmax(const float *scores, size_t count)
+RUMOR_ELEMENT rumor_softmax measure_softmax(const float *scores, size_t count)
 {
     float largest = -INFINITY;
 #pragma omp simd reduction(max : largest)
@@ -134,7 +129,7 @@ RUMOR_ELEMENT struct softmax measure_softmax(const float *scores, size_t count)
     for (size_t i = 0; i < count; i++) {
         total += rumor_exp_negative(scores[i] - largest);
     }
-    return (struct softmax){largest, (float)total};
+    return (rumor_softmax){largest, (float)total};
 }
 
 static bool is_first_largest(const float *scores, int32_t label, float largest)
@@ -153,8 +148,8 @@ RUMOR_SIMD_CLONES rumor_loss_sums rumor_row_loss(const rumor_loss *op, size_t ro
     const float *x = op->x + row * count;
     if (op->kind == RUMOR_CROSS_ENTROPY) {
         int32_t label = rumor_class_of(op->target[row], count);
-        struct softmax softmax = measure_softmax(x, count);
-        return (rumor_loss_sums){rumor_cross_entropy(x, label, softmax.largest, softmax.total),
+        rumor_softmax softmax = measure_softmax(x, count);
+        return (rumor_loss_sums){rumor_cross_entropy(x, label, softmax),
                                  is_first_largest(x, label, softmax.largest)};
     }
     const float *target = op->target + row * count;
@@ -174,10 +169,9 @@ RUMOR_SIMD_CLONES void rumor_row_loss_gradient(const rumor_loss *op, size_t row,
     float *to = dx.data + row * count;
     if (op->kind == RUMOR_CROSS_ENTROPY) {
         int32_t label = rumor_class_of(op->target[row], count);
-        struct softmax softmax = measure_softmax(x, count);
+        rumor_softmax softmax = measure_softmax(x, count);
         STORE_EACH(to, dx.accumulate, count,
-                   scale * rumor_cross_entropy_gradient(x[i], (int32_t)i == label, softmax.largest,
-                                                        softmax.total));
+                   scale * rumor_cross_entropy_gradient(x[i], (int32_t)i == label, softmax));
     } else {
         const float *target = op->target + row * count;
         float features = (float)count;

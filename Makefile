@@ -8,8 +8,8 @@ CFLAGS ?= -O2 -g
 .SECONDARY:
 .SUFFIXES:
 
-include mk/compile.mk
-include $(filter-out mk/compile.mk,$(sort $(wildcard mk/*.mk)))
+include mk/compile.mk mk/setup.mk
+include $(filter-out mk/compile.mk mk/setup.mk,$(sort $(wildcard mk/*.mk)))
 
 .PHONY: all clean
 all: $(BUILD)/bin/rumor $(BUILD)/bin/rumor-worker $(BUILD)/lib/librumor.so

@@ -1,0 +1,11 @@
+# Runs each tests/bench/bench_NAME.py, one at a time. BENCH='a b' picks some; QUICK=1 shrinks them.
+BENCH ?= $(patsubst tests/bench/bench_%.py,%,$(sort $(wildcard tests/bench/bench_*.py)))
+
+.PHONY: bench
+bench: $(BENCH:%=tests/bench/bench_%.py)
+	$(call install_deps,bench)
+	@$(MAKE) $(PARALLEL) python-packages all $(BENCH_PROGRAMS)
+	@failed=; for script in $^; do \
+	    RUMOR_BUILD=$(BUILD) PYTHONPATH=tests $(VENV)/bin/python $$script \
+	        $(if $(filter 1,$(QUICK)),--quick) || failed="$$failed $$script"; \
+	done; test -z "$$failed" || { echo "Benchmarks that failed:$$failed"; exit 1; }

@@ -1,0 +1,27 @@
+# The tests. ONLY=unit or ONLY=system runs one kind, and PYTEST_FLAGS='-k name' picks system tests.
+ONLY ?= unit system
+ifneq ($(filter-out unit system,$(ONLY)),)
+$(error ONLY is unit or system, not '$(ONLY)')
+endif
+with_unit = $(if $(filter unit,$(ONLY)),$(1))
+with_system = $(if $(filter system,$(ONLY)),$(1))
+
+# More at once would starve the workers that the tests start.
+PYTEST = $(VENV)/bin/python -m pytest -q --numprocesses $(JOBS) --maxprocesses 4 --dist worksteal
+
+.PHONY: test test-asan test-tsan test-programs
+test:
+	$(call install_deps,test)
+	@$(MAKE) $(PARALLEL) $(call with_system,python-packages) test-programs
+	@RUMOR_BUILD=$(BUILD) tests/run $(call with_unit,$(UNIT_PROGRAMS)) \
+	    $(call with_system,-- $(PYTEST) $(PYTEST_FLAGS))
+
+test-programs: all $(call with_unit,$(UNIT_PROGRAMS)) \
+    $(call with_system,$(SYSTEM_PROGRAMS) $(EXAMPLE_PROGRAMS) $(BENCH_PROGRAMS))
+
+test-asan:
+	@UBSAN_OPTIONS=print_stacktrace=1 $(MAKE) --no-print-directory test BUILD=$(BUILD)/asan \
+	    SANITIZE=address,undefined CFLAGS='-O1 -g'
+
+test-tsan:
+	@$(MAKE) --no-print-directory test BUILD=$(BUILD)/tsan SANITIZE=thread CFLAGS='-O1 -g'

@@ -1,0 +1,106 @@
+/* The control thread, as the training thread sees it.
+ *
+ * It keeps the lease, answers roll calls and moves the link from epoch to epoch. The training
+ * thread tells it what this worker has done, and looks at what the coordinator wants. */
+#ifndef RUMOR_WORKER_CONTROL_CONTROL_H
+#define RUMOR_WORKER_CONTROL_CONTROL_H
+
+#include <rumor.h>
+#include <rumor/v1/worker.pb-c.h>
+
+#include "common/arena.h"
+#include "worker/link/link.h"
+
+typedef struct rumor_control rumor_control;
+
+/* What the first join settled. It never changes. */
+typedef struct {
+    uint32_t rank;
+    uint32_t host_workers;
+    const Rumor__V1__JobSpec *spec;
+    rumor_device device;
+    rumor_link *link;
+} rumor_seat;
+
+typedef struct {
+    uint32_t outer_steps;
+    uint32_t step;
+    uint32_t round;
+} rumor_progress;
+
+/* Get a rank, create the link and start the thread. `options` must outlive it. */
+rumor_status rumor_control_open(const rumor_worker_options *options, rumor_control **out,
+                                rumor_error *err);
+/* Accepts NULL. */
+void rumor_control_close(rumor_control *control);
+const rumor_seat *rumor_control_seat(const rumor_control *control);
+
+/* Tell the caller's log. */
+void rumor_control_say(rumor_control *control, const char *format, ...)
+    __attribute__((format(printf, 2, 3)));
+/* The same, and it becomes an event of the job. From any thread. */
+void rumor_control_warn(rumor_control *control, const char *message);
+
+/* These call the coordinator from the training thread, and retry while it is away. */
+
+rumor_status rumor_control_declare(rumor_control *control, const Rumor__V1__Layout *layout,
+                                   bool warming_up, rumor_error *err);
+rumor_status rumor_control_fetch_plan(rumor_control *control, uint32_t features, rumor_arena *arena,
+                                      Rumor__V1__RankPlan **plan, rumor_error *err);
+void rumor_control_fail_job(rumor_control *control, const char *reason);
+/* Enter no more epochs. True means: save a checkpoint named *save_step, then leave again without
+ * `can_save`. */
+bool rumor_control_leave(rumor_control *control, const char *reason, bool can_save,
+                         uint32_t *save_step);
+
+/* The rest returns at once, except rumor_control_await. */
+
+typedef struct {
+    uint32_t changes;
+    rumor_status verdict; /* RUMOR_OK until this worker's part is over */
+    uint32_t up_epoch;    /* the epoch whose transport works now, or 0 */
+    uint32_t mean_epoch;
+    bool paused;
+    bool wants_save;
+    uint32_t save_step;
+    double lr_scale;
+    int64_t silent_ms; /* since the coordinator last answered */
+} rumor_view;
+
+rumor_view rumor_control_look(rumor_control *control);
+/* Sleep until the view is newer than `view`, for at most `timeout_ms`. */
+void rumor_control_await(rumor_control *control, const rumor_view *view, int64_t timeout_ms);
+/* The verdict with its reason, or else why the coordinator does not answer. */
+rumor_status rumor_control_explain(rumor_control *control, rumor_error *err);
+
+/* Replace *arena by one that holds the assignment of `epoch`. NULL when that epoch is over. */
+Rumor__V1__Assignment *rumor_control_take_assignment(rumor_control *control, uint32_t epoch,
+                                                     rumor_arena *arena);
+
+/* Make progress that depends on an epoch's transfers official, before applying it. False once the
+ * roll call of a later epoch has been answered: the coordinator plans with what it was told then.
+ */
+bool rumor_control_commit(rumor_control *control, uint32_t epoch, rumor_progress progress);
+/* The same for a whole new state, which this worker then holds. */
+bool rumor_control_commit_state(rumor_control *control, uint32_t epoch, rumor_progress progress);
+/* A step that involved nobody else. */
+void rumor_control_commit_step(rumor_control *control, uint32_t step);
+/* The epoch's work is done. `result` may be NULL. */
+bool rumor_control_commit_done(rumor_control *control, uint32_t epoch, bool mixes,
+                               const Rumor__V1__Result *result);
+
+void rumor_control_set_activity(rumor_control *control, Rumor__V1__Activity activity);
+void rumor_control_set_warm(rumor_control *control);
+void rumor_control_set_checkpoint(rumor_control *control, uint32_t step, uint32_t round);
+void rumor_control_lose_state(rumor_control *control);
+/* The stall clock runs while the caller's own code does. */
+void rumor_control_set_in_library(rumor_control *control, bool inside);
+
+/* Give up on an epoch's transfers and report why. `peer` may be RUMOR_NO_RANK. */
+void rumor_control_break_epoch(rumor_control *control, uint32_t epoch, int32_t peer,
+                               const char *message);
+
+/* Owned by `control`. */
+struct rumor_meter *rumor_control_meter(rumor_control *control);
+
+#endif

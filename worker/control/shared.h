@@ -1,0 +1,97 @@
+/* What the control thread and the training thread share. */
+#ifndef RUMOR_WORKER_CONTROL_SHARED_H
+#define RUMOR_WORKER_CONTROL_SHARED_H
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "proto/client.h"
+#include "worker/control/control.h"
+#include "worker/control/meter.h"
+#include "worker/control/settings.h"
+
+enum { RUMOR_ID_BYTES = 33, RUMOR_JOB_ID_BYTES = 128 };
+
+struct rumor_control {
+    /* Fixed once the thread runs. */
+    const rumor_worker_options *options;
+    rumor_settings settings;
+    rumor_arena arena;
+    rumor_seat seat;
+    char job_id[RUMOR_JOB_ID_BYTES];
+    rumor_client *client; /* the control thread's */
+    rumor_meter *meter;
+    pthread_t thread;
+    bool has_thread;
+
+    _Atomic int64_t outside_since_ms; /* 0 while the training thread is in the library */
+
+    pthread_mutex_t mutex; /* guards the rest */
+    pthread_cond_t changed;
+    uint32_t changes;
+    char worker_id[RUMOR_ID_BYTES];
+    rumor_arena layout_arena;
+    Rumor__V1__Layout *layout; /* set once */
+
+    Rumor__V1__Standing standing; /* its scalars; rumor_standing_build adds the rest */
+    rumor_progress progress;
+    Rumor__V1__Result result;
+    uint32_t failure_epoch;
+    int32_t failure_peer;
+    rumor_error failure;
+    rumor_error warning;
+
+    bool has_news;      /* the coordinator should hear the standing now */
+    bool flushes_meter; /* and the metrics with it */
+    bool in_long_poll;
+    bool leaving;
+    bool has_left;
+    bool closing;
+
+    uint32_t version;
+    uint32_t epoch;
+    bool epoch_is_broken;
+    uint32_t mean_epoch;
+    bool paused;
+    bool wants_save;
+    uint32_t save_step;
+    double lr_scale;
+    rumor_error verdict;
+    int64_t answered_ms;
+    rumor_error silence; /* the last call that got no answer */
+
+    uint32_t assigned_epoch;
+    rumor_arena assignment_arena;
+    Rumor__V1__Assignment *assignment; /* until the training thread takes it */
+};
+
+/* With the mutex held. */
+
+/* Wake whoever waits for a change. */
+void rumor_control_announce(rumor_control *control);
+/* The same, and cut the control thread's long poll short. */
+void rumor_control_wake(rumor_control *control);
+void rumor_control_note_failure(rumor_control *control, int32_t peer, const char *message);
+/* Copies in `arena`, or NULL when memory runs out. */
+Rumor__V1__Identity *rumor_identity_build(rumor_control *control, rumor_arena *arena);
+Rumor__V1__Standing *rumor_standing_build(rumor_control *control, rumor_arena *arena);
+
+/* Without it. */
+
+/* Leave the current epoch and abort its transfers. */
+void rumor_control_drop_epoch(rumor_control *control);
+double rumor_control_stalled_seconds(rumor_control *control);
+int64_t rumor_control_call_timeout_ms(const rumor_control *control);
+bool rumor_is_unanswered(rumor_status status);
+/* Sleep before the next attempt, longer each time. False when the worker should stop trying. */
+bool rumor_control_back_off(rumor_control *control, uint32_t *attempt);
+/* The verdict for a job in this state: RUMOR_OK while it goes on. */
+rumor_status rumor_job_verdict(const rumor_control *control, const char *state, const char *reason,
+                               rumor_error *err);
+
+/* Join under a new id; after the first time, for the same rank and declaring the same layout. */
+rumor_status rumor_control_join(rumor_control *control, rumor_arena *arena,
+                                Rumor__V1__JoinResponse **out, rumor_error *err);
+void *rumor_control_run(void *argument);
+
+#endif

@@ -1,0 +1,287 @@
+/* What the training thread tells the control thread, and what it sees in return. */
+#include <stdarg.h>
+#include <stdio.h>
+
+#include "common/clock.h"
+#include "worker/control/shared.h"
+
+void rumor_control_announce(rumor_control *control)
+{
+    control->changes++;
+    pthread_cond_broadcast(&control->changed);
+}
+
+void rumor_control_wake(rumor_control *control)
+{
+    if (control->in_long_poll) {
+        control->in_long_poll = false;
+        rumor_client_interrupt(control->client);
+    }
+    rumor_control_announce(control);
+}
+
+static void report_and_unlock(rumor_control *control)
+{
+    control->has_news = true;
+    rumor_control_wake(control);
+    pthread_mutex_unlock(&control->mutex);
+}
+
+Rumor__V1__Identity *rumor_identity_build(rumor_control *control, rumor_arena *arena)
+{
+    Rumor__V1__Identity identity = RUMOR__V1__IDENTITY__INIT;
+    identity.job = control->settings.job;
+    identity.job_id = control->job_id;
+    identity.worker_id = control->worker_id;
+    return rumor_message_copy(arena, &identity);
+}
+
+Rumor__V1__Standing *rumor_standing_build(rumor_control *control, rumor_arena *arena)
+{
+    control->standing.sequence++;
+    Rumor__V1__Standing standing = control->standing;
+    Rumor__V1__Progress progress = RUMOR__V1__PROGRESS__INIT;
+    progress.outer_steps = control->progress.outer_steps;
+    progress.step = control->progress.step;
+    progress.round = control->progress.round;
+    standing.progress = &progress;
+    standing.result = &control->result;
+    standing.warning = control->warning.message;
+    standing.stalled_seconds = rumor_control_stalled_seconds(control);
+
+    Rumor__V1__LinkFailure failure = RUMOR__V1__LINK_FAILURE__INIT;
+    failure.epoch = control->failure_epoch;
+    failure.message = control->failure.message;
+    if (control->failure_peer != RUMOR_NO_RANK) {
+        failure.has_peer_case = RUMOR__V1__LINK_FAILURE__HAS_PEER_PEER;
+        failure.peer = (uint32_t)control->failure_peer;
+    }
+    standing.failure = failure.epoch ? &failure : NULL;
+    return rumor_message_copy(arena, &standing);
+}
+
+void rumor_control_say(rumor_control *control, const char *format, ...)
+{
+    if (!control->options->log) {
+        return;
+    }
+    char message[sizeof control->warning.message + 256];
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+    control->options->log(control->options->context, message);
+}
+
+void rumor_control_warn(rumor_control *control, const char *message)
+{
+    rumor_control_say(control, "%s", message);
+    pthread_mutex_lock(&control->mutex);
+    rumor_error_set(&control->warning, RUMOR_OK, "%s", message);
+    report_and_unlock(control);
+}
+
+rumor_view rumor_control_look(rumor_control *control)
+{
+    pthread_mutex_lock(&control->mutex);
+    bool is_up = control->standing.up_epoch == control->epoch && !control->epoch_is_broken;
+    rumor_view view = {
+        .changes = control->changes,
+        .verdict = control->verdict.code,
+        .up_epoch = is_up ? control->epoch : 0,
+        .mean_epoch = control->mean_epoch,
+        .paused = control->paused,
+        .wants_save = control->wants_save,
+        .save_step = control->save_step,
+        .lr_scale = control->lr_scale,
+        .silent_ms = rumor_now_ms() - control->answered_ms,
+    };
+    pthread_mutex_unlock(&control->mutex);
+    return view;
+}
+
+void rumor_control_await(rumor_control *control, const rumor_view *view, int64_t timeout_ms)
+{
+    int64_t deadline_ms = rumor_now_ms() + timeout_ms;
+    pthread_mutex_lock(&control->mutex);
+    while (control->changes == view->changes &&
+           rumor_cond_wait_until(&control->changed, &control->mutex, deadline_ms)) {
+    }
+    pthread_mutex_unlock(&control->mutex);
+}
+
+rumor_status rumor_control_explain(rumor_control *control, rumor_error *err)
+{
+    pthread_mutex_lock(&control->mutex);
+    rumor_status status = control->verdict.code;
+    if (status != RUMOR_OK) {
+        rumor_error_set(err, status, "%s", control->verdict.message);
+    } else {
+        status = rumor_fail(err, RUMOR_TIMEOUT, "waited %.0f s for the coordinator at %s: %s",
+                            (double)(rumor_now_ms() - control->answered_ms) / 1000,
+                            control->settings.coordinator, control->silence.message);
+    }
+    pthread_mutex_unlock(&control->mutex);
+    return status;
+}
+
+Rumor__V1__Assignment *rumor_control_take_assignment(rumor_control *control, uint32_t epoch,
+                                                     rumor_arena *arena)
+{
+    pthread_mutex_lock(&control->mutex);
+    Rumor__V1__Assignment *assignment =
+        control->assigned_epoch == epoch ? control->assignment : NULL;
+    if (assignment) {
+        rumor_arena_free(arena);
+        *arena = control->assignment_arena;
+        control->assignment_arena = (rumor_arena){0};
+        control->assignment = NULL;
+    }
+    pthread_mutex_unlock(&control->mutex);
+    return assignment;
+}
+
+/* On success the mutex is held. */
+static bool lock_in_epoch(rumor_control *control, uint32_t epoch)
+{
+    pthread_mutex_lock(&control->mutex);
+    if (control->epoch == epoch) {
+        return true;
+    }
+    pthread_mutex_unlock(&control->mutex);
+    return false;
+}
+
+bool rumor_control_commit(rumor_control *control, uint32_t epoch, rumor_progress progress)
+{
+    if (!lock_in_epoch(control, epoch)) {
+        return false;
+    }
+    control->progress = progress;
+    pthread_mutex_unlock(&control->mutex);
+    return true;
+}
+
+bool rumor_control_commit_state(rumor_control *control, uint32_t epoch, rumor_progress progress)
+{
+    if (!lock_in_epoch(control, epoch)) {
+        return false;
+    }
+    control->progress = progress;
+    control->standing.holding = true;
+    report_and_unlock(control);
+    return true;
+}
+
+void rumor_control_commit_step(rumor_control *control, uint32_t step)
+{
+    pthread_mutex_lock(&control->mutex);
+    control->progress.step = step;
+    pthread_mutex_unlock(&control->mutex);
+}
+
+bool rumor_control_commit_done(rumor_control *control, uint32_t epoch, bool mixes,
+                               const Rumor__V1__Result *result)
+{
+    if (!lock_in_epoch(control, epoch)) {
+        return false;
+    }
+    control->standing.holding = true;
+    control->standing.done_epoch = epoch;
+    if (mixes) {
+        control->standing.mixed_epoch = epoch;
+    }
+    if (result) {
+        control->result = *result;
+    }
+    report_and_unlock(control);
+    return true;
+}
+
+void rumor_control_set_activity(rumor_control *control, Rumor__V1__Activity activity)
+{
+    pthread_mutex_lock(&control->mutex);
+    control->standing.activity = activity;
+    if (activity == RUMOR__V1__ACTIVITY__ACTIVITY_FINISHED) {
+        control->standing.finish_round = control->progress.round;
+        control->standing.warming_up = false;
+        control->flushes_meter = true;
+    }
+    report_and_unlock(control);
+}
+
+void rumor_control_set_warm(rumor_control *control)
+{
+    pthread_mutex_lock(&control->mutex);
+    control->standing.warming_up = false;
+    report_and_unlock(control);
+}
+
+void rumor_control_set_checkpoint(rumor_control *control, uint32_t step, uint32_t round)
+{
+    pthread_mutex_lock(&control->mutex);
+    control->standing.has_checkpoint_case = RUMOR__V1__STANDING__HAS_CHECKPOINT_CHECKPOINT_STEP;
+    control->standing.checkpoint_step = step;
+    control->standing.checkpoint_round = round;
+    pthread_mutex_unlock(&control->mutex);
+}
+
+void rumor_control_lose_state(rumor_control *control)
+{
+    pthread_mutex_lock(&control->mutex);
+    control->standing.holding = false;
+    report_and_unlock(control);
+}
+
+void rumor_control_set_in_library(rumor_control *control, bool inside)
+{
+    atomic_store(&control->outside_since_ms, inside ? 0 : rumor_now_ms());
+}
+
+double rumor_control_stalled_seconds(rumor_control *control)
+{
+    int64_t since_ms = atomic_load(&control->outside_since_ms);
+    return since_ms ? (double)(rumor_now_ms() - since_ms) / 1000 : 0;
+}
+
+void rumor_control_note_failure(rumor_control *control, int32_t peer, const char *message)
+{
+    control->epoch_is_broken = true;
+    control->failure_epoch = control->epoch;
+    control->failure_peer = peer;
+    rumor_error_set(&control->failure, RUMOR_UNAVAILABLE, "%s", message);
+    control->has_news = true;
+    rumor_control_wake(control);
+}
+
+void rumor_control_break_epoch(rumor_control *control, uint32_t epoch, int32_t peer,
+                               const char *message)
+{
+    if (!lock_in_epoch(control, epoch)) {
+        return;
+    }
+    if (!control->epoch_is_broken) {
+        rumor_control_note_failure(control, peer, message);
+    }
+    rumor_link_reset(control->seat.link, 0, false);
+    pthread_mutex_unlock(&control->mutex);
+}
+
+void rumor_control_drop_epoch(rumor_control *control)
+{
+    pthread_mutex_lock(&control->mutex);
+    control->epoch = 0;
+    rumor_link_reset(control->seat.link, 0, false);
+    rumor_control_announce(control);
+    pthread_mutex_unlock(&control->mutex);
+}
+
+const rumor_seat *rumor_control_seat(const rumor_control *control)
+{
+    return &control->seat;
+}
+
+rumor_meter *rumor_control_meter(rumor_control *control)
+{
+    return control->meter;
+}

@@ -1,0 +1,162 @@
+/* The training thread's way from one epoch into the next. It runs only between steps. */
+#include "common/grid_message.h"
+#include "common/macros.h"
+#include "common/placement.h"
+#include "worker/sync/worker.h"
+
+/* Enough to cover a change of epoch, and too few for the replicas to drift apart. */
+enum { SOLO_STEPS = 16, SLICE_MS = 100 };
+
+rumor_status rumor_epoch_adopt_grid(rumor_worker *worker, const Rumor__V1__GridSpec *spec,
+                                    rumor_error *err)
+{
+    uint32_t replicas = rumor_axis_size(spec, "data");
+    if (replicas == worker->origin.replicas) {
+        return RUMOR_OK;
+    }
+    rumor_grid_version *version = RUMOR_NEW(&worker->arena, rumor_grid_version, 1);
+    if (!version) {
+        return rumor_fail_memory(err, "the grid");
+    }
+    RUMOR_TRY(rumor_grid_from_spec(spec, &version->grid, err));
+    version->older = worker->grids;
+    worker->grids = version;
+    worker->origin.replicas = replicas;
+    return RUMOR_OK;
+}
+
+/* Steps taken alone and checkpoints are unknown to the coordinator. Going on from the highest step
+ * keeps everyone on one schedule, with rounds and checkpoints at the same steps. */
+static rumor_status agree_on_start(rumor_worker *worker, void *stream, rumor_error *err)
+{
+    const Rumor__V1__Assignment *assignment = worker->epoch.assignment;
+    rumor_state *state = &worker->state;
+    const Rumor__V1__Progress *start = assignment->start;
+    double highest[] = {RUMOR_MAX(state->progress.step, start ? start->step : 0),
+                        RUMOR_MAX(state->progress.round, start ? start->round : 0),
+                        state->round_pending};
+    rumor_reduce_part part = {RUMOR_MAX_HOST_DOUBLES, highest, RUMOR_COUNT(highest)};
+    RUMOR_TRY(rumor_sync_reduce(worker, assignment->replicas, &part, 1, stream, err));
+    RUMOR_TRY(rumor_sync_reduce(worker, assignment->replica, &part, 1, stream, err));
+    rumor_progress progress = {.outer_steps = state->progress.outer_steps,
+                               .step = (uint32_t)highest[0],
+                               .round = (uint32_t)highest[1]};
+    RUMOR_TRY(rumor_sync_commit(worker, progress, err));
+    state->round_pending = highest[2] != 0;
+    worker->epoch.next_round_step =
+        (progress.step / worker->method.every + 1) * worker->method.every;
+    return RUMOR_OK;
+}
+
+static rumor_status do_work(rumor_worker *worker, void *stream, Rumor__V1__Result *result,
+                            rumor_error *err)
+{
+    const Rumor__V1__Assignment *assignment = worker->epoch.assignment;
+    RUMOR_TRY(rumor_heal(worker, stream, err));
+    if (!assignment->mixes) {
+        return RUMOR_OK;
+    }
+    RUMOR_TRY(agree_on_start(worker, stream, err));
+    result->steps = worker->state.progress.step;
+    switch (assignment->purpose) {
+    case RUMOR__V1__PURPOSE__PURPOSE_MEAN:
+        return rumor_final_mean_take(worker, stream, result, err);
+    case RUMOR__V1__PURPOSE__PURPOSE_PUBLISH:
+        return rumor_publish(worker, stream, result, err);
+    default:
+        worker->finish.holds_final = false;
+        return RUMOR_OK;
+    }
+}
+
+static rumor_status enter(rumor_worker *worker, uint32_t number, void *stream, rumor_error *err)
+{
+    rumor_epoch *epoch = &worker->epoch;
+    epoch->number = number;
+    epoch->is_ready = false;
+    const Rumor__V1__Assignment *assignment =
+        rumor_control_take_assignment(worker->control, number, &epoch->arena);
+    if (!assignment) {
+        return rumor_sync_interrupt(worker, err);
+    }
+    epoch->assignment = assignment;
+    epoch->node_is_idle = worker->finish.has_finished && !worker->method.shares_gradients;
+    epoch->job_is_idle = false;
+    worker->state.weight = 1;
+    worker->finish.mean_epoch = 0;
+    worker->origin.live = assignment->live;
+    worker->is_leader = assignment->mixes && assignment->leader == worker->seat->rank;
+    bool trains = assignment->mixes && assignment->purpose == RUMOR__V1__PURPOSE__PURPOSE_TRAIN;
+    worker->solo_steps_left = 0;
+    RUMOR_TRY(rumor_epoch_adopt_grid(worker, assignment->grid, err));
+    RUMOR_TRY(rumor_gossip_begin_epoch(worker, err));
+
+    Rumor__V1__Result result = RUMOR__V1__RESULT__INIT;
+    RUMOR_TRY(do_work(worker, stream, &result, err));
+    if (!rumor_control_commit_done(worker->control, number, assignment->mixes, &result)) {
+        return rumor_sync_interrupt(worker, err);
+    }
+    worker->holding = worker->has_held = true;
+    epoch->is_ready = true;
+    if (!trains) {
+        return RUMOR_OK;
+    }
+    worker->solo_steps_left = SOLO_STEPS;
+    bool owes_round = worker->state.round_pending && worker->method.algorithm != RUMOR_ALLREDUCE;
+    return owes_round ? rumor_step_start_round(worker, stream, err) : RUMOR_OK;
+}
+
+static bool has_work(const rumor_worker *worker, const rumor_view *view)
+{
+    const rumor_epoch *epoch = &worker->epoch;
+    if (!worker->holding) {
+        return false;
+    }
+    if (epoch->is_ready && view->up_epoch == epoch->number) {
+        return epoch->assignment->purpose == RUMOR__V1__PURPOSE__PURPOSE_TRAIN &&
+               (epoch->assignment->mixes ? !epoch->job_is_idle : worker->warming_up);
+    }
+    bool needs_peers = worker->method.shares_gradients || worker->method.is_sharded ||
+                       worker->calls_collectives || worker->finish.has_finished;
+    return !needs_peers && worker->solo_steps_left > 0 && !view->paused;
+}
+
+/* While the coordinator answers, the job's own timeouts bound this wait. */
+static rumor_status sleep_on(rumor_worker *worker, const rumor_view *view, rumor_error *err)
+{
+    if ((double)view->silent_ms > worker->seat->spec->timeouts->join_seconds * 1000) {
+        return rumor_control_explain(worker->control, err);
+    }
+    if (!rumor_sync_should_stop(worker)) {
+        rumor_control_await(worker->control, view, SLICE_MS);
+    }
+    return RUMOR_OK;
+}
+
+rumor_status rumor_epoch_await(rumor_worker *worker, void *stream, rumor_error *err)
+{
+    for (;;) {
+        rumor_view view = rumor_control_look(worker->control);
+        worker->lr_scale = view.lr_scale;
+        if (view.mean_epoch != 0 && view.mean_epoch == worker->finish.mean_epoch) {
+            RUMOR_TRY(rumor_final_mean_adopt(worker, stream, err));
+        }
+        if (view.verdict != RUMOR_OK) {
+            return rumor_control_explain(worker->control, err);
+        }
+        if (view.wants_save) {
+            RUMOR_TRY(rumor_saving_parting(worker, view.save_step, stream, err));
+        }
+        if (atomic_load(&worker->stop_requested)) {
+            return rumor_saving_leave(worker, stream, err);
+        }
+        if (view.up_epoch != 0 && view.up_epoch != worker->epoch.number) {
+            rumor_status status = enter(worker, view.up_epoch, stream, err);
+            RUMOR_TRY(status == RUMOR_INTERRUPTED ? RUMOR_OK : status);
+        } else if (has_work(worker, &view)) {
+            return RUMOR_OK;
+        } else {
+            RUMOR_TRY(sleep_on(worker, &view, err));
+        }
+    }
+}

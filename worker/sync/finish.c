@@ -1,0 +1,63 @@
+/* After its last step a worker goes on serving its peers, so that uneven step counts hang nobody.
+ */
+#include "worker/sync/worker.h"
+
+rumor_status rumor_finish_keep_model(rumor_worker *worker, void *stream, rumor_error *err)
+{
+    rumor_finish *finish = &worker->finish;
+    rumor_engine_stats stats;
+    RUMOR_TRY(rumor_heal_check(worker, true, stream, &stats, err));
+    RUMOR_TRY(rumor_sync_need_flat(worker, &finish->model, err));
+    finish->weight = worker->state.weight;
+    return rumor_engine_export(worker->state.optimizer, finish->model, finish->weight, stream, err);
+}
+
+static void report_finished(rumor_worker *worker)
+{
+    if (!worker->finish.is_reported) {
+        worker->finish.is_reported = true;
+        rumor_control_set_activity(worker->control, RUMOR__V1__ACTIVITY__ACTIVITY_FINISHED);
+    }
+}
+
+/* One step or one round on behalf of others. */
+static rumor_status serve(rumor_worker *worker, void *stream, rumor_error *err)
+{
+    rumor_epoch *epoch = &worker->epoch;
+    if (!epoch->node_is_idle) {
+        RUMOR_TRY(rumor_step_try(worker, false, stream, err));
+        if (!epoch->node_is_idle) {
+            worker->finish.has_idled = true;
+            report_finished(worker);
+        }
+        return RUMOR_OK;
+    }
+    if (worker->gossip.in_flight) {
+        return rumor_gossip_complete(worker, false, stream, err);
+    }
+    if (!worker->finish.is_reported) {
+        RUMOR_TRY(rumor_finish_keep_model(worker, stream, err));
+        report_finished(worker);
+    }
+    if (worker->method.algorithm == RUMOR_ALLREDUCE) {
+        epoch->job_is_idle = true;
+        return RUMOR_OK;
+    }
+    return rumor_step_start_round(worker, stream, err);
+}
+
+rumor_status rumor_finish_serve(rumor_worker *worker, void *stream, rumor_error *err)
+{
+    worker->finish.has_finished = true;
+    worker->epoch.node_is_idle = !worker->method.shares_gradients;
+    rumor_engine_discard(worker->state.optimizer);
+    rumor_step_end_warm_up(worker);
+    rumor_status status = rumor_checkpoint_flush(&worker->writer, err);
+    while (status == RUMOR_OK || status == RUMOR_INTERRUPTED) {
+        status = rumor_epoch_await(worker, stream, err);
+        if (status == RUMOR_OK) {
+            status = serve(worker, stream, err);
+        }
+    }
+    return status == RUMOR_ENDED && worker->finish.holds_final ? RUMOR_OK : status;
+}

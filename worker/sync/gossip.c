@@ -1,0 +1,193 @@
+/* Gossip rounds: snapshots out, snapshots in, and the push-sum weights that go with them. */
+#include "common/dtype.h"
+#include "common/macros.h"
+#include "common/split.h"
+#include "worker/sync/worker.h"
+
+static const Rumor__V1__OwnRound *round_at(const rumor_worker *worker, uint32_t round)
+{
+    static const Rumor__V1__OwnRound empty = RUMOR__V1__OWN_ROUND__INIT;
+    const Rumor__V1__Assignment *assignment = worker->epoch.assignment;
+    return assignment->n_rounds ? assignment->rounds[round % assignment->n_rounds] : &empty;
+}
+
+static bool has_edges(const Rumor__V1__OwnRound *round)
+{
+    return round->n_sends + round->n_receives > 0;
+}
+
+static rumor_status fit_box(rumor_worker *worker, void **box, bool is_needed, rumor_error *err)
+{
+    rumor_device *device = &worker->device;
+    if (!is_needed) {
+        device->ops->release(device, *box);
+        *box = NULL;
+    }
+    size_t bytes =
+        RUMOR_MAX(worker->state.layout->flat_count, 1) * rumor_dtype_size(worker->method.wire);
+    return is_needed && !*box ? device->ops->allocate(device, bytes, box, err) : RUMOR_OK;
+}
+
+rumor_status rumor_gossip_begin_epoch(rumor_worker *worker, rumor_error *err)
+{
+    rumor_gossip *gossip = &worker->gossip;
+    gossip->in_flight = false;
+    gossip->idle_rounds = 0;
+    const Rumor__V1__Assignment *assignment = worker->epoch.assignment;
+    size_t most_receives = 0;
+    size_t most_edges = 0;
+    for (size_t i = 0; i < assignment->n_rounds; i++) {
+        const Rumor__V1__OwnRound *round = assignment->rounds[i];
+        most_receives = RUMOR_MAX(most_receives, round->n_receives);
+        most_edges = RUMOR_MAX(most_edges, round->n_sends + round->n_receives);
+    }
+    if (most_receives > RUMOR_MAX_INBOXES) {
+        return rumor_fail(err, RUMOR_EXHAUSTED, "a round has %zu in-edges, and the limit is %d",
+                          most_receives, RUMOR_MAX_INBOXES);
+    }
+    gossip->transfers = RUMOR_NEW(&worker->epoch.arena, rumor_transfer, 2 * most_edges);
+    if (!gossip->transfers) {
+        return rumor_fail_memory(err, "a round's transfers");
+    }
+    for (size_t i = 0; i < RUMOR_MAX_INBOXES; i++) {
+        RUMOR_TRY(fit_box(worker, &gossip->inboxes[i], i < most_receives, err));
+    }
+    return fit_box(worker, &gossip->outbox, most_edges > 0, err);
+}
+
+void rumor_gossip_free(rumor_worker *worker)
+{
+    for (size_t i = 0; i < RUMOR_MAX_INBOXES; i++) {
+        worker->device.ops->release(&worker->device, worker->gossip.inboxes[i]);
+    }
+    worker->device.ops->release(&worker->device, worker->gossip.outbox);
+}
+
+rumor_mix rumor_gossip_pass(rumor_worker *worker)
+{
+    rumor_gossip *gossip = &worker->gossip;
+    return (rumor_mix){.wire = worker->method.wire,
+                       .outbox = gossip->outbox,
+                       .keep = 1,
+                       .inboxes = (const void *const *)gossip->inboxes,
+                       .shares = gossip->shares};
+}
+
+void rumor_gossip_add_snapshot(const rumor_worker *worker, rumor_mix *pass)
+{
+    pass->snapshots = has_edges(round_at(worker, worker->state.progress.round));
+}
+
+static void count_idle_round(rumor_worker *worker, const Rumor__V1__OwnRound *round)
+{
+    rumor_gossip *gossip = &worker->gossip;
+    uint32_t fewest = gossip->sent.idle_rounds;
+    for (size_t i = 0; i < round->n_receives; i++) {
+        fewest = RUMOR_MIN(fewest, gossip->received[i].idle_rounds);
+    }
+    gossip->idle_rounds = fewest + 1;
+    /* News of a training node reaches at least one more node in each period. */
+    const Rumor__V1__Assignment *assignment = worker->epoch.assignment;
+    worker->epoch.job_is_idle = fewest > (uint64_t)assignment->nodes->size * assignment->n_rounds &&
+                                worker->method.outer_every == 0;
+}
+
+void rumor_gossip_add_mix(rumor_worker *worker, rumor_mix *pass)
+{
+    rumor_gossip *gossip = &worker->gossip;
+    const Rumor__V1__OwnRound *round = round_at(worker, worker->state.progress.round - 1);
+    double weight = worker->state.weight;
+    double mixed_weight = weight;
+    for (size_t i = 0; i < round->n_sends; i++) {
+        mixed_weight -= round->sends[i]->weight * weight;
+    }
+    for (size_t i = 0; i < round->n_receives; i++) {
+        mixed_weight += round->receives[i]->weight * gossip->received[i].weight;
+    }
+    for (size_t i = 0; i < round->n_receives; i++) {
+        gossip->shares[i] =
+            (float)(round->receives[i]->weight * gossip->received[i].weight / mixed_weight);
+    }
+    pass->mixes = has_edges(round);
+    pass->keep = (float)(weight / mixed_weight);
+    pass->inbox_count = (uint32_t)round->n_receives;
+    worker->state.weight = mixed_weight;
+    worker->state.round_pending = false;
+    gossip->in_flight = false;
+    count_idle_round(worker, round);
+}
+
+uint32_t rumor_gossip_heard_step(const rumor_worker *worker)
+{
+    uint32_t step = 0;
+    for (size_t i = 0; i < round_at(worker, worker->state.progress.round)->n_receives; i++) {
+        step = RUMOR_MAX(step, worker->gossip.received[i].step);
+    }
+    return step;
+}
+
+/* Each member of a group moves its own slice, so that an edge carries one copy of the model. */
+static rumor_transfer *add_edge(const rumor_worker *worker, rumor_transfer *next, uint32_t peer,
+                                bool is_send, rumor_round_header *header, void *box)
+{
+    const Rumor__V1__Team *group = worker->epoch.assignment->group;
+    size_t count = worker->state.layout->flat_count;
+    size_t element_bytes = rumor_dtype_size(worker->method.wire);
+    next[0] = (rumor_transfer){
+        .peer = peer, .is_send = is_send, .on_host = true, .data = header, .bytes = sizeof *header};
+    next[1] = (rumor_transfer){
+        .peer = peer,
+        .is_send = is_send,
+        .data = (char *)box + rumor_split_begin(count, group->size, group->index) * element_bytes,
+        .bytes = rumor_split_count(count, group->size, group->index) * element_bytes};
+    return next + 2;
+}
+
+rumor_status rumor_gossip_post(rumor_worker *worker, void *stream, rumor_error *err)
+{
+    rumor_gossip *gossip = &worker->gossip;
+    const Rumor__V1__OwnRound *round = round_at(worker, worker->state.progress.round);
+    gossip->sent = (rumor_round_header){
+        .weight = worker->state.weight,
+        .step = worker->state.progress.step,
+        .idle_rounds = worker->epoch.node_is_idle ? gossip->idle_rounds : 0,
+    };
+    rumor_transfer *next = gossip->transfers;
+    for (size_t i = 0; i < round->n_sends; i++) {
+        next = add_edge(worker, next, round->sends[i]->peer, true, &gossip->sent, gossip->outbox);
+    }
+    for (size_t i = 0; i < round->n_receives; i++) {
+        next = add_edge(worker, next, round->receives[i]->peer, false, &gossip->received[i],
+                        gossip->inboxes[i]);
+    }
+    gossip->ticket = 0;
+    if (has_edges(round)) {
+        RUMOR_TRY(rumor_sync_post(worker, gossip->transfers, (size_t)(next - gossip->transfers),
+                                  stream, &gossip->ticket, err));
+    }
+    const Rumor__V1__Team *group = worker->epoch.assignment->group;
+    for (size_t i = 0; group->size > 1 && i < round->n_receives; i++) {
+        rumor_status status = rumor_link_allgather(
+            worker->seat->link, worker->epoch.number, group, gossip->inboxes[i],
+            worker->state.layout->flat_count, rumor_dtype_size(worker->method.wire), stream,
+            &gossip->ticket, err);
+        RUMOR_TRY(rumor_sync_checked(worker, status, err));
+    }
+    gossip->in_flight = true;
+    gossip->steps_in_flight = 0;
+    return RUMOR_OK;
+}
+
+rumor_status rumor_gossip_complete(rumor_worker *worker, bool snapshot_is_current, void *stream,
+                                   rumor_error *err)
+{
+    RUMOR_TRY(rumor_sync_wait(worker, worker->gossip.ticket, err));
+    rumor_progress progress = worker->state.progress;
+    progress.round++;
+    RUMOR_TRY(rumor_sync_commit(worker, progress, err));
+    rumor_mix pass = rumor_gossip_pass(worker);
+    rumor_gossip_add_mix(worker, &pass);
+    pass.snapshot_is_current = snapshot_is_current;
+    return pass.mixes ? rumor_engine_apply(worker->state.optimizer, NULL, &pass, stream, err)
+                      : RUMOR_OK;
+}

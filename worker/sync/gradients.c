@@ -1,0 +1,125 @@
+/* Gradients that several ranks share: those of a group, of `allreduce` and of replicated tensors.
+ */
+#include <string.h>
+
+#include "common/macros.h"
+#include "worker/sync/worker.h"
+
+/* A tally is one count for each tensor's gradient, followed by these. */
+enum { CONTRIBUTORS, TRAINING, TALLY_EXTRAS };
+
+/* The place of `model` among the grid's axes, if this rank has gradients to sum along it. */
+static int replicating_axis(const rumor_worker *worker)
+{
+    const rumor_engine_layout *layout = worker->state.layout;
+    const Rumor__V1__GridSpec *grid = worker->seat->spec->grid;
+    bool replicates = false;
+    for (size_t i = 0; i < layout->range_count; i++) {
+        replicates |= layout->ranges[i].replicated;
+    }
+    for (size_t axis = 0; replicates && axis < grid->n_axes; axis++) {
+        if (grid->dims[axis] > 1 && strcmp(grid->axes[axis], "model") == 0) {
+            return (int)axis;
+        }
+    }
+    return -1;
+}
+
+rumor_status rumor_gradients_prepare(rumor_worker *worker, rumor_error *err)
+{
+    if (!worker->method.shares_gradients && replicating_axis(worker) < 0) {
+        return RUMOR_OK;
+    }
+    const rumor_engine_layout *layout = worker->state.layout;
+    rumor_tallies *tallies = &worker->tallies;
+    size_t length = layout->tensor_count + TALLY_EXTRAS;
+    tallies->present = RUMOR_NEW(&worker->arena, double, length);
+    tallies->own_tally = RUMOR_NEW(&worker->arena, double, length);
+    tallies->team_tally = RUMOR_NEW(&worker->arena, double, length);
+    tallies->replicas = RUMOR_NEW(&worker->arena, double, layout->range_count);
+    if (!tallies->present || !tallies->own_tally || !tallies->team_tally || !tallies->replicas) {
+        return rumor_fail_memory(err, "room to reduce gradients");
+    }
+    return rumor_sync_need_flat(worker, &worker->flat, err);
+}
+
+static rumor_reduce_part part_of(const rumor_worker *worker, const rumor_flat_range *range)
+{
+    return (rumor_reduce_part){RUMOR_SUM_FLOATS, worker->flat + range->begin, range->count};
+}
+
+static rumor_status sum_replicated(rumor_worker *worker, void *stream, rumor_error *err)
+{
+    const rumor_engine_layout *layout = worker->state.layout;
+    int axis = replicating_axis(worker);
+    for (size_t i = 0; axis >= 0 && i < layout->range_count; i++) {
+        if (layout->ranges[i].replicated) {
+            rumor_reduce_part part = part_of(worker, &layout->ranges[i]);
+            RUMOR_TRY(rumor_sync_reduce(worker, worker->epoch.assignment->axes[axis], &part, 1,
+                                        stream, err));
+        }
+    }
+    return RUMOR_OK;
+}
+
+/* The tally travels with the team's first range, and is left in `team_tally`. */
+static rumor_status sum_over_team(rumor_worker *worker, const Rumor__V1__Team *team,
+                                  int32_t own_group, void *stream, rumor_error *err)
+{
+    const rumor_engine_layout *layout = worker->state.layout;
+    rumor_tallies *tallies = &worker->tallies;
+    size_t length = layout->tensor_count + TALLY_EXTRAS;
+    memcpy(tallies->team_tally, tallies->own_tally, length * sizeof(double));
+    rumor_reduce_part parts[2] = {{RUMOR_SUM_HOST_DOUBLES, tallies->team_tally, length}};
+    size_t count = 1;
+    for (size_t i = 0; i < layout->range_count; i++) {
+        if (layout->ranges[i].own_group == own_group) {
+            parts[count++] = part_of(worker, &layout->ranges[i]);
+            RUMOR_TRY(rumor_sync_reduce(worker, team, parts, count, stream, err));
+            tallies->replicas[i] =
+                RUMOR_MAX(tallies->team_tally[layout->tensor_count + CONTRIBUTORS], 1);
+            count = 0;
+        }
+    }
+    if (count > 0) {
+        RUMOR_TRY(rumor_sync_reduce(worker, team, parts, count, stream, err));
+    }
+    for (size_t i = 0; i < layout->tensor_count; i++) {
+        if (layout->tensors[i].own_group == own_group) {
+            tallies->present[i] = tallies->team_tally[i];
+        }
+    }
+    return RUMOR_OK;
+}
+
+rumor_status rumor_gradients_reduce(rumor_worker *worker, bool has_gradient, void *stream,
+                                    rumor_update *update, rumor_turnout *turnout, rumor_error *err)
+{
+    const Rumor__V1__Assignment *assignment = worker->epoch.assignment;
+    rumor_tallies *tallies = &worker->tallies;
+    *turnout = (rumor_turnout){has_gradient, !worker->finish.has_finished};
+    if (!tallies->present) {
+        return RUMOR_OK;
+    }
+    size_t extras = worker->state.layout->tensor_count;
+    RUMOR_TRY(rumor_engine_gather(worker->state.optimizer, !has_gradient, worker->flat,
+                                  tallies->own_tally, stream, err));
+    tallies->own_tally[extras + CONTRIBUTORS] = turnout->contributors;
+    tallies->own_tally[extras + TRAINING] = turnout->training;
+    RUMOR_TRY(sum_replicated(worker, stream, err));
+    for (size_t i = 0; i < assignment->n_own_groups; i++) {
+        RUMOR_TRY(sum_over_team(worker, assignment->own_groups[i], (int32_t)i, stream, err));
+    }
+    const Rumor__V1__Team *sharers =
+        worker->method.algorithm == RUMOR_ALLREDUCE ? assignment->replicas : assignment->group;
+    RUMOR_TRY(sum_over_team(worker, sharers, RUMOR_COMMON_GROUP, stream, err));
+    turnout->contributors = (uint32_t)tallies->team_tally[extras + CONTRIBUTORS];
+    turnout->training = (uint32_t)tallies->team_tally[extras + TRAINING];
+
+    update->reduced = worker->flat;
+    update->replicas = tallies->replicas;
+    update->present = tallies->present;
+    /* One replica's NaN must not reach the others' models. */
+    update->force_check = sharers->size > 1;
+    return RUMOR_OK;
+}

@@ -1,0 +1,195 @@
+/* Copying state between peers at the start of an epoch, and giving up state that is not finite. */
+#include <stdlib.h>
+
+#include "common/placement.h"
+#include "worker/sync/worker.h"
+
+/* A worker whose state goes bad this often, within this many steps each time, stops. */
+enum { MOST_LOSSES = 8, HEALTHY_STEPS = 100 };
+
+static rumor_status move_bytes(rumor_worker *worker, uint32_t peer, bool is_send, void *data,
+                               size_t bytes, rumor_error *err)
+{
+    rumor_transfer transfer = {
+        .peer = peer, .is_send = is_send, .on_host = true, .data = data, .bytes = bytes};
+    rumor_ticket ticket = 0;
+    RUMOR_TRY(rumor_sync_post(worker, &transfer, 1, NULL, &ticket, err));
+    return rumor_sync_wait(worker, ticket, err);
+}
+
+rumor_status rumor_image_send(rumor_worker *worker, uint32_t peer, const rumor_safetensors *image,
+                              rumor_error *err)
+{
+    uint64_t size = image->size;
+    RUMOR_TRY(move_bytes(worker, peer, true, &size, sizeof size, err));
+    return move_bytes(worker, peer, true, image->bytes, image->size, err);
+}
+
+rumor_status rumor_image_receive(rumor_worker *worker, uint32_t peer, rumor_safetensors *image,
+                                 rumor_error *err)
+{
+    *image = (rumor_safetensors){0};
+    uint64_t size = 0;
+    RUMOR_TRY(move_bytes(worker, peer, false, &size, sizeof size, err));
+    void *bytes = size > 0 ? malloc(size) : NULL;
+    if (!bytes) {
+        return rumor_fail(err, RUMOR_NO_MEMORY, "cannot allocate %llu bytes for rank %u's state",
+                          (unsigned long long)size, peer);
+    }
+    rumor_status status = move_bytes(worker, peer, false, bytes, size, err);
+    if (status != RUMOR_OK) {
+        free(bytes);
+        return status;
+    }
+    return rumor_safetensors_adopt(bytes, size, image, err);
+}
+
+rumor_status rumor_heal_check(rumor_worker *worker, bool wait, void *stream,
+                              rumor_engine_stats *stats, rumor_error *err)
+{
+    RUMOR_TRY(rumor_engine_read_stats(worker->state.optimizer, wait, stream, stats, err));
+    if (!stats->non_finite) {
+        return RUMOR_OK;
+    }
+    if (worker->holding) {
+        uint32_t step = worker->state.progress.step;
+        bool is_soon = step < (uint64_t)worker->last_lost_step + HEALTHY_STEPS;
+        worker->losses_in_a_row = is_soon ? worker->losses_in_a_row + 1 : 1;
+        worker->last_lost_step = step;
+        worker->holding = false;
+        if (worker->losses_in_a_row >= MOST_LOSSES) {
+            return rumor_fail(err, RUMOR_ABORTED,
+                              "the weights became NaN or infinite %d times in a row, last at step "
+                              "%u; check the data and lower the learning rate",
+                              MOST_LOSSES, step);
+        }
+        rumor_control_say(worker->control, "the weights are not finite at step %u", step);
+        RUMOR_TRY(rumor_saving_offer(worker, err));
+        rumor_control_lose_state(worker->control);
+    }
+    return rumor_sync_interrupt(worker, err);
+}
+
+static rumor_scope scope_of(const rumor_worker *worker, const Rumor__V1__Copy *copy)
+{
+    const Rumor__V1__GridSpec *grid = worker->epoch.assignment->grid;
+    switch (copy->scope) {
+    case RUMOR__V1__SCOPE__SCOPE_COMMON:
+        return (rumor_scope){.kind = RUMOR_SCOPE_COMMON};
+    case RUMOR__V1__SCOPE__SCOPE_OWN_GROUP:
+        return (rumor_scope){.kind = RUMOR_SCOPE_OWN_GROUP, .own_group = (int32_t)copy->own_group};
+    case RUMOR__V1__SCOPE__SCOPE_OUTER:
+        return (rumor_scope){.kind = RUMOR_SCOPE_OUTER};
+    case RUMOR__V1__SCOPE__SCOPE_REPLICATED: {
+        uint32_t place = rumor_axis_index(grid, "model", copy->target);
+        bool is_one_stage = rumor_axis_move(grid, "model", copy->source, place) == copy->target;
+        return (rumor_scope){.kind =
+                                 is_one_stage ? RUMOR_SCOPE_REPLICATED : RUMOR_SCOPE_LOSS_SCALE};
+    }
+    default:
+        return (rumor_scope){.kind = RUMOR_SCOPE_ALL};
+    }
+}
+
+static rumor_status donate(rumor_worker *worker, const Rumor__V1__Copy *copy, void *stream,
+                           rumor_error *err)
+{
+    rumor_engine_stats stats;
+    RUMOR_TRY(rumor_heal_check(worker, true, stream, &stats, err));
+    rumor_capture capture = {.scope = scope_of(worker, copy)};
+    rumor_safetensors image;
+    RUMOR_TRY(rumor_state_capture(&worker->state, &capture, stream, &image, err));
+    rumor_status status = rumor_image_send(worker, copy->target, &image, err);
+    rumor_safetensors_free(&image);
+    return status;
+}
+
+static rumor_status take_whole(rumor_worker *worker, const rumor_safetensors *image,
+                               rumor_progress progress, rumor_error *err)
+{
+    rumor_state *state = &worker->state;
+    RUMOR_TRY(rumor_image_number(image, "weight", UINT32_MAX, &state->weight, err));
+    if (!rumor_control_commit_state(worker->control, worker->epoch.number, progress)) {
+        return rumor_sync_interrupt(worker, err);
+    }
+    state->progress = progress;
+    worker->holding = worker->has_held = true;
+    worker->finish.weight = 0;
+    worker->finish.holds_final =
+        worker->epoch.assignment->purpose == RUMOR__V1__PURPOSE__PURPOSE_PUBLISH;
+    const Rumor__V1__CheckpointSpec *saving = worker->seat->spec->checkpoint;
+    if (saving && saving->every > 0 && progress.step > 0) {
+        worker->checkpoint_period = (progress.step - 1) / saving->every;
+    }
+    return RUMOR_OK;
+}
+
+static rumor_status adopt(rumor_worker *worker, rumor_scope scope, const rumor_safetensors *image,
+                          void *stream, rumor_error *err)
+{
+    rumor_state *state = &worker->state;
+    rumor_progress theirs;
+    RUMOR_TRY(rumor_image_progress(image, &theirs, err));
+    bool missed_outer_step =
+        scope.kind == RUMOR_SCOPE_OUTER && theirs.outer_steps > state->progress.outer_steps;
+    if (rumor_scope_is_whole(scope)) {
+        RUMOR_TRY(take_whole(worker, image, theirs, err));
+    } else {
+        /* Loading would hide that the rest of the state has gone bad. */
+        rumor_engine_stats stats;
+        RUMOR_TRY(rumor_heal_check(worker, true, stream, &stats, err));
+        rumor_progress progress = state->progress;
+        progress.outer_steps = missed_outer_step ? theirs.outer_steps : progress.outer_steps;
+        RUMOR_TRY(rumor_sync_commit(worker, progress, err));
+    }
+    worker->heals++;
+    RUMOR_TRY(rumor_state_load(state, scope, &image, 1, stream, err));
+    return missed_outer_step
+               ? rumor_engine_import(state->optimizer, rumor_engine_anchor(state->optimizer), 1,
+                                     stream, err)
+               : RUMOR_OK;
+}
+
+static rumor_status receive(rumor_worker *worker, const Rumor__V1__Copy *copy, void *stream,
+                            rumor_error *err)
+{
+    rumor_scope scope = scope_of(worker, copy);
+    rumor_safetensors image;
+    RUMOR_TRY(rumor_image_receive(worker, copy->source, &image, err));
+    rumor_status status = adopt(worker, scope, &image, stream, err);
+    rumor_safetensors_free(&image);
+    uint32_t step = worker->state.progress.step;
+    if (status == RUMOR_OK && rumor_scope_is_whole(scope) && step > 0) {
+        rumor_control_say(worker->control, "took rank %u's state at step %u", copy->source, step);
+    }
+    return status;
+}
+
+static bool gets_state(const rumor_worker *worker)
+{
+    const Rumor__V1__Assignment *assignment = worker->epoch.assignment;
+    bool gets = assignment->has_restore_case != RUMOR__V1__ASSIGNMENT__HAS_RESTORE__NOT_SET;
+    for (size_t i = 0; i < assignment->n_copies; i++) {
+        const Rumor__V1__Copy *copy = assignment->copies[i];
+        gets |= copy->target == worker->seat->rank && rumor_scope_is_whole(scope_of(worker, copy));
+    }
+    return gets;
+}
+
+rumor_status rumor_heal(rumor_worker *worker, void *stream, rumor_error *err)
+{
+    const Rumor__V1__Assignment *assignment = worker->epoch.assignment;
+    if (!worker->holding && worker->has_held && !gets_state(worker)) {
+        /* The epoch was planned before this worker's state went bad. Another follows. */
+        return rumor_sync_interrupt(worker, err);
+    }
+    if (assignment->has_restore_case != RUMOR__V1__ASSIGNMENT__HAS_RESTORE__NOT_SET) {
+        RUMOR_TRY(rumor_saving_restore(worker, assignment->restore_step, stream, err));
+    }
+    for (size_t i = 0; i < assignment->n_copies; i++) {
+        const Rumor__V1__Copy *copy = assignment->copies[i];
+        RUMOR_TRY(copy->source == worker->seat->rank ? donate(worker, copy, stream, err)
+                                                     : receive(worker, copy, stream, err));
+    }
+    return RUMOR_OK;
+}

@@ -1,0 +1,212 @@
+/* One training step: share gradients, update and mix in one pass, and start the next round. */
+#include "common/macros.h"
+#include "common/placement.h"
+#include "worker/sync/worker.h"
+
+static bool needs_peers(const rumor_worker *worker)
+{
+    return worker->method.shares_gradients || worker->method.is_sharded;
+}
+
+static rumor_status agree_over_replica(void *context, float *values, size_t count, void *stream,
+                                       rumor_error *err)
+{
+    rumor_worker *worker = context;
+    rumor_reduce_part part = {.reduction = RUMOR_SUM_FLOATS, .count = count};
+    part.data = values;
+    return rumor_sync_reduce(worker, worker->epoch.assignment->replica, &part, 1, stream, err);
+}
+
+static rumor_update describe_update(rumor_worker *worker)
+{
+    const rumor_seat *seat = worker->seat;
+    return (rumor_update){
+        .step = worker->state.progress.step,
+        .lr_scale = worker->lr_scale,
+        .delta_scale = 1 / RUMOR_MAX(worker->state.weight, 0.5),
+        .agree = worker->method.is_sharded ? agree_over_replica : NULL,
+        .context = worker,
+        .counts_replicated = rumor_axis_index(seat->spec->grid, "model", seat->rank) == 0,
+    };
+}
+
+/* A worker that can step alone takes no notice of an epoch's end. */
+static rumor_status unless_alone(const rumor_worker *worker, rumor_status status)
+{
+    return status == RUMOR_INTERRUPTED && !needs_peers(worker) ? RUMOR_OK : status;
+}
+
+static rumor_status collect_round(rumor_worker *worker, bool *has_arrived, rumor_error *err)
+{
+    const rumor_gossip *gossip = &worker->gossip;
+    *has_arrived = false;
+    if (!worker->epoch.is_ready || !gossip->in_flight) {
+        return RUMOR_OK;
+    }
+    bool may_run_ahead = gossip->steps_in_flight + 1 < worker->method.staleness;
+    if (may_run_ahead &&
+        rumor_link_wait(worker->seat->link, gossip->ticket, 0, NULL) == RUMOR_TIMEOUT) {
+        return RUMOR_OK;
+    }
+    rumor_status status = rumor_sync_wait(worker, gossip->ticket, err);
+    *has_arrived = status == RUMOR_OK;
+    return unless_alone(worker, status);
+}
+
+/* Clears *mixes if the step has to be taken alone. */
+static rumor_status commit_step(rumor_worker *worker, bool *mixes, rumor_error *err)
+{
+    rumor_state *state = &worker->state;
+    if (worker->epoch.is_ready) {
+        rumor_progress progress = state->progress;
+        progress.step++;
+        if (*mixes && worker->method.staleness > 1) {
+            progress.step = RUMOR_MAX(progress.step, rumor_gossip_heard_step(worker));
+        }
+        progress.round += *mixes || worker->method.algorithm == RUMOR_ALLREDUCE;
+        rumor_status status = rumor_sync_commit(worker, progress, err);
+        if (status == RUMOR_OK || needs_peers(worker)) {
+            return status;
+        }
+    }
+    *mixes = false;
+    worker->solo_steps_left -= worker->solo_steps_left > 0;
+    rumor_control_commit_step(worker->control, ++state->progress.step);
+    return RUMOR_OK;
+}
+
+/* With the snapshot in the outbox, unless the round is a mean. */
+static rumor_status run_round(rumor_worker *worker, void *stream, rumor_error *err)
+{
+    uint32_t every = worker->method.every;
+    worker->epoch.next_round_step = (worker->state.progress.step / every + 1) * every;
+    worker->state.round_pending = true;
+    if (rumor_mean_is_next(worker)) {
+        return rumor_mean_round(worker, stream, err);
+    }
+    RUMOR_TRY(rumor_gossip_post(worker, stream, err));
+    return worker->method.staleness == 0 ? rumor_gossip_complete(worker, true, stream, err)
+                                         : RUMOR_OK;
+}
+
+rumor_status rumor_step_start_round(rumor_worker *worker, void *stream, rumor_error *err)
+{
+    rumor_mix pass = rumor_gossip_pass(worker);
+    if (!rumor_mean_is_next(worker)) {
+        rumor_gossip_add_snapshot(worker, &pass);
+    }
+    if (pass.snapshots) {
+        RUMOR_TRY(rumor_engine_apply(worker->state.optimizer, NULL, &pass, stream, err));
+    }
+    return run_round(worker, stream, err);
+}
+
+/* The committed step's one pass, and the round that it makes due. `update` may be NULL. */
+static rumor_status apply_step(rumor_worker *worker, const rumor_update *update, bool mixes,
+                               void *stream, rumor_error *err)
+{
+    rumor_state *state = &worker->state;
+    rumor_gossip *gossip = &worker->gossip;
+    if (update && state->hooks.update) {
+        RUMOR_TRY(state->hooks.update(state->hooks.context, err));
+    }
+    rumor_mix pass = rumor_gossip_pass(worker);
+    if (mixes) {
+        rumor_gossip_add_mix(worker, &pass);
+        pass.snapshot_is_current = state->layout->weights_untouched && !state->hooks.update &&
+                                   gossip->steps_in_flight == 0;
+    }
+    gossip->steps_in_flight++;
+    bool is_due = worker->method.algorithm != RUMOR_ALLREDUCE &&
+                  state->progress.step >= worker->epoch.next_round_step;
+    bool starts_round = is_due && worker->epoch.is_ready && !gossip->in_flight;
+    state->round_pending |= is_due;
+    if (starts_round && !rumor_mean_is_next(worker)) {
+        rumor_gossip_add_snapshot(worker, &pass);
+    }
+    bool has_pass = pass.mixes || pass.snapshots;
+    if (update || has_pass) {
+        RUMOR_TRY(
+            rumor_engine_apply(state->optimizer, update, has_pass ? &pass : NULL, stream, err));
+    }
+    return starts_round ? run_round(worker, stream, err) : RUMOR_OK;
+}
+
+rumor_status rumor_step_try(rumor_worker *worker, bool has_gradient, void *stream, rumor_error *err)
+{
+    rumor_view view = rumor_control_look(worker->control);
+    if (view.up_epoch != worker->epoch.number || !worker->epoch.is_ready) {
+        RUMOR_TRY(unless_alone(worker, rumor_sync_interrupt(worker, err)));
+    }
+    rumor_update update = describe_update(worker);
+    rumor_turnout turnout;
+    RUMOR_TRY(rumor_gradients_reduce(worker, has_gradient, stream, &update, &turnout, err));
+    if (turnout.training == 0) {
+        worker->epoch.node_is_idle = true;
+        return RUMOR_OK;
+    }
+    bool mixes = false;
+    RUMOR_TRY(collect_round(worker, &mixes, err));
+    bool updates = turnout.contributors > 0;
+    if (updates) {
+        RUMOR_TRY(rumor_engine_measure(worker->state.optimizer, &update, stream, err));
+    }
+    RUMOR_TRY(commit_step(worker, &mixes, err));
+
+    /* From here on the step has been taken, whatever becomes of the epoch. */
+    rumor_engine_stats stats = {0};
+    rumor_status status = apply_step(worker, updates ? &update : NULL, mixes, stream, err);
+    if (status == RUMOR_OK) {
+        status = rumor_heal_check(worker, false, stream, &stats, err);
+    }
+    if (has_gradient) {
+        double rate = rumor_engine_rate(worker->state.optimizer, update.step, update.lr_scale);
+        rumor_meter_add_step(worker->meter, rate, stats.disagreement);
+    }
+    return status == RUMOR_INTERRUPTED ? RUMOR_OK : status;
+}
+
+rumor_status rumor_step_begin(rumor_worker *worker, void *stream, rumor_error *err)
+{
+    rumor_status status = RUMOR_INTERRUPTED;
+    while (status == RUMOR_INTERRUPTED) {
+        RUMOR_TRY(rumor_epoch_await(worker, stream, err));
+        status = rumor_saving_periodic(worker, stream, err);
+    }
+    return status;
+}
+
+void rumor_step_end_warm_up(rumor_worker *worker)
+{
+    if (worker->warming_up) {
+        worker->warming_up = false;
+        rumor_control_set_warm(worker->control);
+    }
+}
+
+rumor_status rumor_step_take(rumor_worker *worker, void *stream, rumor_error *err)
+{
+    /* The caller counts a step for each call, in its scheduler for one. So a step that an epoch cut
+     * short is taken in the next, without its gradient if a heal has outdated that. Ranks that talk
+     * to each other within a step must all start it again instead. */
+    bool restarts = worker->method.is_sharded || worker->calls_collectives;
+    uint32_t heals = worker->heals;
+    uint32_t epoch = worker->epoch.number;
+    bool has_begun = worker->in_step;
+    worker->in_step = false;
+    rumor_status status = RUMOR_INTERRUPTED;
+    while (status == RUMOR_INTERRUPTED) {
+        if (!has_begun) {
+            RUMOR_TRY(rumor_step_begin(worker, stream, err));
+        }
+        has_begun = false;
+        /* A visitor's step only warms it up. */
+        if (!worker->epoch.assignment->mixes || (restarts && worker->epoch.number != epoch)) {
+            break;
+        }
+        status = rumor_step_try(worker, worker->heals == heals, stream, err);
+    }
+    rumor_engine_discard(worker->state.optimizer);
+    rumor_step_end_warm_up(worker);
+    return status == RUMOR_INTERRUPTED ? RUMOR_OK : status;
+}

@@ -1,0 +1,267 @@
+/* The public calls that train: they check their moment, stop the stall clock, and remember the end.
+ */
+#include <string.h>
+#include <unistd.h>
+
+#include "common/sized.h"
+#include "common/suggest.h"
+#include "worker/declared.h"
+#include "worker/sync/worker.h"
+
+typedef enum { ANY_TIME, BEFORE_JOINING, ONCE_JOINED } moment;
+
+static rumor_status begin_call(rumor_worker *worker, moment when, rumor_error *err)
+{
+    if (worker->pid != getpid()) {
+        return rumor_fail(err, RUMOR_PRECONDITION,
+                          "a forked process cannot use its parent's worker");
+    }
+    if (worker->end.code != RUMOR_OK) {
+        return rumor_fail(err, worker->end.code, "%s", worker->end.message);
+    }
+    if (when != ANY_TIME && (when == ONCE_JOINED) != (worker->state.optimizer != NULL)) {
+        return rumor_fail(err, RUMOR_PRECONDITION, "this worker has %s joined",
+                          when == ONCE_JOINED ? "not yet" : "already");
+    }
+    worker->call_depth++;
+    rumor_control_set_in_library(worker->control, true);
+    return RUMOR_OK;
+}
+
+/* A failure leaves the state in doubt, so the worker goes no further. */
+static rumor_status end_call(rumor_worker *worker, rumor_status status, const rumor_error *problem,
+                             rumor_error *err)
+{
+    if (--worker->call_depth == 0) {
+        rumor_control_set_in_library(worker->control, false);
+    }
+    if (status != RUMOR_OK && status != RUMOR_INTERRUPTED) {
+        rumor_error_set(&worker->end, status, "%s", problem->message);
+    }
+    return status == RUMOR_OK ? RUMOR_OK : rumor_fail(err, status, "%s", problem->message);
+}
+
+static rumor_status load_first_model(rumor_worker *worker, void *stream, rumor_error *err)
+{
+    const Rumor__V1__ModelSpec *model = worker->seat->spec->model;
+    if (!model || !*model->init) {
+        return RUMOR_OK;
+    }
+    rumor_safetensors file = {0};
+    const rumor_safetensors *image = &file;
+    rumor_status status = rumor_safetensors_open(model->init, &file, err);
+    if (status == RUMOR_OK) {
+        rumor_scope tensors = {.kind = RUMOR_SCOPE_MODEL};
+        status = rumor_state_load(&worker->state, tensors, &image, 1, stream, err);
+        if (status != RUMOR_OK) {
+            rumor_error_prefix(err, "%s", model->init);
+        }
+    }
+    rumor_safetensors_free(&file);
+    return status == RUMOR_OK ? RUMOR_OK : rumor_fail_within(err, status, "model.init");
+}
+
+static rumor_status check_optimizer(const rumor_worker *worker, rumor_error *err)
+{
+    const rumor_engine_layout *layout = worker->state.layout;
+    if (strcmp(layout->device.name, worker->device.name) != 0) {
+        return rumor_fail(err, RUMOR_INVALID, "the tensors are on %s, but this worker runs on %s",
+                          layout->device.name, worker->device.name);
+    }
+    for (size_t i = 0; i < layout->own_group_count; i++) {
+        const Rumor__V1__GroupSpec *group = layout->own_groups[i];
+        if (worker->method.algorithm != RUMOR_ALLREDUCE ||
+            worker->origin.replicas % ((uint64_t)group->size * group->stride) != 0) {
+            return rumor_fail(err, RUMOR_INVALID,
+                              "an override's group needs sync.algorithm 'allreduce', and its size "
+                              "times its stride must divide the %u replicas",
+                              worker->origin.replicas);
+        }
+    }
+    return RUMOR_OK;
+}
+
+static rumor_status prepare(rumor_worker *worker, void *stream, rumor_error *err)
+{
+    rumor_optimizer *optimizer = worker->state.optimizer;
+    RUMOR_TRY(check_optimizer(worker, err));
+    rumor_status status = load_first_model(worker, stream, err);
+    if (status == RUMOR_OK) {
+        status = rumor_saving_offer(worker, err);
+    }
+    if (status != RUMOR_OK) {
+        rumor_control_fail_job(worker->control, err->message);
+        return status;
+    }
+    if (worker->method.outer_every > 0) {
+        RUMOR_TRY(rumor_engine_add_outer(optimizer, err));
+        RUMOR_TRY(rumor_engine_export(optimizer, rumor_engine_anchor(optimizer), 1, stream, err));
+    }
+    if (worker->method.outer_every > 0 || worker->method.algorithm == RUMOR_AVERAGE) {
+        RUMOR_TRY(rumor_sync_need_flat(worker, &worker->flat, err));
+    }
+    return rumor_gradients_prepare(worker, err);
+}
+
+static rumor_status join(rumor_worker *worker, rumor_optimizer *optimizer, const rumor_hooks *hooks,
+                         void *stream, rumor_error *err)
+{
+    if (!optimizer) {
+        return rumor_fail(err, RUMOR_INVALID, "joining needs an optimizer");
+    }
+    worker->state = (rumor_state){.optimizer = optimizer,
+                                  .layout = rumor_engine_describe(optimizer),
+                                  .device = &worker->device,
+                                  .replica = worker->origin.replica,
+                                  .weight = 1};
+    if (hooks) {
+        RUMOR_TRY(rumor_sized_read(&worker->state.hooks, sizeof *hooks, hooks, "rumor_hooks", err));
+    }
+    if (strcmp(worker->state.layout->kind, "none") != 0) {
+        worker->state.hooks.update = NULL;
+    }
+    RUMOR_TRY(prepare(worker, stream, err));
+
+    worker->warming_up = worker->state.hooks.slow_first_step != 0;
+    rumor_arena arena = {0};
+    const Rumor__V1__Layout *layout = rumor_state_describe(&worker->state, &arena);
+    rumor_status status =
+        layout ? rumor_control_declare(worker->control, layout, worker->warming_up, err)
+               : rumor_fail_memory(err, "the model's layout");
+    rumor_arena_free(&arena);
+    RUMOR_TRY(status);
+    rumor_control_set_activity(worker->control, RUMOR__V1__ACTIVITY__ACTIVITY_TRAINING);
+    return rumor_epoch_await(worker, stream, err);
+}
+
+rumor_status rumor_worker_join(rumor_worker *worker, rumor_optimizer *optimizer,
+                               const rumor_hooks *hooks, void *stream, rumor_error *err)
+{
+    RUMOR_TRY(begin_call(worker, BEFORE_JOINING, err));
+    rumor_error problem = {0};
+    return end_call(worker, join(worker, optimizer, hooks, stream, &problem), &problem, err);
+}
+
+static void come_back(rumor_worker *worker)
+{
+    if (worker->is_away) {
+        worker->is_away = false;
+        rumor_control_set_activity(worker->control, RUMOR__V1__ACTIVITY__ACTIVITY_TRAINING);
+    }
+}
+
+rumor_status rumor_worker_next(rumor_worker *worker, void *stream, uint32_t *step, rumor_error *err)
+{
+    RUMOR_TRY(begin_call(worker, ONCE_JOINED, err));
+    come_back(worker);
+    if (worker->in_step) {
+        rumor_engine_discard(worker->state.optimizer);
+    }
+    rumor_error problem = {0};
+    rumor_status status = rumor_step_begin(worker, stream, &problem);
+    worker->in_step = status == RUMOR_OK;
+    if (step) {
+        *step = worker->state.progress.step;
+    }
+    return end_call(worker, status, &problem, err);
+}
+
+rumor_status rumor_worker_step(rumor_worker *worker, void *stream, rumor_error *err)
+{
+    RUMOR_TRY(begin_call(worker, ONCE_JOINED, err));
+    come_back(worker);
+    rumor_error problem = {0};
+    return end_call(worker, rumor_step_take(worker, stream, &problem), &problem, err);
+}
+
+rumor_status rumor_worker_finish(rumor_worker *worker, void *stream, rumor_error *err)
+{
+    RUMOR_TRY(begin_call(worker, ONCE_JOINED, err));
+    come_back(worker);
+    rumor_error problem = {0};
+    RUMOR_TRY(end_call(worker, rumor_finish_serve(worker, stream, &problem), &problem, err));
+    rumor_error_set(&worker->end, RUMOR_ENDED, "this worker has finished");
+    return RUMOR_OK;
+}
+
+rumor_status rumor_worker_away(rumor_worker *worker, rumor_error *err)
+{
+    RUMOR_TRY(begin_call(worker, ONCE_JOINED, err));
+    worker->is_away = true;
+    worker->in_step = false;
+    /* Steps from the model that it left with would be thrown away. */
+    worker->solo_steps_left = 0;
+    rumor_control_set_activity(worker->control, RUMOR__V1__ACTIVITY__ACTIVITY_AWAY);
+    return end_call(worker, RUMOR_OK, NULL, err);
+}
+
+rumor_status rumor_worker_back(rumor_worker *worker, void *stream, rumor_error *err)
+{
+    RUMOR_TRY(begin_call(worker, ONCE_JOINED, err));
+    come_back(worker);
+    rumor_error problem = {0};
+    return end_call(worker, rumor_epoch_await(worker, stream, &problem), &problem, err);
+}
+
+static rumor_status reduce_along(rumor_worker *worker, size_t axis, const rumor_reduce_part *part,
+                                 void *stream, uint32_t *ranks, rumor_error *err)
+{
+    const Rumor__V1__Assignment *assignment = worker->epoch.assignment;
+    worker->calls_collectives = true;
+    if (!worker->epoch.is_ready) {
+        return rumor_sync_interrupt(worker, err);
+    }
+    *ranks = assignment->mixes ? assignment->axes[axis]->size : 1;
+    return assignment->mixes
+               ? rumor_sync_reduce(worker, assignment->axes[axis], part, 1, stream, err)
+               : RUMOR_OK;
+}
+
+rumor_status rumor_worker_allreduce(rumor_worker *worker, const char *axis, float *values,
+                                    size_t count, void *stream, uint32_t *ranks, rumor_error *err)
+{
+    const Rumor__V1__GridSpec *grid = worker->seat->spec->grid;
+    size_t position = 0;
+    RUMOR_TRY(rumor_choose("all-reduce", "axis", axis ? axis : "", (const void *)grid->axes,
+                           grid->n_axes, sizeof(char *), &position, err));
+    if (worker->method.staleness > 1 && strcmp(grid->axes[position], "data") == 0) {
+        return rumor_fail(err, RUMOR_PRECONDITION,
+                          "at a staleness above 1 replicas skip steps, so they cannot all-reduce");
+    }
+    if (worker->is_away) {
+        return rumor_fail(err, RUMOR_PRECONDITION, "a worker that is away cannot all-reduce");
+    }
+    RUMOR_TRY(begin_call(worker, ONCE_JOINED, err));
+    rumor_error problem = {0};
+    rumor_reduce_part part = {.reduction = RUMOR_SUM_FLOATS, .count = count};
+    part.data = values;
+    uint32_t members = 0;
+    rumor_status status = reduce_along(worker, position, &part, stream, &members, &problem);
+    if (ranks) {
+        *ranks = members;
+    }
+    return end_call(worker, status, &problem, err);
+}
+
+rumor_status rumor_worker_fetch_plan(rumor_worker *worker, uint32_t features, rumor_arena *arena,
+                                     Rumor__V1__RankPlan **plan, rumor_error *err)
+{
+    RUMOR_TRY(begin_call(worker, ANY_TIME, err));
+    rumor_error problem = {0};
+    rumor_status status =
+        rumor_control_fetch_plan(worker->control, features, arena, plan, &problem);
+    return end_call(worker, status, &problem, err);
+}
+
+rumor_status rumor_worker_post(rumor_worker *worker, const rumor_transfer *transfers, size_t count,
+                               void *stream, rumor_ticket *ticket, rumor_error *err)
+{
+    return rumor_sync_post(worker, transfers, count, stream, ticket, err);
+}
+
+rumor_status rumor_worker_wait(rumor_worker *worker, rumor_ticket ticket, rumor_error *err)
+{
+    RUMOR_TRY(begin_call(worker, ONCE_JOINED, err));
+    rumor_error problem = {0};
+    return end_call(worker, rumor_sync_wait(worker, ticket, &problem), &problem, err);
+}

@@ -1,0 +1,114 @@
+/* Transfers in the current epoch, and waiting for them under a deadline. */
+#include "common/clock.h"
+#include "common/macros.h"
+#include "worker/sync/worker.h"
+
+enum { SLICE_MS = 100, STOP_GRACE_SECONDS = 1 };
+
+bool rumor_sync_should_stop(rumor_worker *worker)
+{
+    const rumor_worker_options *options = &worker->options;
+    if (options->should_stop && options->should_stop(options->context)) {
+        atomic_store(&worker->stop_requested, true);
+    }
+    return atomic_load(&worker->stop_requested);
+}
+
+rumor_status rumor_sync_interrupt(rumor_worker *worker, rumor_error *err)
+{
+    worker->epoch.is_ready = false;
+    return rumor_fail(err, RUMOR_INTERRUPTED, "epoch %u ended during a transfer",
+                      worker->epoch.number);
+}
+
+rumor_status rumor_sync_checked(rumor_worker *worker, rumor_status status, rumor_error *err)
+{
+    return status == RUMOR_INTERRUPTED ? rumor_sync_interrupt(worker, err) : status;
+}
+
+rumor_status rumor_sync_post(rumor_worker *worker, const rumor_transfer *transfers, size_t count,
+                             void *stream, rumor_ticket *ticket, rumor_error *err)
+{
+    rumor_status status = rumor_link_post(worker->seat->link, worker->epoch.number, transfers,
+                                          count, stream, ticket, err);
+    return rumor_sync_checked(worker, status, err);
+}
+
+/* A peer that is stuck or gone is dropped before this runs out, even with a whole round to go. */
+static double patience_seconds(const rumor_worker *worker)
+{
+    const Rumor__V1__Timeouts *timeouts = worker->seat->spec->timeouts;
+    return timeouts->stall_seconds * worker->method.every + 2 * timeouts->lease_seconds;
+}
+
+static void give_up(rumor_worker *worker, int32_t peer, double waited_seconds, bool is_stopping)
+{
+    rumor_error why;
+    if (is_stopping) {
+        rumor_error_set(&why, RUMOR_CANCELLED, "rank %u was asked to stop", worker->seat->rank);
+    } else if (peer == RUMOR_NO_RANK) {
+        rumor_error_set(&why, RUMOR_TIMEOUT, "waited %.0f s for its peers", waited_seconds);
+    } else {
+        rumor_error_set(&why, RUMOR_TIMEOUT, "waited %.0f s for rank %d", waited_seconds, peer);
+    }
+    rumor_control_break_epoch(worker->control, worker->epoch.number,
+                              is_stopping ? RUMOR_NO_RANK : peer, why.message);
+}
+
+rumor_status rumor_sync_wait(rumor_worker *worker, rumor_ticket ticket, rumor_error *err)
+{
+    rumor_link *link = worker->seat->link;
+    int32_t pending = RUMOR_NO_RANK;
+    rumor_status status = rumor_link_wait(link, ticket, 0, &pending);
+    double waited_seconds = 0;
+    bool has_given_up = false;
+    /* After giving up it waits on, since only the link can say that it has let go of the buffers.
+     */
+    while (status == RUMOR_TIMEOUT) {
+        int32_t awaited = pending;
+        double since_seconds = rumor_now_seconds();
+        status = rumor_link_wait(link, ticket, SLICE_MS, &pending);
+        double slice_seconds = rumor_now_seconds() - since_seconds;
+        rumor_meter_add_wait(worker->meter, awaited, slice_seconds);
+        waited_seconds += slice_seconds;
+        if (status != RUMOR_TIMEOUT || has_given_up) {
+            continue;
+        }
+        bool is_stopping = rumor_sync_should_stop(worker) && waited_seconds > STOP_GRACE_SECONDS;
+        has_given_up = is_stopping || waited_seconds > patience_seconds(worker);
+        if (has_given_up) {
+            give_up(worker, pending, waited_seconds, is_stopping);
+        }
+    }
+    return rumor_sync_checked(worker, status, err);
+}
+
+rumor_status rumor_sync_reduce(rumor_worker *worker, const Rumor__V1__Team *team,
+                               const rumor_reduce_part *parts, size_t count, void *stream,
+                               rumor_error *err)
+{
+    if (team->size < 2) {
+        return RUMOR_OK;
+    }
+    rumor_ticket ticket = 0;
+    rumor_status status = rumor_link_allreduce(worker->seat->link, worker->epoch.number, team,
+                                               parts, count, stream, &ticket, err);
+    RUMOR_TRY(rumor_sync_checked(worker, status, err));
+    return rumor_sync_wait(worker, ticket, err);
+}
+
+rumor_status rumor_sync_commit(rumor_worker *worker, rumor_progress progress, rumor_error *err)
+{
+    if (!rumor_control_commit(worker->control, worker->epoch.number, progress)) {
+        return rumor_sync_interrupt(worker, err);
+    }
+    worker->state.progress = progress;
+    return RUMOR_OK;
+}
+
+rumor_status rumor_sync_need_flat(rumor_worker *worker, float **flat, rumor_error *err)
+{
+    size_t bytes = RUMOR_MAX(worker->state.layout->flat_count, 1) * sizeof(float);
+    return *flat ? RUMOR_OK
+                 : worker->device.ops->allocate(&worker->device, bytes, (void **)flat, err);
+}

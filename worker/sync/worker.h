@@ -1,0 +1,233 @@
+/* A worker as its training thread sees it, and the parts of that thread's work.
+ *
+ * Inside, RUMOR_INTERRUPTED means that the epoch is over for this worker. Whatever was committed
+ * before has been applied and nothing else has, so the state is always one that the coordinator
+ * knows of. */
+#ifndef RUMOR_WORKER_SYNC_WORKER_H
+#define RUMOR_WORKER_SYNC_WORKER_H
+
+#include <stdatomic.h>
+#include <sys/types.h>
+
+#include "worker/control/meter.h"
+#include "worker/state/checkpoint.h"
+
+typedef enum { RUMOR_GOSSIP, RUMOR_AVERAGE, RUMOR_ALLREDUCE } rumor_algorithm;
+
+/* The job's `sync`, ready for use. */
+typedef struct {
+    rumor_algorithm algorithm;
+    uint32_t every;
+    uint32_t staleness;
+    rumor_dtype wire;
+    uint32_t outer_every; /* 0: no outer steps */
+    rumor_outer outer;
+    bool shares_gradients; /* with other replicas, at every step */
+    bool is_sharded;       /* a replica has several ranks */
+} rumor_method;
+
+/* The last epoch that the training thread entered. */
+typedef struct {
+    uint32_t number;
+    bool is_ready; /* entered in full, and not known to be over */
+    rumor_arena arena;
+    const Rumor__V1__Assignment *assignment;
+    uint32_t next_round_step;
+    bool node_is_idle; /* every rank of this node has finished */
+    bool job_is_idle;  /* and so has everyone else */
+} rumor_epoch;
+
+/* Goes with every snapshot. */
+typedef struct {
+    double weight;
+    uint32_t step;
+    uint32_t idle_rounds; /* since anything from a training node reached the sender */
+} rumor_round_header;
+
+typedef struct {
+    void *outbox;
+    void *inboxes[RUMOR_MAX_INBOXES];
+    float shares[RUMOR_MAX_INBOXES];
+    rumor_round_header sent;
+    rumor_round_header received[RUMOR_MAX_INBOXES];
+    rumor_transfer *transfers; /* in the epoch's arena */
+    bool in_flight;
+    rumor_ticket ticket;
+    uint32_t steps_in_flight;
+    uint32_t idle_rounds;
+} rumor_gossip;
+
+/* What reducing gradients needs, allocated when joining. */
+typedef struct {
+    double *present; /* for each tensor */
+    double *own_tally;
+    double *team_tally;
+    double *replicas; /* for each range */
+} rumor_tallies;
+
+typedef struct {
+    bool has_finished; /* the caller has */
+    bool is_reported;
+    bool has_idled;      /* it followed others' steps, and perhaps not at their rate */
+    float *model;        /* weight * the finishing model */
+    double weight;       /* 0 without one */
+    uint32_t mean_epoch; /* whose mean is in `flat` and `buffers`, and not yet adopted */
+    double *buffers;
+    bool holds_final;
+} rumor_finish;
+
+typedef struct rumor_grid_version {
+    rumor_grid *grid;
+    struct rumor_grid_version *older;
+} rumor_grid_version;
+
+struct rumor_worker {
+    rumor_worker_options options;
+    pid_t pid;
+    atomic_bool stop_requested;
+    uint32_t call_depth;
+    rumor_error end; /* once set, every call returns it */
+
+    rumor_control *control;
+    const rumor_seat *seat;
+    rumor_meter *meter;
+    rumor_device device;
+    rumor_arena arena;
+    char *job_json;
+    rumor_grid_version *grids;
+    rumor_origin origin;
+    rumor_method method;
+    double lr_scale;
+
+    rumor_state state;
+    bool holding;
+    bool has_held;
+    bool warming_up;
+    bool is_away;
+    bool is_leader;
+    bool in_step;
+    bool calls_collectives; /* the caller does, so its steps cannot be retried or taken alone */
+    uint32_t solo_steps_left;
+    uint32_t heals;
+    uint32_t last_lost_step;
+    uint32_t losses_in_a_row;
+
+    rumor_epoch epoch;
+    rumor_gossip gossip;
+    rumor_tallies tallies;
+    float *flat; /* gradients or a mean, whichever is being reduced */
+    rumor_finish finish;
+
+    rumor_checkpoint_writer writer;
+    uint32_t checkpoint_period; /* the last one saved, or not to be */
+    int64_t saved_on_request;   /* a step, or -1 */
+};
+
+/* waiting.c: transfers in the current epoch. */
+
+bool rumor_sync_should_stop(rumor_worker *worker);
+/* Note that the epoch is over, and return RUMOR_INTERRUPTED. */
+rumor_status rumor_sync_interrupt(rumor_worker *worker, rumor_error *err);
+/* Pass on the status of a link call, noting the same. */
+rumor_status rumor_sync_checked(rumor_worker *worker, rumor_status status, rumor_error *err);
+rumor_status rumor_sync_post(rumor_worker *worker, const rumor_transfer *transfers, size_t count,
+                             void *stream, rumor_ticket *ticket, rumor_error *err);
+rumor_status rumor_sync_wait(rumor_worker *worker, rumor_ticket ticket, rumor_error *err);
+/* An all-reduce, waited for. */
+rumor_status rumor_sync_reduce(rumor_worker *worker, const Rumor__V1__Team *team,
+                               const rumor_reduce_part *parts, size_t count, void *stream,
+                               rumor_error *err);
+/* Commit progress and make it the state's. */
+rumor_status rumor_sync_commit(rumor_worker *worker, rumor_progress progress, rumor_error *err);
+/* Allocate a flat fp32 buffer unless *flat is one. */
+rumor_status rumor_sync_need_flat(rumor_worker *worker, float **flat, rumor_error *err);
+
+/* epoch.c */
+
+/* Follow the coordinator until this worker has a step to take or, once finished, peers to serve. */
+rumor_status rumor_epoch_await(rumor_worker *worker, void *stream, rumor_error *err);
+rumor_status rumor_epoch_adopt_grid(rumor_worker *worker, const Rumor__V1__GridSpec *spec,
+                                    rumor_error *err);
+
+/* heal.c */
+
+/* The restore and the copies of the current assignment. */
+rumor_status rumor_heal(rumor_worker *worker, void *stream, rumor_error *err);
+/* Give up a state that is not finite. Without `wait`, it may be noticed a few steps late. */
+rumor_status rumor_heal_check(rumor_worker *worker, bool wait, void *stream,
+                              rumor_engine_stats *stats, rumor_error *err);
+rumor_status rumor_image_send(rumor_worker *worker, uint32_t peer, const rumor_safetensors *image,
+                              rumor_error *err);
+rumor_status rumor_image_receive(rumor_worker *worker, uint32_t peer, rumor_safetensors *image,
+                                 rumor_error *err);
+
+/* saving.c */
+
+/* Tell the coordinator which checkpoint this worker could resume from. */
+rumor_status rumor_saving_offer(rumor_worker *worker, rumor_error *err);
+rumor_status rumor_saving_restore(rumor_worker *worker, uint32_t step, void *stream,
+                                  rumor_error *err);
+rumor_status rumor_saving_periodic(rumor_worker *worker, void *stream, rumor_error *err);
+/* Returns when the file is written. */
+rumor_status rumor_saving_parting(rumor_worker *worker, uint32_t step, void *stream,
+                                  rumor_error *err);
+/* Leave the job; RUMOR_CANCELLED when all went well. */
+rumor_status rumor_saving_leave(rumor_worker *worker, void *stream, rumor_error *err);
+
+/* gradients.c */
+
+typedef struct {
+    uint32_t contributors; /* replicas with a gradient */
+    uint32_t training;     /* replicas that have not finished */
+} rumor_turnout;
+
+rumor_status rumor_gradients_prepare(rumor_worker *worker, rumor_error *err);
+/* Sum the gradients over whoever shares them, and point `update` at the result. */
+rumor_status rumor_gradients_reduce(rumor_worker *worker, bool has_gradient, void *stream,
+                                    rumor_update *update, rumor_turnout *turnout, rumor_error *err);
+
+/* gossip.c */
+
+rumor_status rumor_gossip_begin_epoch(rumor_worker *worker, rumor_error *err);
+void rumor_gossip_free(rumor_worker *worker);
+/* A pass that neither mixes nor snapshots, and the ways to make it do each. */
+rumor_mix rumor_gossip_pass(rumor_worker *worker);
+void rumor_gossip_add_snapshot(const rumor_worker *worker, rumor_mix *pass);
+/* For the round that has arrived, once it is committed. */
+void rumor_gossip_add_mix(rumor_worker *worker, rumor_mix *pass);
+/* The highest step among the headers that have arrived. */
+uint32_t rumor_gossip_heard_step(const rumor_worker *worker);
+/* Send the outbox. */
+rumor_status rumor_gossip_post(rumor_worker *worker, void *stream, rumor_error *err);
+/* Wait for the round in flight, and mix it in a pass of its own. */
+rumor_status rumor_gossip_complete(rumor_worker *worker, bool snapshot_is_current, void *stream,
+                                   rumor_error *err);
+
+/* mean.c */
+
+/* Whether the next round is an exact mean. */
+bool rumor_mean_is_next(const rumor_worker *worker);
+rumor_status rumor_mean_round(rumor_worker *worker, void *stream, rumor_error *err);
+
+/* step.c */
+
+/* One attempt. A finished worker uses it to keep up with those that share its gradients. */
+rumor_status rumor_step_try(rumor_worker *worker, bool has_gradient, void *stream,
+                            rumor_error *err);
+/* Start the next round outside a step. */
+rumor_status rumor_step_start_round(rumor_worker *worker, void *stream, rumor_error *err);
+rumor_status rumor_step_begin(rumor_worker *worker, void *stream, rumor_error *err);
+rumor_status rumor_step_take(rumor_worker *worker, void *stream, rumor_error *err);
+void rumor_step_end_warm_up(rumor_worker *worker);
+
+/* finish.c, final_mean.c and publish.c */
+
+rumor_status rumor_finish_serve(rumor_worker *worker, void *stream, rumor_error *err);
+rumor_status rumor_finish_keep_model(rumor_worker *worker, void *stream, rumor_error *err);
+rumor_status rumor_final_mean_take(rumor_worker *worker, void *stream, Rumor__V1__Result *result,
+                                   rumor_error *err);
+rumor_status rumor_final_mean_adopt(rumor_worker *worker, void *stream, rumor_error *err);
+rumor_status rumor_publish(rumor_worker *worker, void *stream, Rumor__V1__Result *result,
+                           rumor_error *err);
+
+#endif

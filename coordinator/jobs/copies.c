@@ -1,0 +1,476 @@
+/* Planning how state moves at the start of a TRAIN epoch.
+ *
+ * A *unit* is the replicas that must be identical: a node, or all of them under allreduce. Units
+ * that keep their model are made consistent first, and the others are then copied from those. All
+ * members follow the one list in order, so no two can wait for each other. */
+#include <string.h>
+
+#include "coordinator/jobs/holders.h"
+
+#define SCOPE(name) RUMOR__V1__SCOPE__SCOPE_##name
+
+/* What a rank will hold once the copies so far are done. */
+struct content {
+    struct holding holding;
+    uint32_t origin; /* the rank that it came from */
+    uint32_t start_step;
+};
+
+struct plan {
+    rumor_cluster *cluster;
+    struct epoch *epoch;
+    const Rumor__V1__GridSpec *grid;
+    uint32_t shard_count;
+    uint32_t unit_count;
+    uint32_t unit_size;
+    size_t copy_capacity;
+    struct content *contents; /* by rank */
+    struct holding *entered;  /* by rank, before any copy */
+    uint32_t *best;           /* by shard: a rank */
+    uint32_t *chosen;         /* by shard: a unit's source */
+    bool *keeps;              /* by unit */
+    /* The ranks of the next spread. */
+    uint32_t *sources;
+    uint32_t source_count;
+    uint32_t *targets;
+    uint32_t target_count;
+};
+
+static uint32_t rank_in(const struct plan *plan, uint32_t unit, uint32_t place, uint32_t shard)
+{
+    const rumor_cluster *cluster = plan->cluster;
+    uint32_t replica = cluster->lock_step ? plan->epoch->replicas[place]
+                                          : rumor_group_replica(cluster->spec->sync->group,
+                                                                plan->epoch->nodes[unit], place);
+    return rumor_rank_at(plan->grid, replica, shard);
+}
+
+static bool is_ahead(const struct plan *plan, uint32_t rank, uint32_t other)
+{
+    return other == NO_RANK ||
+           rumor_holding_is_ahead(plan->contents[rank].holding, plan->contents[other].holding);
+}
+
+static bool is_same(const struct plan *plan, uint32_t rank, uint32_t other)
+{
+    return plan->contents[rank].origin == plan->contents[other].origin ||
+           rumor_holding_is_same(plan->contents[rank].holding, plan->contents[other].holding);
+}
+
+static void add_copy(struct plan *plan, uint32_t source, uint32_t target, Rumor__V1__Scope scope,
+                     uint32_t own_group)
+{
+    Rumor__V1__EpochRecord *record = plan->epoch->record;
+    rumor_arena *arena = &plan->epoch->arena;
+    if (record->n_copies == plan->copy_capacity) {
+        size_t capacity = 2 * plan->copy_capacity + 16;
+        Rumor__V1__Copy **copies = JOBS_NEW(plan->cluster, arena, Rumor__V1__Copy *, capacity);
+        if (!copies) {
+            return;
+        }
+        if (record->n_copies > 0) {
+            memcpy(copies, record->copies, record->n_copies * sizeof(void *));
+        }
+        record->copies = copies;
+        plan->copy_capacity = capacity;
+    }
+    Rumor__V1__Copy *copy =
+        rumor_jobs_checked(plan->cluster, rumor_message_new(arena, &rumor__v1__copy__descriptor));
+    if (!copy) {
+        return;
+    }
+    copy->source = source;
+    copy->target = target;
+    copy->scope = scope;
+    copy->own_group = own_group;
+    record->copies[record->n_copies++] = copy;
+    if (scope == SCOPE(ALL) || scope == SCOPE(COMMON)) {
+        plan->contents[target] = plan->contents[source];
+    }
+}
+
+static void enlist(struct plan *plan, uint32_t rank, bool is_source)
+{
+    if (is_source) {
+        plan->sources[plan->source_count++] = rank;
+    } else {
+        plan->targets[plan->target_count++] = rank;
+    }
+}
+
+/* In each wave every source serves one target, which is a source in the next. Donors take turns
+ * from epoch to epoch. */
+static void spread(struct plan *plan, Rumor__V1__Scope scope, uint32_t own_group)
+{
+    for (uint32_t next = 0; plan->source_count > 0 && next < plan->target_count;) {
+        uint32_t wave = plan->source_count;
+        for (uint32_t i = 0; i < wave && next < plan->target_count; i++, next++) {
+            uint32_t source = plan->sources[(i + plan->epoch->record->number) % wave];
+            add_copy(plan, source, plan->targets[next], scope, own_group);
+            enlist(plan, plan->targets[next], true);
+        }
+    }
+    plan->source_count = 0;
+    plan->target_count = 0;
+}
+
+static Rumor__V1__Scope whole_scope(const struct plan *plan, uint32_t shard)
+{
+    return rumor_layouts_own_groups(plan->cluster, shard) > 0 ? SCOPE(COMMON) : SCOPE(ALL);
+}
+
+static Rumor__V1__Seat *seat_at(const struct plan *plan, uint32_t replica, uint32_t shard)
+{
+    uint32_t seat = plan->epoch->seat_of[rumor_rank_at(plan->grid, replica, shard)];
+    return seat == NO_RANK ? NULL : plan->epoch->record->seats[seat];
+}
+
+static bool can_read_checkpoint(const rumor_cluster *cluster, uint32_t rank)
+{
+    const Rumor__V1__Standing *standing = &cluster->members[rank]->standing;
+    return standing->has_checkpoint_case &&
+           standing->checkpoint_step == cluster->record.checkpoint_step;
+}
+
+/* Those who have seen the checkpoint load it. If none has, it is newer than their last look. */
+static void choose_restorers(struct plan *plan, uint32_t shard)
+{
+    const rumor_cluster *cluster = plan->cluster;
+    bool any_can = false;
+    for (uint32_t i = 0; i < plan->epoch->replica_count; i++) {
+        any_can |=
+            can_read_checkpoint(cluster, seat_at(plan, plan->epoch->replicas[i], shard)->rank);
+    }
+    bool all_must = !any_can || rumor_layouts_own_groups(cluster, shard) > 0;
+    for (uint32_t i = 0; i < plan->epoch->replica_count; i++) {
+        Rumor__V1__Seat *seat = seat_at(plan, plan->epoch->replicas[i], shard);
+        seat->restores = all_must || can_read_checkpoint(cluster, seat->rank);
+        plan->entered[seat->rank] = (struct holding){0};
+        if (seat->restores) {
+            plan->entered[seat->rank] = (struct holding){.exists = true,
+                                                         .epoch = cluster->record.epoch,
+                                                         .mixed = true,
+                                                         .step = cluster->record.checkpoint_step,
+                                                         .round = cluster->record.checkpoint_round};
+        }
+    }
+}
+
+static void take_stock(struct plan *plan)
+{
+    rumor_cluster *cluster = plan->cluster;
+    const Rumor__V1__EpochRecord *record = plan->epoch->record;
+    for (size_t i = 0; i < record->n_seats; i++) {
+        uint32_t rank = record->seats[i]->rank;
+        plan->entered[rank] = rumor_holding_of(cluster->members[rank]);
+    }
+    for (uint32_t shard = 0; shard < plan->shard_count; shard++) {
+        plan->best[shard] = NO_RANK;
+        if (record->from_checkpoint) {
+            choose_restorers(plan, shard);
+            cluster->record.origin_epoch = record->number;
+        }
+    }
+    for (size_t i = 0; i < record->n_seats; i++) {
+        uint32_t rank = record->seats[i]->rank;
+        uint32_t *best = &plan->best[rumor_shard_of(plan->grid, rank)];
+        plan->contents[rank] = (struct content){.holding = plan->entered[rank], .origin = rank};
+        *best = is_ahead(plan, rank, *best) ? rank : *best;
+    }
+    for (uint32_t shard = 0; shard < plan->shard_count; shard++) {
+        if (!plan->entered[plan->best[shard]].exists) {
+            plan->best[shard] = rank_in(plan, 0, 0, shard);
+            cluster->record.origin_epoch = record->number;
+        }
+    }
+}
+
+static bool choose_own_sources(struct plan *plan, uint32_t unit)
+{
+    for (uint32_t shard = 0; shard < plan->shard_count; shard++) {
+        uint32_t *chosen = &plan->chosen[shard];
+        *chosen = NO_RANK;
+        for (uint32_t place = 0; place < plan->unit_size; place++) {
+            uint32_t rank = rank_in(plan, unit, place, shard);
+            if (!rumor_holding_is_fit(plan->cluster, plan->entered[rank],
+                                      plan->entered[plan->best[shard]])) {
+                return false;
+            }
+            *chosen = is_ahead(plan, rank, *chosen) ? rank : *chosen;
+        }
+    }
+    return true;
+}
+
+/* The most advanced `model` rank of the stage that has `first` as its first. */
+static uint32_t best_in_stage(const struct plan *plan, uint32_t first, uint32_t top)
+{
+    if (rumor_axis_move(plan->grid, "model", top, 0) == first) {
+        return top;
+    }
+    uint32_t best = NO_RANK;
+    for (uint32_t i = 0; i < rumor_axis_size(plan->grid, "model"); i++) {
+        uint32_t rank = rumor_axis_move(plan->grid, "model", first, i);
+        best = is_ahead(plan, rank, best) ? rank : best;
+    }
+    return best;
+}
+
+/* Within one replica: the loss scale goes to each stage, and then its whole tensors to all. */
+static void align_shards(struct plan *plan, uint32_t unit, uint32_t place)
+{
+    uint32_t top = NO_RANK;
+    for (uint32_t shard = 0; shard < plan->shard_count; shard++) {
+        uint32_t rank = rank_in(plan, unit, place, shard);
+        top = is_ahead(plan, rank, top) ? rank : top;
+    }
+    for (uint32_t shard = 0; shard < plan->shard_count; shard++) {
+        uint32_t first = rank_in(plan, unit, place, shard);
+        if (rumor_axis_index(plan->grid, "model", first) != 0) {
+            continue;
+        }
+        uint32_t source = best_in_stage(plan, first, top);
+        if (!is_same(plan, source, top)) {
+            add_copy(plan, top, source, SCOPE(REPLICATED), 0);
+        }
+        for (uint32_t i = 0; i < rumor_axis_size(plan->grid, "model"); i++) {
+            uint32_t rank = rumor_axis_move(plan->grid, "model", first, i);
+            enlist(plan, rank, rank == source || is_same(plan, rank, top));
+        }
+        spread(plan, SCOPE(REPLICATED), 0);
+    }
+}
+
+/* Make the unit's replicas equal to `chosen`, and give all of its ranks one step. */
+static void unify(struct plan *plan, uint32_t unit)
+{
+    uint32_t step = 0;
+    for (uint32_t shard = 0; shard < plan->shard_count; shard++) {
+        uint32_t source = plan->chosen[shard];
+        struct holding own = plan->entered[source];
+        struct holding best = plan->entered[plan->best[shard]];
+        /* One that was gone does not make up the steps that it missed. */
+        step = RUMOR_MAX(
+            step, own.mixed && own.epoch == best.epoch ? own.step : RUMOR_MAX(own.step, best.step));
+        enlist(plan, source, true);
+        for (uint32_t place = 0; place < plan->unit_size; place++) {
+            uint32_t rank = rank_in(plan, unit, place, shard);
+            if (rank != source) {
+                enlist(plan, rank, is_same(plan, rank, source));
+            }
+        }
+        spread(plan, whole_scope(plan, shard), 0);
+    }
+    for (uint32_t place = 0; place < plan->unit_size; place++) {
+        align_shards(plan, unit, place);
+        for (uint32_t shard = 0; shard < plan->shard_count; shard++) {
+            plan->contents[rank_in(plan, unit, place, shard)].start_step = step;
+        }
+    }
+    plan->keeps[unit] = true;
+}
+
+static void unify_keepers(struct plan *plan)
+{
+    bool any = false;
+    for (uint32_t unit = 0; !plan->cluster->lock_step && unit < plan->unit_count; unit++) {
+        if (choose_own_sources(plan, unit)) {
+            unify(plan, unit);
+            any = true;
+        }
+    }
+    if (any) {
+        return;
+    }
+    /* No node is whole, so one is put together from each shard's best. */
+    uint32_t seed = 0;
+    uint32_t replica = rumor_axis_index(plan->grid, "data", plan->best[0]);
+    for (uint32_t unit = 0; unit < plan->unit_count; unit++) {
+        if (plan->epoch->nodes[unit] == rumor_group_of(plan->cluster->spec->sync->group, replica)) {
+            seed = unit;
+        }
+    }
+    memcpy(plan->chosen, plan->best, plan->shard_count * sizeof *plan->chosen);
+    unify(plan, seed);
+}
+
+static bool has_same_anchor(const struct plan *plan, uint32_t rank, uint32_t other)
+{
+    struct holding mine = plan->contents[rank].holding;
+    struct holding theirs = plan->contents[other].holding;
+    return is_same(plan, rank, other) ||
+           (mine.mixed && theirs.mixed && mine.epoch == theirs.epoch &&
+            mine.outer_steps == theirs.outer_steps);
+}
+
+static void align_outer_state(struct plan *plan, uint32_t shard)
+{
+    uint32_t best = NO_RANK;
+    for (uint32_t unit = 0; unit < plan->unit_count; unit++) {
+        uint32_t rank = rank_in(plan, unit, 0, shard);
+        best = plan->keeps[unit] && is_ahead(plan, rank, best) ? rank : best;
+    }
+    for (uint32_t unit = 0; unit < plan->unit_count; unit++) {
+        for (uint32_t place = 0; plan->keeps[unit] && place < plan->unit_size; place++) {
+            uint32_t rank = rank_in(plan, unit, place, shard);
+            enlist(plan, rank, has_same_anchor(plan, rank, best));
+        }
+    }
+    spread(plan, SCOPE(OUTER), 0);
+}
+
+/* Every rank of a unit is spread alike, so that a node heals whole from one node. */
+static void heal_units(struct plan *plan, uint32_t place, uint32_t shard)
+{
+    uint32_t newest = 0;
+    for (uint32_t unit = 0; unit < plan->unit_count; unit++) {
+        uint32_t epoch = plan->contents[rank_in(plan, unit, 0, 0)].holding.epoch;
+        newest = plan->keeps[unit] ? RUMOR_MAX(newest, epoch) : newest;
+    }
+    for (uint32_t unit = 0; unit < plan->unit_count; unit++) {
+        if (!plan->keeps[unit] ||
+            plan->contents[rank_in(plan, unit, 0, 0)].holding.epoch == newest) {
+            enlist(plan, rank_in(plan, unit, place, shard), plan->keeps[unit]);
+        }
+    }
+    spread(plan, SCOPE(ALL), 0);
+}
+
+static void heal_visitors(struct plan *plan, uint32_t shard)
+{
+    for (uint32_t replica = 0; replica < plan->epoch->rank_count / plan->shard_count; replica++) {
+        const Rumor__V1__Seat *seat = seat_at(plan, replica, shard);
+        if (seat && (seat->mixes || !plan->entered[seat->rank].exists)) {
+            enlist(plan, seat->rank, seat->mixes);
+        }
+    }
+    spread(plan, whole_scope(plan, shard), 0);
+}
+
+/* The source of one own group's tensors: its best holder, else its lowest rank at the job's start.
+ */
+static uint32_t own_source(const struct plan *plan, uint32_t shard,
+                           const Rumor__V1__GroupSpec *spec, uint32_t group)
+{
+    uint32_t source = NO_RANK;
+    for (uint32_t place = 0; place < spec->size; place++) {
+        const Rumor__V1__Seat *seat = seat_at(plan, rumor_group_replica(spec, group, place), shard);
+        if (seat && (source == NO_RANK ||
+                     rumor_holding_is_ahead(plan->entered[seat->rank], plan->entered[source]))) {
+            source = seat->rank;
+        }
+    }
+    if (source == NO_RANK || plan->entered[source].exists || !plan->cluster->record.trained) {
+        return source;
+    }
+    rumor_journal_event(plan->cluster, "warning", source, NO_RANK,
+                        "nobody in rank %u's own group holds that group's tensors, so it starts "
+                        "from those of rank %u",
+                        source, plan->best[shard]);
+    return plan->best[shard];
+}
+
+static void align_own_groups(struct plan *plan, uint32_t shard, uint32_t index)
+{
+    const Rumor__V1__GroupSpec *spec = plan->cluster->layouts[shard]->layout->own_groups[index];
+    uint32_t groups = plan->epoch->rank_count / plan->shard_count / spec->size;
+    for (uint32_t group = 0; group < groups; group++) {
+        uint32_t source = own_source(plan, shard, spec, group);
+        if (source == NO_RANK) {
+            continue;
+        }
+        enlist(plan, source, true);
+        for (uint32_t place = 0; place < spec->size; place++) {
+            const Rumor__V1__Seat *seat =
+                seat_at(plan, rumor_group_replica(spec, group, place), shard);
+            if (seat && seat->rank != source) {
+                enlist(plan, seat->rank,
+                       rumor_holding_is_same(plan->entered[seat->rank], plan->entered[source]));
+            }
+        }
+        spread(plan, SCOPE(OWN_GROUP), index);
+    }
+}
+
+static void set_start(const struct plan *plan)
+{
+    const Rumor__V1__EpochRecord *record = plan->epoch->record;
+    Rumor__V1__Progress *start = record->start;
+    for (size_t i = 0; i < record->n_seats; i++) {
+        Rumor__V1__Seat *seat = record->seats[i];
+        const struct content *content = &plan->contents[seat->rank];
+        seat->start_step = seat->mixes ? content->start_step : content->holding.step;
+        if (seat->mixes) {
+            start->outer_steps = RUMOR_MAX(start->outer_steps, content->holding.outer_steps);
+            start->step = RUMOR_MAX(start->step, seat->start_step);
+            start->round = RUMOR_MAX(start->round, content->holding.round);
+        }
+    }
+}
+
+static void tell_of_heals(const struct plan *plan)
+{
+    rumor_cluster *cluster = plan->cluster;
+    const Rumor__V1__EpochRecord *record = plan->epoch->record;
+    if (record->from_checkpoint) {
+        rumor_journal_event(cluster, "restore", NO_RANK, NO_RANK,
+                            "the job goes on from the checkpoint of step %u", record->start->step);
+    }
+    for (size_t i = 0; cluster->record.origin_epoch != record->number && i < record->n_copies;
+         i++) {
+        const Rumor__V1__Copy *copy = record->copies[i];
+        uint32_t best = plan->best[rumor_shard_of(plan->grid, copy->target)];
+        struct holding had = plan->entered[copy->target];
+        if ((copy->scope == SCOPE(ALL) || copy->scope == SCOPE(COMMON)) &&
+            !rumor_holding_is_fit(cluster, had, plan->entered[best])) {
+            rumor_journal_event(cluster, "heal", copy->target, copy->source,
+                                "rank %u heals from rank %u%s", copy->target, copy->source,
+                                had.exists ? ", as its own state is stale" : "");
+        }
+    }
+}
+
+static void make_plan(struct plan *plan)
+{
+    take_stock(plan);
+    unify_keepers(plan);
+    for (uint32_t shard = 0; shard < plan->shard_count; shard++) {
+        if (plan->cluster->spec->sync->outer) {
+            align_outer_state(plan, shard);
+        }
+        for (uint32_t place = 0; place < plan->unit_size; place++) {
+            heal_units(plan, place, shard);
+        }
+        heal_visitors(plan, shard);
+        for (uint32_t i = 0; i < rumor_layouts_own_groups(plan->cluster, shard); i++) {
+            align_own_groups(plan, shard, i);
+        }
+    }
+    set_start(plan);
+    tell_of_heals(plan);
+}
+
+void rumor_copies_plan(rumor_cluster *cluster)
+{
+    struct epoch *epoch = &cluster->epoch;
+    struct plan plan = {
+        .cluster = cluster,
+        .epoch = epoch,
+        .grid = epoch->record->grid,
+        .shard_count = cluster->shard_count,
+        .unit_count = cluster->lock_step ? 1 : epoch->node_count,
+        .unit_size = cluster->lock_step ? epoch->replica_count : cluster->spec->sync->group->size,
+    };
+    rumor_arena scratch = {0};
+    plan.contents = JOBS_NEW(cluster, &scratch, struct content, epoch->rank_count);
+    plan.entered = JOBS_NEW(cluster, &scratch, struct holding, epoch->rank_count);
+    plan.best = JOBS_NEW(cluster, &scratch, uint32_t, plan.shard_count);
+    plan.chosen = JOBS_NEW(cluster, &scratch, uint32_t, plan.shard_count);
+    plan.keeps = JOBS_NEW(cluster, &scratch, bool, plan.unit_count);
+    plan.sources = JOBS_NEW(cluster, &scratch, uint32_t, epoch->rank_count);
+    plan.targets = JOBS_NEW(cluster, &scratch, uint32_t, epoch->rank_count);
+    if (!cluster->out_of_memory) {
+        make_plan(&plan);
+    }
+    rumor_arena_free(&scratch);
+}

@@ -1,0 +1,97 @@
+#include "coordinator/jobs/holders.h"
+
+#include <stdlib.h>
+
+enum { MOST_ROUNDS_APART = 8 };
+
+struct holding rumor_holding_of(const struct member *member)
+{
+    if (!is_present(member) || !member->standing.holding) {
+        return (struct holding){0};
+    }
+    const Rumor__V1__Standing *standing = &member->standing;
+    return (struct holding){
+        .exists = true,
+        .epoch = RUMOR_MAX(standing->done_epoch, standing->mixed_epoch),
+        .mixed = standing->mixed_epoch > 0 &&
+                 standing->mixed_epoch >= RUMOR_MAX(standing->done_epoch, standing->up_epoch),
+        .outer_steps = member->progress.outer_steps,
+        .step = member->progress.step,
+        .round = member->progress.round,
+    };
+}
+
+bool rumor_holding_is_ahead(struct holding first, struct holding second)
+{
+    const uint32_t mine[] = {first.exists, first.epoch, first.outer_steps, first.step, first.round};
+    const uint32_t theirs[] = {second.exists, second.epoch, second.outer_steps, second.step,
+                               second.round};
+    for (size_t i = 0; i < RUMOR_COUNT(mine); i++) {
+        if (mine[i] != theirs[i]) {
+            return mine[i] > theirs[i];
+        }
+    }
+    return false;
+}
+
+bool rumor_holding_is_same(struct holding first, struct holding second)
+{
+    return first.mixed && second.mixed && !rumor_holding_is_ahead(first, second) &&
+           !rumor_holding_is_ahead(second, first);
+}
+
+static bool is_current_history(const rumor_cluster *cluster, struct holding holding)
+{
+    return holding.epoch >= cluster->record.origin_epoch;
+}
+
+bool rumor_holding_is_fit(const rumor_cluster *cluster, struct holding holding, struct holding best)
+{
+    if (!holding.exists) {
+        return false;
+    }
+    /* Far ends of a large graph can be many rounds apart without either being stale. */
+    if (holding.mixed && best.mixed && holding.epoch == best.epoch) {
+        return true;
+    }
+    int64_t apart = cluster->lock_step ? (int64_t)holding.step - best.step
+                                       : (int64_t)holding.round - best.round;
+    return llabs(apart) <= MOST_ROUNDS_APART && holding.outer_steps <= best.outer_steps &&
+           is_current_history(cluster, holding) == is_current_history(cluster, best);
+}
+
+struct member *rumor_holders_best(const rumor_cluster *cluster, uint32_t shard)
+{
+    struct member *best = NULL;
+    for (uint32_t replica = 0; replica < cluster->replica_count; replica++) {
+        struct member *member = member_at(cluster, replica, shard);
+        if (rumor_holding_is_ahead(rumor_holding_of(member), rumor_holding_of(best))) {
+            best = member;
+        }
+    }
+    return best;
+}
+
+uint32_t rumor_holders_missing_shard(const rumor_cluster *cluster)
+{
+    uint32_t outdated = NO_RANK;
+    bool any_current = false;
+    for (uint32_t shard = 0; shard < cluster->shard_count; shard++) {
+        struct holding best = rumor_holding_of(rumor_holders_best(cluster, shard));
+        if (!best.exists) {
+            return shard;
+        }
+        if (is_current_history(cluster, best)) {
+            any_current = true;
+        } else {
+            outdated = shard;
+        }
+    }
+    /* Only a restore that was cut short leaves shards that do not belong together. */
+    return any_current && cluster->record.has_checkpoint_case ? outdated : NO_RANK;
+}
+
+bool rumor_holders_need_checkpoint(const rumor_cluster *cluster)
+{
+    return cluster->record.has_checkpoint_case && rumor_holders_missing_shard(cluster) != NO_RANK;
+}

@@ -1,0 +1,149 @@
+/* The tensors of each shard: the first worker declares them, and the others must agree. */
+#include <string.h>
+
+#include "coordinator/jobs/state.h"
+
+static rumor_status check_own_groups(const Rumor__V1__Layout *layout, uint32_t replicas,
+                                     rumor_error *err)
+{
+    for (size_t i = 0; i < layout->n_own_groups; i++) {
+        const Rumor__V1__GroupSpec *group = layout->own_groups[i];
+        uint64_t span = (uint64_t)group->size * group->stride;
+        if (span == 0 || replicas % span != 0) {
+            return rumor_fail(err, RUMOR_INVALID,
+                              "tensors with a group of their own (size %u, stride %u) do not fit "
+                              "%u replicas: size times stride must divide the replicas",
+                              group->size, group->stride, replicas);
+        }
+    }
+    return RUMOR_OK;
+}
+
+rumor_status rumor_layouts_check_replicas(const rumor_cluster *cluster, uint32_t replicas,
+                                          rumor_error *err)
+{
+    for (uint32_t shard = 0; shard < cluster->shard_count; shard++) {
+        if (cluster->layouts[shard]) {
+            RUMOR_TRY(check_own_groups(cluster->layouts[shard]->layout, replicas, err));
+        }
+    }
+    return RUMOR_OK;
+}
+
+size_t rumor_layouts_own_groups(const rumor_cluster *cluster, uint32_t shard)
+{
+    return cluster->layouts[shard] ? cluster->layouts[shard]->layout->n_own_groups : 0;
+}
+
+static bool same_own_groups(const Rumor__V1__Layout *mine, const Rumor__V1__Layout *known)
+{
+    bool same = mine->n_own_groups == known->n_own_groups;
+    for (size_t i = 0; same && i < mine->n_own_groups; i++) {
+        same = mine->own_groups[i]->size == known->own_groups[i]->size &&
+               mine->own_groups[i]->stride == known->own_groups[i]->stride;
+    }
+    return same;
+}
+
+static bool find_difference(const Rumor__V1__Layout *mine, const Rumor__V1__LayoutRecord *record,
+                            char text[REASON_BYTES])
+{
+    const Rumor__V1__Layout *known = record->layout;
+    size_t shared = RUMOR_MIN(mine->n_tensors, known->n_tensors);
+    for (size_t i = 0; i < shared; i++) {
+        const Rumor__V1__TensorLayout *here = mine->tensors[i];
+        const Rumor__V1__TensorLayout *there = known->tensors[i];
+        if (strcmp(here->name, there->name) != 0 || strcmp(here->form, there->form) != 0) {
+            rumor_words_format(text, "tensor %zu is '%s' %s here, but '%s' %s on rank %u", i,
+                               here->name, here->form, there->name, there->form, record->rank);
+            return true;
+        }
+    }
+    if (mine->n_tensors > shared) {
+        rumor_words_format(text, "it has a tensor '%s' that rank %u lacks",
+                           mine->tensors[shared]->name, record->rank);
+    } else if (known->n_tensors > shared) {
+        rumor_words_format(text, "it lacks the tensor '%s' of rank %u",
+                           known->tensors[shared]->name, record->rank);
+    } else if (strcmp(mine->optimizer, known->optimizer) != 0) {
+        rumor_words_format(text, "the optimizer is %s here, but %s on rank %u", mine->optimizer,
+                           known->optimizer, record->rank);
+    } else if (!same_own_groups(mine, known)) {
+        rumor_words_format(text, "its tensors' own groups are not those of rank %u", record->rank);
+    } else {
+        return false;
+    }
+    return true;
+}
+
+/* Before the first epoch a layout goes with its workers, so a wrong start can be put right. */
+static bool layout_binds(const rumor_cluster *cluster, uint32_t shard)
+{
+    bool binds = cluster->record.phase != PENDING;
+    for (uint32_t replica = 0; !binds && replica < cluster->replica_count; replica++) {
+        const struct member *member = member_at(cluster, replica, shard);
+        binds = is_present(member) && member->record.declared;
+    }
+    return binds;
+}
+
+static rumor_status accept_layout(rumor_cluster *cluster, uint32_t rank, Rumor__V1__Layout *layout,
+                                  rumor_error *err)
+{
+    if (layout->n_own_groups > 0 && !cluster->lock_step) {
+        return rumor_fail(err, RUMOR_INVALID,
+                          "tensors with a group of their own need sync.algorithm allreduce");
+    }
+    RUMOR_TRY(check_own_groups(layout, cluster->replica_count, err));
+    uint32_t shard = rumor_shard_of(cluster->spec->grid, rank);
+    char difference[REASON_BYTES];
+    if (cluster->layouts[shard]) {
+        if (!find_difference(layout, cluster->layouts[shard], difference)) {
+            return RUMOR_OK;
+        }
+        if (layout_binds(cluster, shard)) {
+            return rumor_fail(err, RUMOR_INVALID, "its model differs from the job's: %s",
+                              difference);
+        }
+    }
+    Rumor__V1__LayoutRecord record = RUMOR__V1__LAYOUT_RECORD__INIT;
+    record.shard = shard;
+    record.rank = rank;
+    record.layout = layout;
+    Rumor__V1__LayoutRecord *kept = rumor_message_copy(&cluster->layout_arena, &record);
+    if (!kept) {
+        return rumor_fail_memory(err, "a layout");
+    }
+    cluster->layouts[shard] = kept;
+    rumor_rank_set_add(&cluster->journal.shards, shard);
+    return RUMOR_OK;
+}
+
+rumor_status rumor_cluster_declare(rumor_cluster *cluster, const Rumor__V1__DeclareRequest *request,
+                                   int64_t now_ms, rumor_error *err)
+{
+    if (!request->identity || !request->layout) {
+        return rumor_fail(err, RUMOR_INVALID, "a declaration needs an identity and a layout");
+    }
+    struct member *member;
+    RUMOR_TRY(rumor_roster_hear(cluster, request->identity->worker_id, now_ms, &member, err));
+    if (rumor_cluster_has_ended(cluster)) {
+        return RUMOR_OK;
+    }
+    if (!member->record.settled) {
+        return rumor_fail(err, RUMOR_INVALID, "join again until the rank is settled, then declare");
+    }
+    uint32_t rank = member->record.rank;
+    rumor_error refusal = {0};
+    rumor_status status = accept_layout(cluster, rank, request->layout, &refusal);
+    if (status != RUMOR_OK) {
+        rumor_roster_drop(cluster, member, "refused", "%s", refusal.message);
+        return rumor_fail(err, status, "rank %u was refused: %s", rank, refusal.message);
+    }
+    if (!member->record.declared) {
+        member->record.declared = true;
+        rumor_journal_save(cluster, member);
+        rumor_review_soon(cluster, "rank %u joined", rank);
+    }
+    return RUMOR_OK;
+}

@@ -1,0 +1,149 @@
+/* Workers that leave on purpose, and the checkpoint that the last of them write. */
+#include "coordinator/jobs/holders.h"
+
+static bool stays_with_state(const struct member *member)
+{
+    return rumor_holding_of(member).exists && !member->record.leaving;
+}
+
+/* Whether a whole replica stays behind with state as recent as the leaver's. */
+static bool is_dispensable(const rumor_cluster *cluster, const struct member *leaver)
+{
+    struct holding own = rumor_holding_of(leaver);
+    for (uint32_t replica = 0; replica < cluster->replica_count; replica++) {
+        bool whole = true;
+        for (uint32_t shard = 0; whole && shard < cluster->shard_count; shard++) {
+            const struct member *member = member_at(cluster, replica, shard);
+            struct holding holding = rumor_holding_of(member);
+            whole = stays_with_state(member) && (!rumor_holding_is_ahead(own, holding) ||
+                                                 rumor_holding_is_fit(cluster, holding, own));
+        }
+        if (whole) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool shares_own_group(const Rumor__V1__GroupSpec *group, const rumor_cluster *cluster,
+                             uint32_t rank)
+{
+    const Rumor__V1__GridSpec *grid = cluster->spec->grid;
+    uint32_t index = rumor_group_of(group, rumor_axis_index(grid, "data", rank));
+    for (uint32_t place = 0; place < group->size; place++) {
+        uint32_t replica = rumor_group_replica(group, index, place);
+        if (stays_with_state(member_at(cluster, replica, rumor_shard_of(grid, rank)))) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool takes_last_own_tensors(const rumor_cluster *cluster, uint32_t rank)
+{
+    uint32_t shard = rumor_shard_of(cluster->spec->grid, rank);
+    for (size_t i = 0; i < rumor_layouts_own_groups(cluster, shard); i++) {
+        if (!shares_own_group(cluster->layouts[shard]->layout->own_groups[i], cluster, rank)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool save_is_under_way(const rumor_cluster *cluster)
+{
+    for (uint32_t rank = 0; rank < cluster->spec->workers; rank++) {
+        if (cluster->members[rank] && cluster->members[rank]->record.has_save_case) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static void ask_to_save(rumor_cluster *cluster, struct member *member, uint32_t step)
+{
+    member->record.has_save_case = RUMOR__V1__MEMBER_RECORD__HAS_SAVE_SAVE_STEP;
+    member->record.save_step = step;
+    rumor_journal_save(cluster, member);
+    rumor_rank_set_add(&cluster->journal.woken, member->record.rank);
+}
+
+/* The leaver's own replica saves where it can, since its shards belong together. */
+static void start_save(rumor_cluster *cluster, const struct member *leaver)
+{
+    uint32_t own_replica = rumor_axis_index(cluster->spec->grid, "data", leaver->record.rank);
+    uint32_t step = leaver->progress.step;
+    for (uint32_t shard = 0; shard < cluster->shard_count; shard++) {
+        struct member *saver = member_at(cluster, own_replica, shard);
+        ask_to_save(cluster,
+                    rumor_holding_of(saver).exists ? saver : rumor_holders_best(cluster, shard),
+                    step);
+        bool all_differ = rumor_layouts_own_groups(cluster, shard) > 0;
+        for (uint32_t replica = 0; all_differ && replica < cluster->replica_count; replica++) {
+            if (rumor_holding_of(member_at(cluster, replica, shard)).exists) {
+                ask_to_save(cluster, member_at(cluster, replica, shard), step);
+            }
+        }
+    }
+    rumor_journal_event(cluster, "saving", leaver->record.rank, NO_RANK,
+                        "rank %u is among the last with the state, so step %u is saved before it "
+                        "leaves",
+                        leaver->record.rank, step);
+}
+
+static bool is_stale(const rumor_cluster *cluster, const struct member *member)
+{
+    uint32_t shard = rumor_shard_of(cluster->spec->grid, member->record.rank);
+    return !rumor_holding_is_fit(cluster, rumor_holding_of(member),
+                                 rumor_holding_of(rumor_holders_best(cluster, shard)));
+}
+
+static bool must_save_first(rumor_cluster *cluster, struct member *member)
+{
+    if (!member->standing.holding) {
+        return false;
+    }
+    member->record.leaving = true;
+    if (!member->record.has_save_case &&
+        (!is_dispensable(cluster, member) ||
+         takes_last_own_tensors(cluster, member->record.rank)) &&
+        !save_is_under_way(cluster) && !is_stale(cluster, member) &&
+        rumor_holders_missing_shard(cluster) == NO_RANK) {
+        start_save(cluster, member);
+    }
+    return member->record.has_save_case;
+}
+
+rumor_status rumor_cluster_leave(rumor_cluster *cluster, const Rumor__V1__LeaveRequest *request,
+                                 int64_t now_ms, rumor_arena *arena, Rumor__V1__LeaveResponse **out,
+                                 rumor_error *err)
+{
+    *out = rumor_message_new(arena, &rumor__v1__leave_response__descriptor);
+    if (!*out) {
+        return rumor_fail_memory(err, "a response");
+    }
+    struct member *member;
+    const char *id = request->identity ? request->identity->worker_id : "";
+    if (rumor_roster_hear(cluster, id, now_ms, &member, NULL) != RUMOR_OK) {
+        return RUMOR_OK;
+    }
+    rumor_standing_absorb(cluster, member, request->standing);
+    if (rumor_cluster_has_ended(cluster) || !is_present(member)) {
+        return RUMOR_OK;
+    }
+    if (request->can_save && must_save_first(cluster, member)) {
+        (*out)->save_first = true;
+        (*out)->save_step = member->record.save_step;
+        rumor_journal_save(cluster, member);
+        if (is_seated(cluster, member)) {
+            rumor_epoch_close(cluster, "rank %u is leaving", member->record.rank);
+        }
+        return RUMOR_OK;
+    }
+    /* Other shards may still be writing, and a replacement should not start from an older step. */
+    cluster->record.holder_lost |=
+        member->record.has_save_case && cluster->record.checkpoint_step < member->record.save_step;
+    rumor_roster_drop(cluster, member, "left", "%s",
+                      request->reason[0] ? request->reason : "it gave no reason");
+    return RUMOR_OK;
+}

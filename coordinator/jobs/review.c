@@ -1,0 +1,412 @@
+/* Deciding, from the members as they stand, whether the job goes on and in what epoch. */
+#include <string.h>
+
+#include "coordinator/jobs/holders.h"
+
+enum { GATHER_MS = 50, LONGEST_GATHER_MS = 1000, MOST_RELAPSES = 3 };
+
+/* What is true of all, or of any, of a node's ranks. */
+struct node {
+    bool complete;   /* all can be in an epoch */
+    bool on_hand;    /* all can, or are only away */
+    bool veteran;    /* any has mixed before */
+    bool finished;   /* all have finished and hold the last TRAIN epoch's state */
+    bool trains;     /* any holds state and has steps to take */
+    bool warming_up; /* any is new and still in its first step */
+};
+
+struct review {
+    rumor_cluster *cluster;
+    struct node *nodes;
+    uint32_t node_count;
+    uint32_t node_ranks;
+    enum role *roles; /* by rank */
+};
+
+void rumor_review_soon(rumor_cluster *cluster, const char *format, ...)
+{
+    if (!cluster->cause[0]) {
+        FORMAT_ARGUMENTS(cluster->cause);
+    }
+    if (cluster->gather_limit_ms == RUMOR_NEVER) {
+        cluster->gather_limit_ms = cluster->now_ms + LONGEST_GATHER_MS;
+    }
+    cluster->review_ms = RUMOR_MIN(cluster->now_ms + GATHER_MS, cluster->gather_limit_ms);
+}
+
+static struct node *node_of(const struct review *review, uint32_t rank)
+{
+    const Rumor__V1__JobSpec *spec = review->cluster->spec;
+    return &review->nodes[rumor_group_of(spec->sync->group,
+                                         rumor_axis_index(spec->grid, "data", rank))];
+}
+
+static void survey_rank(const rumor_cluster *cluster, const struct member *member,
+                        struct node *node)
+{
+    if (!is_present(member)) {
+        node->complete = node->on_hand = node->finished = false;
+        return;
+    }
+    const Rumor__V1__Standing *standing = &member->standing;
+    struct holding holding = rumor_holding_of(member);
+    bool available = is_available(cluster, member);
+    node->complete &= available;
+    node->on_hand &= available || (standing->activity == AWAY && !member->record.leaving);
+    node->veteran |= standing->mixed_epoch > 0;
+    node->finished &= standing->activity == FINISHED && holding.exists &&
+                      standing->mixed_epoch >= cluster->record.train_epoch &&
+                      standing->mixed_epoch > 0;
+    node->trains |= standing->activity == TRAINING && holding.exists;
+    node->warming_up |= standing->warming_up && standing->mixed_epoch == 0;
+}
+
+static void survey(struct review *review)
+{
+    const rumor_cluster *cluster = review->cluster;
+    for (uint32_t i = 0; i < review->node_count; i++) {
+        review->nodes[i] = (struct node){.complete = true, .on_hand = true, .finished = true};
+    }
+    for (uint32_t rank = 0; rank < cluster->spec->workers; rank++) {
+        survey_rank(cluster, cluster->members[rank], node_of(review, rank));
+    }
+}
+
+/* A worker that is away still counts, so that its evaluation pauses nobody. */
+static bool has_quorum(const struct review *review)
+{
+    uint32_t ranks = 0;
+    for (uint32_t i = 0; i < review->node_count; i++) {
+        ranks += review->nodes[i].on_hand ? review->node_ranks : 0;
+    }
+    return ranks > 0 && ranks >= review->cluster->spec->min_workers;
+}
+
+static void hold(rumor_cluster *cluster, Rumor__V1__JobPhase phase, const char *reason)
+{
+    rumor_epoch_close(cluster, "%s", reason);
+    rumor_faults_call_roll(cluster);
+    if (phase == PAUSED && cluster->now_ms >= cluster->patience_ms) {
+        rumor_phase_set(cluster, FAILED, "paused for %g s (timeouts.joinSeconds): %s",
+                        cluster->spec->timeouts->join_seconds, reason);
+    } else {
+        rumor_phase_set(cluster, phase, "%s", reason);
+    }
+}
+
+static void pause_for_workers(const struct review *review)
+{
+    rumor_cluster *cluster = review->cluster;
+    char absentees[REASON_BYTES];
+    char reason[REASON_BYTES];
+    rumor_words_absentees(cluster, absentees);
+    if (cluster->spec->min_workers > review->node_ranks || review->node_ranks == 1) {
+        rumor_words_format(reason, "fewer than minWorkers (%u) can train: %s",
+                           cluster->spec->min_workers, absentees);
+    } else {
+        rumor_words_format(reason, "no node has all of its %u ranks: %s", review->node_ranks,
+                           absentees);
+    }
+    cluster->grace_ms = RUMOR_NEVER;
+    hold(cluster, PAUSED, reason);
+}
+
+/* The first epoch waits for everyone, until joinSeconds. */
+static bool may_start(const struct review *review)
+{
+    rumor_cluster *cluster = review->cluster;
+    uint32_t ready = 0;
+    for (uint32_t rank = 0; rank < cluster->spec->workers; rank++) {
+        ready += is_available(cluster, cluster->members[rank]);
+    }
+    bool out_of_time = cluster->now_ms >= cluster->patience_ms;
+    if (out_of_time && !cluster->overdue && cluster->present >= cluster->spec->min_workers &&
+        rumor_join_settle_all(cluster)) {
+        /* They have only now learnt their ranks, and need time to load. */
+        cluster->overdue = true;
+        cluster->patience_ms = cluster->now_ms + cluster->join_ms;
+        out_of_time = false;
+    }
+    bool all_ready = ready == (cluster->overdue ? cluster->present : cluster->spec->workers);
+    if ((all_ready || out_of_time) && has_quorum(review)) {
+        return true;
+    }
+    char absentees[REASON_BYTES];
+    rumor_words_absentees(cluster, absentees);
+    if (out_of_time) {
+        rumor_phase_set(cluster, FAILED,
+                        "too few workers were ready after %g s (timeouts.joinSeconds): %s",
+                        cluster->spec->timeouts->join_seconds, absentees);
+    } else {
+        rumor_phase_set(cluster, PENDING, "waiting for workers: %s", absentees);
+    }
+    return false;
+}
+
+static bool has_mean(const rumor_cluster *cluster, const struct member *member)
+{
+    return is_available(cluster, member) && member->standing.holding &&
+           member->standing.done_epoch >= cluster->record.mean_epoch;
+}
+
+static bool try_publish(const struct review *review)
+{
+    rumor_cluster *cluster = review->cluster;
+    for (uint32_t replica = 0; replica < cluster->replica_count; replica++) {
+        uint32_t shard = 0;
+        while (shard < cluster->shard_count &&
+               has_mean(cluster, member_at(cluster, replica, shard))) {
+            shard++;
+        }
+        if (shard == cluster->shard_count) {
+            while (shard-- > 0) {
+                review->roles[rumor_rank_at(cluster->spec->grid, replica, shard)] = MIXES;
+            }
+            rumor_epoch_open(cluster, PUBLISH, review->roles, false);
+            return true;
+        }
+    }
+    return false;
+}
+
+/* Newcomers that have never mixed do not keep a finished job waiting. */
+static bool all_have_finished(const struct review *review)
+{
+    bool any = false;
+    for (uint32_t i = 0; i < review->node_count; i++) {
+        const struct node *node = &review->nodes[i];
+        if (node->on_hand && node->veteran && !(node->complete && node->finished)) {
+            return false;
+        }
+        any |= node->complete && node->finished;
+    }
+    return any;
+}
+
+static bool shard_has_incumbent(const rumor_cluster *cluster, uint32_t shard)
+{
+    for (uint32_t replica = 0; replica < cluster->replica_count; replica++) {
+        const struct member *member = member_at(cluster, replica, shard);
+        if (rumor_holding_of(member).exists && member->record.epoch > 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool may_gain_holders(const rumor_cluster *cluster)
+{
+    bool bereft = false;
+    for (uint32_t shard = 0; shard < cluster->shard_count; shard++) {
+        bereft |= !shard_has_incumbent(cluster, shard);
+    }
+    bool vacancy = false;
+    for (uint32_t rank = 0; rank < cluster->spec->workers; rank++) {
+        const struct member *member = cluster->members[rank];
+        vacancy |= member && !(rumor_holding_of(member).exists && member->record.declared);
+    }
+    return cluster->record.trained && cluster->record.holder_lost && bereft && vacancy;
+}
+
+/* After an outage in front of the coordinator workers trickle back. Going on with the first, or
+ * with a checkpoint, would throw away what the others still hold. */
+static bool waits_for_holders(rumor_cluster *cluster)
+{
+    if (!may_gain_holders(cluster)) {
+        return false;
+    }
+    if (cluster->grace_ms == RUMOR_NEVER) {
+        bool all_or_nothing =
+            !cluster->record.has_checkpoint_case && rumor_holders_missing_shard(cluster) != NO_RANK;
+        cluster->grace_ms = cluster->now_ms + (all_or_nothing ? 2 : 1) * cluster->lease_ms;
+    }
+    if (cluster->now_ms >= cluster->grace_ms) {
+        return false;
+    }
+    hold(cluster, PAUSED, "waiting for dropped workers to come back with their state");
+    return true;
+}
+
+/* False, with the job failed, when neither a worker nor a checkpoint can supply the state. */
+static bool state_survives(rumor_cluster *cluster)
+{
+    uint32_t shard = rumor_holders_missing_shard(cluster);
+    if (shard == NO_RANK || !cluster->record.trained) {
+        return true;
+    }
+    if (cluster->record.has_checkpoint_case && cluster->relapses < MOST_RELAPSES) {
+        return true;
+    }
+    char what[REASON_BYTES] = "the model";
+    if (cluster->shard_count > 1) {
+        rumor_words_format(what, "rank %u's part of the model",
+                           rumor_rank_at(cluster->spec->grid, 0, shard));
+    }
+    if (cluster->record.has_checkpoint_case) {
+        rumor_phase_set(cluster, FAILED,
+                        "%s turned non-finite again after %d restarts from step %u; lower the "
+                        "learning rate",
+                        what, MOST_RELAPSES, cluster->record.checkpoint_step);
+    } else {
+        rumor_phase_set(cluster, FAILED,
+                        "no worker holds %s any more%s, and there is no checkpoint; set `output` "
+                        "and `checkpoint.every` to survive this",
+                        what, cluster->went_non_finite ? " (it turned non-finite)" : "");
+    }
+    return false;
+}
+
+/* A pipeline's first step needs its transport, so only whole replicas can warm up on the side. */
+static bool others_train(const struct review *review)
+{
+    uint32_t ranks = 0;
+    bool trains = false;
+    for (uint32_t i = 0; i < review->node_count; i++) {
+        const struct node *node = &review->nodes[i];
+        if (node->on_hand && !node->warming_up) {
+            ranks += review->node_ranks;
+            trains |= node->complete && node->trains;
+        }
+    }
+    return review->cluster->shard_count == 1 && trains &&
+           ranks >= review->cluster->spec->min_workers;
+}
+
+static bool seat_nodes(const struct review *review, bool allows_visitors)
+{
+    const rumor_cluster *cluster = review->cluster;
+    bool any = false;
+    for (uint32_t rank = 0; rank < cluster->spec->workers; rank++) {
+        const struct node *node = node_of(review, rank);
+        if (node->complete && !(allows_visitors && node->warming_up)) {
+            review->roles[rank] = MIXES;
+            any = true;
+        } else if (node->complete && !cluster->members[rank]->standing.holding) {
+            review->roles[rank] = VISITS;
+        }
+    }
+    return any;
+}
+
+/* When no mixing rank has the shard's state, its holder visits. Returns a holder that cannot. */
+static const struct member *seat_donor(const struct review *review, uint32_t shard)
+{
+    const rumor_cluster *cluster = review->cluster;
+    const struct member *best = rumor_holders_best(cluster, shard);
+    const struct member *donor = NULL;
+    for (uint32_t replica = 0; best && replica < cluster->replica_count; replica++) {
+        const struct member *member = member_at(cluster, replica, shard);
+        struct holding holding = rumor_holding_of(member);
+        if (!is_available(cluster, member) ||
+            !rumor_holding_is_fit(cluster, holding, rumor_holding_of(best))) {
+            continue;
+        }
+        if (review->roles[member->record.rank] == MIXES) {
+            return NULL;
+        }
+        donor = rumor_holding_is_ahead(holding, rumor_holding_of(donor)) ? member : donor;
+    }
+    if (!donor) {
+        return best;
+    }
+    review->roles[donor->record.rank] = VISITS;
+    return NULL;
+}
+
+static bool seat_donors(const struct review *review)
+{
+    rumor_cluster *cluster = review->cluster;
+    for (uint32_t shard = 0; shard < cluster->shard_count; shard++) {
+        const struct member *awaited = seat_donor(review, shard);
+        if (awaited) {
+            char reason[REASON_BYTES];
+            rumor_words_format(reason, "waiting for rank %u, which has the state but is %s",
+                               awaited->record.rank, rumor_words_obstacle(cluster, awaited));
+            hold(cluster, awaited->standing.activity == AWAY ? RUNNING : PAUSED, reason);
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool epoch_still_serves(const struct review *review)
+{
+    const rumor_cluster *cluster = review->cluster;
+    const struct epoch *epoch = &cluster->epoch;
+    if (!epoch_is_open(cluster) || cluster->record.spec_changed) {
+        return false;
+    }
+    for (uint32_t rank = 0; rank < cluster->spec->workers; rank++) {
+        uint32_t seat = epoch->seat_of[rank];
+        bool mixes = seat != NO_RANK && epoch->record->seats[seat]->mixes;
+        if (review->roles[rank] == VISITS || mixes != (review->roles[rank] == MIXES)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static void go_on_training(const struct review *review)
+{
+    rumor_cluster *cluster = review->cluster;
+    bool from_checkpoint = rumor_holders_need_checkpoint(cluster);
+    if (!seat_nodes(review, !from_checkpoint && others_train(review))) {
+        char absentees[REASON_BYTES];
+        rumor_words_absentees(cluster, absentees);
+        hold(cluster, RUNNING, absentees);
+    } else if ((from_checkpoint || seat_donors(review)) && !epoch_still_serves(review)) {
+        rumor_epoch_open(cluster, TRAIN, review->roles, from_checkpoint);
+    }
+}
+
+static void decide(struct review *review)
+{
+    rumor_cluster *cluster = review->cluster;
+    survey(review);
+    if (cluster->record.phase == PENDING && !may_start(review)) {
+        return;
+    }
+    if (cluster->record.mean_epoch && try_publish(review)) {
+        return;
+    }
+    bool finished = all_have_finished(review);
+    if (!finished && !has_quorum(review)) {
+        pause_for_workers(review);
+        return;
+    }
+    if (waits_for_holders(cluster) || !state_survives(cluster)) {
+        return;
+    }
+    if (!finished) {
+        go_on_training(review);
+        return;
+    }
+    for (uint32_t rank = 0; rank < cluster->spec->workers; rank++) {
+        const struct node *node = node_of(review, rank);
+        review->roles[rank] = node->complete && node->finished ? MIXES : SITS_OUT;
+    }
+    rumor_epoch_open(cluster, MEAN, review->roles, false);
+}
+
+void rumor_review(rumor_cluster *cluster)
+{
+    /* Arrivals wait until the epoch has done its copies, or a stream of them would heal nobody.
+     * Its last report brings the next review. */
+    const struct epoch *epoch = &cluster->epoch;
+    if (!epoch_is_open(cluster) || epoch->done == epoch->record->n_seats) {
+        rumor_arena scratch = {0};
+        uint32_t group_size = cluster->spec->sync->group->size;
+        struct review review = {.cluster = cluster,
+                                .node_count = cluster->replica_count / group_size,
+                                .node_ranks = group_size * cluster->shard_count};
+        review.nodes = JOBS_NEW(cluster, &scratch, struct node, review.node_count);
+        review.roles = JOBS_NEW(cluster, &scratch, enum role, cluster->spec->workers);
+        if (review.nodes && review.roles) {
+            decide(&review);
+        }
+        rumor_arena_free(&scratch);
+        cluster->cause[0] = '\0';
+    }
+    cluster->review_ms = RUMOR_NEVER;
+    cluster->gather_limit_ms = RUMOR_NEVER;
+}

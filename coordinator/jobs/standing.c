@@ -1,0 +1,136 @@
+/* Taking in what a worker says about itself. */
+#include "coordinator/jobs/state.h"
+
+static void note_progress(rumor_cluster *cluster, const struct member *member)
+{
+    Rumor__V1__ClusterRecord *record = &cluster->record;
+    const Rumor__V1__Standing *standing = &member->standing;
+    if (!record->trained && standing->done_epoch > 0 && member->progress.step > 0) {
+        record->trained = true;
+        cluster->journal.cluster = true;
+    }
+    if (standing->has_checkpoint_case &&
+        (!record->has_checkpoint_case || standing->checkpoint_step > record->checkpoint_step)) {
+        record->has_checkpoint_case = RUMOR__V1__CLUSTER_RECORD__HAS_CHECKPOINT_CHECKPOINT_STEP;
+        record->checkpoint_step = standing->checkpoint_step;
+        record->checkpoint_round = standing->checkpoint_round;
+        cluster->relapses = 0;
+        rumor_journal_event(cluster, "checkpoint", member->record.rank, NO_RANK,
+                            "rank %u has a complete checkpoint of step %u", member->record.rank,
+                            standing->checkpoint_step);
+        if (!epoch_is_open(cluster)) {
+            rumor_review_soon(cluster, "a checkpoint was found");
+        }
+    }
+}
+
+static void note_warning(rumor_cluster *cluster, struct member *member, const char *warning)
+{
+    if (!warning[0] || rumor_table_hash(warning) == member->record.warning) {
+        return;
+    }
+    member->record.warning = rumor_table_hash(warning);
+    rumor_journal_save(cluster, member);
+    rumor_journal_event(cluster, "warning", member->record.rank, NO_RANK, "rank %u: %s",
+                        member->record.rank, warning);
+}
+
+/* A member that is being sent state may lack it for a while. Anyone else has gone non-finite. */
+static bool has_lost_state(const rumor_cluster *cluster, const struct member *member, bool held)
+{
+    const struct epoch *epoch = &cluster->epoch;
+    if (member->standing.holding) {
+        return false;
+    }
+    if (!is_seated(cluster, member)) {
+        return held && member->standing.seen_epoch <= member->standing.done_epoch;
+    }
+    if (epoch->record->purpose != TRAIN || member->standing.done_epoch == epoch->record->number) {
+        return true;
+    }
+    return held && epoch->record->assigned &&
+           !epoch->attendance[epoch->seat_of[member->record.rank]].receives;
+}
+
+static void follow_seat(rumor_cluster *cluster, struct member *member)
+{
+    uint32_t rank = member->record.rank;
+    if (is_stalled(cluster, member)) {
+        const Rumor__V1__Seat *seat = cluster->epoch.record->seats[cluster->epoch.seat_of[rank]];
+        /* A visitor that has healed holds nobody up. */
+        if (seat->mixes || member->standing.done_epoch != cluster->record.epoch) {
+            rumor_roster_drop(cluster, member, "lost",
+                              "its training has been stuck for %g s (timeouts.stallSeconds)",
+                              cluster->spec->timeouts->stall_seconds);
+            return;
+        }
+    } else if (!is_available(cluster, member)) {
+        rumor_epoch_close(cluster, "rank %u is %s", rank, rumor_words_obstacle(cluster, member));
+        return;
+    }
+    if (member->standing.done_epoch == cluster->record.epoch) {
+        rumor_epoch_mark_done(cluster, member);
+    }
+}
+
+static const char *change_in_words(const Rumor__V1__Standing *before,
+                                   const Rumor__V1__Standing *now)
+{
+    if (now->activity == FINISHED) {
+        return "finished";
+    }
+    return before->activity == AWAY ? "came back" : "is ready";
+}
+
+void rumor_standing_absorb(rumor_cluster *cluster, struct member *member,
+                           const Rumor__V1__Standing *standing)
+{
+    if (!standing || standing->sequence < member->standing.sequence ||
+        rumor_cluster_has_ended(cluster)) {
+        return;
+    }
+    Rumor__V1__Standing before = member->standing;
+    bool was_stalled = is_stalled(cluster, member);
+    rumor_roster_set_standing(member, standing);
+    note_progress(cluster, member);
+    note_warning(cluster, member, standing->warning);
+
+    bool changed = before.activity != standing->activity || before.holding != standing->holding ||
+                   before.warming_up != standing->warming_up ||
+                   was_stalled != is_stalled(cluster, member);
+    if (changed || before.done_epoch != standing->done_epoch ||
+        before.mixed_epoch != standing->mixed_epoch || before.up_epoch != standing->up_epoch) {
+        rumor_journal_save(cluster, member);
+    }
+    if (standing->seen_epoch > before.seen_epoch) {
+        rumor_faults_answer_roll(cluster, member);
+    }
+    if (has_lost_state(cluster, member, before.holding)) {
+        rumor_faults_non_finite(cluster, member);
+    }
+    if (is_seated(cluster, member)) {
+        follow_seat(cluster, member);
+    }
+    if (standing->failure && is_present(member)) {
+        rumor_faults_link_failed(cluster, member, standing->failure);
+    }
+    if (changed || (!is_seated(cluster, member) && before.done_epoch != standing->done_epoch)) {
+        rumor_review_soon(cluster, "rank %u %s", member->record.rank,
+                          change_in_words(&before, standing));
+    }
+}
+
+rumor_status rumor_cluster_report(rumor_cluster *cluster, const Rumor__V1__Identity *identity,
+                                  const Rumor__V1__Standing *standing, const char *fatal,
+                                  int64_t now_ms, uint32_t *rank, rumor_error *err)
+{
+    struct member *member;
+    RUMOR_TRY(
+        rumor_roster_hear(cluster, identity ? identity->worker_id : "", now_ms, &member, err));
+    *rank = member->record.rank;
+    if (fatal && fatal[0]) {
+        rumor_phase_set(cluster, FAILED, "rank %u on %s: %s", *rank, member->host, fatal);
+    }
+    rumor_standing_absorb(cluster, member, standing);
+    return RUMOR_OK;
+}

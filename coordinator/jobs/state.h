@@ -1,0 +1,323 @@
+/* What the files of this folder share. Everyone else uses cluster.h.
+ *
+ * Requests only update members and close the epoch that they break. Whether a new epoch opens, and
+ * with whom, is decided afresh from the members' standings by a review (review.c). */
+#ifndef RUMOR_COORDINATOR_JOBS_STATE_H
+#define RUMOR_COORDINATOR_JOBS_STATE_H
+
+#include <stdarg.h>
+#include <sys/queue.h>
+
+#include "common/macros.h"
+#include "common/placement.h"
+#include "coordinator/jobs/cluster.h"
+#include "coordinator/jobs/table.h"
+#include "coordinator/plan/peers/peers.h"
+
+#define PRINTF_LIKE(at) __attribute__((format(printf, at, (at) + 1)))
+#define NO_RANK UINT32_MAX
+
+#define PENDING RUMOR__V1__JOB_PHASE__JOB_PHASE_PENDING
+#define RUNNING RUMOR__V1__JOB_PHASE__JOB_PHASE_RUNNING
+#define PAUSED RUMOR__V1__JOB_PHASE__JOB_PHASE_PAUSED
+#define SUCCEEDED RUMOR__V1__JOB_PHASE__JOB_PHASE_SUCCEEDED
+#define FAILED RUMOR__V1__JOB_PHASE__JOB_PHASE_FAILED
+#define CANCELLED RUMOR__V1__JOB_PHASE__JOB_PHASE_CANCELLED
+#define LOADING RUMOR__V1__ACTIVITY__ACTIVITY_LOADING
+#define TRAINING RUMOR__V1__ACTIVITY__ACTIVITY_TRAINING
+#define AWAY RUMOR__V1__ACTIVITY__ACTIVITY_AWAY
+#define FINISHED RUMOR__V1__ACTIVITY__ACTIVITY_FINISHED
+#define TRAIN RUMOR__V1__PURPOSE__PURPOSE_TRAIN
+#define MEAN RUMOR__V1__PURPOSE__PURPOSE_MEAN
+#define PUBLISH RUMOR__V1__PURPOSE__PURPOSE_PUBLISH
+
+enum { ID_BYTES = 129, HOST_BYTES = 256, REASON_BYTES = 512, CLAIM_SLOTS = 64 };
+
+/* Faults of one worker that follow each other closely. */
+struct strikes {
+    uint32_t count;
+    uint32_t benchings;
+    uint32_t partner; /* the other end of the link that failed last */
+    bool many_partners;
+    int64_t forgotten_ms;
+};
+
+/* The latest worker of a rank. `record` points into the rest, so a member never moves. */
+struct member {
+    Rumor__V1__MemberRecord record;
+    Rumor__V1__Standing standing;
+    Rumor__V1__Progress progress;
+    Rumor__V1__Result result;
+    char id[ID_BYTES];
+    char host[HOST_BYTES];
+    char gone[REASON_BYTES];
+
+    TAILQ_ENTRY(member) by_lease;
+    int64_t heard_ms;
+    int64_t roll_call_ms; /* by when it must answer; 0 when it is not called */
+    int64_t benched_ms;   /* until when it is kept out of epochs; 0 when it is not */
+    uint32_t failure_epoch;
+    struct strikes strikes;
+};
+
+/* What a member has done in the epoch, beside its Seat. */
+struct attendance {
+    bool entered;
+    bool done;
+    bool receives;
+    uint32_t copy_count;
+    uint32_t *copies; /* indices into the record's */
+};
+
+struct epoch {
+    rumor_arena arena;
+    Rumor__V1__EpochRecord *record; /* NULL before the first */
+    uint32_t rank_count;
+    uint32_t *seat_of; /* by rank; NO_RANK without one */
+    struct attendance *attendance;
+    uint32_t entered; /* every seat before this one has entered */
+    uint32_t done;
+    uint32_t leader;
+    /* The replicas and the nodes that mix, ascending. */
+    uint32_t *replicas;
+    uint32_t replica_count;
+    uint32_t *nodes;
+    uint32_t node_count;
+    rumor_schedule *schedule; /* NULL without gossip */
+    int64_t opened_ms;
+};
+
+struct rank_set {
+    uint32_t *ranks;
+    bool *has;
+    size_t count;
+};
+
+/* What the next rumor_cluster_advance hands out. */
+struct journal {
+    bool cluster;
+    bool epoch;
+    struct rank_set members;
+    struct rank_set shards;
+    struct rank_set woken;
+    rumor_arena arena;
+    Rumor__V1__Event **events;
+    size_t event_count;
+    size_t event_capacity;
+};
+
+/* A link failure counts against its ends only once both have entered the epoch after it. */
+struct failed_link {
+    uint32_t epoch;
+    uint32_t reporter;
+    uint32_t peer;
+    char message[REASON_BYTES];
+};
+
+struct rumor_cluster {
+    rumor_arena spec_arena;
+    Rumor__V1__JobSpec *spec; /* without model.ops */
+    uint32_t shard_count;
+    uint32_t replica_count;
+    bool lock_step; /* all replicas hold the same bits */
+    int64_t lease_ms;
+    int64_t join_ms;
+    int64_t stall_ms;
+
+    Rumor__V1__ClusterRecord record;
+    Rumor__V1__Result result;
+    char reason[REASON_BYTES];
+    char backend[8];
+
+    struct member **members; /* by rank; NULL where there has been none */
+    uint32_t capacity;
+    uint32_t present;
+    uint32_t lowest_free;        /* no rank below it is free */
+    TAILQ_HEAD(, member) leases; /* present members, the longest silent first */
+    rumor_table ranks_by_id;     /* of every id so far, so that none is used twice */
+    rumor_table hosts_by_name;
+    struct host *hosts;
+    uint32_t host_count;
+    struct {
+        uint64_t id_hash;
+        int64_t since_ms;
+    } claims[CLAIM_SLOTS];
+    uint32_t next_claim;
+
+    rumor_arena layout_arena;
+    Rumor__V1__LayoutRecord **layouts; /* by shard */
+
+    struct epoch epoch;
+    char cause[REASON_BYTES]; /* the first change since the last epoch opened */
+    struct failed_link failed_link;
+    uint32_t relapses; /* non-finite restarts from the newest checkpoint */
+    bool went_non_finite;
+
+    int64_t now_ms;
+    int64_t reviewed_ms;
+    /* Deadlines; RUMOR_NEVER when unset. */
+    int64_t review_ms;
+    int64_t gather_limit_ms; /* more arrivals put the review off no further than this */
+    int64_t member_timer_ms; /* no roll call or benching ends before it */
+    int64_t patience_ms;     /* of a pending or paused job */
+    int64_t grace_ms;        /* for dropped holders to come back */
+    bool overdue;            /* a pending job has stopped waiting for more workers */
+
+    struct journal journal;
+    bool out_of_memory;
+};
+
+static inline bool is_present(const struct member *member)
+{
+    return member && member->gone[0] == '\0';
+}
+
+static inline bool epoch_is_open(const rumor_cluster *cluster)
+{
+    return cluster->epoch.record && !cluster->epoch.record->closed;
+}
+
+static inline bool is_seated(const rumor_cluster *cluster, const struct member *member)
+{
+    return epoch_is_open(cluster) && member->record.epoch == cluster->epoch.record->number;
+}
+
+static inline bool is_stalled(const rumor_cluster *cluster, const struct member *member)
+{
+    return member->standing.activity == TRAINING &&
+           member->standing.stalled_seconds * 1000 >= (double)cluster->stall_ms;
+}
+
+/* It could be in an epoch. */
+static inline bool is_available(const rumor_cluster *cluster, const struct member *member)
+{
+    return is_present(member) && member->record.declared && !member->record.leaving &&
+           (member->standing.activity == TRAINING || member->standing.activity == FINISHED) &&
+           !member->benched_ms && !is_stalled(cluster, member);
+}
+
+static inline struct member *member_at(const rumor_cluster *cluster, uint32_t replica,
+                                       uint32_t shard)
+{
+    return cluster->members[rumor_rank_at(cluster->spec->grid, replica, shard)];
+}
+
+/* journal.c. Failures to allocate, here and below, set `out_of_memory`. */
+
+void *rumor_jobs_checked(rumor_cluster *cluster, void *memory);
+#define JOBS_NEW(cluster, arena, type, count)                                                      \
+    ((type *)rumor_jobs_checked((cluster), RUMOR_NEW((arena), type, (count))))
+/* Make room for this many ranks. */
+bool rumor_journal_reserve(rumor_cluster *cluster, uint32_t ranks);
+void rumor_journal_free(struct journal *journal);
+void rumor_rank_set_add(struct rank_set *set, uint32_t rank);
+void rumor_journal_save(rumor_cluster *cluster, const struct member *member);
+void rumor_journal_wake_all(rumor_cluster *cluster);
+/* `rank` and `other` may be NO_RANK. */
+void rumor_journal_event(rumor_cluster *cluster, const char *kind, uint32_t rank, uint32_t other,
+                         const char *format, ...) PRINTF_LIKE(5);
+void rumor_journal_take(rumor_cluster *cluster, rumor_arena *arena, rumor_cluster_changes *changes);
+
+/* words.c */
+
+/* As snprintf, but they never cut a UTF-8 character in two. */
+void rumor_words_vformat(char *text, size_t size, const char *format, va_list arguments)
+    __attribute__((format(printf, 3, 0)));
+void rumor_words_format(char text[REASON_BYTES], const char *format, ...) PRINTF_LIKE(2);
+/* Inside a variadic function whose last named argument is `format`. */
+#define FORMAT_ARGUMENTS(text)                                                                     \
+    do {                                                                                           \
+        va_list arguments;                                                                         \
+        va_start(arguments, format);                                                               \
+        rumor_words_vformat((text), REASON_BYTES, format, arguments);                              \
+        va_end(arguments);                                                                         \
+    } while (0)
+/* Why a member (which may be NULL) cannot be in an epoch, such as "loading"; or NULL. */
+const char *rumor_words_obstacle(const rumor_cluster *cluster, const struct member *member);
+/* The ranks that have an obstacle, such as "ranks 0-2, 5 missing; rank 3 loading". */
+void rumor_words_absentees(const rumor_cluster *cluster, char text[REASON_BYTES]);
+const char *rumor_words_phase(Rumor__V1__JobPhase phase);
+
+/* roster.c */
+
+/* A member from its record, in place of the rank's last one. */
+struct member *rumor_roster_add(rumor_cluster *cluster, const Rumor__V1__MemberRecord *record);
+void rumor_roster_set_standing(struct member *member, const Rumor__V1__Standing *standing);
+/* NULL unless it is present. */
+struct member *rumor_roster_find(const rumor_cluster *cluster, const char *id);
+rumor_status rumor_roster_get(const rumor_cluster *cluster, const char *id, struct member **out,
+                              rumor_error *err);
+/* Move the clock, end the leases that have run out, and renew this worker's. */
+rumor_status rumor_roster_hear(rumor_cluster *cluster, const char *id, int64_t now_ms,
+                               struct member **out, rumor_error *err);
+void rumor_roster_expire(rumor_cluster *cluster, int64_t now_ms);
+/* Take its rank away. Only a worker that is "lost" is expected back. */
+void rumor_roster_drop(rumor_cluster *cluster, struct member *member, const char *kind,
+                       const char *format, ...) PRINTF_LIKE(4);
+/* Take an unsettled member out of its rank, and put it into a free one. */
+void rumor_roster_lift(rumor_cluster *cluster, struct member *member);
+void rumor_roster_place(rumor_cluster *cluster, struct member *member, uint32_t rank);
+void rumor_roster_settle(rumor_cluster *cluster, struct member *member);
+uint32_t rumor_roster_host_workers(const rumor_cluster *cluster, const struct member *member);
+void rumor_roster_free(rumor_cluster *cluster);
+
+/* join.c */
+
+/* Give the workers without a hint their final ranks. False when there were none. */
+bool rumor_join_settle_all(rumor_cluster *cluster);
+
+/* layouts.c */
+
+rumor_status rumor_layouts_check_replicas(const rumor_cluster *cluster, uint32_t replicas,
+                                          rumor_error *err);
+size_t rumor_layouts_own_groups(const rumor_cluster *cluster, uint32_t shard);
+
+/* standing.c */
+
+void rumor_standing_absorb(rumor_cluster *cluster, struct member *member,
+                           const Rumor__V1__Standing *standing);
+
+/* faults.c */
+
+void rumor_faults_call_roll(rumor_cluster *cluster);
+void rumor_faults_answer_roll(rumor_cluster *cluster, struct member *member);
+void rumor_faults_link_failed(rumor_cluster *cluster, struct member *reporter,
+                              const Rumor__V1__LinkFailure *failure);
+/* With all members entered: was the last failure a link's own? It may close the epoch. */
+void rumor_faults_judge_link(rumor_cluster *cluster);
+void rumor_faults_non_finite(rumor_cluster *cluster, struct member *member);
+void rumor_faults_run_timers(rumor_cluster *cluster);
+
+/* review.c */
+
+/* Ask for a review once changes that come together have been gathered. */
+void rumor_review_soon(rumor_cluster *cluster, const char *format, ...) PRINTF_LIKE(2);
+void rumor_review(rumor_cluster *cluster);
+
+/* phase.c */
+
+/* Setting the same phase and reason again changes nothing. */
+void rumor_phase_set(rumor_cluster *cluster, Rumor__V1__JobPhase phase, const char *format, ...)
+    PRINTF_LIKE(3);
+
+/* epoch.c */
+
+enum role { SITS_OUT, VISITS, MIXES };
+
+/* `roles` is by rank. */
+void rumor_epoch_open(rumor_cluster *cluster, Rumor__V1__Purpose purpose, const enum role *roles,
+                      bool from_checkpoint);
+void rumor_epoch_restore(rumor_cluster *cluster, const Rumor__V1__EpochRecord *record);
+/* End the epoch in force, if any, and have the next one decided at once. */
+void rumor_epoch_close(rumor_cluster *cluster, const char *format, ...) PRINTF_LIKE(2);
+void rumor_epoch_mark_done(rumor_cluster *cluster, struct member *member);
+/* Assign the epoch once all have entered. */
+void rumor_epoch_advance(rumor_cluster *cluster);
+int64_t rumor_epoch_deadline(const rumor_cluster *cluster);
+
+/* copies.c */
+
+/* Fill in the copies and the starting point of a TRAIN epoch that all have entered. */
+void rumor_copies_plan(rumor_cluster *cluster);
+
+#endif

@@ -1,0 +1,206 @@
+/* The job as workers and people are told it. Nothing here changes it. */
+#include <string.h>
+
+#include "coordinator/jobs/state.h"
+
+/* What a present member of a job that goes on is doing; empty while it simply trains. */
+static void describe_member(const rumor_cluster *cluster, const struct member *member,
+                            char text[REASON_BYTES])
+{
+    const struct epoch *epoch = &cluster->epoch;
+    const char *words = rumor_words_obstacle(cluster, member);
+    if (!member->record.settled) {
+        words = "waiting for the other workers, to be ranked by host";
+    } else if (words) {
+        /* The obstacle says it all. */
+    } else if (!epoch_is_open(cluster)) {
+        words = "waiting for an epoch";
+    } else if (!is_seated(cluster, member) && epoch->record->purpose != TRAIN) {
+        words = "waiting for the job to end";
+    } else if (!is_seated(cluster, member)) {
+        words = member->standing.warming_up && member->standing.holding
+                    ? "warming up"
+                    : "waiting for the rest of its node, or for the next epoch";
+    } else if (!epoch->record->assigned && epoch->entered < epoch->record->n_seats) {
+        rumor_words_format(text, "waiting for rank %u to enter epoch %u",
+                           epoch->record->seats[epoch->entered]->rank, epoch->record->number);
+        return;
+    } else if (!member->standing.holding) {
+        words = "healing";
+    } else {
+        words = member->standing.warming_up ? "warming up" : "";
+    }
+    rumor_words_format(text, "%s", words);
+}
+
+/* A hash, so that a worker's version is still right after the coordinator has restarted. */
+static uint32_t version_of(const Rumor__V1__Directive *directive)
+{
+    char text[REASON_BYTES];
+    rumor_words_format(text, "%s %u %a %u %d %d %u", directive->job_state, directive->epoch,
+                       directive->lr_scale, directive->mean_epoch, directive->leader,
+                       (int)directive->has_save_case, directive->save_step);
+    return (uint32_t)rumor_table_hash(text) | 1;
+}
+
+rumor_status rumor_cluster_directive(const rumor_cluster *cluster, const char *worker_id,
+                                     rumor_arena *arena, Rumor__V1__Directive **out,
+                                     rumor_error *err)
+{
+    struct member *member;
+    RUMOR_TRY(rumor_roster_get(cluster, worker_id, &member, err));
+    char reason[REASON_BYTES];
+    if (cluster->reason[0] || rumor_cluster_has_ended(cluster)) {
+        memcpy(reason, cluster->reason, sizeof reason);
+    } else {
+        describe_member(cluster, member, reason);
+    }
+    Rumor__V1__Directive *directive = *out =
+        rumor_message_new(arena, &rumor__v1__directive__descriptor);
+    if (!directive) {
+        return rumor_fail_memory(err, "a directive");
+    }
+    directive->job_state = rumor_arena_strdup(arena, rumor_words_phase(cluster->record.phase));
+    directive->reason = rumor_arena_strdup(arena, reason);
+    if (!directive->job_state || !directive->reason) {
+        return rumor_fail_memory(err, "a directive");
+    }
+    uint32_t rank = member->record.rank;
+    if (is_seated(cluster, member)) {
+        directive->epoch = cluster->record.epoch;
+        directive->makes_bootstrap = cluster->epoch.seat_of[rank] == 0;
+    }
+    directive->lr_scale = cluster->spec->has_lr_scale_case ? cluster->spec->lr_scale : 1;
+    directive->mean_epoch = cluster->record.mean_epoch;
+    directive->leader = member->record.epoch > 0 && member->record.epoch == cluster->record.epoch &&
+                        rank == cluster->epoch.leader;
+    if (member->record.has_save_case) {
+        directive->has_save_case = RUMOR__V1__DIRECTIVE__HAS_SAVE_SAVE_STEP;
+        directive->save_step = member->record.save_step;
+    }
+    directive->version = version_of(directive);
+    return RUMOR_OK;
+}
+
+int64_t rumor_cluster_poll_ms(const rumor_cluster *cluster)
+{
+    return cluster->lease_ms / 3;
+}
+
+static bool has_trained(const struct member *member)
+{
+    return is_present(member) && member->record.epoch > 0 && member->standing.holding &&
+           member->standing.mixed_epoch > 0;
+}
+
+rumor_status rumor_cluster_describe(const rumor_cluster *cluster, rumor_arena *arena,
+                                    Rumor__V1__Job *job, rumor_error *err)
+{
+    job->state = rumor_arena_strdup(arena, rumor_words_phase(cluster->record.phase));
+    job->epoch = cluster->record.epoch;
+    job->reason = rumor_arena_strdup(arena, cluster->reason);
+    job->backend = rumor_arena_strdup(arena, cluster->backend);
+    job->result = rumor_message_copy(arena, &cluster->result);
+    job->progress = rumor_message_new(arena, &rumor__v1__job_progress__descriptor);
+    if (!job->state || !job->reason || !job->backend || !job->result || !job->progress) {
+        return rumor_fail_memory(err, "a job");
+    }
+    uint32_t last_known_step = 0;
+    for (uint32_t rank = 0; rank < cluster->spec->workers; rank++) {
+        const struct member *member = cluster->members[rank];
+        last_known_step = RUMOR_MAX(last_known_step, member ? member->progress.step : 0);
+        if (member && has_trained(member)) {
+            job->progress->live++;
+            job->progress->step = RUMOR_MAX(job->progress->step, member->progress.step);
+        }
+    }
+    if (job->progress->live == 0) {
+        job->progress->step = last_known_step;
+    }
+    return RUMOR_OK;
+}
+
+static const char *state_of(const rumor_cluster *cluster, const struct member *member,
+                            char detail[REASON_BYTES])
+{
+    bool finished = member->standing.activity == FINISHED;
+    if (!is_present(member)) {
+        memcpy(detail, member->gone, REASON_BYTES);
+        return "lost";
+    }
+    if (rumor_cluster_has_ended(cluster)) {
+        rumor_words_format(detail, "%s", finished ? "" : "the job ended before it had finished");
+        return finished ? "finished" : "lost";
+    }
+    describe_member(cluster, member, detail);
+    if (finished) {
+        return "finished";
+    }
+    return has_trained(member) && !member->benched_ms ? "active" : "joining";
+}
+
+static Rumor__V1__Worker *view_member(const rumor_cluster *cluster, const struct member *member,
+                                      rumor_arena *arena)
+{
+    Rumor__V1__Worker *worker = rumor_message_new(arena, &rumor__v1__worker__descriptor);
+    if (!worker) {
+        return NULL;
+    }
+    char detail[REASON_BYTES];
+    worker->rank = member->record.rank;
+    worker->state = rumor_arena_strdup(arena, state_of(cluster, member, detail));
+    worker->detail = rumor_arena_strdup(arena, detail);
+    worker->host = rumor_arena_strdup(arena, member->host);
+    worker->pid = member->record.pid;
+    worker->step = member->progress.step;
+    worker->round = member->progress.round;
+    worker->epoch = member->standing.up_epoch;
+    return worker->state && worker->detail && worker->host ? worker : NULL;
+}
+
+rumor_status rumor_cluster_workers(const rumor_cluster *cluster, rumor_arena *arena,
+                                   Rumor__V1__ListWorkersResponse **out, rumor_error *err)
+{
+    *out = rumor_message_new(arena, &rumor__v1__list_workers_response__descriptor);
+    Rumor__V1__Worker **workers = RUMOR_NEW(arena, Rumor__V1__Worker *, cluster->spec->workers);
+    if (!*out || !workers) {
+        return rumor_fail_memory(err, "the list of workers");
+    }
+    size_t count = 0;
+    for (uint32_t rank = 0; rank < cluster->spec->workers; rank++) {
+        if (!cluster->members[rank]) {
+            continue;
+        }
+        workers[count] = view_member(cluster, cluster->members[rank], arena);
+        if (!workers[count++]) {
+            return rumor_fail_memory(err, "the list of workers");
+        }
+    }
+    (*out)->workers = workers;
+    (*out)->n_workers = count;
+    return RUMOR_OK;
+}
+
+rumor_status rumor_cluster_live_nodes(const rumor_cluster *cluster, rumor_arena *arena,
+                                      rumor_cluster_nodes *out, rumor_error *err)
+{
+    const Rumor__V1__EpochRecord *record = cluster->epoch.record;
+    const Rumor__V1__GroupSpec *group = cluster->spec->sync->group;
+    out->epoch = cluster->record.epoch;
+    out->topology = rumor_message_copy(arena, record ? record->topology : cluster->spec->topology);
+    out->configured = cluster->replica_count / group->size;
+    out->count = record ? (uint32_t)record->n_train_nodes : out->configured;
+    out->nodes = RUMOR_NEW(arena, uint32_t, out->count);
+    out->ranks = RUMOR_NEW(arena, uint32_t, out->count);
+    if (!out->topology || !out->nodes || !out->ranks) {
+        return rumor_fail_memory(err, "the list of nodes");
+    }
+    for (uint32_t i = 0; i < out->count; i++) {
+        out->nodes[i] = record ? record->train_nodes[i] : i;
+        out->ranks[i] =
+            rumor_rank_at(cluster->spec->grid, rumor_group_replica(group, out->nodes[i], 0), 0);
+        /* A paused job that has shrunk still shows its last epoch. */
+        out->configured = RUMOR_MAX(out->configured, out->nodes[i] + 1);
+    }
+    return RUMOR_OK;
+}

@@ -1,0 +1,111 @@
+/* The wording that reasons and events share. */
+#include <stdio.h>
+#include <string.h>
+
+#include "coordinator/jobs/state.h"
+
+enum { MOST_RANGES = 6 };
+
+enum obstacle { NONE, MISSING, LEAVING, IS_LOADING, IS_AWAY, BENCHED, STALLED, OBSTACLES };
+static const char *const obstacle_names[OBSTACLES] = {
+    NULL, "missing", "leaving", "loading", "away", "backing off", "stalled",
+};
+
+void rumor_words_vformat(char *text, size_t size, const char *format, va_list arguments)
+{
+    if (vsnprintf(text, size, format, arguments) < (int)size) {
+        return;
+    }
+    size_t end = size - 2;
+    while (end > 0 && ((unsigned char)text[end] & 0xC0) == 0x80) {
+        end--;
+    }
+    text[end] = '\0';
+}
+
+void rumor_words_format(char text[REASON_BYTES], const char *format, ...)
+{
+    FORMAT_ARGUMENTS(text);
+}
+
+PRINTF_LIKE(2) static void append(char text[REASON_BYTES], const char *format, ...)
+{
+    size_t used = strlen(text);
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text + used, REASON_BYTES - used, format, arguments);
+    va_end(arguments);
+}
+
+static enum obstacle obstacle_of(const rumor_cluster *cluster, const struct member *member)
+{
+    if (!is_present(member)) {
+        return MISSING;
+    }
+    if (is_available(cluster, member)) {
+        return NONE;
+    }
+    if (member->record.leaving) {
+        return LEAVING;
+    }
+    if (member->benched_ms) {
+        return BENCHED;
+    }
+    if (is_stalled(cluster, member)) {
+        return STALLED;
+    }
+    return member->standing.activity == AWAY ? IS_AWAY : IS_LOADING;
+}
+
+const char *rumor_words_obstacle(const rumor_cluster *cluster, const struct member *member)
+{
+    return obstacle_names[obstacle_of(cluster, member)];
+}
+
+static void append_ranks(const rumor_cluster *cluster, enum obstacle obstacle,
+                         char text[REASON_BYTES])
+{
+    char list[REASON_BYTES] = "";
+    uint32_t count = 0;
+    uint32_t listed = 0;
+    uint32_t ranges = 0;
+    for (uint32_t rank = 0; rank < cluster->spec->workers; rank++) {
+        uint32_t first = rank;
+        while (rank < cluster->spec->workers &&
+               obstacle_of(cluster, cluster->members[rank]) == obstacle) {
+            rank++;
+        }
+        count += rank - first;
+        if (rank > first && ranges++ < MOST_RANGES) {
+            listed = count;
+            append(list, "%s%u", ranges > 1 ? ", " : "", first);
+            if (rank - first > 1) {
+                append(list, "%s%u", rank - first == 2 ? ", " : "-", rank - 1);
+            }
+        }
+    }
+    if (count > listed) {
+        append(list, " and %u more", count - listed);
+    }
+    if (count > 0) {
+        append(text, "%s%s %s %s %s", text[0] ? "; " : "", count == 1 ? "rank" : "ranks", list,
+               count == 1 ? "is" : "are", obstacle_names[obstacle]);
+    }
+}
+
+void rumor_words_absentees(const rumor_cluster *cluster, char text[REASON_BYTES])
+{
+    text[0] = '\0';
+    for (enum obstacle obstacle = MISSING; obstacle < OBSTACLES; obstacle++) {
+        append_ranks(cluster, obstacle, text);
+    }
+}
+
+const char *rumor_words_phase(Rumor__V1__JobPhase phase)
+{
+    static const char *const names[] = {
+        [PENDING] = "pending",     [RUNNING] = "running", [PAUSED] = "paused",
+        [SUCCEEDED] = "succeeded", [FAILED] = "failed",   [CANCELLED] = "cancelled",
+    };
+    return names[phase];
+}

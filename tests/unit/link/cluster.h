@@ -1,0 +1,82 @@
+/* Runs a test as several ranks, each a process of its own, and plays their coordinator. */
+#ifndef RUMOR_TESTS_UNIT_LINK_CLUSTER_H
+#define RUMOR_TESTS_UNIT_LINK_CLUSTER_H
+
+#include <pthread.h>
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+
+#include "common/team.h"
+#include "worker/link/link.h"
+
+enum { MAX_RANKS = 8, PATIENCE_MS = 60000, EVERYONE = 0xFF };
+
+typedef struct {
+    uint32_t rank, size;
+    rumor_device device;
+    rumor_link_options options; /* may be changed until the first epoch */
+    rumor_link *link;
+    uint32_t epoch;
+    rumor_error err;
+    uint32_t meetings;
+    pthread_mutex_t mutex;
+    pthread_cond_t changed;
+    unsigned changes;
+} member;
+
+/* A call that takes &self->err must succeed. */
+#define MUST(call) must(self, (call), #call)
+void must(const member *self, rumor_status status, const char *call);
+void assert_mentions(const char *text, const char *part);
+
+/* Choose what the following runs are on: "cpu", "standin", or a GPU's name. */
+void cluster_use(const char *backend);
+/* Run a group of tests on $RUMOR_TEST_DEVICE, else on the CPU and on the stand-in. */
+int cluster_run_contract(const struct CMUnitTest *tests, size_t count);
+/* Fails unless each rank returns, or ends by cluster_die or cluster_freeze. */
+void cluster_run(uint32_t size, void (*body)(member *self));
+
+/* A cmocka test that runs `name`'s body on so many ranks. */
+#define ON_RANKS(name, count)                                                                      \
+    {                                                                                              \
+#name " on " #count, cluster_run_case, NULL, NULL, &(cluster_case)                         \
+        {                                                                                          \
+            (count), (name)                                                                        \
+        }                                                                                          \
+    }
+typedef struct {
+    uint32_t size;
+    void (*body)(member *self);
+} cluster_case;
+void cluster_run_case(void **state);
+
+/* Wait for all ranks that are still running. */
+void cluster_meet(member *self);
+void cluster_die(member *self);
+void cluster_freeze(member *self);
+/* Memory that all ranks see, zeroed at the start. */
+enum { SHARED_BYTES = 1 << 16 };
+void *cluster_shared(void);
+
+/* Sets of ranks are bit masks. Every rank of `ranks` is a peer of every other. */
+void cluster_prepare(member *self, uint32_t epoch, unsigned ranks);
+void cluster_open(member *self, unsigned ranks);
+/* Both, and then wait until the link is up. */
+void cluster_enter(member *self, uint32_t epoch, unsigned ranks);
+/* What a rank published in this epoch. Change it between two meetings. */
+char *cluster_address(const member *self, uint32_t rank);
+
+/* Wait, by the link's own notifications, until it is in `phase`. */
+rumor_link_state cluster_await(member *self, rumor_link_phase phase);
+
+typedef struct {
+    Rumor__V1__Team team;
+    uint32_t ahead[RUMOR_MAX_SKIPS], behind[RUMOR_MAX_SKIPS];
+} team_storage;
+const Rumor__V1__Team *cluster_team(const member *self, unsigned ranks, team_storage *storage);
+
+#endif

@@ -29,7 +29,7 @@ typedef struct {
     char **path;
 } rumor_job_input;
 
-/* The files that a job reads. Returns how many. */
+/* The files that a job reads; a path may be empty. Returns how many. */
 size_t rumor_job_inputs(Rumor__V1__JobSpec *spec, rumor_job_input inputs[RUMOR_MAX_JOB_INPUTS]);
 
 #endif

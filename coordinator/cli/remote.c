@@ -97,6 +97,20 @@ rumor_status rumor_remote_workers(rumor_remote *remote, const char *name,
     return rumor_remote_call(remote, "ListWorkers", &request, (void *)workers, err);
 }
 
+void rumor_remote_warn(rumor_remote *remote, const char *name)
+{
+    Rumor__V1__JobName request = RUMOR__V1__JOB_NAME__INIT;
+    Rumor__V1__Plan *plan = NULL;
+    request.name = (char *)name;
+    if (rumor_remote_call(remote, "GetPlan", &request, (void *)&plan, NULL) != RUMOR_OK) {
+        return;
+    }
+    for (size_t i = 0; i < plan->n_warnings; i++) {
+        rumor_log_scrub(plan->warnings[i]);
+        fprintf(stderr, "Warning: %s\n", plan->warnings[i]);
+    }
+}
+
 bool rumor_job_is(const Rumor__V1__Job *job, const char *state)
 {
     return strcmp(job->state, state) == 0;

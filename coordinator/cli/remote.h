@@ -32,6 +32,9 @@ rumor_status rumor_remote_job(rumor_remote *remote, const char *method, const ch
 rumor_status rumor_remote_workers(rumor_remote *remote, const char *name,
                                   Rumor__V1__ListWorkersResponse **workers, rumor_error *err);
 
+/* Print the planner's warnings about a job on standard error, if its plan can be had. */
+void rumor_remote_warn(rumor_remote *remote, const char *name);
+
 bool rumor_job_is(const Rumor__V1__Job *job, const char *state);
 bool rumor_job_has_ended(const Rumor__V1__Job *job);
 

@@ -100,7 +100,7 @@ static rumor_status check_fits_here(const request *asked, Rumor__V1__JobSpec *sp
     rumor_job_input inputs[RUMOR_MAX_JOB_INPUTS];
     size_t count = rumor_job_inputs(spec, inputs);
     for (size_t i = 0; i < count; i++) {
-        if (access(*inputs[i].path, R_OK) != 0) {
+        if (**inputs[i].path && access(*inputs[i].path, R_OK) != 0) {
             return rumor_fail(err, RUMOR_INVALID, "%s: cannot read %s: %s", inputs[i].field,
                               *inputs[i].path, strerror(errno));
         }

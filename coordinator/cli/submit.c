@@ -11,6 +11,7 @@ static rumor_status submit(rumor_remote *remote, rumor_error *err)
     Rumor__V1__Job *job = NULL;
     RUMOR_TRY(rumor_job_file_load(&remote->arena, remote->operand, &spec, err));
     RUMOR_TRY(rumor_remote_call(remote, "CreateJob", spec, (void *)&job, err));
+    rumor_remote_warn(remote, job->name);
     if (remote->json) {
         return rumor_cli_print_json(job, err);
     }

@@ -31,7 +31,6 @@ typedef struct {
     bool started;
     bool ended; /* and `exit` is yet to be judged */
     bool failed_early;
-    bool dismissed; /* how it ends no longer matters */
     uint32_t restarts;
     rumor_local_exit exit;
 } slot;
@@ -212,12 +211,11 @@ static rumor_status staff(supervisor *s, rumor_error *err)
         slot *worker = &s->slots[rank];
         if (rank >= spec->workers) {
             *worker = (slot){0};
-        } else if (worker->ended) {
+        } else if (worker->ended && worker->started) {
             worker->ended = false;
-            worker->dismissed = false;
             RUMOR_TRY(replace(s, worker, err));
         } else if (!worker->started && !rumor_local_is_running(s->local, rank)) {
-            worker->started = true;
+            *worker = (slot){.started = true};
             RUMOR_TRY(rumor_local_start(s->local, &s->launch, rank, err));
         }
     }
@@ -239,7 +237,6 @@ static void kill_one_halfway(supervisor *s)
     if (s->options->kill_one && !s->killed_one && now->step > 0 && now->step >= halfway) {
         uint32_t rank = s->job->spec->workers - 1;
         s->killed_one = true;
-        s->slots[rank].dismissed = true;
         rumor_progress_say(&s->progress, "Killing worker %u at step %u, as asked", rank, now->step);
         rumor_local_signal(s->local, rank, SIGKILL);
     }
@@ -314,18 +311,19 @@ static rumor_status see_off(supervisor *s, rumor_error *err)
     }
     for (uint32_t rank = 0; rank < RUMOR_MAX_LOCAL_WORKERS; rank++) {
         if (!finished[rank]) {
-            s->slots[rank].dismissed = true;
             rumor_local_signal(s->local, rank, SIGKILL);
         }
     }
     if (!wait_for_workers(s, s->job->spec->model ? stop_deadline_ms(s) : INT64_MAX, false)) {
         return s->interrupted_ms ? rumor_fail(err, RUMOR_CANCELLED, "interrupted") : RUMOR_OK;
     }
+    /* A kill that came too late to matter is no failure, unless a script had more to do. */
+    bool kills_count = !s->job->spec->model && !s->killed_one;
     for (uint32_t rank = 0; rank < RUMOR_MAX_LOCAL_WORKERS; rank++) {
         const slot *worker = &s->slots[rank];
         char how[96];
-        if (worker->ended && !worker->dismissed && !is_clean(&worker->exit) &&
-            worker->exit.signal_number != SIGKILL) {
+        if (worker->ended && finished[rank] && !is_clean(&worker->exit) &&
+            (kills_count || worker->exit.signal_number != SIGKILL)) {
             return rumor_fail(err, RUMOR_ABORTED, "the job succeeded, but then %s",
                               describe_exit(&worker->exit, how));
         }
@@ -338,6 +336,7 @@ static rumor_status see_through(supervisor *s, rumor_error *err)
     rumor_progress_say(&s->progress, "Job %s, %u worker%s. Dashboard: %s/", s->launch.job,
                        s->job->spec->workers, s->job->spec->workers == 1 ? "" : "s",
                        s->launch.coordinator);
+    rumor_remote_warn(&s->remote, s->launch.job);
     rumor_status status = train(s, err);
     bool ended = rumor_job_has_ended(s->job);
     if (status == RUMOR_OK) {

@@ -124,17 +124,21 @@ static rumor_status normalize_optimizer(rumor_arena *arena, const Rumor__V1__Job
     return RUMOR_OK;
 }
 
+/* Whether the model needs y is for the planner to say. */
+static rumor_status check_files(const char *x_path, const char *y_path,
+                                const Rumor__V1__DataFiles *files, rumor_error *err)
+{
+    RUMOR_TRY(rumor_spec_absolute(x_path, files->x, err));
+    return *files->y ? rumor_spec_absolute(y_path, files->y, err) : RUMOR_OK;
+}
+
 static rumor_status normalize_data(Rumor__V1__DataSpec *data, rumor_error *err)
 {
     if (!data->train) {
         return rumor_fail(err, RUMOR_INVALID, "data.train: required, with the files x and y");
     }
-    RUMOR_TRY(rumor_spec_absolute("data.train.x", data->train->x, err));
-    RUMOR_TRY(rumor_spec_absolute("data.train.y", data->train->y, err));
-    if (data->test) {
-        RUMOR_TRY(rumor_spec_absolute("data.test.x", data->test->x, err));
-        RUMOR_TRY(rumor_spec_absolute("data.test.y", data->test->y, err));
-    }
+    RUMOR_TRY(check_files("data.train.x", "data.train.y", data->train, err));
+    RUMOR_TRY(data->test ? check_files("data.test.x", "data.test.y", data->test, err) : RUMOR_OK);
     RUMOR_SPEC_DEFAULT(data, scale, 1);
     RUMOR_SPEC_DEFAULT(data, shuffle, true);
     RUMOR_TRY(rumor_spec_range("data.features", data->features, 0, INT32_MAX, err));

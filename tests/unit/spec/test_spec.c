@@ -1,0 +1,192 @@
+/* A job's defaults, what is refused, and what may change while it runs. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/macros.h"
+#include "coordinator/cli/job_file.h"
+#include "coordinator/plan/spec.h"
+#include "proto/json.h"
+#include "tests/unit/check.h"
+#include "tests/unit/spec/expect.h"
+
+#define JOB "name: a\nworkers: 8\n"
+#define DATA "data: {train: {x: /x, y: /y}}\n"
+#define TRAIN "train: {steps: 1, batch: 4}\n"
+#define MODEL "model: {}\n" DATA TRAIN
+#define PODS(gpus) "launch: {kubernetes: {image: i, command: [c], gpus: " #gpus "}}\n"
+
+static rumor_status normalize(rumor_arena *arena, const char *text, Rumor__V1__JobSpec **out,
+                              rumor_error *err)
+{
+    assert_int_equal(rumor_job_text_parse(arena, text, strlen(text), out, NULL), RUMOR_OK);
+    RUMOR_TRY(rumor_spec_normalize(arena, *out, err));
+    char *once = rumor_json_print(*out, false);
+    assert_int_equal(rumor_spec_normalize(arena, *out, NULL), RUMOR_OK);
+    char *twice = rumor_json_print(*out, false);
+    assert_string_equal(once, twice);
+    free(once);
+    free(twice);
+    return RUMOR_OK;
+}
+
+/* The text is a job in YAML, a bar, and the changes in JSON. */
+static rumor_status update(rumor_arena *arena, const char *text, Rumor__V1__JobSpec **out,
+                           rumor_error *err)
+{
+    char *job = rumor_arena_strdup(arena, text);
+    char *patch = job;
+    strsep(&patch, "|");
+    Rumor__V1__JobSpec *spec = NULL;
+    Rumor__V1__UpdateJobRequest *changes = NULL;
+    assert_int_equal(normalize(arena, job, &spec, NULL), RUMOR_OK);
+    assert_int_equal(rumor_json_parse(arena, &rumor__v1__update_job_request__descriptor, patch,
+                                      strlen(patch), (void *)&changes, NULL),
+                     RUMOR_OK);
+    char *before = rumor_json_print(spec, false);
+    rumor_status status = rumor_spec_update(arena, spec, changes, out, err);
+    char *after = rumor_json_print(spec, false);
+    assert_string_equal(before, after);
+    free(before);
+    free(after);
+    return status;
+}
+
+static void defaults_are_filled_in_and_zeros_kept(void **state)
+{
+    (void)state;
+    static const job_row rows[] = {
+        {JOB, "{'name':'a','workers':8,'minWorkers':1,'device':'auto',"
+              "'grid':{'axes':['data'],'dims':[8]},"
+              "'topology':{'graph':'exponential','peers':1,'rounds':[]},"
+              "'sync':{'algorithm':'gossip','every':1,'staleness':1,'wire':'fp32',"
+              "'group':{'size':1,'stride':1}},"
+              "'timeouts':{'leaseSeconds':5.0,'joinSeconds':600.0,'stallSeconds':300.0},"
+              "'output':'','lrScale':1.0}"},
+        {JOB "sync: {staleness: 0}", "'staleness':0"},
+        {JOB "sync: {outer: {}}", "'outer':{'kind':'slowmo','every':48,'momentum':0.5,'lr':1.0}"},
+        {JOB "sync: {outer: {kind: nesterov}}", "'every':48,'momentum':0.9,'lr':0.7}"},
+        {JOB "sync: {algorithm: average, every: 50, outer: {kind: nesterov, momentum: 0}}",
+         "'kind':'nesterov','every':1,'momentum':0.0,'lr':0.7}"},
+        {JOB MODEL, "'optimizer':{'kind':'adamw'"},
+        {JOB MODEL, "'scale':1.0,'shuffle':true},'train':{'steps':1,'batch':4,'microBatches':1"},
+        {JOB "train: {steps: 5}", "'train':{'steps':5,'batch':0,"},
+        {"name: a\nworkers: 65536", "'dims':[65536]"},
+        {"name: a\nworkers: 129\ntopology: {graph: complete}", "'complete'"},
+        {JOB "sync: {algorithm: allreduce}\n"
+             "optimizer: {overrides: [{match: a, group: {size: 2}}]}",
+         "'group':{'size':2,'stride':1}}]"},
+    };
+    expect_jobs(normalize, rows, RUMOR_COUNT(rows));
+}
+
+static void the_gpus_of_a_pod_are_grouped_by_default(void **state)
+{
+    (void)state;
+    static const job_row rows[] = {
+        {JOB PODS(4), "'group':{'size':4,"},
+        {JOB PODS(8), "'group':{'size':8,"},
+        {JOB PODS(1), "'group':{'size':1,"},
+        {JOB PODS(4) "sync: {group: {size: 1}}", "'group':{'size':1,"},
+        {JOB PODS(4) "sync: {staleness: 4}", "'group':{'size':1,"},
+        {JOB PODS(4) "grid: {axes: [data, model], dims: [4, 2]}", "'group':{'size':2,"},
+        {JOB PODS(2) "grid: {axes: [data, model], dims: [2, 4]}", "'group':{'size':1,"},
+        {JOB PODS(8) "grid: {axes: [pipe, data], dims: [2, 4]}", "'group':{'size':4,"},
+    };
+    expect_jobs(normalize, rows, RUMOR_COUNT(rows));
+}
+
+static void what_cannot_work_is_refused(void **state)
+{
+    (void)state;
+    static const job_row rows[] = {
+        {"workers: 1", "name: required"},
+        {"name: My_Job\nworkers: 1", "name: must be a DNS label"},
+        {"name: a-\nworkers: 1", "name: must be a DNS label"},
+        {"name: a.b\nworkers: 1", "name: must be a DNS label"},
+        {"name: a", "workers: required"},
+        {"name: a\nworkers: 65537", "workers: must be from 1 to 65536"},
+        {JOB "minWorkers: 9", "minWorkers: must be from 1 to 8"},
+        {JOB "device: CUDA", "device: unknown device 'CUDA'; did you mean 'cuda'?"},
+        {JOB "grid: {axes: [data], dims: [4]}", "grid.dims"},
+        {JOB "timeouts: {leaseSeconds: 0}", "timeouts.leaseSeconds: must be from"},
+        {JOB "lrScale: NaN", "lrScale: must be from"},
+        {JOB "sync: {algorithm: all-reduce}", "did you mean 'allreduce'?"},
+        {JOB "sync: {every: 0}", "sync.every: must be from 1"},
+        {JOB "sync: {wire: fp8}", "sync.wire: unknown"},
+        {JOB "sync: {algorithm: average, wire: bf16}", "sync.wire: `average` takes an exact mean"},
+        {JOB "sync: {algorithm: allreduce, staleness: 2}", "sync.staleness: `allreduce` waits"},
+        {JOB "sync: {algorithm: allreduce, every: 4}", "use the algorithm `average`"},
+        {JOB "sync: {algorithm: allreduce, outer: {}}", "sync.outer: under `allreduce`"},
+        {JOB "sync: {outer: {momentum: 1}}", "sync.outer.momentum: must be"},
+        {JOB "sync: {staleness: 2, group: {size: 2}}", "or sync.group.size 1"},
+        {JOB "sync: {staleness: 2}\ngrid: {axes: [data, mine], dims: [4, 2]}",
+         "only the axis `data`"},
+        {JOB "sync: {group: {size: 3}}", "sync.group: size 3 times stride 1 does not divide the 8"},
+        {JOB "sync: {group: {size: 65536, stride: 65536}}", "does not divide"},
+        {JOB "sync: {group: {stride: 0}}", "sync.group.stride: must be at least 1"},
+        {JOB "sync: {group: {size: 4}}\ntopology: {peers: 2}", "(a node here is 4 workers)"},
+        {"name: a\nworkers: 130\ntopology: {graph: complete}", "would receive 129 models"},
+        {JOB "optimizer: {overrides: [{match: a, group: {size: 2}}]}",
+         "optimizer.overrides[0].group: `gossip` averages whole models"},
+        {JOB "sync: {algorithm: allreduce}\noptimizer: {overrides: [{match: a, group: {size: 3}}]}",
+         "optimizer.overrides[0].group: size 3"},
+        {JOB MODEL "optimizer: {kind: none}", "optimizer.kind: `none`"},
+        {JOB "checkpoint: {every: 5}", "checkpoint: needs `output`"},
+        {JOB "output: runs", "output: 'runs' is relative"},
+        {JOB "model: {init: w}\n" DATA TRAIN, "model.init: 'w' is relative"},
+        {JOB "data: {train: {y: /y}}", "data.train.x: required"},
+        {JOB "model: {}\n" TRAIN, "data: required"},
+        {JOB "model: {}\n" DATA, "train: required"},
+        {JOB "model: {}\n" DATA "train: {batch: 4}", "train.steps: required"},
+        {JOB "train: {batch: 4, microBatches: 5}", "train.microBatches: must be from 1 to 4"},
+        {JOB "launch: {}", "launch.kubernetes: required"},
+        {JOB "launch: {kubernetes: {}}", "launch.kubernetes.image: required"},
+        {JOB PODS(3), "`workers` must be a multiple of 3"},
+        {JOB "launch: {kubernetes: {image: i, env: {A=B: c}}}", "env: 'A=B' is no variable's name"},
+        {JOB "launch: {kubernetes: {image: i, volumes: [{claim: c, path: d}]}}",
+         "launch.kubernetes.volumes[0].path: 'd' is relative"},
+    };
+    expect_refusals(normalize, rows, RUMOR_COUNT(rows));
+}
+
+static void a_running_job_can_change(void **state)
+{
+    (void)state;
+    static const job_row rows[] = {
+        {JOB "|{\"workers\":5}", "'workers':5,'minWorkers':1,'device':'auto',"
+                                 "'grid':{'axes':['data'],'dims':[5]}"},
+        {JOB "grid: {axes: [data, model], dims: [4, 2]}|{\"workers\":12}", "'dims':[6,2]"},
+        {JOB "grid: {axes: [pipe, data]}|{\"workers\":8}", "'dims':[4,2]"},
+        {JOB "topology: {graph: bipartite-linear, peers: 4}|{\"workers\":3}", "'peers':4"},
+        {JOB "topology: {peers: 2}|{\"topology\":{\"graph\":\"ring\"}}", "'ring','peers':1"},
+        {JOB "|{\"lrScale\":0}", "'lrScale':0.0"},
+    };
+    expect_jobs(update, rows, RUMOR_COUNT(rows));
+}
+
+static void changes_that_cannot_work_are_refused(void **state)
+{
+    (void)state;
+    static const job_row rows[] = {
+        {JOB "grid: {axes: [pipe, data]}|{\"workers\":16}", "`data` is the grid's first axis"},
+        {JOB "sync: {group: {size: 2}}|{\"workers\":5}", "workers: must be a multiple of 2"},
+        {JOB "minWorkers: 4|{\"workers\":3}", "below the job's minWorkers"},
+        {JOB "|{\"workers\":0}", "workers: must be from 1"},
+        {JOB "|{\"lrScale\":-1}", "lrScale: must be from 0"},
+        {JOB "|{\"workers\":3,\"topology\":{\"graph\":\"bipartite-linear\"}}", "topology."},
+        {JOB "topology: {graph: complete}|{\"workers\":200}", "would receive 199 models"},
+    };
+    expect_refusals(update, rows, RUMOR_COUNT(rows));
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(defaults_are_filled_in_and_zeros_kept),
+        cmocka_unit_test(the_gpus_of_a_pod_are_grouped_by_default),
+        cmocka_unit_test(what_cannot_work_is_refused),
+        cmocka_unit_test(a_running_job_can_change),
+        cmocka_unit_test(changes_that_cannot_work_are_refused),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

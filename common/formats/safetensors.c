@@ -283,7 +283,8 @@ static rumor_status place_tensors(json_t *header, const rumor_stored_tensor *ten
             if (!measure(&tensors[i], &size) || *total > SIZE_MAX / 4) {
                 return rumor_fail(err, RUMOR_INVALID, "tensor '%s' is too large", tensors[i].name);
             }
-            json_t *span = json_pack("[II]", (json_int_t)*total, (json_int_t)(*total + size));
+            json_int_t begin = (json_int_t)*total;
+            json_t *span = json_pack("[II]", begin, begin + (json_int_t)size);
             json_object_set_new(json_object_get(header, tensors[i].name), "data_offsets", span);
             *total += size;
         }

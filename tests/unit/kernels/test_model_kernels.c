@@ -275,7 +275,7 @@ static void check_cross_entropy(struct shape shape)
             best = scores[i] > scores[best] ? i : best;
             total += exp((double)scores[i]);
         }
-        size_t label = r % 2 ? best : (n - 1 + r) % n;
+        size_t label = r % 2 ? best : n - 1 - r % RUMOR_MAX(n, 1);
         labels.host[r] = (float)label;
         sums[0] += log(total) - scores[label];
         sums[1] += label == best;

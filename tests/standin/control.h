@@ -1,0 +1,36 @@
+/* A stand-in for the CUDA runtime and NCCL, so that the CUDA backend's own device and transport
+ * code runs without a GPU. It moves real data between processes, and is stricter than the real
+ * libraries: whatever could hang, crash or race there ends the process here, with the rule broken.
+ *
+ * - Device memory cannot be read or written by the host, and host memory is no NCCL buffer.
+ * - Queued work is put off until someone asks about it, so a missing wait gives wrong data.
+ * - A communicator is non-blocking, is the process's only one, and is used by one thread. That
+ *   thread never blocks on a stream that waits for a peer.
+ * - After joining and after each group, its state is polled before it or its stream is touched.
+ * - An id serves once, and its maker lives until all have joined. Ranks differ in NCCL_HOSTID.
+ * - Both ends of a transfer agree on count and type, and nothing is buffered for long.
+ * - A dead or frozen peer is never reported.
+ *
+ * A test gets the controls below from rumor_cuda_table("rumor_standin"). */
+#ifndef RUMOR_TESTS_STANDIN_CONTROL_H
+#define RUMOR_TESTS_STANDIN_CONTROL_H
+
+#include <rumor/status.h>
+#include <stdatomic.h>
+
+typedef struct {
+    /* Set by the test. */
+    atomic_int version;
+    atomic_bool holds_abort;   /* an abort does not return while this is set */
+    atomic_bool reports_error; /* the communicator's state is an error */
+    void *_Atomic held_stream; /* this stream's work does not run */
+
+    /* Read by the test. */
+    atomic_int aborts_begun;
+    atomic_int connections; /* directions in which a peer has been used, since the last join */
+    atomic_int collectives;
+} rumor_standin_control;
+
+RUMOR_API extern rumor_standin_control rumor_standin;
+
+#endif

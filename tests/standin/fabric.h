@@ -1,0 +1,35 @@
+/* What joins the ranks of one stand-in communicator: shared memory, with a small pipe each way
+ * between any two. It knows nothing of who is alive. */
+#ifndef RUMOR_TESTS_STANDIN_FABRIC_H
+#define RUMOR_TESTS_STANDIN_FABRIC_H
+
+#include <nccl.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+enum { STANDIN_MAX_RANKS = 16 };
+
+typedef struct standin_fabric standin_fabric;
+
+typedef struct {
+    int peer;
+    bool is_send;
+    uint64_t shape; /* the call, its type and its count, on which both ends must agree */
+    uint64_t shape_received;
+    char *data;
+    size_t bytes;
+    size_t moved;
+} standin_message;
+
+void standin_fabric_create(ncclUniqueId *id);
+/* NULL if the id's maker is gone. */
+standin_fabric *standin_fabric_join(const ncclUniqueId *id, int rank);
+void standin_fabric_leave(standin_fabric *fabric);
+
+/* In progress until all have joined; invalid if two claim to be one host, and so share its GPU. */
+ncclResult_t standin_fabric_state(const standin_fabric *fabric, int size);
+
+/* Move all messages as far as the pipes allow, in order for each pipe. True when all are done. */
+bool standin_fabric_move(standin_fabric *fabric, int rank, standin_message *messages, size_t count);
+
+#endif

@@ -1,0 +1,237 @@
+/* What is particular to the NCCL transport, on the stand-in. */
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "common/macros.h"
+#include "tests/standin/control.h"
+#include "tests/unit/link/traffic.h"
+
+static rumor_standin_control *standin(void)
+{
+    rumor_standin_control *control = (rumor_standin_control *)rumor_cuda_table("rumor_standin");
+    assert_non_null(control);
+    return control;
+}
+
+static void an_old_nccl_is_refused(member *self)
+{
+    standin()->version = 22599;
+    assert_int_equal(rumor_link_create(&self->options, &self->link, &self->err),
+                     RUMOR_PRECONDITION);
+    assert_mentions(self->err.message, "NCCL 2.25");
+    standin()->version = 22600;
+    MUST(rumor_link_create(&self->options, &self->link, &self->err));
+}
+
+static void a_fixed_communicator_id_is_refused(member *self)
+{
+    setenv("NCCL_COMM_ID", "127.0.0.1:1", 1);
+    assert_int_equal(rumor_link_create(&self->options, &self->link, &self->err),
+                     RUMOR_PRECONDITION);
+    assert_mentions(self->err.message, "NCCL_COMM_ID");
+    assert_null(self->link);
+}
+
+static void sharing_a_gpu_sets_only_what_is_unset(member *self)
+{
+    static const struct {
+        bool shares_gpu;
+        const char *advertise, *interface_before, *interface_after;
+    } cases[] = {
+        {false, "127.0.0.1", "", ""},        {true, "127.0.0.1", "", "lo"}, {true, "::1", "", "lo"},
+        {true, "127.0.0.1", "eth7", "eth7"}, {true, "worker-3", "", ""},
+    };
+    for (size_t i = 0; i < RUMOR_COUNT(cases); i++) {
+        unsetenv("NCCL_HOSTID");
+        unsetenv("NCCL_SOCKET_IFNAME");
+        if (*cases[i].interface_before) {
+            setenv("NCCL_SOCKET_IFNAME", cases[i].interface_before, 1);
+        }
+        self->options.shares_gpu = cases[i].shares_gpu;
+        self->options.advertise = cases[i].advertise;
+        rumor_link *link = NULL;
+        MUST(rumor_link_create(&self->options, &link, &self->err));
+        rumor_link_destroy(link);
+        const char *interface = getenv("NCCL_SOCKET_IFNAME");
+        assert_string_equal(interface ? interface : "", cases[i].interface_after);
+        assert_int_equal(getenv("NCCL_HOSTID") != NULL, cases[i].shares_gpu);
+    }
+}
+
+static void a_refusal_to_join_is_passed_on(member *self)
+{
+    unsetenv("NCCL_HOSTID");
+    self->options.shares_gpu = false;
+    cluster_prepare(self, 1, EVERYONE);
+    cluster_open(self, EVERYONE);
+    rumor_link_state state = cluster_await(self, RUMOR_LINK_FAILED);
+    assert_mentions(state.failure.message, "invalid usage: two ranks on one GPU");
+}
+
+static void every_peer_is_connected_before_the_link_is_up(member *self)
+{
+    cluster_enter(self, 1, EVERYONE);
+    assert_int_equal(standin()->connections, 2 * (self->size - 1));
+}
+
+static void only_the_whole_epoch_uses_nccls_collectives(member *self)
+{
+    cluster_enter(self, 1, EVERYONE);
+    const unsigned teams[] = {EVERYONE, self->rank < 2 ? 0x3U : 0xCU};
+    float *memory = device_allocate(self, 8 * sizeof *memory);
+    for (size_t i = 0; i < RUMOR_COUNT(teams); i++) {
+        team_storage storage;
+        const Rumor__V1__Team *team = cluster_team(self, teams[i], &storage);
+        rumor_ticket ticket = 0;
+        MUST(rumor_link_allreduce(self->link, 1, team,
+                                  &(rumor_reduce_part){RUMOR_SUM_FLOATS, memory, 7}, 1, NULL,
+                                  &ticket, &self->err));
+        MUST(rumor_link_allgather(self->link, 1, team, memory, 8, 4, NULL, &ticket, &self->err));
+        await_ticket(self, ticket, RUMOR_OK);
+        assert_int_equal(standin()->collectives, 2);
+    }
+    device_release(self, memory);
+}
+
+static void await_abort(void)
+{
+    while (standin()->aborts_begun == 0) {
+        usleep(500);
+    }
+}
+
+static void a_slow_abort_holds_up_only_the_buffers(member *self)
+{
+    cluster_enter(self, 1, EVERYONE);
+    void *memory = device_allocate(self, 64);
+    rumor_ticket ticket = post_one(self, receive_from(1 - self->rank, memory, 64));
+    standin()->holds_abort = true;
+    rumor_link_reset(self->link, 2, false);
+    await_abort();
+
+    rumor_link_reset(self->link, 3, false);
+    rumor_link_state state;
+    rumor_link_get_state(self->link, &state);
+    assert_true(state.epoch == 3 && state.phase == RUMOR_LINK_RESETTING);
+    assert_int_equal(rumor_link_wait(self->link, ticket, 10, NULL), RUMOR_TIMEOUT);
+
+    standin()->holds_abort = false;
+    await_ticket(self, ticket, RUMOR_INTERRUPTED);
+    device_release(self, memory);
+    cluster_enter(self, 4, EVERYONE);
+    pass_around(self, EVERYONE, 64);
+}
+
+/* Rank 0 has a transfer in flight and rank 1 is idle. */
+static void an_error_is_told_before_the_abort_ends(member *self)
+{
+    cluster_enter(self, 1, EVERYONE);
+    cluster_meet(self);
+    void *memory = device_allocate(self, 64);
+    rumor_ticket ticket = self->rank == 0 ? post_one(self, receive_from(1, memory, 64)) : 0;
+    standin()->holds_abort = true;
+    standin()->reports_error = true;
+    rumor_link_state state = cluster_await(self, RUMOR_LINK_FAILED);
+    assert_int_equal(state.failed_peer, 1 - self->rank);
+    assert_mentions(state.failure.message, "remote process exited");
+    await_abort();
+    assert_int_equal(rumor_link_wait(self->link, ticket, 0, NULL),
+                     ticket ? RUMOR_TIMEOUT : RUMOR_OK);
+
+    standin()->reports_error = false;
+    standin()->holds_abort = false;
+    await_ticket(self, ticket, ticket ? RUMOR_INTERRUPTED : RUMOR_OK);
+    device_release(self, memory);
+    cluster_enter(self, 2, EVERYONE);
+    pass_around(self, EVERYONE, 64);
+}
+
+static void a_busy_stream_of_the_callers_does_not_hold_up_an_abort(member *self)
+{
+    cluster_enter(self, 1, EVERYONE);
+    rumor_device *device = &self->device;
+    void *memory = device_allocate(self, 64);
+    void *stream = NULL;
+    MUST(device->ops->create_stream(device, &stream, &self->err));
+    standin()->held_stream = stream;
+    MUST(device->ops->zero(device, memory, 64, stream, &self->err));
+    rumor_transfer transfer = {1 - self->rank, self->rank == 0, false, memory, 64};
+    rumor_ticket ticket = 0;
+    MUST(rumor_link_post(self->link, 1, &transfer, 1, stream, &ticket, &self->err));
+    assert_int_equal(rumor_link_wait(self->link, ticket, 20, NULL), RUMOR_TIMEOUT);
+
+    cluster_enter(self, 2, EVERYONE);
+    assert_int_equal(rumor_link_wait(self->link, ticket, 0, NULL), RUMOR_INTERRUPTED);
+    standin()->held_stream = NULL;
+    device_release(self, memory);
+}
+
+static void *reset_link(void *link)
+{
+    usleep(20000); /* Either order is right; this makes the interesting one likely. */
+    rumor_link_reset(link, 0, false);
+    return NULL;
+}
+
+static void an_abort_frees_a_caller_who_waits_for_the_whole_device(member *self)
+{
+    cluster_enter(self, 1, EVERYONE);
+    cluster_meet(self);
+    if (self->rank == 1) {
+        cluster_freeze(self);
+    }
+    void *memory = device_allocate(self, 64);
+    void *other = device_allocate(self, 64);
+    rumor_ticket ticket = post_one(self, receive_from(1, memory, 64));
+    assert_int_equal(rumor_link_wait(self->link, ticket, 20, NULL), RUMOR_TIMEOUT);
+    pthread_t control;
+    assert_int_equal(pthread_create(&control, NULL, reset_link, self->link), 0);
+    device_release(self, other);
+    await_ticket(self, ticket, RUMOR_INTERRUPTED);
+    pthread_join(control, NULL);
+    device_release(self, memory);
+}
+
+static void the_maker_of_the_id_dies_before_the_others_join(member *self)
+{
+    cluster_prepare(self, 1, EVERYONE);
+    cluster_meet(self);
+    if (self->rank == 0) {
+        cluster_die(self);
+    }
+    cluster_meet(self);
+    cluster_open(self, EVERYONE);
+    cluster_enter(self, 2, 0x6);
+    pass_around(self, 0x6, 64);
+}
+
+static void an_epoch_without_an_id_fails(member *self)
+{
+    cluster_prepare(self, 1, EVERYONE);
+    Rumor__V1__Assignment assignment = RUMOR__V1__ASSIGNMENT__INIT;
+    assignment.epoch = 1;
+    assignment.members = 2;
+    MUST(rumor_link_open(self->link, &assignment, &self->err));
+    rumor_link_state state = cluster_await(self, RUMOR_LINK_FAILED);
+    assert_mentions(state.failure.message, "0 bytes for NCCL's id");
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        ON_RANKS(an_old_nccl_is_refused, 1),
+        ON_RANKS(a_fixed_communicator_id_is_refused, 1),
+        ON_RANKS(sharing_a_gpu_sets_only_what_is_unset, 1),
+        ON_RANKS(a_refusal_to_join_is_passed_on, 2),
+        ON_RANKS(every_peer_is_connected_before_the_link_is_up, 4),
+        ON_RANKS(only_the_whole_epoch_uses_nccls_collectives, 4),
+        ON_RANKS(a_slow_abort_holds_up_only_the_buffers, 2),
+        ON_RANKS(an_error_is_told_before_the_abort_ends, 2),
+        ON_RANKS(a_busy_stream_of_the_callers_does_not_hold_up_an_abort, 2),
+        ON_RANKS(an_abort_frees_a_caller_who_waits_for_the_whole_device, 2),
+        ON_RANKS(the_maker_of_the_id_dies_before_the_others_join, 3),
+        ON_RANKS(an_epoch_without_an_id_fails, 1),
+    };
+    cluster_use("standin");
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -16,3 +16,5 @@ $(STANDIN_LIBRARY): $(patsubst %.c,$(BUILD)/obj/standin/%.o,$(STANDIN_SOURCES)) 
 	$(Q)$(LINK) -shared $^ -lm -pthread -o $@
 
 $(filter $(BUILD)/tests/unit/link/%,$(UNIT_PROGRAMS)): | $(STANDIN_LIBRARY)
+
+$(BUILD)/tidy/tests/standin/%.ok: RUMOR_CPPFLAGS += $(STANDIN_CPPFLAGS)

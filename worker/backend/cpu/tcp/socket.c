@@ -119,5 +119,5 @@ bool rumor_socket_is_cut(int fd, int64_t timeout_ms)
     /* A live host with a full window is silent for long, but answers each probe or repeat. */
     bool repeats_unanswered =
         info.tcpi_retransmits >= 2 && info.tcpi_last_data_sent < info.tcpi_last_ack_recv;
-    return info.tcpi_last_ack_recv >= timeout_ms && (repeats_unanswered || info.tcpi_probes >= 2);
+    return info.tcpi_last_ack_recv >= timeout_ms && (repeats_unanswered || info.tcpi_probes >= 3);
 }

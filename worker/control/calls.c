@@ -87,7 +87,7 @@ rumor_status rumor_control_fetch_plan(rumor_control *control, uint32_t features,
     Rumor__V1__GetTasksResponse *response = NULL;
     own_call call = {"GetTasks", &request, &request.identity, NULL};
     RUMOR_TRY(call_until_answered(control, &call, arena, &response, err));
-    *plan = response->plan;
+    *plan = response ? response->plan : NULL;
     return *plan ? RUMOR_OK
                  : rumor_fail(err, RUMOR_INVALID, "job '%s' declares no model",
                               control->settings.job);

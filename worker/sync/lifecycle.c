@@ -82,6 +82,24 @@ static rumor_status start(rumor_worker *worker, rumor_error *err)
     return find_origin(worker, err);
 }
 
+static void destroy(rumor_worker *worker)
+{
+    /* First, since the link may still be using the buffers. */
+    rumor_control_close(worker->control);
+    if (worker->device.ops) {
+        rumor_gossip_free(worker);
+        worker->device.ops->release(&worker->device, worker->flat);
+        worker->device.ops->release(&worker->device, worker->finish.model);
+    }
+    for (rumor_grid_version *version = worker->grids; version; version = version->older) {
+        rumor_grid_destroy(version->grid);
+    }
+    free(worker->job_json);
+    rumor_arena_free(&worker->epoch.arena);
+    rumor_arena_free(&worker->arena);
+    free(worker);
+}
+
 rumor_status rumor_worker_open(const rumor_worker_options *options, rumor_worker **out,
                                rumor_error *err)
 {
@@ -102,7 +120,7 @@ rumor_status rumor_worker_open(const rumor_worker_options *options, rumor_worker
         status = start(worker, err);
     }
     if (status != RUMOR_OK) {
-        rumor_worker_close(worker);
+        destroy(worker);
         return status;
     }
     *out = worker;
@@ -114,32 +132,15 @@ void rumor_worker_close(rumor_worker *worker)
     if (!worker || worker->pid != getpid()) {
         return;
     }
-    if (worker->control) {
-        uint32_t unused_step = 0;
-        rumor_control_leave(worker->control,
-                            worker->end.code != RUMOR_OK
-                                ? worker->end.message
-                                : "its program ended before it had finished",
-                            false, &unused_step);
+    uint32_t unused_step = 0;
+    bool has_failed = worker->end.code != RUMOR_OK;
+    rumor_control_leave(worker->control,
+                        has_failed ? worker->end.message : "its program ended before it had finished",
+                        false, &unused_step);
+    /* A thread that is stuck on a dead disk still uses the worker. */
+    if (rumor_checkpoint_flush(&worker->writer, NULL) == RUMOR_OK) {
+        destroy(worker);
     }
-    if (rumor_checkpoint_flush(&worker->writer, NULL) != RUMOR_OK) {
-        /* A thread that is stuck on a dead disk still uses the worker. */
-        return;
-    }
-    /* First, since the link may still be using the buffers. */
-    rumor_control_close(worker->control);
-    if (worker->device.ops) {
-        rumor_gossip_free(worker);
-        worker->device.ops->release(&worker->device, worker->flat);
-        worker->device.ops->release(&worker->device, worker->finish.model);
-    }
-    for (rumor_grid_version *version = worker->grids; version; version = version->older) {
-        rumor_grid_destroy(version->grid);
-    }
-    free(worker->job_json);
-    rumor_arena_free(&worker->epoch.arena);
-    rumor_arena_free(&worker->arena);
-    free(worker);
 }
 
 const char *rumor_worker_device(const rumor_worker *worker)

@@ -14,7 +14,8 @@ enum { FIRST_PAUSE_MS = 20, LONGEST_PAUSE_MS = 1000, SLICE_MS = 100, FIRST_TIMEO
 
 bool rumor_is_unanswered(rumor_status status)
 {
-    /* A full disk or a full coordinator passes, and is no reason to stop training. */
+    /* A coordinator's own trouble, such as a full disk, passes and is no reason to stop training.
+     */
     return status == RUMOR_UNAVAILABLE || status == RUMOR_TIMEOUT || status == RUMOR_INTERRUPTED ||
            status == RUMOR_EXHAUSTED || status == RUMOR_INTERNAL || status == RUMOR_ABORTED;
 }
@@ -149,6 +150,9 @@ rumor_status rumor_control_join(rumor_control *control, rumor_arena *arena,
         rumor_arena_free(arena);
         rumor_status status = ask_for_rank(control, previous_id, arena, out, &problem);
         if (status == RUMOR_OK) {
+            pthread_mutex_lock(&control->mutex);
+            control->mean_epoch = (*out)->mean_epoch;
+            pthread_mutex_unlock(&control->mutex);
             RUMOR_TRY(rumor_job_verdict(control, (*out)->ended, (*out)->reason, err));
             if ((*out)->settled) {
                 return RUMOR_OK;
@@ -158,7 +162,7 @@ rumor_status rumor_control_join(rumor_control *control, rumor_arena *arena,
         } else if (status == RUMOR_PRECONDITION && spec) {
             /* Dropped again before the answer arrived, and an id is never reused. */
             RUMOR_TRY(take_new_id(control, previous_id, err));
-        } else if (rumor_is_unanswered(status) ||
+        } else if ((rumor_is_unanswered(status) && status != RUMOR_EXHAUSTED) ||
                    /* A coordinator that has only just come up may not have the job yet. */
                    (status == RUMOR_NOT_FOUND && !spec && has_waited)) {
             if (!has_waited) {

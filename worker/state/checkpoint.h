@@ -59,12 +59,16 @@ rumor_status rumor_checkpoint_prune(const char *output, rumor_error *err);
 /* Remove the parting checkpoints, which a job that has succeeded has no use for. */
 rumor_status rumor_checkpoint_remove_parting(const char *output, rumor_error *err);
 
-/* Write everything but `state->progress`, which the caller commits first. */
+/* Load the files of the reader's replica, or of the one that stands in for it. With the whole state
+ * come its weight and pending round, but not its progress, which the caller commits first. */
 rumor_status rumor_checkpoint_restore(const rumor_checkpoint *checkpoint,
-                                      const rumor_origin *reader, rumor_state *state, void *stream,
-                                      rumor_error *err);
+                                      const rumor_origin *reader, rumor_scope scope,
+                                      rumor_state *state, void *stream, rumor_error *err);
 rumor_progress rumor_checkpoint_progress(const rumor_checkpoint *checkpoint,
                                          const rumor_origin *reader);
+
+/* Tell the coordinator which checkpoint this worker could resume from. On any thread. */
+rumor_status rumor_checkpoint_offer(rumor_control *control, rumor_error *err);
 
 /* Saves one checkpoint at a time, off the training thread. Failures become the job's events. */
 typedef struct {

@@ -10,6 +10,25 @@
 #include "common/thread.h"
 #include "worker/state/checkpoint.h"
 
+rumor_status rumor_checkpoint_offer(rumor_control *control, rumor_error *err)
+{
+    const char *output = rumor_control_seat(control)->spec->output;
+    if (!*output) {
+        return RUMOR_OK;
+    }
+    rumor_checkpoint found;
+    RUMOR_TRY(rumor_checkpoint_find(output, UINT32_MAX, &found, err));
+    if (found.damage.code != RUMOR_OK) {
+        rumor_error_prefix(&found.damage, "skipped a checkpoint file");
+        rumor_control_warn(control, found.damage.message);
+    }
+    if (found.usable) {
+        rumor_control_set_checkpoint(control, found.step, found.round);
+    }
+    rumor_checkpoint_close(&found);
+    return RUMOR_OK;
+}
+
 static void *write_file(void *argument)
 {
     rumor_checkpoint_writer *writer = argument;
@@ -22,6 +41,9 @@ static void *write_file(void *argument)
         rumor_error_prefix(&problem, "checkpoint %u was not saved", writer->step);
     } else if (writer->prunes) {
         status = rumor_checkpoint_prune(writer->output, &problem);
+    }
+    if (status == RUMOR_OK) {
+        status = rumor_checkpoint_offer(writer->control, &problem);
     }
     if (status != RUMOR_OK) {
         rumor_control_warn(writer->control, problem.message);
@@ -134,8 +156,8 @@ static rumor_status restore_round(const rumor_checkpoint *checkpoint, const rumo
 }
 
 rumor_status rumor_checkpoint_restore(const rumor_checkpoint *checkpoint,
-                                      const rumor_origin *reader, rumor_state *state, void *stream,
-                                      rumor_error *err)
+                                      const rumor_origin *reader, rumor_scope scope,
+                                      rumor_state *state, void *stream, rumor_error *err)
 {
     const rumor_checkpoint_file *first = first_file(checkpoint, reader);
     uint32_t shards = first->origin.shards;
@@ -147,10 +169,9 @@ rumor_status rumor_checkpoint_restore(const rumor_checkpoint *checkpoint,
         uint32_t shard = (first->origin.shard + i) % shards;
         images[i] = &rumor_checkpoint_pick(checkpoint, reader->replica, shard)->image;
     }
-    rumor_status status = rumor_state_load(state, (rumor_scope){.kind = RUMOR_SCOPE_ALL}, images,
-                                           shards, stream, err);
+    rumor_status status = rumor_state_load(state, scope, images, shards, stream, err);
     free((void *)images);
-    if (status == RUMOR_OK) {
+    if (status == RUMOR_OK && rumor_scope_is_whole(scope)) {
         status = restore_round(checkpoint, reader, state, err);
     }
     if (status != RUMOR_OK) {

@@ -1,11 +1,12 @@
 /* The training thread's way from one epoch into the next. It runs only between steps. */
+#include "common/clock.h"
 #include "common/grid_message.h"
 #include "common/macros.h"
 #include "common/placement.h"
 #include "worker/sync/worker.h"
 
 /* Enough to cover a change of epoch, and too few for the replicas to drift apart. */
-enum { SOLO_STEPS = 16, SLICE_MS = 100 };
+enum { SOLO_STEPS = 16, SLICE_MS = 100, OFFER_MS = 1000 };
 
 rumor_status rumor_epoch_adopt_grid(rumor_worker *worker, const Rumor__V1__GridSpec *spec,
                                     rumor_error *err)
@@ -64,7 +65,7 @@ static rumor_status do_work(rumor_worker *worker, void *stream, Rumor__V1__Resul
     case RUMOR__V1__PURPOSE__PURPOSE_PUBLISH:
         return rumor_publish(worker, stream, result, err);
     default:
-        worker->finish.holds_final = false;
+
         return RUMOR_OK;
     }
 }
@@ -126,6 +127,12 @@ static rumor_status sleep_on(rumor_worker *worker, const rumor_view *view, rumor
 {
     if ((double)view->silent_ms > worker->seat->spec->timeouts->join_seconds * 1000) {
         return rumor_control_explain(worker->control, err);
+    }
+    /* The job may have lost a shard, and others may have completed a checkpoint since it last
+     * looked. */
+    if (view->paused && rumor_now_ms() >= worker->next_offer_ms) {
+        worker->next_offer_ms = rumor_now_ms() + OFFER_MS;
+        RUMOR_TRY(rumor_checkpoint_offer(worker->control, err));
     }
     if (!rumor_sync_should_stop(worker)) {
         rumor_control_await(worker->control, view, SLICE_MS);

@@ -154,6 +154,7 @@ static rumor_status average(rumor_worker *worker, void *host, double *disagreeme
     square_norms norms = {0};
     RUMOR_TRY(average_weights(worker, host, &norms, stream, err));
     RUMOR_TRY(average_buffers(worker, host, stream, err));
+    RUMOR_TRY(rumor_own_groups_gather(worker, stream, err));
     rumor_reduce_part part = {RUMOR_SUM_HOST_DOUBLES, &norms, sizeof norms / sizeof(double)};
     RUMOR_TRY(rumor_sync_reduce(worker, assignment->replica, &part, 1, stream, err));
     *disagreement = norms.mean > 0 ? sqrt(norms.distance / norms.mean) : 0;
@@ -173,6 +174,7 @@ rumor_status rumor_final_mean_take(rumor_worker *worker, void *stream, Rumor__V1
 
 rumor_status rumor_final_mean_adopt(rumor_worker *worker, void *stream, rumor_error *err)
 {
+    worker->finish.adopted_epoch = worker->finish.mean_epoch;
     worker->finish.mean_epoch = 0;
     worker->finish.weight = 0;
     RUMOR_TRY(rumor_engine_import(worker->state.optimizer, worker->flat, 1, stream, err));
@@ -180,6 +182,6 @@ rumor_status rumor_final_mean_adopt(rumor_worker *worker, void *stream, rumor_er
     rumor_status status = host ? move_buffers(worker, true, host, stream, err)
                                : rumor_fail_memory(err, "room for the final mean");
     free(host);
-    worker->finish.holds_final = status == RUMOR_OK;
+
     return status;
 }

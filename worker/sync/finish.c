@@ -59,5 +59,7 @@ rumor_status rumor_finish_serve(rumor_worker *worker, void *stream, rumor_error 
             status = serve(worker, stream, err);
         }
     }
-    return status == RUMOR_ENDED && worker->finish.holds_final ? RUMOR_OK : status;
+    uint32_t mean_epoch = rumor_control_look(worker->control).mean_epoch;
+    bool holds_final = mean_epoch != 0 && mean_epoch == worker->finish.adopted_epoch;
+    return status == RUMOR_ENDED && holds_final ? RUMOR_OK : status;
 }

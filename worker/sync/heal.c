@@ -44,6 +44,16 @@ rumor_status rumor_image_receive(rumor_worker *worker, uint32_t peer, rumor_safe
     return rumor_safetensors_adopt(bytes, size, image, err);
 }
 
+/* Peers that wait for this worker's part in opening an epoch must not wait for ever. */
+static rumor_status withdraw(rumor_worker *worker, rumor_error *err)
+{
+    if (!worker->epoch.is_ready) {
+        rumor_control_break_epoch(worker->control, worker->epoch.number, RUMOR_NO_RANK,
+                                  "its weights are not finite");
+    }
+    return rumor_sync_interrupt(worker, err);
+}
+
 rumor_status rumor_heal_check(rumor_worker *worker, bool wait, void *stream,
                               rumor_engine_stats *stats, rumor_error *err)
 {
@@ -64,10 +74,22 @@ rumor_status rumor_heal_check(rumor_worker *worker, bool wait, void *stream,
                               MOST_LOSSES, step);
         }
         rumor_control_say(worker->control, "the weights are not finite at step %u", step);
-        RUMOR_TRY(rumor_saving_offer(worker, err));
+        RUMOR_TRY(rumor_checkpoint_offer(worker->control, err));
         rumor_control_lose_state(worker->control);
     }
-    return rumor_sync_interrupt(worker, err);
+    return withdraw(worker, err);
+}
+
+rumor_status rumor_heal_commit_state(rumor_worker *worker, rumor_progress progress,
+                                     rumor_error *err)
+{
+    if (!rumor_control_commit_state(worker->control, worker->epoch.number, progress)) {
+        return rumor_sync_interrupt(worker, err);
+    }
+    worker->state.progress = progress;
+    worker->holding = worker->has_held = true;
+    worker->finish.weight = 0;
+    return RUMOR_OK;
 }
 
 static rumor_scope scope_of(const rumor_worker *worker, const Rumor__V1__Copy *copy)
@@ -104,19 +126,18 @@ static rumor_status donate(rumor_worker *worker, const Rumor__V1__Copy *copy, vo
     return status;
 }
 
-static rumor_status take_whole(rumor_worker *worker, const rumor_safetensors *image,
-                               rumor_progress progress, rumor_error *err)
+static rumor_status take_whole(rumor_worker *worker, rumor_scope scope,
+                               const rumor_safetensors *image, rumor_progress progress,
+                               rumor_error *err)
 {
     rumor_state *state = &worker->state;
     RUMOR_TRY(rumor_image_number(image, "weight", UINT32_MAX, &state->weight, err));
-    if (!rumor_control_commit_state(worker->control, worker->epoch.number, progress)) {
-        return rumor_sync_interrupt(worker, err);
+    if (scope.kind == RUMOR_SCOPE_ALL) {
+        RUMOR_TRY(rumor_heal_commit_state(worker, progress, err));
+    } else {
+        /* A newcomer still lacks the tensors of its own replica groups. */
+        RUMOR_TRY(rumor_sync_commit(worker, progress, err));
     }
-    state->progress = progress;
-    worker->holding = worker->has_held = true;
-    worker->finish.weight = 0;
-    worker->finish.holds_final =
-        worker->epoch.assignment->purpose == RUMOR__V1__PURPOSE__PURPOSE_PUBLISH;
     const Rumor__V1__CheckpointSpec *saving = worker->seat->spec->checkpoint;
     if (saving && saving->every > 0 && progress.step > 0) {
         worker->checkpoint_period = (progress.step - 1) / saving->every;
@@ -133,7 +154,7 @@ static rumor_status adopt(rumor_worker *worker, rumor_scope scope, const rumor_s
     bool missed_outer_step =
         scope.kind == RUMOR_SCOPE_OUTER && theirs.outer_steps > state->progress.outer_steps;
     if (rumor_scope_is_whole(scope)) {
-        RUMOR_TRY(take_whole(worker, image, theirs, err));
+        RUMOR_TRY(take_whole(worker, scope, image, theirs, err));
     } else {
         /* Loading would hide that the rest of the state has gone bad. */
         rumor_engine_stats stats;
@@ -180,8 +201,8 @@ rumor_status rumor_heal(rumor_worker *worker, void *stream, rumor_error *err)
 {
     const Rumor__V1__Assignment *assignment = worker->epoch.assignment;
     if (!worker->holding && worker->has_held && !gets_state(worker)) {
-        /* The epoch was planned before this worker's state went bad. Another follows. */
-        return rumor_sync_interrupt(worker, err);
+        /* The epoch was planned before this worker's state went bad. */
+        return withdraw(worker, err);
     }
     if (assignment->has_restore_case != RUMOR__V1__ASSIGNMENT__HAS_RESTORE__NOT_SET) {
         RUMOR_TRY(rumor_saving_restore(worker, assignment->restore_step, stream, err));

@@ -135,7 +135,8 @@ void rumor_worker_close(rumor_worker *worker)
     uint32_t unused_step = 0;
     bool has_failed = worker->end.code != RUMOR_OK;
     rumor_control_leave(worker->control,
-                        has_failed ? worker->end.message : "its program ended before it had finished",
+                        has_failed ? worker->end.message
+                                   : "its program ended before it had finished",
                         false, &unused_step);
     /* A thread that is stuck on a dead disk still uses the worker. */
     if (rumor_checkpoint_flush(&worker->writer, NULL) == RUMOR_OK) {

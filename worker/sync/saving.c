@@ -1,4 +1,5 @@
 /* When a worker saves and restores checkpoints, and how it leaves. */
+#include "common/placement.h"
 #include "worker/sync/worker.h"
 
 static const char *output_of(const rumor_worker *worker)
@@ -13,44 +14,69 @@ static uint32_t period_of(const rumor_worker *worker)
     return saving && saving->every > 0 ? worker->state.progress.step / saving->every : 0;
 }
 
-rumor_status rumor_saving_offer(rumor_worker *worker, rumor_error *err)
+/* The reader whose files a whole replica group loads. */
+static rumor_origin first_of_group(const rumor_worker *worker, const Rumor__V1__GroupSpec *group)
 {
-    if (!output_of(worker)) {
+    rumor_origin reader = worker->origin;
+    reader.replica = rumor_group_replica(group, rumor_group_of(group, reader.replica), 0);
+    return reader;
+}
+
+/* The checkpoint may come from another grid or algorithm, or from ranks a step apart. So whatever
+ * must be identical on several ranks is loaded by all of them from one file. */
+static rumor_status load_shared(rumor_worker *worker, const rumor_checkpoint *found,
+                                rumor_origin reader, void *stream, rumor_error *err)
+{
+    rumor_state *state = &worker->state;
+    for (size_t i = 0; i < state->layout->own_group_count; i++) {
+        rumor_origin sharer = first_of_group(worker, state->layout->own_groups[i]);
+        rumor_scope own = {RUMOR_SCOPE_OWN_GROUP, (int32_t)i};
+        RUMOR_TRY(rumor_checkpoint_restore(found, &sharer, own, state, stream, err));
+    }
+    if (worker->method.outer_every > 0) {
+        rumor_origin first = reader;
+        first.replica = 0;
+        rumor_scope outer = {.kind = RUMOR_SCOPE_OUTER};
+        RUMOR_TRY(rumor_checkpoint_restore(found, &first, outer, state, stream, err));
+    }
+    if (!worker->method.is_sharded) {
         return RUMOR_OK;
     }
-    rumor_checkpoint found;
-    RUMOR_TRY(rumor_checkpoint_find(output_of(worker), UINT32_MAX, &found, err));
-    if (found.damage.code != RUMOR_OK) {
-        rumor_error_prefix(&found.damage, "skipped a checkpoint file");
-        rumor_control_warn(worker->control, found.damage.message);
-    }
-    if (found.usable) {
-        rumor_control_set_checkpoint(worker->control, found.step, found.round);
-    }
-    rumor_checkpoint_close(&found);
-    return RUMOR_OK;
+    const Rumor__V1__GridSpec *grid = worker->epoch.assignment->grid;
+    reader.shard = rumor_shard_of(grid, rumor_axis_move(grid, "model", reader.rank, 0));
+    rumor_scope replicated = {.kind = RUMOR_SCOPE_REPLICATED};
+    RUMOR_TRY(rumor_checkpoint_restore(found, &reader, replicated, state, stream, err));
+    reader.shard = 0;
+    rumor_scope loss_scale = {.kind = RUMOR_SCOPE_LOSS_SCALE};
+    return rumor_checkpoint_restore(found, &reader, loss_scale, state, stream, err);
 }
 
 static rumor_status restore(rumor_worker *worker, const rumor_checkpoint *found, void *stream,
                             rumor_error *err)
 {
-    rumor_progress progress = rumor_checkpoint_progress(found, &worker->origin);
-    if (!rumor_control_commit_state(worker->control, worker->epoch.number, progress)) {
-        return rumor_sync_interrupt(worker, err);
-    }
-    rumor_status status =
-        rumor_checkpoint_restore(found, &worker->origin, &worker->state, stream, err);
-    if (status == RUMOR_INVALID) {
-        rumor_control_fail_job(worker->control, err->message);
-    }
-    RUMOR_TRY(status);
-    worker->state.progress = progress;
-    worker->holding = worker->has_held = true;
-    worker->finish.weight = 0;
+    rumor_origin reader = first_of_group(worker, worker->seat->spec->sync->group);
+    reader.replica = worker->method.algorithm == RUMOR_ALLREDUCE ? 0 : reader.replica;
+    rumor_origin first = reader;
+    first.replica = 0;
+    rumor_progress progress = rumor_checkpoint_progress(found, &reader);
+    progress.outer_steps = rumor_checkpoint_progress(found, &first).outer_steps;
+    RUMOR_TRY(rumor_heal_commit_state(worker, progress, err));
     worker->heals++;
     worker->checkpoint_period = period_of(worker);
-    rumor_control_say(worker->control, "resumed at step %u from %s", progress.step, found->folder);
-    return RUMOR_OK;
+
+    rumor_scope all = {.kind = RUMOR_SCOPE_ALL};
+    rumor_status status =
+        rumor_checkpoint_restore(found, &reader, all, &worker->state, stream, err);
+    if (status == RUMOR_OK) {
+        status = load_shared(worker, found, reader, stream, err);
+    }
+    if (status == RUMOR_OK) {
+        rumor_control_say(worker->control, "resumed at step %u from %s", progress.step,
+                          found->folder);
+    } else if (status == RUMOR_INVALID) {
+        rumor_control_fail_job(worker->control, err->message);
+    }
+    return status;
 }
 
 rumor_status rumor_saving_restore(rumor_worker *worker, uint32_t step, void *stream,

@@ -87,7 +87,7 @@ static rumor_status prepare(rumor_worker *worker, void *stream, rumor_error *err
     RUMOR_TRY(check_optimizer(worker, err));
     rumor_status status = load_first_model(worker, stream, err);
     if (status == RUMOR_OK) {
-        status = rumor_saving_offer(worker, err);
+        status = rumor_checkpoint_offer(worker->control, err);
     }
     if (status != RUMOR_OK) {
         rumor_control_fail_job(worker->control, err->message);
@@ -122,7 +122,7 @@ static rumor_status join(rumor_worker *worker, rumor_optimizer *optimizer, const
     }
     RUMOR_TRY(prepare(worker, stream, err));
 
-    worker->warming_up = worker->state.hooks.slow_first_step != 0;
+    worker->warming_up = worker->state.hooks.slow_first_step && !worker->method.is_sharded;
     rumor_arena arena = {0};
     const Rumor__V1__Layout *layout = rumor_state_describe(&worker->state, &arena);
     rumor_status status =

@@ -73,7 +73,8 @@ typedef struct {
     double weight;       /* 0 without one */
     uint32_t mean_epoch; /* whose mean is in `flat` and `buffers`, and not yet adopted */
     double *buffers;
-    bool holds_final;
+    rumor_group_values *grouped; /* for each tensor, if any has a replica group of its own */
+    uint32_t adopted_epoch;
 } rumor_finish;
 
 typedef struct rumor_grid_version {
@@ -120,7 +121,8 @@ struct rumor_worker {
 
     rumor_checkpoint_writer writer;
     uint32_t checkpoint_period; /* the last one saved, or not to be */
-    int64_t saved_on_request;   /* a step, or -1 */
+    int64_t next_offer_ms;
+    int64_t saved_on_request; /* a step, or -1 */
 };
 
 /* waiting.c: transfers in the current epoch. */
@@ -153,6 +155,9 @@ rumor_status rumor_epoch_adopt_grid(rumor_worker *worker, const Rumor__V1__GridS
 
 /* The restore and the copies of the current assignment. */
 rumor_status rumor_heal(rumor_worker *worker, void *stream, rumor_error *err);
+/* Before loading a whole state, which this worker then holds. */
+rumor_status rumor_heal_commit_state(rumor_worker *worker, rumor_progress progress,
+                                     rumor_error *err);
 /* Give up a state that is not finite. Without `wait`, it may be noticed a few steps late. */
 rumor_status rumor_heal_check(rumor_worker *worker, bool wait, void *stream,
                               rumor_engine_stats *stats, rumor_error *err);
@@ -163,8 +168,6 @@ rumor_status rumor_image_receive(rumor_worker *worker, uint32_t peer, rumor_safe
 
 /* saving.c */
 
-/* Tell the coordinator which checkpoint this worker could resume from. */
-rumor_status rumor_saving_offer(rumor_worker *worker, rumor_error *err);
 rumor_status rumor_saving_restore(rumor_worker *worker, uint32_t step, void *stream,
                                   rumor_error *err);
 rumor_status rumor_saving_periodic(rumor_worker *worker, void *stream, rumor_error *err);
@@ -220,13 +223,15 @@ rumor_status rumor_step_begin(rumor_worker *worker, void *stream, rumor_error *e
 rumor_status rumor_step_take(rumor_worker *worker, void *stream, rumor_error *err);
 void rumor_step_end_warm_up(rumor_worker *worker);
 
-/* finish.c, final_mean.c and publish.c */
+/* finish.c, final_mean.c, own_groups.c and publish.c */
 
 rumor_status rumor_finish_serve(rumor_worker *worker, void *stream, rumor_error *err);
 rumor_status rumor_finish_keep_model(rumor_worker *worker, void *stream, rumor_error *err);
 rumor_status rumor_final_mean_take(rumor_worker *worker, void *stream, Rumor__V1__Result *result,
                                    rumor_error *err);
 rumor_status rumor_final_mean_adopt(rumor_worker *worker, void *stream, rumor_error *err);
+/* Fill `finish.grouped` from every replica's `flat`. */
+rumor_status rumor_own_groups_gather(rumor_worker *worker, void *stream, rumor_error *err);
 rumor_status rumor_publish(rumor_worker *worker, void *stream, Rumor__V1__Result *result,
                            rumor_error *err);
 

@@ -1,0 +1,29 @@
+/* One rank's state over a small model, without a job around it. */
+#ifndef RUMOR_TESTS_UNIT_STATE_RANKS_H
+#define RUMOR_TESTS_UNIT_STATE_RANKS_H
+
+#include "worker/state/checkpoint.h"
+
+enum { ROWS = 7, COLUMNS = 3 };
+
+/* `weight` [ROWS, COLUMNS] is split over the shards; `bias` [COLUMNS] and `count` are whole. */
+typedef struct {
+    float weight[ROWS * COLUMNS];
+    float bias[COLUMNS];
+    int64_t count;
+    size_t first_row;
+    size_t rows;
+    rumor_device device;
+    rumor_state state;
+} test_rank;
+
+/* All its tensors are 0. */
+void rank_open(test_rank *rank, const char *kind, uint32_t shard, uint32_t shards);
+/* One step from values and gradients that depend only on an element's place in the whole model. */
+void rank_train(test_rank *rank);
+void rank_close(test_rank *rank);
+
+/* Tensors and first moments equal those of the same rows of `whole`. */
+void rank_assert_matches(test_rank *rank, test_rank *whole);
+
+#endif

@@ -231,6 +231,19 @@ static rumor_status check_losses(const rumor_model *model, const rumor_graph *gr
     return RUMOR_OK;
 }
 
+static rumor_status check_targets(const rumor_model *model, const rumor_graph *graph,
+                                  rumor_error *err)
+{
+    const Rumor__V1__DataSpec *data = model->spec->data;
+    uint32_t y = graph->operators + model->y;
+    if (graph->dropped[y] || (*data->train->y && (!data->test || *data->test->y))) {
+        return RUMOR_OK;
+    }
+    return rumor_fail(err, RUMOR_INVALID, "data.%s.y: required, since operator '%s' reads y",
+                      *data->train->y ? "test" : "train",
+                      graph->names[*rumor_list(&graph->outputs, y)]);
+}
+
 rumor_status rumor_model_read(rumor_arena *arena, rumor_arena *scratch,
                               const Rumor__V1__JobSpec *spec, Rumor__V1__Plan *plan,
                               rumor_model *out, rumor_error *err)
@@ -264,5 +277,6 @@ rumor_status rumor_model_read(rumor_arena *arena, rumor_arena *scratch,
         }
     }
     RUMOR_TRY(check_connected(scratch, &graph, err));
-    return check_losses(out, &graph, err);
+    RUMOR_TRY(check_losses(out, &graph, err));
+    return check_targets(out, &graph, err);
 }

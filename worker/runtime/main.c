@@ -16,7 +16,7 @@ static const char usage[] =
     "Usage: rumor-worker --coordinator URL --job NAME [--rank N]\n"
     "\n"
     "Run one worker of a job that declares a model. SIGTERM or Ctrl-C makes it leave at the\n"
-    "end of a step, and a second one ends it at once.\n"
+    "end of a step, and a second Ctrl-C ends it at once.\n"
     "\n"
     "  --coordinator URL  The coordinator ($RUMOR_COORDINATOR)\n"
     "  --job NAME         The job ($RUMOR_JOB)\n"
@@ -151,10 +151,10 @@ int main(int argc, char **argv)
     if (exit_status != KEEP_GOING) {
         return exit_status;
     }
-    const struct sigaction once = {.sa_handler = request_stop,
-                                   .sa_flags = SA_RESETHAND | SA_RESTART};
-    sigaction(SIGTERM, &once, NULL);
-    sigaction(SIGINT, &once, NULL);
+    struct sigaction stop = {.sa_handler = request_stop, .sa_flags = SA_RESTART};
+    sigaction(SIGTERM, &stop, NULL);
+    stop.sa_flags |= SA_RESETHAND;
+    sigaction(SIGINT, &stop, NULL);
     /* A closed log must not end the training. */
     signal(SIGPIPE, SIG_IGN);
 

@@ -35,15 +35,15 @@ static const uint8_t SECRET[] = "the secret of a test's job";
 void must(const member *self, rumor_status status, const char *call)
 {
     if (status != RUMOR_OK) {
-        fail_msg("rank %u: %s gave %s: %s", self->rank, call, rumor_status_name(status),
-                 self->err.message);
+        FAIL("rank %u: %s gave %s: %s", self->rank, call, rumor_status_name(status),
+             self->err.message);
     }
 }
 
 void assert_mentions(const char *text, const char *part)
 {
     if (!strstr(text, part)) {
-        fail_msg("'%s' does not mention '%s'", text, part);
+        FAIL("'%s' does not mention '%s'", text, part);
     }
 }
 
@@ -52,9 +52,8 @@ void cluster_use(const char *backend)
     chosen_backend = backend;
 }
 
-int cluster_run_contract(const struct CMUnitTest *tests, size_t count)
+int cluster_run_contract(const char *given, const struct CMUnitTest *tests, size_t count)
 {
-    const char *given = getenv("RUMOR_TEST_DEVICE");
     bool on_gpu = given && *given && strcmp(given, "cpu") != 0;
     const char *backends[] = {on_gpu ? given : "cpu", "standin"};
     int failures = 0;
@@ -219,8 +218,8 @@ rumor_link_state cluster_await(member *self, rumor_link_phase phase)
          rumor_link_get_state(self->link, &state)) {
         if (state.phase == RUMOR_LINK_FAILED ||
             !rumor_cond_wait_until(&self->changed, &self->mutex, deadline_ms)) {
-            fail_msg("rank %u is in phase %d, not %d: %s", self->rank, state.phase, phase,
-                     state.failure.message);
+            FAIL("rank %u is in phase %d, not %d: %s", self->rank, state.phase, phase,
+                 state.failure.message);
         }
     }
     pthread_mutex_unlock(&self->mutex);

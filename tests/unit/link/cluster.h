@@ -3,14 +3,9 @@
 #define RUMOR_TESTS_UNIT_LINK_CLUSTER_H
 
 #include <pthread.h>
-#include <setjmp.h>
-#include <stdarg.h>
-#include <stddef.h>
-#include <stdint.h>
-
-#include <cmocka.h>
 
 #include "common/team.h"
+#include "tests/unit/check.h"
 #include "worker/link/link.h"
 
 enum { MAX_RANKS = 8, PATIENCE_MS = 60000, EVERYONE = 0xFF };
@@ -35,8 +30,8 @@ void assert_mentions(const char *text, const char *part);
 
 /* Choose what the following runs are on: "cpu", "standin", or a GPU's name. */
 void cluster_use(const char *backend);
-/* Run a group of tests on $RUMOR_TEST_DEVICE, else on the CPU and on the stand-in. */
-int cluster_run_contract(const struct CMUnitTest *tests, size_t count);
+/* Run a group of tests on the GPU of that name, else on the CPU and on the stand-in. */
+int cluster_run_contract(const char *given, const struct CMUnitTest *tests, size_t count);
 /* Fails unless each rank returns, or ends by cluster_die or cluster_freeze. */
 void cluster_run(uint32_t size, void (*body)(member *self));
 

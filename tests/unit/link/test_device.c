@@ -137,5 +137,5 @@ int main(void)
         ON_RANKS(a_wrong_name_is_refused, 1),
         ON_RANKS(threads_are_shared_among_local_workers, 1),
     };
-    return cluster_run_contract(tests, RUMOR_COUNT(tests));
+    return cluster_run_contract(getenv("RUMOR_TEST_DEVICE"), tests, RUMOR_COUNT(tests));
 }

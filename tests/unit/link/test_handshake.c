@@ -1,7 +1,7 @@
 /* The handshake, between two ends in memory. */
 #include <string.h>
 
-#include "tests/unit/link/cluster.h"
+#include "tests/unit/check.h"
 #include "worker/backend/cpu/tcp/handshake.h"
 
 enum { EPOCH = 9, NO_BYTE = -1 };

@@ -122,7 +122,7 @@ static uint64_t check_sum(member *self, unsigned ranks, const float *found, size
             expected += ranks >> rank & 1U ? addend(rank, i) : 0;
         }
         if (!(fabs(found[i] - expected) <= 1e-6 * expected)) {
-            fail_msg("element %zu of %zu is %.9g, not %.9g", i, count, found[i], expected);
+            FAIL("element %zu of %zu is %.9g, not %.9g", i, count, found[i], expected);
         }
         uint32_t bits = 0;
         memcpy(&bits, &found[i], sizeof bits);
@@ -437,5 +437,5 @@ int main(void)
         ON_RANKS(an_epoch_can_be_abandoned_while_it_opens, 3),
         ON_RANKS(destroying_a_link_lets_go_of_its_buffers, 2),
     };
-    return cluster_run_contract(tests, RUMOR_COUNT(tests));
+    return cluster_run_contract(getenv("RUMOR_TEST_DEVICE"), tests, RUMOR_COUNT(tests));
 }

@@ -270,7 +270,7 @@ static void a_cut_link_fails_and_a_late_reader_does_not(member *self)
         ticket = post_one(self, send_to(other, memory, LARGE_BYTES));
     }
     if (pair < 2) {
-        assert_lost(self, (int32_t)other, ticket ? "has not answered for 1 s" : "timed out");
+        assert_lost(self, (int32_t)other, "has stopped answering");
     }
     cluster_meet(self);
     if (pair == 2 && !is_first) {

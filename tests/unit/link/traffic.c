@@ -53,7 +53,7 @@ void pattern_check(member *self, const void *memory, size_t bytes, uint64_t seed
     free(pattern);
     free(found);
     if (!equal) {
-        fail_msg("rank %u: %zu bytes are not pattern %u", self->rank, bytes, (unsigned)seed);
+        FAIL("rank %u: %zu bytes are not pattern %u", self->rank, bytes, (unsigned)seed);
     }
 }
 
@@ -85,8 +85,8 @@ void await_ticket(member *self, rumor_ticket ticket, rumor_status expected)
     if (status != expected) {
         rumor_link_state state;
         rumor_link_get_state(self->link, &state);
-        fail_msg("rank %u: a wait gave %s, not %s: %s", self->rank, rumor_status_name(status),
-                 rumor_status_name(expected), state.failure.message);
+        FAIL("rank %u: a wait gave %s, not %s: %s", self->rank, rumor_status_name(status),
+             rumor_status_name(expected), state.failure.message);
     }
 }
 

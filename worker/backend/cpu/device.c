@@ -5,7 +5,9 @@
 #include <string.h>
 #include <sys/mman.h>
 
-enum { ALIGNMENT = 256, HUGE_PAGE_BYTES = 2 << 20, ADD_LANES = 16 };
+#include "common/simd.h"
+
+enum { ALIGNMENT = 256, HUGE_PAGE_BYTES = 2 << 20 };
 
 static rumor_status allocate(rumor_device *device, size_t bytes, void **out, rumor_error *err)
 {
@@ -51,18 +53,12 @@ static rumor_status zero(rumor_device *device, void *memory, size_t bytes, void 
     return RUMOR_OK;
 }
 
-static rumor_status add(rumor_device *device, float *restrict to, const float *restrict from,
-                        size_t count, void *stream, rumor_error *err)
+RUMOR_SIMD_CLONES static rumor_status add(rumor_device *device, float *to, const float *from,
+                                          size_t count, void *stream, rumor_error *err)
 {
     (void)device, (void)stream, (void)err;
-    size_t i = 0;
-    /* A fixed inner length is what lets -O2 vectorise it. */
-    for (; i + ADD_LANES <= count; i += ADD_LANES) {
-        for (size_t lane = 0; lane < ADD_LANES; lane++) {
-            to[i + lane] += from[i + lane];
-        }
-    }
-    for (; i < count; i++) {
+#pragma omp simd
+    for (size_t i = 0; i < count; i++) {
         to[i] += from[i];
     }
     return RUMOR_OK;

@@ -56,6 +56,9 @@ void rumor_connection_notify(rumor_connection *connection, uint32_t events)
 
 static rumor_status fail_with(int error, rumor_error *err)
 {
+    if (error == ETIMEDOUT) {
+        return rumor_fail(err, RUMOR_UNAVAILABLE, "its host has stopped answering");
+    }
     bool closed = error == 0 || error == ECONNRESET || error == EPIPE;
     return rumor_fail(err, RUMOR_UNAVAILABLE, "%s",
                       closed ? "it closed the connection" : strerror(error));
@@ -137,6 +140,12 @@ rumor_status rumor_connection_pump(rumor_connection *connection, rumor_error *er
         RUMOR_TRY(move_frames(connection, false, err));
     }
     return can_receive(connection) ? RUMOR_OK : check_hangup(connection, err);
+}
+
+rumor_status rumor_connection_check_cut(const rumor_connection *connection, int64_t timeout_ms,
+                                        rumor_error *err)
+{
+    return rumor_socket_is_cut(connection->fd, timeout_ms) ? fail_with(ETIMEDOUT, err) : RUMOR_OK;
 }
 
 bool rumor_connection_is_busy(const rumor_connection *connection)

@@ -31,6 +31,9 @@ rumor_status rumor_connection_greet(rumor_connection *connection, rumor_error *e
 
 /* Send and receive once each, so that no peer starves another. */
 rumor_status rumor_connection_pump(rumor_connection *connection, rumor_error *err);
+/* Fails once the other host has owed an acknowledgement for `timeout_ms`. */
+rumor_status rumor_connection_check_cut(const rumor_connection *connection, int64_t timeout_ms,
+                                        rumor_error *err);
 /* Pumping would do something now. */
 bool rumor_connection_is_busy(const rumor_connection *connection);
 

@@ -108,11 +108,7 @@ static rumor_status serve(rumor_connection *connection, bool checks_cut, int64_t
                           rumor_error *err)
 {
     RUMOR_TRY(rumor_connection_pump(connection, err));
-    if (checks_cut && rumor_socket_is_cut(connection->fd, timeout_ms)) {
-        return rumor_fail(err, RUMOR_UNAVAILABLE, "its host has not answered for %g s",
-                          (double)timeout_ms / 1e3);
-    }
-    return RUMOR_OK;
+    return checks_cut ? rumor_connection_check_cut(connection, timeout_ms, err) : RUMOR_OK;
 }
 
 static rumor_status tcp_progress(void *self, rumor_transport_report *report, rumor_error *err)

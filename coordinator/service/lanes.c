@@ -53,9 +53,8 @@ static void *run_lane(void *argument)
 rumor_status rumor_lanes_create(rumor_lanes **out, rumor_error *err)
 {
     static const char *const names[RUMOR_LANE_COUNT] = {
-        [RUMOR_LANE_STORE] = "rumor-store",
-        [RUMOR_LANE_PLAN] = "rumor-plan",
-        [RUMOR_LANE_GRAPH] = "rumor-graph",
+        [RUMOR_LANE_STORE] = "rumor-store",   [RUMOR_LANE_PLAN] = "rumor-plan",
+        [RUMOR_LANE_REPLAN] = "rumor-replan", [RUMOR_LANE_GRAPH] = "rumor-graph",
         [RUMOR_LANE_CODEC] = "rumor-codec",
     };
     *out = NULL;

@@ -10,10 +10,11 @@
 /* Each lane is one thread that takes its tasks in order, so that one kind of slow work never
  * delays another. */
 typedef enum {
-    RUMOR_LANE_STORE, /* every use of the database */
-    RUMOR_LANE_PLAN,  /* checking and planning jobs */
-    RUMOR_LANE_GRAPH, /* describing schedules */
-    RUMOR_LANE_CODEC, /* large request and response bodies */
+    RUMOR_LANE_STORE,  /* every use of the database */
+    RUMOR_LANE_PLAN,   /* checking and planning new jobs */
+    RUMOR_LANE_REPLAN, /* planning jobs that exist */
+    RUMOR_LANE_GRAPH,  /* describing schedules */
+    RUMOR_LANE_CODEC,  /* large request and response bodies */
     RUMOR_LANE_COUNT,
 } rumor_lane;
 

@@ -1,0 +1,117 @@
+/* `rumor serve`: the coordinator, until SIGTERM or SIGINT. */
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/files.h"
+#include "common/log.h"
+#include "common/macros.h"
+#include "coordinator/cli/commands.h"
+#include "coordinator/cli/flags.h"
+#include "coordinator/http/server.h"
+
+enum { MAX_TOKEN_BYTES = 4096 };
+
+/* Cut off, in place, what an editor or `echo` puts around a token. */
+static rumor_status trim_token(const char *source, char *text, size_t size, const char **token,
+                               rumor_error *err)
+{
+    static const char mark[] = "\xEF\xBB\xBF";
+    static const char space[] = " \t\r\n";
+    char *start = text + (strncmp(text, mark, strlen(mark)) == 0 ? strlen(mark) : 0);
+    start += strspn(start, space);
+    char *end = start;
+    while (*end > ' ' && *end <= '~') {
+        end++;
+    }
+    if (end == start || end + strspn(end, space) != text + size) {
+        return rumor_fail(err, RUMOR_INVALID,
+                          "%s must hold one token of printable ASCII without spaces", source);
+    }
+    *end = '\0';
+    *token = start;
+    return RUMOR_OK;
+}
+
+/* The caller frees *text, into which *token points. Both stay NULL when there is no token. */
+static rumor_status read_token(const char *file, char **text, const char **token, rumor_error *err)
+{
+    if (file) {
+        size_t size;
+        RUMOR_TRY(rumor_file_read(file, MAX_TOKEN_BYTES, text, &size, err));
+        return trim_token(file, *text, size, token, err);
+    }
+    const char *variable = getenv("RUMOR_TOKEN");
+    if (!variable || !variable[0]) {
+        return RUMOR_OK;
+    }
+    *text = strdup(variable);
+    return *text ? trim_token("RUMOR_TOKEN", *text, strlen(*text), token, err)
+                 : rumor_fail_memory(err, "the admin token");
+}
+
+static rumor_status serve(const rumor_server_options *options, rumor_error *err)
+{
+    sigset_t stops;
+    sigemptyset(&stops);
+    sigaddset(&stops, SIGTERM);
+    sigaddset(&stops, SIGINT);
+    sigprocmask(SIG_BLOCK, &stops, NULL);
+    /* A closed log or a file size limit is then an error of one write, and not the end. */
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
+
+    rumor_server *server;
+    RUMOR_TRY(rumor_server_start(options, &server, err));
+    fprintf(stderr, "listening on %s\n", rumor_server_url(server));
+    int received = 0;
+    sigwait(&stops, &received);
+    rumor_log(RUMOR_LOG_INFO, "stopping on %s; jobs go on, and resume with the next coordinator",
+              received == SIGINT ? "SIGINT" : "SIGTERM");
+    rumor_server_stop(server);
+    return RUMOR_OK;
+}
+
+int rumor_command_serve(int argc, char **argv)
+{
+    rumor_server_options options = {.listen = "127.0.0.1:7460", .db_path = "rumor.db"};
+    const char *token_file = NULL;
+    bool verbose = false;
+    const rumor_flag flags[] = {
+        {"listen", "HOST:PORT", "where to listen; port 0 takes a free one (127.0.0.1:7460)",
+         .text = &options.listen},
+        {"db", "FILE", "the database, made if it is not there (rumor.db)",
+         .text = &options.db_path},
+        {"token-file", "FILE", "holds the admin token (else $RUMOR_TOKEN)", .text = &token_file},
+        {"tls-cert", "FILE", "serve HTTPS with this PEM certificate chain",
+         .text = &options.tls_cert},
+        {"tls-key", "FILE", "its PEM private key", .text = &options.tls_key},
+        {"max-jobs", "N", "the most jobs kept, ended ones included (10000)",
+         .count = &options.max_jobs},
+        {"idle-seconds", "N", "close a connection that is silent this long (60)",
+         .count = &options.idle_seconds},
+        {"verbose", NULL, "also log every refused request", .on = &verbose},
+    };
+    const rumor_usage usage = {
+        .synopsis = "[options]",
+        .about = "Run the coordinator: the API, the dashboard and the record of jobs.\n"
+                 "Any address but loopback needs an admin token.",
+        .flags = flags,
+        .flag_count = RUMOR_COUNT(flags),
+    };
+    int exit_status;
+    if (!rumor_flags_parse(&usage, argc, argv, &exit_status)) {
+        return exit_status;
+    }
+    rumor_log_set_level(verbose ? RUMOR_LOG_DEBUG : RUMOR_LOG_INFO);
+
+    rumor_error err;
+    char *token_text = NULL;
+    rumor_status status = read_token(token_file, &token_text, &options.admin_token, &err);
+    if (status == RUMOR_OK) {
+        status = serve(&options, &err);
+    }
+    free(token_text);
+    return rumor_cli_exit(status, &err);
+}

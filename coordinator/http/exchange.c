@@ -1,0 +1,184 @@
+#include "coordinator/http/exchange.h"
+
+#include <stdlib.h>
+
+#include "coordinator/http/reply.h"
+#include "coordinator/http/request.h"
+
+enum {
+    /* Larger bodies are read and written beside the loop. */
+    LOOP_BODY_BYTES = 16 << 10,
+    /* Over all requests at once. Small bodies always pass, so that heartbeats do. */
+    MAX_BUFFERED_BYTES = 16 * RUMOR_MAX_BODY_BYTES,
+    /* A refused body is read to its end, since closing on unread bytes would reset the connection
+     * before the client has seen why. Past this, it is closed anyway. */
+    MAX_DISCARDED_BYTES = 8 * RUMOR_MAX_BODY_BYTES,
+};
+
+static void become_ready(void *context)
+{
+    rumor_exchange *exchange = context;
+    if (exchange->phase == RUMOR_SUSPENDED) {
+        MHD_resume_connection(exchange->connection);
+        exchange->site->resumed = true;
+    }
+    exchange->phase = RUMOR_READY;
+}
+
+static void run(rumor_exchange *exchange, bool slow, void (*work)(void *), void (*done)(void *))
+{
+    if (slow) {
+        exchange->task = (rumor_task){.work = work, .done = done, .context = exchange};
+        rumor_lanes_submit(exchange->site->lanes, RUMOR_LANE_CODEC, &exchange->task);
+    } else {
+        work(exchange);
+        done(exchange);
+    }
+}
+
+static void encode(void *context)
+{
+    rumor_exchange *exchange = context;
+    rumor_call *call = &exchange->call;
+    rumor_body_write(call->response, exchange->format, &exchange->reply, &call->err);
+}
+
+static void on_answered(rumor_call *call)
+{
+    rumor_exchange *exchange = (rumor_exchange *)call;
+    if (call->err.code != RUMOR_OK) {
+        become_ready(exchange);
+        return;
+    }
+    /* A worker's answer never queues behind someone's large listing: it may open an epoch. */
+    bool urgent =
+        exchange->format == RUMOR_FORMAT_PROTO && rumor_method_is_for_workers(call->method);
+    bool slow = !urgent && protobuf_c_message_get_packed_size(call->response) > LOOP_BODY_BYTES;
+    run(exchange, slow, encode, become_ready);
+}
+
+static void drop_request_body(rumor_exchange *exchange)
+{
+    exchange->site->buffered_bytes -= exchange->request.size;
+    free(exchange->request.bytes);
+    exchange->request = (rumor_body){0};
+}
+
+static void decode(void *context)
+{
+    rumor_request_decode(context);
+}
+
+static void make_call(void *context)
+{
+    rumor_exchange *exchange = context;
+    drop_request_body(exchange);
+    if (exchange->call.err.code != RUMOR_OK) {
+        become_ready(exchange);
+        return;
+    }
+    exchange->call.done = on_answered;
+    rumor_service_call(exchange->site->service, &exchange->call);
+}
+
+static void start_work(rumor_exchange *exchange)
+{
+    exchange->phase = RUMOR_WORKING;
+    if (exchange->call.err.code != RUMOR_OK || !exchange->call.method) {
+        become_ready(exchange);
+    } else if (exchange->match.route->has_body) {
+        bool slow = exchange->gzipped || exchange->request.size > LOOP_BODY_BYTES;
+        run(exchange, slow, decode, make_call);
+    } else {
+        make_call(exchange);
+    }
+}
+
+static void receive(rumor_exchange *exchange, const char *bytes, size_t size)
+{
+    rumor_site *site = exchange->site;
+    rumor_error *err = &exchange->call.err;
+    exchange->received_bytes += size;
+    if (err->code != RUMOR_OK || !exchange->match.route->has_body) {
+        return;
+    }
+    if (exchange->received_bytes > LOOP_BODY_BYTES && site->buffered_bytes > MAX_BUFFERED_BYTES) {
+        rumor_error_set(err, RUMOR_UNAVAILABLE,
+                        "%d MiB of other requests are waiting to be read; try again",
+                        MAX_BUFFERED_BYTES >> 20);
+    } else if (rumor_body_append(&exchange->request, bytes, size, err) == RUMOR_OK) {
+        site->buffered_bytes += size;
+        return;
+    }
+    drop_request_body(exchange);
+}
+
+static enum MHD_Result begin(rumor_site *site, struct MHD_Connection *connection, const char *verb,
+                             const char *path, void **state)
+{
+    rumor_exchange *exchange = calloc(1, sizeof *exchange);
+    if (!exchange) {
+        return MHD_NO;
+    }
+    *state = exchange;
+    site->exchanges++;
+    exchange->site = site;
+    exchange->connection = connection;
+    bool surplus =
+        MHD_get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
+    if (surplus && site->connections > site->max_connections) {
+        rumor_error_set(&exchange->call.err, RUMOR_UNAVAILABLE,
+                        "the coordinator is at its limit of %zu connections; raise its limit on "
+                        "open files (ulimit -n)",
+                        site->max_connections);
+    } else if (rumor_request_admit(exchange, verb, path) == RUMOR_OK) {
+        return MHD_YES;
+    }
+    bool refuse_now = rumor_request_header(exchange, MHD_HTTP_HEADER_EXPECT) ||
+                      rumor_request_stated_size(exchange) > MAX_DISCARDED_BYTES;
+    return refuse_now ? rumor_reply_send(exchange, verb, path) : MHD_YES;
+}
+
+enum MHD_Result rumor_exchange_step(void *site, struct MHD_Connection *connection, const char *path,
+                                    const char *verb, const char *version, const char *upload,
+                                    size_t *upload_size, void **state)
+{
+    (void)version;
+    rumor_exchange *exchange = *state;
+    if (!exchange) {
+        return begin(site, connection, verb, path, state);
+    }
+    if (*upload_size > 0) {
+        receive(exchange, upload, *upload_size);
+        *upload_size = 0;
+        return exchange->received_bytes > MAX_DISCARDED_BYTES ? MHD_NO : MHD_YES;
+    }
+    if (exchange->phase == RUMOR_RECEIVING) {
+        start_work(exchange);
+    }
+    if (exchange->phase == RUMOR_READY) {
+        return rumor_reply_send(exchange, verb, path);
+    }
+    /* A suspended connection is never closed under us, so the exchange outlives its call. */
+    exchange->phase = RUMOR_SUSPENDED;
+    MHD_suspend_connection(connection);
+    return MHD_YES;
+}
+
+void rumor_exchange_end(void *site, struct MHD_Connection *connection, void **state,
+                        enum MHD_RequestTerminationCode reason)
+{
+    (void)site;
+    (void)connection;
+    (void)reason;
+    rumor_exchange *exchange = *state;
+    if (!exchange) {
+        return;
+    }
+    *state = NULL;
+    exchange->site->exchanges--;
+    drop_request_body(exchange);
+    rumor_call_release(&exchange->call);
+    free(exchange->reply.bytes);
+    free(exchange);
+}

@@ -1,0 +1,49 @@
+/* One request from its headers to its reply. Everything here happens on the loop. */
+#ifndef RUMOR_COORDINATOR_HTTP_EXCHANGE_H
+#define RUMOR_COORDINATOR_HTTP_EXCHANGE_H
+
+#include <microhttpd.h>
+
+#include "coordinator/http/body.h"
+#include "coordinator/http/guard.h"
+
+enum { RUMOR_HTTP_STATUS_LIMIT = 600 };
+
+/* What all exchanges share. */
+typedef struct {
+    rumor_guard guard;
+    rumor_service *service;
+    rumor_lanes *lanes;
+    char *openapi;
+    size_t connections;
+    size_t max_connections;
+    size_t exchanges;
+    size_t buffered_bytes; /* of request bodies */
+    bool resumed;          /* a suspended connection is ready to go on */
+    int64_t next_refusal_log_ms;
+    uint64_t replies[RUMOR_HTTP_STATUS_LIMIT];
+} rumor_site;
+
+typedef struct {
+    rumor_call call; /* first, so that the service's callback finds the rest */
+    rumor_site *site;
+    struct MHD_Connection *connection;
+    rumor_match match;
+    rumor_format format; /* of the reply, and for Connect of the request too */
+    bool gzipped;
+    rumor_body request;
+    size_t received_bytes;
+    rumor_body reply;
+    unsigned http_status; /* 0: the one that goes with call.err.code */
+    enum { RUMOR_RECEIVING, RUMOR_WORKING, RUMOR_SUSPENDED, RUMOR_READY } phase;
+    rumor_task task;
+} rumor_exchange;
+
+/* libmicrohttpd's access handler and completion callback. `site` is a rumor_site. */
+enum MHD_Result rumor_exchange_step(void *site, struct MHD_Connection *connection, const char *path,
+                                    const char *verb, const char *version, const char *upload,
+                                    size_t *upload_size, void **state);
+void rumor_exchange_end(void *site, struct MHD_Connection *connection, void **state,
+                        enum MHD_RequestTerminationCode reason);
+
+#endif

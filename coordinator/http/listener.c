@@ -1,0 +1,136 @@
+#include "coordinator/http/listener.h"
+
+#include <arpa/inet.h>
+#include <errno.h>
+#include <netdb.h>
+#include <netinet/tcp.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+/* The kernel lowers it to net.core.somaxconn. */
+enum { BACKLOG = 65535 };
+
+/* Copy the host without its brackets, and return what follows it; NULL when it is malformed. */
+static const char *split_host(const char *authority, char host[static RUMOR_HOST_SIZE])
+{
+    bool bracketed = authority[0] == '[';
+    const char *start = authority + bracketed;
+    size_t length = strcspn(start, bracketed ? "]" : ":");
+    if (length == 0 || length + 2 >= RUMOR_HOST_SIZE || (bracketed && start[length] != ']')) {
+        return NULL;
+    }
+    memcpy(host, start, length);
+    host[length] = '\0';
+    return start + length + bracketed;
+}
+
+static bool is_port_suffix(const char *text)
+{
+    if (text[0] != ':') {
+        return false;
+    }
+    size_t digits = strspn(text + 1, "0123456789");
+    return digits > 0 && text[1 + digits] == '\0' && strtoul(text + 1, NULL, 10) <= UINT16_MAX;
+}
+
+static bool is_loopback_address(const char *host)
+{
+    struct in_addr v4;
+    struct in6_addr v6;
+    if (inet_pton(AF_INET, host, &v4) == 1) {
+        return ntohl(v4.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
+    }
+    return inet_pton(AF_INET6, host, &v6) == 1 && IN6_IS_ADDR_LOOPBACK(&v6);
+}
+
+static bool is_loopback(const struct addrinfo *info)
+{
+    char host[NI_MAXHOST];
+    int failure =
+        getnameinfo(info->ai_addr, info->ai_addrlen, host, sizeof host, NULL, 0, NI_NUMERICHOST);
+    return failure == 0 && is_loopback_address(host);
+}
+
+static rumor_status bind_socket(const char *address, const struct addrinfo *info,
+                                rumor_listener *listener, rumor_error *err)
+{
+    int fd = socket(info->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    int on = 1;
+    union {
+        struct sockaddr any;
+        struct sockaddr_in v4;
+        struct sockaddr_in6 v6;
+    } bound = {.v6 = {0}};
+    socklen_t size = sizeof bound;
+    if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0 ||
+        setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on) != 0 ||
+        bind(fd, info->ai_addr, info->ai_addrlen) != 0 || listen(fd, BACKLOG) != 0 ||
+        getsockname(fd, &bound.any, &size) != 0) {
+        rumor_error_set(err, RUMOR_IO, "cannot listen on %s: %s", address, strerror(errno));
+        if (fd >= 0) {
+            close(fd);
+        }
+        return RUMOR_IO;
+    }
+    listener->fd = fd;
+    listener->port = ntohs(info->ai_family == AF_INET ? bound.v4.sin_port : bound.v6.sin6_port);
+    return RUMOR_OK;
+}
+
+/* Of a name with both kinds of address, such as localhost, take IPv4: every machine has it. */
+static const struct addrinfo *choose_address(const struct addrinfo *found)
+{
+    for (const struct addrinfo *info = found; info; info = info->ai_next) {
+        if (info->ai_family == AF_INET) {
+            return info;
+        }
+    }
+    return found;
+}
+
+rumor_status rumor_listener_open(const char *address, bool loopback_only, rumor_listener *out,
+                                 rumor_error *err)
+{
+    *out = (rumor_listener){.fd = -1};
+    char host[RUMOR_HOST_SIZE];
+    const char *port = split_host(address, host);
+    if (!port || !is_port_suffix(port)) {
+        return rumor_fail(err, RUMOR_INVALID,
+                          "cannot listen on '%s': write HOST:PORT, such as 127.0.0.1:7460, "
+                          "0.0.0.0:7460 or [::]:7460",
+                          address);
+    }
+    snprintf(out->host, sizeof out->host, "%.*s", (int)(port - address), address);
+
+    struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
+    struct addrinfo *found = NULL;
+    int failure = getaddrinfo(host, port + 1, &hints, &found);
+    if (failure != 0) {
+        return rumor_fail(err, RUMOR_INVALID, "cannot listen on %s: %s", address,
+                          gai_strerror(failure));
+    }
+    const struct addrinfo *info = choose_address(found);
+    out->loopback = is_loopback(info);
+    rumor_status status =
+        loopback_only && !out->loopback
+            ? rumor_fail(err, RUMOR_INVALID,
+                         "%s is not a loopback address, so it needs an admin token: set "
+                         "RUMOR_TOKEN or give --token-file",
+                         address)
+            : bind_socket(address, info, out, err);
+    freeaddrinfo(found);
+    return status;
+}
+
+bool rumor_listener_goes_by(const rumor_listener *listener, const char *authority)
+{
+    char host[RUMOR_HOST_SIZE];
+    const char *port = split_host(authority, host);
+    if (!port || (port[0] != '\0' && !is_port_suffix(port))) {
+        return false;
+    }
+    return strcasecmp(host, "localhost") == 0 || is_loopback_address(host) ||
+           strcasecmp(host, listener->host) == 0;
+}

@@ -1,0 +1,114 @@
+/* What the service holds in memory. Private to coordinator/service/. */
+#ifndef RUMOR_COORDINATOR_SERVICE_STATE_H
+#define RUMOR_COORDINATOR_SERVICE_STATE_H
+
+#include "coordinator/service/blueprint.h"
+#include "coordinator/service/gauges.h"
+#include "coordinator/service/secret.h"
+#include "db/store.h"
+
+enum { RUMOR_NAME_SIZE = 64, RUMOR_RECENT_POINTS = 32 };
+
+TAILQ_HEAD(rumor_calls, rumor_call);
+
+/* The newest points of a job's metrics. They go to the store several at a time. */
+typedef struct {
+    Rumor__V1__MetricPoint *points; /* room for RUMOR_RECENT_POINTS, from the first report on */
+    size_t count;
+    size_t unsaved;     /* the last so many */
+    bool has_news;      /* a worker has reported since the last point */
+    int64_t first_ms;   /* the first report */
+    int64_t started_ms; /* the span of the next point */
+    int64_t saved_ms;
+} rumor_series;
+
+typedef enum {
+    RUMOR_JOB_READY,
+    RUMOR_JOB_REMOVING,  /* its deletion is on the way to the store */
+    RUMOR_JOB_RELOADING, /* memory was ahead of the store, and is being made from it again */
+    RUMOR_JOB_BROKEN,    /* that failed, and will be tried again */
+} rumor_job_condition;
+
+typedef struct rumor_job {
+    rumor_service *service;
+    int64_t key;
+    char name[RUMOR_NAME_SIZE];
+    char id[RUMOR_SECRET_LENGTH + 1];
+    char token[RUMOR_NAME_SIZE + RUMOR_SECRET_LENGTH + 1]; /* "NAME.SECRET" */
+    char link_secret[RUMOR_SECRET_LENGTH + 1];
+    double create_time;
+
+    rumor_job_condition condition;
+    rumor_blueprint *blueprint;
+    bool planning; /* its next blueprint is being made */
+    rumor_cluster *cluster;
+    uint64_t batch; /* the one with its latest change */
+
+    /* Workers' calls that the cluster has seen, and that are answered once it has advanced. */
+    struct rumor_calls fed;
+    bool touched;
+    TAILQ_ENTRY(rumor_job) touched_link;
+    int64_t due_ms;
+    struct rumor_calls parked; /* long polls, by deadline */
+
+    uint32_t ranks; /* room in the next two; it never shrinks */
+    rumor_call **parked_by_rank;
+    rumor_gauge *gauges;
+    rumor_series series;
+
+    /* The last schedule described, without its rounds, since its contraction is slow to find. */
+    rumor_arena outline_arena;
+    Rumor__V1__Topology *outline;
+    uint32_t outline_epoch;
+} rumor_job;
+
+typedef struct {
+    uint64_t number;
+    struct rumor_change *first;
+    struct rumor_change *last;
+} rumor_batch;
+
+/* Changes gather in the open batch while the one before it is written. */
+typedef struct {
+    rumor_batch open;
+    rumor_batch writing; /* empty when the store is not at work */
+    uint64_t settled;    /* batches up to this one are committed or given up */
+    rumor_task task;
+    rumor_error outcome;
+    double outcome_seconds;
+    struct rumor_calls held;
+    int64_t not_before_ms;
+    rumor_error failure; /* RUMOR_OK while the last commit succeeded */
+    uint64_t commits;
+    uint64_t failures;
+    double seconds;
+} rumor_commits;
+
+struct rumor_service {
+    rumor_lanes *lanes;
+    rumor_store *store; /* once serving, only the store lane touches it */
+    rumor_commits commits;
+
+    rumor_job **jobs; /* by name */
+    size_t job_count;
+    uint32_t max_jobs;
+    int64_t last_key;
+    TAILQ_HEAD(, rumor_job) touched;
+    int64_t due_ms; /* no job's is earlier */
+
+    struct rumor_calls deferred; /* to be made again when a job's condition or planning changes */
+    bool closing;
+    int64_t now_ms;
+    int64_t real_ms; /* rumor_now_ms when `now_ms` was last moved */
+};
+
+/* The clock of leases and polls. It stands still while the loop does, so that a coordinator that
+ * was frozen or starved does not blame its workers. */
+int64_t rumor_service_now(rumor_service *service);
+
+/* NULL when there is none left. */
+rumor_call *rumor_calls_pop(struct rumor_calls *calls);
+void rumor_service_defer(rumor_service *service, rumor_call *call);
+void rumor_service_resume_deferred(rumor_service *service);
+
+#endif

@@ -11,7 +11,7 @@
 
 #ifdef __SANITIZE_ADDRESS__
 /* A block for each allocation, so that an overrun is seen. */
-enum { FIRST_BLOCK_BYTES = 0, LARGEST_BLOCK_BYTES = 0 };
+enum { FIRST_BLOCK_BYTES = 0, LARGEST_BLOCK_BYTES = 1 };
 #else
 enum { FIRST_BLOCK_BYTES = 1024, LARGEST_BLOCK_BYTES = 1 << 20 };
 #endif

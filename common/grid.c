@@ -8,6 +8,7 @@
 
 #include "common/error.h"
 #include "common/macros.h"
+#include "common/sized.h"
 
 struct axis {
     char *name;
@@ -314,10 +315,11 @@ rumor_status rumor_grid_label(const rumor_grid *grid, uint32_t rank,
 {
     static const char *const usually_omitted[] = {"data", "pipe"};
     RUMOR_TRY(check_rank(grid, rank, err));
-    if (options && options->size < sizeof *options) {
-        return rumor_fail(err, RUMOR_INVALID, "set the label options' size to their sizeof");
+    rumor_label_options resolved = {0};
+    if (options) {
+        RUMOR_TRY(
+            rumor_sized_read(&resolved, sizeof resolved, options, "rumor_label_options", err));
     }
-    rumor_label_options resolved = options ? *options : (rumor_label_options){0};
     resolved.inner = resolved.inner ? resolved.inner : "_";
     resolved.outer = resolved.outer ? resolved.outer : "-";
     if (!resolved.omit) {

@@ -336,8 +336,16 @@ static rumor_status refuse_syntax(const char *text, size_t size, json_error_t *p
     for (char *c = problem->text; *c; c++) {
         *c = (char)((unsigned char)*c < 0x80U ? *c : '?');
     }
-    return rumor_fail(err, RUMOR_INVALID, "invalid JSON at line %d, column %d: %s", problem->line,
-                      problem->column, problem->text);
+    const char *cause = problem->text;
+    const char *near = strstr(cause, "near '");
+    const char *hint = "";
+    if (json_error_code(problem) == json_error_null_character) {
+        cause = "the text holds a NUL character";
+    } else if (near && strchr("/#}]", near[strlen("near '")])) {
+        hint = "; JSON has no comments or trailing commas";
+    }
+    return rumor_fail(err, RUMOR_INVALID, "invalid JSON at line %d, column %d: %s%s", problem->line,
+                      problem->column, cause, hint);
 }
 
 rumor_status rumor_json_parse(rumor_arena *arena, const ProtobufCMessageDescriptor *type,

@@ -11,6 +11,7 @@
 
 #include "common/files.h"
 #include "common/formats/array.h"
+#include "common/macros.h"
 #include "coordinator/cli/yaml.h"
 #include "proto/json.h"
 
@@ -51,6 +52,28 @@ static bool looks_like_json(const char *text)
     return *text == '{' && text[1 + strspn(text + 1, blanks)] == '"';
 }
 
+/* What pasting from a web page or a chat leaves behind is hard to see in an editor. */
+static void mention_pasted_marks(const char *text, rumor_error *err)
+{
+    static const struct {
+        const char *bytes;
+        const char *name;
+    } marks[] = {
+        {"```", "a Markdown fence"},
+        {"\xC2\xA0", "a non-breaking space"},
+        {"\xE2\x80\x8B", "a zero-width space"},
+        {"\xE2\x80\x9C", "curly quotes"},
+    };
+    for (size_t i = 0; err && i < RUMOR_COUNT(marks); i++) {
+        const char *found = strstr(text, marks[i].bytes);
+        if (found) {
+            rumor_error_set(err, err->code, "%s (line %zu has %s)", err->message,
+                            rumor_line_at(text, (size_t)(found - text)), marks[i].name);
+            return;
+        }
+    }
+}
+
 static rumor_status parse(rumor_arena *arena, const char *text, size_t size, bool named_json,
                           Rumor__V1__JobSpec **out, rumor_error *err)
 {
@@ -58,11 +81,18 @@ static rumor_status parse(rumor_arena *arena, const char *text, size_t size, boo
     rumor_arena scratch = {0};
     json_t *json = NULL;
     rumor_status status = decode(&scratch, &text, &size, err);
-    if (status == RUMOR_OK && size > 0 && (named_json || looks_like_json(text))) {
+    if (status != RUMOR_OK) {
+        rumor_arena_free(&scratch);
+        return status;
+    }
+    if (size > 0 && (named_json || looks_like_json(text))) {
         status = rumor_json_parse(arena, type, text, size, (void *)out, err);
-    } else if (status == RUMOR_OK) {
+    } else {
         status = rumor_yaml_to_json(type, text, size, &json, err);
         status = status == RUMOR_OK ? rumor_json_read(arena, type, json, (void *)out, err) : status;
+    }
+    if (status == RUMOR_INVALID) {
+        mention_pasted_marks(text, err);
     }
     json_decref(json);
     rumor_arena_free(&scratch);

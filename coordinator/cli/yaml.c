@@ -31,6 +31,15 @@ typedef struct {
 #define refuse_at(mark, err, format, ...)                                                          \
     rumor_fail((err), RUMOR_INVALID, "line %zu: " format, (mark).line + 1, __VA_ARGS__)
 
+size_t rumor_line_at(const char *text, size_t offset)
+{
+    size_t line = 1;
+    for (size_t i = 0; i < offset; i++) {
+        line += text[i] == '\n';
+    }
+    return line;
+}
+
 static rumor_status refuse_syntax(const yaml_parser_t *parser, const char *text, size_t size,
                                   rumor_error *err)
 {
@@ -38,10 +47,7 @@ static rumor_status refuse_syntax(const yaml_parser_t *parser, const char *text,
         return rumor_fail_memory(err, "the YAML document");
     }
     if (parser->error == YAML_READER_ERROR) {
-        size_t line = 1;
-        for (size_t i = 0; i < RUMOR_MIN(parser->problem_offset, size); i++) {
-            line += text[i] == '\n';
-        }
+        size_t line = rumor_line_at(text, RUMOR_MIN(parser->problem_offset, size));
         return rumor_fail(err, RUMOR_INVALID, "line %zu: %s; save the file as UTF-8 text", line,
                           parser->problem);
     }

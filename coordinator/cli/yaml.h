@@ -12,4 +12,7 @@
 rumor_status rumor_yaml_to_json(const ProtobufCMessageDescriptor *type, const char *text,
                                 size_t size, json_t **out, rumor_error *err);
 
+/* The line, from 1, of the byte at `offset`. */
+size_t rumor_line_at(const char *text, size_t offset);
+
 #endif

@@ -145,7 +145,9 @@ static void add_teams(struct builder *builder, Rumor__V1__Assignment *out)
 {
     const rumor_cluster *cluster = builder->cluster;
     out->replicas = make_team(builder, mixing_replicas(builder));
-    out->nodes = make_team(builder, mixing_nodes(builder));
+    /* Publishing needs no whole nodes, and nothing is averaged across them. */
+    struct lineup alone = {&builder->replica, 1, builder->replica, BY_REPLICA, NULL};
+    out->nodes = make_team(builder, out->purpose == PUBLISH ? alone : mixing_nodes(builder));
     out->group = make_group_team(builder, builder->group);
     out->replica = make_team(
         builder, (struct lineup){NULL, cluster->shard_count, builder->shard, BY_SHARD, NULL});

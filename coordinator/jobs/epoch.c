@@ -32,8 +32,7 @@ static bool index_seats(rumor_cluster *cluster, struct epoch *epoch)
             continue;
         }
         uint32_t replica = rumor_axis_index(record->grid, "data", rank);
-        /* Only a PUBLISH epoch holds part of a node, and then just one replica. */
-        if (epoch->replica_count == 0 || rumor_group_place(group, replica) == 0) {
+        if (rumor_group_place(group, replica) == 0) {
             epoch->nodes[epoch->node_count++] = rumor_group_of(group, replica);
         }
         epoch->replicas[epoch->replica_count++] = replica;
@@ -58,7 +57,7 @@ static bool index_copies(struct epoch *epoch)
     }
     for (size_t i = 0; i < record->n_seats; i++) {
         struct attendance *attendance = &epoch->attendance[i];
-        attendance->receives = record->seats[i]->restores;
+
         attendance->copies = room;
         room += attendance->copy_count;
         attendance->copy_count = 0;
@@ -68,7 +67,6 @@ static bool index_copies(struct epoch *epoch)
         struct attendance *target = &epoch->attendance[epoch->seat_of[record->copies[i]->target]];
         source->copies[source->copy_count++] = i;
         target->copies[target->copy_count++] = i;
-        target->receives = true;
     }
     return true;
 }

@@ -190,6 +190,7 @@ static rumor_status admit(rumor_cluster *cluster, const Rumor__V1__JoinRequest *
     rumor_journal_save(cluster, member);
     rumor_review_soon(cluster, "rank %u joined", record.rank);
     rumor_standing_absorb(cluster, member, request->standing);
+    member->failure_epoch = member->standing.seen_epoch;
 
     bool ordering = cluster->record.phase == PENDING && !cluster->overdue;
     if (request->has_rank_case || !ordering) {

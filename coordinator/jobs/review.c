@@ -149,24 +149,29 @@ static bool has_mean(const rumor_cluster *cluster, const struct member *member)
            member->standing.done_epoch >= cluster->record.mean_epoch;
 }
 
+/* One replica saves the model, unless some tensors differ from replica to replica. */
 static bool try_publish(const struct review *review)
 {
     rumor_cluster *cluster = review->cluster;
-    for (uint32_t replica = 0; replica < cluster->replica_count; replica++) {
-        uint32_t shard = 0;
-        while (shard < cluster->shard_count &&
-               has_mean(cluster, member_at(cluster, replica, shard))) {
-            shard++;
-        }
-        if (shard == cluster->shard_count) {
-            while (shard-- > 0) {
-                review->roles[rumor_rank_at(cluster->spec->grid, replica, shard)] = MIXES;
-            }
-            rumor_epoch_open(cluster, PUBLISH, review->roles, false);
-            return true;
-        }
+    bool needs_all = false;
+    for (uint32_t shard = 0; shard < cluster->shard_count; shard++) {
+        needs_all |= rumor_layouts_own_groups(cluster, shard) > 0;
     }
-    return false;
+    bool any = false;
+    for (uint32_t replica = 0; replica < cluster->replica_count && (needs_all || !any); replica++) {
+        bool whole = true;
+        for (uint32_t shard = 0; shard < cluster->shard_count; shard++) {
+            whole &= has_mean(cluster, member_at(cluster, replica, shard));
+        }
+        for (uint32_t shard = 0; whole && shard < cluster->shard_count; shard++) {
+            review->roles[rumor_rank_at(cluster->spec->grid, replica, shard)] = MIXES;
+        }
+        any |= whole;
+    }
+    if (any) {
+        rumor_epoch_open(cluster, PUBLISH, review->roles, false);
+    }
+    return any;
 }
 
 /* Newcomers that have never mixed do not keep a finished job waiting. */
@@ -385,6 +390,7 @@ static void decide(struct review *review)
         const struct node *node = node_of(review, rank);
         review->roles[rank] = node->complete && node->finished ? MIXES : SITS_OUT;
     }
+    rumor_words_format(cluster->cause, "all have finished");
     rumor_epoch_open(cluster, MEAN, review->roles, false);
 }
 

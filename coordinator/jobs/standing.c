@@ -35,21 +35,13 @@ static void note_warning(rumor_cluster *cluster, struct member *member, const ch
                         member->record.rank, warning);
 }
 
-/* A member that is being sent state may lack it for a while. Anyone else has gone non-finite. */
+/* Copies are staged, so state is only ever lost by turning non-finite. That may happen before the
+ * worker has said that it healed. */
 static bool has_lost_state(const rumor_cluster *cluster, const struct member *member, bool held)
 {
-    const struct epoch *epoch = &cluster->epoch;
-    if (member->standing.holding) {
-        return false;
-    }
-    if (!is_seated(cluster, member)) {
-        return held && member->standing.seen_epoch <= member->standing.done_epoch;
-    }
-    if (epoch->record->purpose != TRAIN || member->standing.done_epoch == epoch->record->number) {
-        return true;
-    }
-    return held && epoch->record->assigned &&
-           !epoch->attendance[epoch->seat_of[member->record.rank]].receives;
+    return !member->standing.holding &&
+           (held ||
+            (is_seated(cluster, member) && member->standing.done_epoch == cluster->record.epoch));
 }
 
 static void follow_seat(rumor_cluster *cluster, struct member *member)

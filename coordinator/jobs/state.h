@@ -64,7 +64,7 @@ struct member {
 struct attendance {
     bool entered;
     bool done;
-    bool receives;
+
     uint32_t copy_count;
     uint32_t *copies; /* indices into the record's */
 };

@@ -46,9 +46,7 @@ rumor_status rumor_pass_ready(rumor_optimizer *optimizer, void *stream, rumor_er
                         err));
     RUMOR_TRY(upload_if(optimizer, &optimizer->hypers_changed, tables->hypers, optimizer->hypers,
                         optimizer->hyper_count * sizeof(rumor_hypers), stream, err));
-    /* Without the caller's promise, every pass checks the masters for itself. */
-    if (optimizer->masters_unsettled && optimizer->master_count > 0 &&
-        optimizer->layout.weights_untouched) {
+    if (optimizer->masters_unsettled && optimizer->master_count > 0) {
         rumor_pass pass = rumor_pass_new(optimizer, RUMOR_PASS_MASTERS);
         pass.follows_edits = true;
         RUMOR_TRY(sweep(optimizer, &pass, stream, err));

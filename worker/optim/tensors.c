@@ -15,7 +15,7 @@ rumor_status rumor_tensor_check_address(const rumor_engine_tensor *tensor, const
     size_t size = rumor_dtype_size(tensor->tensor.dtype);
     if (tensor->count > 0 && (!address || (uintptr_t)address % size != 0)) {
         return rumor_fail(err, RUMOR_INVALID,
-                          "tensor '%s': the address of its %s must be a multiple of %zu, not NULL",
+                          "tensor '%s': its %s is at NULL, or not aligned to %zu bytes",
                           tensor->tensor.name, what, size);
     }
     return RUMOR_OK;

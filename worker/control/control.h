@@ -61,6 +61,7 @@ typedef struct {
     uint32_t up_epoch;    /* the epoch whose transport works now, or 0 */
     uint32_t mean_epoch;
     bool paused;
+    bool leads;
     bool wants_save;
     uint32_t save_step;
     double lr_scale;

@@ -53,6 +53,7 @@ struct rumor_control {
     bool epoch_is_broken;
     uint32_t mean_epoch;
     bool paused;
+    bool leads;
     bool wants_save;
     uint32_t save_step;
     double lr_scale;

@@ -91,6 +91,7 @@ rumor_view rumor_control_look(rumor_control *control)
         .up_epoch = is_up ? control->epoch : 0,
         .mean_epoch = control->mean_epoch,
         .paused = control->paused,
+        .leads = control->leads,
         .wants_save = control->wants_save,
         .save_step = control->save_step,
         .lr_scale = control->lr_scale,

@@ -76,6 +76,9 @@ typedef struct {
     /* Under the optimizer kind "none": update the weights from the bound gradients, which by now
      * are averaged where the algorithm asks for that. */
     rumor_status (*update)(void *context, rumor_error *err);
+    /* Before that: peers have a gradient for this tensor and this worker gave none. Bind room for
+     * one, or the tensor misses their mean. */
+    rumor_status (*add_gradient)(void *context, uint32_t tensor, rumor_error *err);
     /* Score the final model, on every rank of the leader's replica; the leader's figures count.
      * Return RUMOR_INTERRUPTED as it comes, and the call is repeated. */
     rumor_status (*evaluate)(void *context, rumor_evaluation *out, rumor_error *err);
@@ -92,7 +95,8 @@ RUMOR_API rumor_status rumor_worker_next(rumor_worker *worker, void *stream, uin
                                          rumor_error *err);
 
 /* Update from the bound gradients, and exchange with peers as the job says. It calls
- * rumor_worker_next itself if the caller has not since the last step. */
+ * rumor_worker_next itself if the caller has not since the last step. A step that a fault cuts
+ * short is not taken, and rumor_worker_get_info then shows the same step as before. */
 RUMOR_API rumor_status rumor_worker_step(rumor_worker *worker, void *stream, rumor_error *err);
 
 /* Serve peers until all have finished. On return the tensors hold the exact mean, and the job has

@@ -102,9 +102,15 @@ static rumor_status enter(rumor_worker *worker, uint32_t number, void *stream, r
     if (!trains) {
         return RUMOR_OK;
     }
+    worker->has_mixed = true;
     worker->solo_steps_left = SOLO_STEPS;
     bool owes_round = worker->state.round_pending && worker->method.algorithm != RUMOR_ALLREDUCE;
     return owes_round ? rumor_step_start_round(worker, stream, err) : RUMOR_OK;
+}
+
+bool rumor_epoch_is_visiting(const rumor_worker *worker)
+{
+    return worker->warming_up && !worker->has_mixed;
 }
 
 static bool has_work(const rumor_worker *worker, const rumor_view *view)
@@ -113,9 +119,12 @@ static bool has_work(const rumor_worker *worker, const rumor_view *view)
     if (!worker->holding) {
         return false;
     }
+    if (rumor_epoch_is_visiting(worker)) {
+        return true;
+    }
     if (epoch->is_ready && view->up_epoch == epoch->number) {
         return epoch->assignment->purpose == RUMOR__V1__PURPOSE__PURPOSE_TRAIN &&
-               (epoch->assignment->mixes ? !epoch->job_is_idle : worker->warming_up);
+               epoch->assignment->mixes && !epoch->job_is_idle;
     }
     bool needs_peers = worker->method.shares_gradients || worker->method.is_sharded ||
                        worker->calls_collectives || worker->finish.has_finished;
@@ -149,6 +158,7 @@ rumor_status rumor_epoch_await(rumor_worker *worker, void *stream, rumor_error *
             RUMOR_TRY(rumor_final_mean_adopt(worker, stream, err));
         }
         if (view.verdict != RUMOR_OK) {
+            worker->is_leader = view.leads;
             return rumor_control_explain(worker->control, err);
         }
         if (view.wants_save) {

@@ -25,7 +25,7 @@ static rumor_status serve(rumor_worker *worker, void *stream, rumor_error *err)
 {
     rumor_epoch *epoch = &worker->epoch;
     if (!epoch->node_is_idle) {
-        RUMOR_TRY(rumor_step_try(worker, false, stream, err));
+        RUMOR_TRY(rumor_step_try(worker, stream, err));
         if (!epoch->node_is_idle) {
             worker->finish.has_idled = true;
             report_finished(worker);

@@ -5,9 +5,6 @@
 #include "common/macros.h"
 #include "worker/sync/worker.h"
 
-/* A tally is one count for each tensor's gradient, followed by these. */
-enum { CONTRIBUTORS, TRAINING, TALLY_EXTRAS };
-
 /* The place of `model` among the grid's axes, if this rank has gradients to sum along it. */
 static int replicating_axis(const rumor_worker *worker)
 {
@@ -32,7 +29,7 @@ rumor_status rumor_gradients_prepare(rumor_worker *worker, rumor_error *err)
     }
     const rumor_engine_layout *layout = worker->state.layout;
     rumor_tallies *tallies = &worker->tallies;
-    size_t length = layout->tensor_count + TALLY_EXTRAS;
+    size_t length = layout->tensor_count + 1;
     tallies->present = RUMOR_NEW(&worker->arena, double, length);
     tallies->own_tally = RUMOR_NEW(&worker->arena, double, length);
     tallies->team_tally = RUMOR_NEW(&worker->arena, double, length);
@@ -68,7 +65,7 @@ static rumor_status sum_over_team(rumor_worker *worker, const Rumor__V1__Team *t
 {
     const rumor_engine_layout *layout = worker->state.layout;
     rumor_tallies *tallies = &worker->tallies;
-    size_t length = layout->tensor_count + TALLY_EXTRAS;
+    size_t length = layout->tensor_count + 1;
     memcpy(tallies->team_tally, tallies->own_tally, length * sizeof(double));
     rumor_reduce_part parts[2] = {{RUMOR_SUM_HOST_DOUBLES, tallies->team_tally, length}};
     size_t count = 1;
@@ -76,8 +73,7 @@ static rumor_status sum_over_team(rumor_worker *worker, const Rumor__V1__Team *t
         if (layout->ranges[i].own_group == own_group) {
             parts[count++] = part_of(worker, &layout->ranges[i]);
             RUMOR_TRY(rumor_sync_reduce(worker, team, parts, count, stream, err));
-            tallies->replicas[i] =
-                RUMOR_MAX(tallies->team_tally[layout->tensor_count + CONTRIBUTORS], 1);
+            tallies->replicas[i] = RUMOR_MAX(tallies->team_tally[layout->tensor_count], 1);
             count = 0;
         }
     }
@@ -92,20 +88,32 @@ static rumor_status sum_over_team(rumor_worker *worker, const Rumor__V1__Team *t
     return RUMOR_OK;
 }
 
-rumor_status rumor_gradients_reduce(rumor_worker *worker, bool has_gradient, void *stream,
-                                    rumor_update *update, rumor_turnout *turnout, rumor_error *err)
+/* The caller's own optimizer needs somewhere to find a gradient that only its peers had. */
+static rumor_status ask_for_gradients(const rumor_worker *worker, rumor_error *err)
+{
+    const rumor_hooks *hooks = &worker->state.hooks;
+    const rumor_tallies *tallies = &worker->tallies;
+    for (uint32_t i = 0; hooks->add_gradient && i < worker->state.layout->tensor_count; i++) {
+        if (tallies->present[i] > 0 && tallies->own_tally[i] == 0) {
+            RUMOR_TRY(hooks->add_gradient(hooks->context, i, err));
+        }
+    }
+    return RUMOR_OK;
+}
+
+rumor_status rumor_gradients_reduce(rumor_worker *worker, void *stream, rumor_update *update,
+                                    uint32_t *training, rumor_error *err)
 {
     const Rumor__V1__Assignment *assignment = worker->epoch.assignment;
     rumor_tallies *tallies = &worker->tallies;
-    *turnout = (rumor_turnout){has_gradient, !worker->finish.has_finished};
+    *training = !worker->finish.has_finished;
     if (!tallies->present) {
         return RUMOR_OK;
     }
-    size_t extras = worker->state.layout->tensor_count;
-    RUMOR_TRY(rumor_engine_gather(worker->state.optimizer, !has_gradient, worker->flat,
-                                  tallies->own_tally, stream, err));
-    tallies->own_tally[extras + CONTRIBUTORS] = turnout->contributors;
-    tallies->own_tally[extras + TRAINING] = turnout->training;
+    size_t last = worker->state.layout->tensor_count;
+    RUMOR_TRY(rumor_engine_gather(worker->state.optimizer, worker->finish.has_finished,
+                                  worker->flat, tallies->own_tally, stream, err));
+    tallies->own_tally[last] = *training;
     RUMOR_TRY(sum_replicated(worker, stream, err));
     for (size_t i = 0; i < assignment->n_own_groups; i++) {
         RUMOR_TRY(sum_over_team(worker, assignment->own_groups[i], (int32_t)i, stream, err));
@@ -113,13 +121,12 @@ rumor_status rumor_gradients_reduce(rumor_worker *worker, bool has_gradient, voi
     const Rumor__V1__Team *sharers =
         worker->method.algorithm == RUMOR_ALLREDUCE ? assignment->replicas : assignment->group;
     RUMOR_TRY(sum_over_team(worker, sharers, RUMOR_COMMON_GROUP, stream, err));
-    turnout->contributors = (uint32_t)tallies->team_tally[extras + CONTRIBUTORS];
-    turnout->training = (uint32_t)tallies->team_tally[extras + TRAINING];
+    *training = (uint32_t)tallies->team_tally[last];
 
     update->reduced = worker->flat;
     update->replicas = tallies->replicas;
     update->present = tallies->present;
     /* One replica's NaN must not reach the others' models. */
     update->force_check = sharers->size > 1;
-    return RUMOR_OK;
+    return ask_for_gradients(worker, err);
 }

@@ -110,7 +110,7 @@ static rumor_status save(rumor_worker *worker, uint32_t step, bool parting, void
 rumor_status rumor_saving_periodic(rumor_worker *worker, void *stream, rumor_error *err)
 {
     uint32_t period = period_of(worker);
-    if (period <= worker->checkpoint_period || !worker->epoch.assignment->mixes) {
+    if (period <= worker->checkpoint_period || rumor_epoch_is_visiting(worker)) {
         return RUMOR_OK;
     }
     worker->checkpoint_period = period;

@@ -101,13 +101,13 @@ rumor_status rumor_step_start_round(rumor_worker *worker, void *stream, rumor_er
     return run_round(worker, stream, err);
 }
 
-/* The committed step's one pass, and the round that it makes due. `update` may be NULL. */
+/* The committed step's one pass, and the round that it makes due. */
 static rumor_status apply_step(rumor_worker *worker, const rumor_update *update, bool mixes,
                                void *stream, rumor_error *err)
 {
     rumor_state *state = &worker->state;
     rumor_gossip *gossip = &worker->gossip;
-    if (update && state->hooks.update) {
+    if (state->hooks.update) {
         RUMOR_TRY(state->hooks.update(state->hooks.context, err));
     }
     rumor_mix pass = rumor_gossip_pass(worker);
@@ -125,41 +125,35 @@ static rumor_status apply_step(rumor_worker *worker, const rumor_update *update,
         rumor_gossip_add_snapshot(worker, &pass);
     }
     bool has_pass = pass.mixes || pass.snapshots;
-    if (update || has_pass) {
-        RUMOR_TRY(
-            rumor_engine_apply(state->optimizer, update, has_pass ? &pass : NULL, stream, err));
-    }
+    RUMOR_TRY(rumor_engine_apply(state->optimizer, update, has_pass ? &pass : NULL, stream, err));
     return starts_round ? run_round(worker, stream, err) : RUMOR_OK;
 }
 
-rumor_status rumor_step_try(rumor_worker *worker, bool has_gradient, void *stream, rumor_error *err)
+rumor_status rumor_step_try(rumor_worker *worker, void *stream, rumor_error *err)
 {
     rumor_view view = rumor_control_look(worker->control);
     if (view.up_epoch != worker->epoch.number || !worker->epoch.is_ready) {
         RUMOR_TRY(unless_alone(worker, rumor_sync_interrupt(worker, err)));
     }
     rumor_update update = describe_update(worker);
-    rumor_turnout turnout;
-    RUMOR_TRY(rumor_gradients_reduce(worker, has_gradient, stream, &update, &turnout, err));
-    if (turnout.training == 0) {
+    uint32_t training = 0;
+    RUMOR_TRY(rumor_gradients_reduce(worker, stream, &update, &training, err));
+    if (training == 0) {
         worker->epoch.node_is_idle = true;
         return RUMOR_OK;
     }
     bool mixes = false;
     RUMOR_TRY(collect_round(worker, &mixes, err));
-    bool updates = turnout.contributors > 0;
-    if (updates) {
-        RUMOR_TRY(rumor_engine_measure(worker->state.optimizer, &update, stream, err));
-    }
+    RUMOR_TRY(rumor_engine_measure(worker->state.optimizer, &update, stream, err));
     RUMOR_TRY(commit_step(worker, &mixes, err));
 
     /* From here on the step has been taken, whatever becomes of the epoch. */
     rumor_engine_stats stats = {0};
-    rumor_status status = apply_step(worker, updates ? &update : NULL, mixes, stream, err);
+    rumor_status status = apply_step(worker, &update, mixes, stream, err);
     if (status == RUMOR_OK) {
         status = rumor_heal_check(worker, false, stream, &stats, err);
     }
-    if (has_gradient) {
+    if (!worker->finish.has_finished) {
         double rate = rumor_engine_rate(worker->state.optimizer, update.step, update.lr_scale);
         rumor_meter_add_step(worker->meter, rate, stats.disagreement);
     }
@@ -186,26 +180,15 @@ void rumor_step_end_warm_up(rumor_worker *worker)
 
 rumor_status rumor_step_take(rumor_worker *worker, void *stream, rumor_error *err)
 {
-    /* The caller counts a step for each call, in its scheduler for one. So a step that an epoch cut
-     * short is taken in the next, without its gradient if a heal has outdated that. Ranks that talk
-     * to each other within a step must all start it again instead. */
-    bool restarts = worker->method.is_sharded || worker->calls_collectives;
     uint32_t heals = worker->heals;
-    uint32_t epoch = worker->epoch.number;
-    bool has_begun = worker->in_step;
-    worker->in_step = false;
-    rumor_status status = RUMOR_INTERRUPTED;
-    while (status == RUMOR_INTERRUPTED) {
-        if (!has_begun) {
-            RUMOR_TRY(rumor_step_begin(worker, stream, err));
-        }
-        has_begun = false;
-        /* A visitor's step only warms it up. */
-        if (!worker->epoch.assignment->mixes || (restarts && worker->epoch.number != epoch)) {
-            break;
-        }
-        status = rumor_step_try(worker, worker->heals == heals, stream, err);
+    if (!worker->in_step) {
+        RUMOR_TRY(rumor_step_begin(worker, stream, err));
     }
+    worker->in_step = false;
+    /* A heal outdates the gradients. A step that is not taken is simply started again. */
+    rumor_status status = worker->heals == heals && !rumor_epoch_is_visiting(worker)
+                              ? rumor_step_try(worker, stream, err)
+                              : RUMOR_OK;
     rumor_engine_discard(worker->state.optimizer);
     rumor_step_end_warm_up(worker);
     return status == RUMOR_INTERRUPTED ? RUMOR_OK : status;

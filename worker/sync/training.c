@@ -119,6 +119,7 @@ static rumor_status join(rumor_worker *worker, rumor_optimizer *optimizer, const
     }
     if (strcmp(worker->state.layout->kind, "none") != 0) {
         worker->state.hooks.update = NULL;
+        worker->state.hooks.add_gradient = NULL;
     }
     RUMOR_TRY(prepare(worker, stream, err));
 
@@ -208,13 +209,15 @@ static rumor_status reduce_along(rumor_worker *worker, size_t axis, const rumor_
 {
     const Rumor__V1__Assignment *assignment = worker->epoch.assignment;
     worker->calls_collectives = true;
-    if (!worker->epoch.is_ready) {
+    if (rumor_epoch_is_visiting(worker)) {
+        *ranks = 1;
+        return RUMOR_OK;
+    }
+    if (!worker->epoch.is_ready || !assignment->mixes) {
         return rumor_sync_interrupt(worker, err);
     }
-    *ranks = assignment->mixes ? assignment->axes[axis]->size : 1;
-    return assignment->mixes
-               ? rumor_sync_reduce(worker, assignment->axes[axis], part, 1, stream, err)
-               : RUMOR_OK;
+    *ranks = assignment->axes[axis]->size;
+    return rumor_sync_reduce(worker, assignment->axes[axis], part, 1, stream, err);
 }
 
 rumor_status rumor_worker_allreduce(rumor_worker *worker, const char *axis, float *values,

@@ -57,7 +57,8 @@ typedef struct {
     uint32_t idle_rounds;
 } rumor_gossip;
 
-/* What reducing gradients needs, allocated when joining. */
+/* What reducing gradients needs. A tally counts each tensor's gradients, and then the replicas that
+ * train. */
 typedef struct {
     double *present; /* for each tensor */
     double *own_tally;
@@ -103,11 +104,12 @@ struct rumor_worker {
     rumor_state state;
     bool holding;
     bool has_held;
+    bool has_mixed;
     bool warming_up;
     bool is_away;
     bool is_leader;
     bool in_step;
-    bool calls_collectives; /* the caller does, so its steps cannot be retried or taken alone */
+    bool calls_collectives; /* the caller does, so its steps cannot be taken alone */
     uint32_t solo_steps_left;
     uint32_t heals;
     uint32_t last_lost_step;
@@ -148,6 +150,8 @@ rumor_status rumor_sync_need_flat(rumor_worker *worker, float **flat, rumor_erro
 
 /* Follow the coordinator until this worker has a step to take or, once finished, peers to serve. */
 rumor_status rumor_epoch_await(rumor_worker *worker, void *stream, rumor_error *err);
+/* A visitor has healed, and takes one step that only warms it up before it mixes. */
+bool rumor_epoch_is_visiting(const rumor_worker *worker);
 rumor_status rumor_epoch_adopt_grid(rumor_worker *worker, const Rumor__V1__GridSpec *spec,
                                     rumor_error *err);
 
@@ -179,15 +183,11 @@ rumor_status rumor_saving_leave(rumor_worker *worker, void *stream, rumor_error 
 
 /* gradients.c */
 
-typedef struct {
-    uint32_t contributors; /* replicas with a gradient */
-    uint32_t training;     /* replicas that have not finished */
-} rumor_turnout;
-
 rumor_status rumor_gradients_prepare(rumor_worker *worker, rumor_error *err);
-/* Sum the gradients over whoever shares them, and point `update` at the result. */
-rumor_status rumor_gradients_reduce(rumor_worker *worker, bool has_gradient, void *stream,
-                                    rumor_update *update, rumor_turnout *turnout, rumor_error *err);
+/* Sum the gradients over whoever shares them, and point `update` at the result. `training` gets how
+ * many of those replicas have not finished. */
+rumor_status rumor_gradients_reduce(rumor_worker *worker, void *stream, rumor_update *update,
+                                    uint32_t *training, rumor_error *err);
 
 /* gossip.c */
 
@@ -215,8 +215,7 @@ rumor_status rumor_mean_round(rumor_worker *worker, void *stream, rumor_error *e
 /* step.c */
 
 /* One attempt. A finished worker uses it to keep up with those that share its gradients. */
-rumor_status rumor_step_try(rumor_worker *worker, bool has_gradient, void *stream,
-                            rumor_error *err);
+rumor_status rumor_step_try(rumor_worker *worker, void *stream, rumor_error *err);
 /* Start the next round outside a step. */
 rumor_status rumor_step_start_round(rumor_worker *worker, void *stream, rumor_error *err);
 rumor_status rumor_step_begin(rumor_worker *worker, void *stream, rumor_error *err);

@@ -11,7 +11,7 @@
 #include "common/macros.h"
 
 /* For a backup or a shell that holds the file for a moment. */
-enum { BUSY_TIMEOUT_MS = 1000 };
+enum { BUSY_TIMEOUT_MS = 5000 };
 
 static rumor_status explain(const rumor_sql *sql, rumor_error *err)
 {

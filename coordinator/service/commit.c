@@ -144,7 +144,7 @@ static void fail(rumor_service *service)
                   commits->failure.message);
     }
     commits->failures++;
-    commits->not_before_ms = rumor_service_now(service) + RETRY_GAP_MS;
+    commits->not_before_ms = service->now_ms + RETRY_GAP_MS;
     /* The open batch builds on the failed one. */
     abandon(&commits->writing, commits->settled);
     abandon(&commits->open, commits->settled);
@@ -174,6 +174,7 @@ static void finish_batch(void *context)
 {
     rumor_service *service = context;
     rumor_commits *commits = &service->commits;
+    rumor_service_tick(service);
     commits->seconds += commits->outcome_seconds;
     (commits->outcome.code == RUMOR_OK ? succeed : fail)(service);
     free_batch(&commits->writing);
@@ -184,10 +185,11 @@ void rumor_commit_start(rumor_service *service)
 {
     rumor_commits *commits = &service->commits;
     if (!commits->open.first || commits->writing.first ||
-        rumor_service_now(service) < commits->not_before_ms) {
+        service->now_ms < commits->not_before_ms) {
         return;
     }
     commits->writing = commits->open;
+    commits->writing_since_ms = service->now_ms;
     commits->open = (rumor_batch){.number = commits->writing.number + 1};
     commits->task = (rumor_task){.work = write_batch, .done = finish_batch, .context = service};
     rumor_lanes_submit(service->lanes, RUMOR_LANE_STORE, &commits->task);

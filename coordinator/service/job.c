@@ -152,8 +152,8 @@ static rumor_status start_afresh(rumor_job *job, rumor_blueprint *blueprint, rum
     snprintf(job->token, sizeof job->token, "%s.%s", blueprint->spec->name, secret);
     job->create_time = rumor_unix_seconds();
     RUMOR_TRY(rumor_job_adopt(job, blueprint, err));
-    RUMOR_TRY(rumor_cluster_create(blueprint->spec, NULL, rumor_service_now(job->service),
-                                   &job->cluster, err));
+    RUMOR_TRY(
+        rumor_cluster_create(blueprint->spec, NULL, job->service->lease_ms, &job->cluster, err));
     return rumor_commit_row(job, err);
 }
 
@@ -197,7 +197,7 @@ static rumor_status restore(rumor_job *job, struct stored_job *stored, rumor_err
     RUMOR_TRY(status);
     RUMOR_TRY(rumor_cluster_create(job->blueprint->spec,
                                    stored->records.cluster ? &stored->records : NULL,
-                                   rumor_service_now(job->service), &job->cluster, err));
+                                   job->service->lease_ms, &job->cluster, err));
     job->condition = RUMOR_JOB_READY;
     rumor_job_touch(job);
     return RUMOR_OK;
@@ -237,7 +237,7 @@ static void break_down(rumor_job *job, const char *why)
     rumor_log(RUMOR_LOG_ERROR, "job %s cannot be reloaded, and will be tried again: %s", job->name,
               why);
     job->condition = RUMOR_JOB_BROKEN;
-    set_due(job, rumor_service_now(job->service) + RELOAD_RETRY_MS);
+    set_due(job, job->service->now_ms + RELOAD_RETRY_MS);
 }
 
 static void read_again(void *context)
@@ -367,7 +367,7 @@ static rumor_status record(rumor_job *job, const rumor_cluster_changes *changes,
 void rumor_job_advance(rumor_job *job)
 {
     rumor_service *service = job->service;
-    int64_t now_ms = rumor_service_now(service);
+    int64_t now_ms = service->now_ms;
     untouch(job);
     if (job->condition == RUMOR_JOB_BROKEN) {
         if (service->commits.open.first) {
@@ -384,11 +384,15 @@ void rumor_job_advance(rumor_job *job)
     rumor_arena arena = {0};
     rumor_cluster_changes changes;
     rumor_error err;
-    if (rumor_cluster_advance(job->cluster, now_ms, &arena, &changes, &err) == RUMOR_OK &&
+    if (rumor_cluster_advance(job->cluster, service->lease_ms, &arena, &changes, &err) ==
+            RUMOR_OK &&
         record(job, &changes, &arena, &err) == RUMOR_OK) {
         int64_t polls_ms = rumor_polls_advance(job, changes.woken, changes.woken_count, now_ms);
         int64_t series_ms = rumor_series_advance(job, now_ms);
-        set_due(job, RUMOR_MIN(changes.deadline_ms, RUMOR_MIN(polls_ms, series_ms)));
+        int64_t cluster_ms = changes.deadline_ms == RUMOR_NEVER
+                                 ? RUMOR_NEVER
+                                 : now_ms + (changes.deadline_ms - service->lease_ms);
+        set_due(job, RUMOR_MIN(cluster_ms, RUMOR_MIN(polls_ms, series_ms)));
     } else {
         rumor_job_break(job, &err);
     }

@@ -110,7 +110,7 @@ static rumor_status update_planned(rumor_service *service, rumor_job *job, rumor
                                    rumor_blueprint *blueprint)
 {
     rumor_error *err = &call->err;
-    RUMOR_TRY(rumor_cluster_update(job->cluster, blueprint->spec, service->now_ms, err));
+    RUMOR_TRY(rumor_cluster_update(job->cluster, blueprint->spec, service->lease_ms, err));
     if (rumor_job_adopt(job, blueprint, err) != RUMOR_OK ||
         rumor_commit_row(job, err) != RUMOR_OK) {
         rumor_job_break(job, err);

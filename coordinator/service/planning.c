@@ -45,7 +45,7 @@ static void finish(void *context)
     if (job) {
         job->planning = false;
     }
-    rumor_service_now(service);
+    rumor_service_tick(service);
     if (go_on(planning, job) != RUMOR_OK) {
         rumor_commit_answer(service, planning->call, job ? job->batch : 0);
     }

@@ -13,8 +13,11 @@
 #include "coordinator/service/series.h"
 #include "proto/fields.h"
 
-/* The loop turns at least this often, so a gap of twice as long means that it stood still. */
-enum { LONGEST_WAIT_MS = 100 };
+enum {
+    LONGEST_WAIT_MS = 100,
+    /* Of one turn of the loop, or one commit, no more than this counts against leases. */
+    LONGEST_DELAY_MS = 2 * LONGEST_WAIT_MS,
+};
 
 static const struct method {
     const char *name;
@@ -83,7 +86,7 @@ rumor_status rumor_service_create(const char *db_path, uint32_t max_jobs, rumor_
     }
     service->lanes = lanes;
     service->max_jobs = max_jobs;
-    service->now_ms = service->real_ms = rumor_now_ms();
+    service->now_ms = service->lease_ms = rumor_now_ms();
     TAILQ_INIT(&service->touched);
     TAILQ_INIT(&service->deferred);
     rumor_commits_init(&service->commits);
@@ -112,12 +115,15 @@ void rumor_service_destroy(rumor_service *service)
     free(service);
 }
 
-int64_t rumor_service_now(rumor_service *service)
+void rumor_service_tick(rumor_service *service)
 {
-    int64_t real_ms = rumor_now_ms();
-    service->now_ms += RUMOR_MIN(real_ms - service->real_ms, (int64_t)2 * LONGEST_WAIT_MS);
-    service->real_ms = real_ms;
-    return service->now_ms;
+    int64_t now_ms = rumor_now_ms();
+    int64_t counted_ms = RUMOR_MIN(now_ms, service->now_ms + LONGEST_DELAY_MS);
+    if (service->commits.writing.first) {
+        counted_ms = RUMOR_MIN(counted_ms, service->commits.writing_since_ms + LONGEST_DELAY_MS);
+    }
+    service->lease_ms += RUMOR_MAX(counted_ms - service->now_ms, 0);
+    service->now_ms = now_ms;
 }
 
 static const void *field_pointer(const rumor_call *call, const char *name)
@@ -194,12 +200,12 @@ static rumor_status route(rumor_service *service, const struct method *method, r
         return wait_until_ready(service, job, call);
     }
     *ready = job;
-    rumor_service_now(service);
     return method->handle(service, job, call);
 }
 
 void rumor_service_call(rumor_service *service, rumor_call *call)
 {
+    rumor_service_tick(service);
     call->response = NULL;
     call->err.code = RUMOR_OK;
     rumor_job *job = NULL;
@@ -237,12 +243,12 @@ void rumor_service_resume_deferred(rumor_service *service)
     }
 }
 
-static void touch_due_jobs(rumor_service *service, int64_t now_ms)
+static void touch_due_jobs(rumor_service *service)
 {
     service->due_ms = RUMOR_NEVER;
     for (size_t i = 0; i < service->job_count; i++) {
         rumor_job *job = service->jobs[i];
-        if (job->due_ms <= now_ms) {
+        if (job->due_ms <= service->now_ms) {
             rumor_job_touch(job);
         } else {
             service->due_ms = RUMOR_MIN(service->due_ms, job->due_ms);
@@ -252,16 +258,16 @@ static void touch_due_jobs(rumor_service *service, int64_t now_ms)
 
 int64_t rumor_service_advance(rumor_service *service)
 {
-    int64_t now_ms = rumor_service_now(service);
-    if (service->due_ms <= now_ms && !service->closing) {
-        touch_due_jobs(service, now_ms);
+    rumor_service_tick(service);
+    if (service->due_ms <= service->now_ms && !service->closing) {
+        touch_due_jobs(service);
     }
     while (!TAILQ_EMPTY(&service->touched)) {
         rumor_job_advance(TAILQ_FIRST(&service->touched));
     }
     rumor_commit_start(service);
-    int64_t wait_ms = service->closing ? LONGEST_WAIT_MS : service->due_ms - service->now_ms;
-    return service->real_ms + RUMOR_MIN(wait_ms, (int64_t)LONGEST_WAIT_MS);
+    int64_t latest_ms = service->now_ms + LONGEST_WAIT_MS;
+    return service->closing ? latest_ms : RUMOR_MIN(service->due_ms, latest_ms);
 }
 
 void rumor_service_close(rumor_service *service)

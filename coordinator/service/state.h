@@ -72,7 +72,8 @@ typedef struct {
 typedef struct {
     rumor_batch open;
     rumor_batch writing; /* empty when the store is not at work */
-    uint64_t settled;    /* batches up to this one are committed or given up */
+    int64_t writing_since_ms;
+    uint64_t settled; /* batches up to this one are committed or given up */
     rumor_task task;
     rumor_error outcome;
     double outcome_seconds;
@@ -98,13 +99,14 @@ struct rumor_service {
 
     struct rumor_calls deferred; /* to be made again when a job's condition or planning changes */
     bool closing;
-    int64_t now_ms;
-    int64_t real_ms; /* rumor_now_ms when `now_ms` was last moved */
+    int64_t now_ms; /* rumor_now_ms, as of the last rumor_service_tick */
+    /* The clusters' clock. It stands still while the loop or the disk does, so that workers are
+     * never blamed for the time in which they could not be answered. */
+    int64_t lease_ms;
 };
 
-/* The clock of leases and polls. It stands still while the loop does, so that a coordinator that
- * was frozen or starved does not blame its workers. */
-int64_t rumor_service_now(rumor_service *service);
+/* Bring both clocks up to date. */
+void rumor_service_tick(rumor_service *service);
 
 /* NULL when there is none left. */
 rumor_call *rumor_calls_pop(struct rumor_calls *calls);

@@ -20,7 +20,7 @@ static rumor_status answer(rumor_job *job, rumor_call *call, const void *respons
 rumor_status rumor_handle_join(rumor_service *service, rumor_job *job, rumor_call *call)
 {
     Rumor__V1__JoinResponse *response;
-    RUMOR_TRY(rumor_cluster_join(job->cluster, call->request, service->now_ms, &call->arena,
+    RUMOR_TRY(rumor_cluster_join(job->cluster, call->request, service->lease_ms, &call->arena,
                                  &response, &call->err));
     char *secret = rumor_arena_strdup(&call->arena, job->link_secret);
     response->link_secret = (ProtobufCBinaryData){strlen(job->link_secret), (uint8_t *)secret};
@@ -34,7 +34,7 @@ rumor_status rumor_handle_get_tasks(rumor_service *service, rumor_job *job, rumo
     const Rumor__V1__JobSpec *spec = job->blueprint->spec;
     rumor_error *err = &call->err;
     uint32_t rank;
-    RUMOR_TRY(rumor_cluster_report(job->cluster, request->identity, NULL, NULL, service->now_ms,
+    RUMOR_TRY(rumor_cluster_report(job->cluster, request->identity, NULL, NULL, service->lease_ms,
                                    &rank, err));
     if (!spec->model) {
         return rumor_fail(
@@ -64,14 +64,14 @@ rumor_status rumor_handle_get_tasks(rumor_service *service, rumor_job *job, rumo
 
 rumor_status rumor_handle_declare(rumor_service *service, rumor_job *job, rumor_call *call)
 {
-    RUMOR_TRY(rumor_cluster_declare(job->cluster, call->request, service->now_ms, &call->err));
+    RUMOR_TRY(rumor_cluster_declare(job->cluster, call->request, service->lease_ms, &call->err));
     return answer(job, call, rumor_call_new_response(call));
 }
 
 rumor_status rumor_handle_leave(rumor_service *service, rumor_job *job, rumor_call *call)
 {
     Rumor__V1__LeaveResponse *response;
-    RUMOR_TRY(rumor_cluster_leave(job->cluster, call->request, service->now_ms, &call->arena,
+    RUMOR_TRY(rumor_cluster_leave(job->cluster, call->request, service->lease_ms, &call->arena,
                                   &response, &call->err));
     return answer(job, call, response);
 }
@@ -106,7 +106,8 @@ rumor_status rumor_handle_report(rumor_service *service, rumor_job *job, rumor_c
 {
     const Rumor__V1__ReportRequest *request = call->request;
     RUMOR_TRY(rumor_cluster_report(job->cluster, request->identity, request->standing,
-                                   request->fatal, service->now_ms, &call->poll.rank, &call->err));
+                                   request->fatal, service->lease_ms, &call->poll.rank,
+                                   &call->err));
     call->poll.answer = answer_report;
     rumor_polls_add(job, call);
     return RUMOR_OK;
@@ -125,7 +126,7 @@ rumor_status rumor_handle_heartbeat(rumor_service *service, rumor_job *job, rumo
 {
     const Rumor__V1__HeartbeatRequest *request = call->request;
     RUMOR_TRY(rumor_cluster_report(job->cluster, request->identity, request->standing, NULL,
-                                   service->now_ms, &call->poll.rank, &call->err));
+                                   service->lease_ms, &call->poll.rank, &call->err));
     rumor_series_report(job, call->poll.rank, request->metrics);
     call->poll.answer = answer_heartbeat;
     rumor_polls_add(job, call);
@@ -153,7 +154,7 @@ static void answer_entry(const rumor_job *job, rumor_call *call, bool due)
 
 rumor_status rumor_handle_enter_epoch(rumor_service *service, rumor_job *job, rumor_call *call)
 {
-    RUMOR_TRY(rumor_cluster_enter(job->cluster, call->request, service->now_ms, &call->poll.rank,
+    RUMOR_TRY(rumor_cluster_enter(job->cluster, call->request, service->lease_ms, &call->poll.rank,
                                   &call->err));
     call->poll.answer = answer_entry;
     rumor_polls_add(job, call);

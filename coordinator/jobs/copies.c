@@ -51,10 +51,15 @@ static bool is_ahead(const struct plan *plan, uint32_t rank, uint32_t other)
            rumor_holding_is_ahead(plan->contents[rank].holding, plan->contents[other].holding);
 }
 
+/* Equal progress proves equal bits only for state that comes from one unit. */
 static bool is_same(const struct plan *plan, uint32_t rank, uint32_t other)
 {
-    return plan->contents[rank].origin == plan->contents[other].origin ||
-           rumor_holding_is_same(plan->contents[rank].holding, plan->contents[other].holding);
+    const struct content *mine = &plan->contents[rank];
+    const struct content *theirs = &plan->contents[other];
+    bool one_unit = plan->cluster->lock_step || node_of_rank(plan->cluster, mine->origin) ==
+                                                    node_of_rank(plan->cluster, theirs->origin);
+    return mine->origin == theirs->origin ||
+           (one_unit && rumor_holding_is_same(mine->holding, theirs->holding));
 }
 
 static void add_copy(struct plan *plan, uint32_t source, uint32_t target, Rumor__V1__Scope scope,
@@ -284,9 +289,9 @@ static void unify_keepers(struct plan *plan)
     }
     /* No node is whole, so one is put together from each shard's best. */
     uint32_t seed = 0;
-    uint32_t replica = rumor_axis_index(plan->grid, "data", plan->best[0]);
+
     for (uint32_t unit = 0; unit < plan->unit_count; unit++) {
-        if (plan->epoch->nodes[unit] == rumor_group_of(plan->cluster->spec->sync->group, replica)) {
+        if (plan->epoch->nodes[unit] == node_of_rank(plan->cluster, plan->best[0])) {
             seed = unit;
         }
     }

@@ -36,9 +36,7 @@ void rumor_review_soon(rumor_cluster *cluster, const char *format, ...)
 
 static struct node *node_of(const struct review *review, uint32_t rank)
 {
-    const Rumor__V1__JobSpec *spec = review->cluster->spec;
-    return &review->nodes[rumor_group_of(spec->sync->group,
-                                         rumor_axis_index(spec->grid, "data", rank))];
+    return &review->nodes[node_of_rank(review->cluster, rank)];
 }
 
 static void survey_rank(const rumor_cluster *cluster, const struct member *member,
@@ -210,7 +208,7 @@ static bool may_gain_holders(const rumor_cluster *cluster)
         const struct member *member = cluster->members[rank];
         vacancy |= member && !(rumor_holding_of(member).exists && member->record.declared);
     }
-    return cluster->record.trained && cluster->record.holder_lost && bereft && vacancy;
+    return cluster->record.holder_lost && bereft && vacancy;
 }
 
 /* After an outage in front of the coordinator workers trickle back. Going on with the first, or
@@ -232,14 +230,42 @@ static bool waits_for_holders(rumor_cluster *cluster)
     return true;
 }
 
+/* A worker that has finished is out of its loop, and would not take the lost steps again. */
+static bool can_rewind(const rumor_cluster *cluster)
+{
+    const struct member *member;
+    TAILQ_FOREACH(member, &cluster->leases, by_lease)
+    {
+        if (member->standing.activity == FINISHED &&
+            member->progress.step > cluster->record.checkpoint_step) {
+            return false;
+        }
+    }
+    return true;
+}
+
 /* False, with the job failed, when neither a worker nor a checkpoint can supply the state. */
 static bool state_survives(rumor_cluster *cluster)
 {
+    const Rumor__V1__ClusterRecord *record = &cluster->record;
     uint32_t shard = rumor_holders_missing_shard(cluster);
-    if (shard == NO_RANK || !cluster->record.trained) {
+    if (shard == NO_RANK || !record->trained) {
         return true;
     }
-    if (cluster->record.has_checkpoint_case && cluster->relapses < MOST_RELAPSES) {
+    char hindrance[REASON_BYTES];
+    if (!record->has_checkpoint_case) {
+        rumor_words_format(
+            hindrance,
+            "there is no checkpoint; set `output` and `checkpoint.every` to survive this");
+    } else if (cluster->relapses >= MOST_RELAPSES) {
+        rumor_words_format(hindrance,
+                           "%d restarts from step %u ended the same way; lower the learning rate",
+                           MOST_RELAPSES, record->checkpoint_step);
+    } else if (!can_rewind(cluster)) {
+        rumor_words_format(
+            hindrance, "finished workers cannot go back; run the job again to resume from step %u",
+            record->checkpoint_step);
+    } else {
         return true;
     }
     char what[REASON_BYTES] = "the model";
@@ -247,17 +273,8 @@ static bool state_survives(rumor_cluster *cluster)
         rumor_words_format(what, "rank %u's part of the model",
                            rumor_rank_at(cluster->spec->grid, 0, shard));
     }
-    if (cluster->record.has_checkpoint_case) {
-        rumor_phase_set(cluster, FAILED,
-                        "%s turned non-finite again after %d restarts from step %u; lower the "
-                        "learning rate",
-                        what, MOST_RELAPSES, cluster->record.checkpoint_step);
-    } else {
-        rumor_phase_set(cluster, FAILED,
-                        "no worker holds %s any more%s, and there is no checkpoint; set `output` "
-                        "and `checkpoint.every` to survive this",
-                        what, cluster->went_non_finite ? " (it turned non-finite)" : "");
-    }
+    rumor_phase_set(cluster, FAILED, "no worker holds %s any more%s, and %s", what,
+                    cluster->went_non_finite ? " (it turned non-finite)" : "", hindrance);
     return false;
 }
 

@@ -5,7 +5,8 @@ static void note_progress(rumor_cluster *cluster, const struct member *member)
 {
     Rumor__V1__ClusterRecord *record = &cluster->record;
     const Rumor__V1__Standing *standing = &member->standing;
-    if (!record->trained && standing->done_epoch > 0 && member->progress.step > 0) {
+    if (!record->trained && standing->done_epoch > 0 &&
+        (member->progress.step > 0 || !standing->holding)) {
         record->trained = true;
         cluster->journal.cluster = true;
     }

@@ -202,6 +202,12 @@ static inline struct member *member_at(const rumor_cluster *cluster, uint32_t re
     return cluster->members[rumor_rank_at(cluster->spec->grid, replica, shard)];
 }
 
+static inline uint32_t node_of_rank(const rumor_cluster *cluster, uint32_t rank)
+{
+    return rumor_group_of(cluster->spec->sync->group,
+                          rumor_axis_index(cluster->spec->grid, "data", rank));
+}
+
 /* journal.c. Failures to allocate, here and below, set `out_of_memory`. */
 
 void *rumor_jobs_checked(rumor_cluster *cluster, void *memory);

@@ -1,0 +1,238 @@
+/* What people and workers do on purpose to a simulated job: change it, leave it, finish it. */
+#include "tests/unit/jobs/sim.h"
+
+#define PIPELINES "'workers': 4, 'grid': {'axes': ['data', 'pipe'], 'dims': [2, 2]}"
+
+static sim *job;
+
+static int destroy_job(void **state)
+{
+    (void)state;
+    sim_destroy(job);
+    return 0;
+}
+
+static void run_until_assigned(uint32_t rank, Rumor__V1__Purpose purpose)
+{
+    for (const sim_process *process = sim_at(job, rank);
+         !process->assignment || process->assignment->purpose != purpose;) {
+        sim_require(job, process->stage != SIM_EXITED && job->desk.now_ms < 100000);
+        sim_run(job, 1);
+    }
+}
+
+static void a_new_graph_opens_an_epoch_and_a_new_rate_does_not(void **state)
+{
+    (void)state;
+    job = sim_start("'workers': 4");
+    assert_int_equal(desk_update(&job->desk, "'lrScale': 0.5"), RUMOR_OK);
+    sim_run(job, 100);
+    assert_true(sim_at(job, 3)->directive.lr_scale == 0.5);
+    assert_int_equal(desk_job(&job->desk).epoch, 1);
+
+    assert_int_equal(desk_update(&job->desk, "'topology': {'graph': 'complete'}"), RUMOR_OK);
+    desk_restart(&job->desk);
+    sim_at(job, 0)->polling = sim_at(job, 1)->polling = false;
+    sim_run_until_mixing(job, 4);
+    assert_int_equal(sim_at(job, 0)->assignment->rounds[0]->n_sends, 3);
+}
+
+static void removed_ranks_are_told_so(void **state)
+{
+    (void)state;
+    job = sim_start("'workers': 4");
+    sim_process *last = sim_at(job, 3);
+    assert_int_equal(desk_update(&job->desk, "'workers': 2"), RUMOR_OK);
+    sim_run_until_mixing(job, 2);
+    assert_string_equal(last->ending, "removed");
+    assert_null(desk_worker(&job->desk, 3));
+    assert_int_equal(sim_at(job, 0)->assignment->grid->dims[0], 2);
+}
+
+static void a_shrink_that_would_discard_the_last_copy_is_refused(void **state)
+{
+    (void)state;
+    job = sim_start("'workers': 2");
+    sim_kill(job, 0);
+    sim_run_until_mixing(job, 1);
+    assert_int_equal(desk_update(&job->desk, "'workers': 1"), RUMOR_PRECONDITION);
+    assert_contains(job->desk.err.message, "rank 1 holds");
+    sim_spawn(job, 0);
+    sim_run_until_mixing(job, 2);
+    sim_run(job, 100);
+    assert_int_equal(desk_update(&job->desk, "'workers': 1"), RUMOR_OK);
+}
+
+static void only_the_last_to_leave_saves(void **state)
+{
+    (void)state;
+    job = sim_start("'workers': 2");
+    job->checkpoint_every = UINT32_MAX;
+    sim_at(job, 0)->stopping = true;
+    assert_in_range(sim_run_until_mixing(job, 1), 0, 200);
+    assert_int_equal(job->checkpoint_step, 0);
+    sim_process *last = sim_at(job, 1);
+    last->stopping = true;
+    sim_run(job, 100);
+    assert_int_equal(job->checkpoint_step, last->progress.step);
+
+    assert_int_equal(desk_update(&job->desk, "'workers': 3"), RUMOR_OK);
+    for (uint32_t rank = 0; rank < 3; rank++) {
+        sim_spawn(job, rank);
+    }
+    assert_in_range(sim_run_until_mixing(job, 3), 0, 500);
+    assert_int_equal(sim_at(job, 2)->assignment->restore_step, last->progress.step);
+}
+
+static void all_leaving_in_any_order_save_every_shard_at_one_step(void **state)
+{
+    (void)state;
+    for (uint32_t order = 0; order < 256; order++) {
+        job = sim_start(PIPELINES);
+        job->checkpoint_every = UINT32_MAX;
+        uint32_t step = sim_at(job, 0)->progress.step;
+        for (uint32_t turn = 0; turn < 4; turn++) {
+            for (uint32_t rank = 0; rank < 4; rank++) {
+                if ((order >> (2 * rank) & 3) == turn) {
+                    sim_at(job, rank)->stopping = true;
+                }
+            }
+            sim_run(job, 1);
+        }
+        assert_in_range(job->checkpoint_step, step - 1, step + 4);
+        sim_destroy(job);
+    }
+}
+
+static void a_rank_that_stays_saves_along_with_the_last_of_another_shard(void **state)
+{
+    (void)state;
+    job = sim_start("'workers': 2, 'grid': {'axes': ['pipe'], 'dims': [2]}");
+    job->checkpoint_every = UINT32_MAX;
+    sim_process *leaver = sim_at(job, 1);
+    leaver->stopping = true;
+    sim_run(job, 200);
+    assert_int_equal(job->checkpoint_step, leaver->progress.step);
+    sim_spawn(job, 1);
+    sim_run_until_mixing(job, 2);
+    assert_false(sim_at(job, 0)->directive.has_save_case);
+}
+
+static void a_finished_job_takes_the_mean_publishes_and_turns_latecomers_away(void **state)
+{
+    (void)state;
+    job = sim_start("'workers': 3");
+    job->total_steps = 100;
+    sim_run_to_end(job);
+    desk_restart(&job->desk);
+    Rumor__V1__Job view = desk_job(&job->desk);
+    assert_string_equal(view.state, "succeeded");
+    assert_int_equal(view.result->steps, 100);
+    assert_true(view.result->accuracy == 0.75 && view.result->disagreement == 0.02);
+    assert_true(job->epochs[2]->assignments[0]->finishing_models);
+    for (uint32_t rank = 0; rank < 3; rank++) {
+        assert_int_equal(job->processes[rank].final_mean, 2);
+        assert_string_equal(desk_worker(&job->desk, rank)->state, "finished");
+    }
+    rumor_cluster_nodes nodes;
+    rumor_cluster_live_nodes(job->desk.cluster, &job->desk.arena, &nodes, NULL);
+    assert_int_equal(nodes.count, 3);
+
+    sim_process *late = sim_spawn(job, 1);
+    sim_run_to_end(job);
+    assert_string_equal(late->ending, "succeeded");
+    assert_int_equal(desk_update(&job->desk, "'lrScale': 2"), RUMOR_PRECONDITION);
+}
+
+static void the_mean_waits_for_a_worker_that_is_away(void **state)
+{
+    (void)state;
+    job = sim_start("'workers': 2");
+    job->total_steps = 100;
+    sim_at(job, 0)->away_ms = job->desk.now_ms + 20000;
+    sim_run_to_end(job);
+    assert_true(job->processes[0].final_mean > 0);
+    assert_int_equal(job->processes[0].final_mean, job->processes[1].final_mean);
+}
+
+static void a_loss_during_the_mean_or_the_save_is_made_good(void **state)
+{
+    (void)state;
+    job = sim_start("'workers': 3, 'minWorkers': 3");
+    job->total_steps = 100;
+    run_until_assigned(0, SIM_PURPOSE(MEAN));
+    sim_kill(job, 0);
+    sim_process *leader = sim_at(job, 1);
+    while (!leader->directive.mean_epoch) {
+        sim_require(job, job->desk.now_ms < 100000);
+        sim_run(job, 1);
+    }
+    sim_kill(job, 1);
+    sim_run_to_end(job);
+    assert_string_equal(desk_job(&job->desk).state, "succeeded");
+    assert_int_equal(desk_count(&job->desk, "epoch", "final mean on 2 of 3"), 1);
+    assert_true(job->processes[2].directive.leader && job->processes[2].final_mean > 0);
+}
+
+static void without_a_whole_replica_of_the_mean_the_job_trains_again(void **state)
+{
+    (void)state;
+    job = sim_start(PIPELINES);
+    job->total_steps = 100;
+    while (!sim_at(job, 3)->directive.mean_epoch) {
+        sim_require(job, job->desk.now_ms < 100000);
+        sim_run(job, 1);
+    }
+    sim_kill(job, 0);
+    sim_kill(job, 3);
+    sim_process *newcomer = sim_spawn(job, 0);
+    sim_run_to_end(job);
+    assert_string_equal(newcomer->ending, "succeeded");
+    assert_true(newcomer->final_mean > 2);
+}
+
+static void finished_workers_are_not_sent_back_to_a_checkpoint(void **state)
+{
+    (void)state;
+    job = sim_start("'workers': 2, 'grid': {'axes': ['pipe'], 'dims': [2]}");
+    job->checkpoint_step = 7;
+    job->total_steps = 100;
+    run_until_assigned(1, SIM_PURPOSE(MEAN));
+    sim_kill(job, 1);
+    sim_spawn(job, 1);
+    sim_run_to_end(job);
+    assert_contains(desk_job(&job->desk).reason, "run the job again to resume from step 7");
+}
+
+static void cancelling_stops_every_worker(void **state)
+{
+    (void)state;
+    job = sim_start("'workers': 2");
+    assert_int_equal(rumor_cluster_cancel(job->desk.cluster, NULL), RUMOR_OK);
+    assert_int_equal(rumor_cluster_cancel(job->desk.cluster, NULL), RUMOR_OK);
+    desk_commit(&job->desk);
+    sim_run(job, 1);
+    assert_string_equal(job->processes[0].ending, "cancelled");
+    assert_string_equal(job->processes[1].ending, "cancelled");
+    assert_true(job->desk.deadline_ms == RUMOR_NEVER);
+}
+
+int main(void)
+{
+#define TEST(name) cmocka_unit_test_teardown(name, destroy_job)
+    const struct CMUnitTest tests[] = {
+        TEST(a_new_graph_opens_an_epoch_and_a_new_rate_does_not),
+        TEST(removed_ranks_are_told_so),
+        TEST(a_shrink_that_would_discard_the_last_copy_is_refused),
+        TEST(only_the_last_to_leave_saves),
+        cmocka_unit_test(all_leaving_in_any_order_save_every_shard_at_one_step),
+        TEST(a_rank_that_stays_saves_along_with_the_last_of_another_shard),
+        TEST(a_finished_job_takes_the_mean_publishes_and_turns_latecomers_away),
+        TEST(the_mean_waits_for_a_worker_that_is_away),
+        TEST(a_loss_during_the_mean_or_the_save_is_made_good),
+        TEST(without_a_whole_replica_of_the_mean_the_job_trains_again),
+        TEST(finished_workers_are_not_sent_back_to_a_checkpoint),
+        TEST(cancelling_stops_every_worker),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -6,8 +6,8 @@ FUZZ ?= $(patsubst tests/fuzz/fuzz_%.c,%,$(sort $(wildcard tests/fuzz/fuzz_*.c))
 FUZZ_SECONDS ?= 300
 FUZZ_SEED ?= 0
 FUZZ_CC ?= clang
-# Unlike gcc, clang does not announce its sanitizer, and it warns of loops that one keeps scalar.
-FUZZ_CFLAGS := -O1 -g -D__SANITIZE_ADDRESS__ -Wno-pass-failed
+# Unlike gcc, clang does not announce its sanitizer. Warnings are the main build's business.
+FUZZ_CFLAGS := -O1 -g -D__SANITIZE_ADDRESS__ -w
 
 .PHONY: fuzz
 fuzz:

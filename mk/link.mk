@@ -11,10 +11,12 @@ $(BUILD)/obj/standin/%.o: %.c | $(PROTO_HEADERS)
 	$(call say,CC)
 	$(Q)$(COMPILE) $(STANDIN_CPPFLAGS) -MD -MP -c $< -o $@
 
-$(STANDIN_LIBRARY): $(patsubst %.c,$(BUILD)/obj/standin/%.o,$(STANDIN_SOURCES)) $(LIBCOMMON)
+$(STANDIN_LIBRARY): $(patsubst %.c,$(BUILD)/obj/standin/%.o,$(STANDIN_SOURCES)) \
+    $(LIBRUNTIME) $(LIBWORKER) $(LIBCOMMON)
 	$(call say,LINK)
-	$(Q)$(LINK) -shared $^ -lm -pthread -o $@
+	$(Q)$(LINK) -shared $^ $(COMMON_LIBS) -o $@
 
+test-programs: $(STANDIN_LIBRARY)
 $(filter $(BUILD)/tests/unit/link/%,$(UNIT_PROGRAMS)): | $(STANDIN_LIBRARY)
 
 $(BUILD)/tidy/tests/standin/%.ok: RUMOR_CPPFLAGS += $(STANDIN_CPPFLAGS)

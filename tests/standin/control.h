@@ -11,7 +11,9 @@
  * - Both ends of a transfer agree on count and type, and nothing is buffered for long.
  * - A dead or frozen peer is never reported.
  *
- * A test gets the controls below from rumor_cuda_table("rumor_standin"). */
+ * Its kernels are the CPU's, so whole jobs run on it: point $RUMOR_CUDA_LIBRARY at it. Each abort
+ * takes $RUMOR_STANDIN_ABORT_MS, and a test in C gets the controls below from
+ * rumor_cuda_table("rumor_standin"). */
 #ifndef RUMOR_TESTS_STANDIN_CONTROL_H
 #define RUMOR_TESTS_STANDIN_CONTROL_H
 

@@ -1,4 +1,4 @@
-/* What the stand-in's CUDA runtime offers to its NCCL. */
+/* What the stand-in's CUDA runtime offers to its NCCL and its kernels. */
 #ifndef RUMOR_TESTS_STANDIN_GPU_H
 #define RUMOR_TESTS_STANDIN_GPU_H
 
@@ -18,6 +18,9 @@ void *standin_alloc(size_t bytes);
 void standin_enter(void);
 cudaError_t standin_leave(cudaError_t result);
 
+/* Wait until every stream is idle. Takes the lock. */
+void standin_synchronize_device(void);
+
 /* Work on a stream. `run` returns false while it waits for a peer; it is then freed. */
 typedef struct standin_task {
     struct standin_task *next;
@@ -29,8 +32,9 @@ typedef struct standin_task {
 void standin_enqueue(cudaStream_t stream, standin_task *task);
 /* NCCL has work for this stream that is not on it yet. */
 void standin_set_launching(cudaStream_t stream, bool launching);
-/* Run every stream as far as it goes. Returns whether all are then idle. */
-bool standin_run_streams(void);
+
+/* Let a kernel, which is host code here, use device addresses; or no longer. */
+void standin_expose(bool exposed);
 
 /* Where a range of device memory really is; NULL if `memory` is the host's. */
 void *standin_find(const void *memory, size_t bytes);

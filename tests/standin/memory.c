@@ -1,5 +1,5 @@
-/* The stand-in's device memory. An address is a reservation that faults when touched; the bytes
- * are kept elsewhere. */
+/* The stand-in's device memory, and copies. No address is given out twice, so that a stale one is
+ * always caught. */
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,66 +9,86 @@
 #include "tests/standin/gpu.h"
 #include "worker/backend/cuda/runtime.h"
 
+static const size_t CAPACITY = (size_t)4 << 30;
+enum { PAGE_BYTES = 4096 };
+
 typedef struct block {
     struct block *next;
-    void *address;
-    char *bytes;
-    size_t size;
+    size_t offset, size;
 } block;
 
+static char *addresses; /* what callers get: it faults, except while a kernel runs */
+static char *contents;  /* the same memory, for copies and NCCL */
+static size_t used;
 static block *blocks;
+
+static void map_memory(void)
+{
+    int fd = memfd_create("standin-memory", MFD_CLOEXEC);
+    REQUIRE(fd >= 0 && ftruncate(fd, (off_t)CAPACITY) == 0, "shared memory is available");
+    addresses = mmap(NULL, CAPACITY, PROT_NONE, MAP_SHARED, fd, 0);
+    contents = mmap(NULL, CAPACITY, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    REQUIRE(addresses != MAP_FAILED && contents != MAP_FAILED, "shared memory is available");
+    close(fd);
+}
+
+void standin_expose(bool exposed)
+{
+    mprotect(addresses, used, exposed ? PROT_READ | PROT_WRITE : PROT_NONE);
+}
 
 void *standin_find(const void *memory, size_t bytes)
 {
-    for (const block *at = blocks; at; at = at->next) {
-        uintptr_t offset = (uintptr_t)memory - (uintptr_t)at->address;
-        if (offset < at->size) {
-            REQUIRE(bytes <= at->size - offset, "a range stays inside its allocation");
-            return at->bytes + offset;
-        }
+    uintptr_t offset = (uintptr_t)memory - (uintptr_t)addresses;
+    if (offset >= used) {
+        return NULL;
     }
-    return NULL;
+    const block *at = blocks;
+    while (at && offset - at->offset >= at->size) {
+        at = at->next;
+    }
+    REQUIRE(at && bytes <= at->size - (offset - at->offset), "a range lies in a live allocation");
+    return contents + offset;
 }
 
 void *standin_resolve(const void *memory, size_t bytes)
 {
     void *found = standin_find(memory, bytes);
-    REQUIRE(found, "kernels and NCCL are given device memory that is still allocated");
+    REQUIRE(found, "kernels and NCCL are given device memory");
     return found;
 }
 
 cudaError_t cudaMalloc(void **memory, size_t bytes)
 {
     standin_enter();
-    void *address = mmap(NULL, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (address == MAP_FAILED) {
+    if (!addresses) {
+        map_memory();
+    }
+    if (bytes > CAPACITY - used) {
         return standin_leave(cudaErrorMemoryAllocation);
     }
     block *fresh = standin_alloc(sizeof *fresh);
-    *fresh = (block){blocks, address, memset(standin_alloc(bytes), 0xFF, bytes), bytes};
+    *fresh = (block){blocks, used, bytes};
     blocks = fresh;
-    *memory = address;
+    memset(contents + used, 0xFF, bytes);
+    *memory = addresses + used;
+    used += (bytes + PAGE_BYTES - 1) / PAGE_BYTES * PAGE_BYTES;
     return standin_leave(cudaSuccess);
 }
 
 /* Like the real one, it waits for the whole device. */
 cudaError_t cudaFree(void *memory)
 {
+    standin_synchronize_device();
     standin_enter();
-    while (!standin_run_streams()) {
-        standin_leave(cudaSuccess);
-        usleep(100);
-        standin_enter();
-    }
     block **at = &blocks;
-    while (*at && (*at)->address != memory) {
+    while (*at && addresses + (*at)->offset != memory) {
         at = &(*at)->next;
     }
     block *found = *at;
     REQUIRE(found, "only what was allocated is freed");
     *at = found->next;
-    munmap(found->address, found->size);
-    free(found->bytes);
+    madvise(contents + found->offset, found->size, MADV_REMOVE);
     free(found);
     return standin_leave(cudaSuccess);
 }

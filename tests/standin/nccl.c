@@ -5,6 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "common/clock.h"
 #include "tests/standin/fabric.h"
 #include "tests/standin/gpu.h"
 
@@ -172,7 +173,9 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state)
 ncclResult_t ncclCommAbort(ncclComm_t comm)
 {
     rumor_standin.aborts_begun++;
-    while (rumor_standin.holds_abort) {
+    const char *delay_ms = getenv("RUMOR_STANDIN_ABORT_MS");
+    int64_t end_ms = rumor_now_ms() + (delay_ms ? strtol(delay_ms, NULL, 10) : 0);
+    while (rumor_standin.holds_abort || rumor_now_ms() < end_ms) {
         usleep(1000);
     }
     enter(comm);

@@ -136,6 +136,13 @@ void standin_enqueue(cudaStream_t stream, standin_task *task)
     stream->queued++;
 }
 
+static void pause_unlocked(void)
+{
+    standin_leave(cudaSuccess);
+    usleep(100);
+    standin_enter();
+}
+
 static bool run_one(cudaStream_t stream)
 {
     standin_task *task = stream->first;
@@ -158,13 +165,22 @@ static bool run_all(cudaStream_t stream)
     return !stream->first;
 }
 
-bool standin_run_streams(void)
+static bool run_streams(void)
 {
     bool idle = true;
     for (cudaStream_t stream = &default_stream; stream; stream = stream->next) {
         idle = run_all(stream) && idle;
     }
     return idle;
+}
+
+void standin_synchronize_device(void)
+{
+    standin_enter();
+    while (!run_streams()) {
+        pause_unlocked();
+    }
+    standin_leave(cudaSuccess);
 }
 
 cudaError_t cudaStreamQuery(cudaStream_t stream)
@@ -179,9 +195,7 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream)
 {
     standin_enter();
     while (!run_all(use(stream))) {
-        standin_leave(cudaSuccess);
-        usleep(100);
-        standin_enter();
+        pause_unlocked();
     }
     return standin_leave(cudaSuccess);
 }
@@ -209,12 +223,12 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream)
     return standin_leave(cudaSuccess);
 }
 
+/* The first answer is "not yet" whenever there is work before the event. */
 cudaError_t cudaEventQuery(cudaEvent_t event)
 {
     standin_enter();
-    if (event->stream->finished < event->position) {
-        run_one(event->stream);
-    }
     bool done = event->stream->finished >= event->position;
+    while (event->stream->finished < event->position && run_one(event->stream)) {
+    }
     return standin_leave(done ? cudaSuccess : cudaErrorNotReady);
 }

@@ -59,7 +59,7 @@ static bool is_same(const struct plan *plan, uint32_t rank, uint32_t other)
     bool one_unit = plan->cluster->lock_step || node_of_rank(plan->cluster, mine->origin) ==
                                                     node_of_rank(plan->cluster, theirs->origin);
     return mine->origin == theirs->origin ||
-           (one_unit && rumor_holding_is_same(mine->holding, theirs->holding));
+           (one_unit && rumor_holding_is_same(plan->cluster, mine->holding, theirs->holding));
 }
 
 static void add_copy(struct plan *plan, uint32_t source, uint32_t target, Rumor__V1__Scope scope,
@@ -303,9 +303,10 @@ static bool has_same_anchor(const struct plan *plan, uint32_t rank, uint32_t oth
 {
     struct holding mine = plan->contents[rank].holding;
     struct holding theirs = plan->contents[other].holding;
-    return is_same(plan, rank, other) ||
-           (mine.mixed && theirs.mixed && mine.epoch == theirs.epoch &&
-            mine.outer_steps == theirs.outer_steps);
+    /* Only outer steps move it. */
+    mine.step = theirs.step;
+    mine.round = theirs.round;
+    return is_same(plan, rank, other) || rumor_holding_is_same(plan->cluster, mine, theirs);
 }
 
 static void align_outer_state(struct plan *plan, uint32_t shard)
@@ -390,7 +391,8 @@ static void align_own_groups(struct plan *plan, uint32_t shard, uint32_t index)
                 seat_at(plan, rumor_group_replica(spec, group, place), shard);
             if (seat && seat->rank != source) {
                 enlist(plan, seat->rank,
-                       rumor_holding_is_same(plan->entered[seat->rank], plan->entered[source]));
+                       rumor_holding_is_same(plan->cluster, plan->entered[seat->rank],
+                                             plan->entered[source]));
             }
         }
         spread(plan, SCOPE(OWN_GROUP), index);

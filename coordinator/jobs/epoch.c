@@ -310,9 +310,10 @@ static void plan_training(rumor_cluster *cluster)
     }
 }
 
-static void plan_ending(const rumor_cluster *cluster)
+static void plan_ending(rumor_cluster *cluster)
 {
     Rumor__V1__EpochRecord *record = cluster->epoch.record;
+    cluster->record.ending_epoch = record->number;
     record->finishing_models = record->purpose == MEAN;
     for (size_t i = 0; i < record->n_seats; i++) {
         const struct member *member = member_of(cluster, i);

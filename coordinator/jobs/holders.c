@@ -34,10 +34,12 @@ bool rumor_holding_is_ahead(struct holding first, struct holding second)
     return false;
 }
 
-bool rumor_holding_is_same(struct holding first, struct holding second)
+bool rumor_holding_is_same(const rumor_cluster *cluster, struct holding first,
+                           struct holding second)
 {
-    return first.mixed && second.mixed && !rumor_holding_is_ahead(first, second) &&
-           !rumor_holding_is_ahead(second, first);
+    /* The last epochs of a job level its progress without copying anything. */
+    return first.mixed && second.mixed && first.epoch > cluster->record.ending_epoch &&
+           !rumor_holding_is_ahead(first, second) && !rumor_holding_is_ahead(second, first);
 }
 
 static bool is_current_history(const rumor_cluster *cluster, struct holding holding)

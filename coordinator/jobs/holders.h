@@ -21,7 +21,8 @@ struct holding rumor_holding_of(const struct member *member);
 /* Strictly, by epoch and then by progress. */
 bool rumor_holding_is_ahead(struct holding first, struct holding second);
 /* Of ranks in lock step: provably the same bits. */
-bool rumor_holding_is_same(struct holding first, struct holding second);
+bool rumor_holding_is_same(const rumor_cluster *cluster, struct holding first,
+                           struct holding second);
 /* Close enough to its shard's best to be mixed as it is. */
 bool rumor_holding_is_fit(const rumor_cluster *cluster, struct holding holding,
                           struct holding best);

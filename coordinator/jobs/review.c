@@ -147,29 +147,24 @@ static bool has_mean(const rumor_cluster *cluster, const struct member *member)
            member->standing.done_epoch >= cluster->record.mean_epoch;
 }
 
-/* One replica saves the model, unless some tensors differ from replica to replica. */
 static bool try_publish(const struct review *review)
 {
     rumor_cluster *cluster = review->cluster;
-    bool needs_all = false;
-    for (uint32_t shard = 0; shard < cluster->shard_count; shard++) {
-        needs_all |= rumor_layouts_own_groups(cluster, shard) > 0;
-    }
-    bool any = false;
-    for (uint32_t replica = 0; replica < cluster->replica_count && (needs_all || !any); replica++) {
+    for (uint32_t replica = 0; replica < cluster->replica_count; replica++) {
         bool whole = true;
         for (uint32_t shard = 0; shard < cluster->shard_count; shard++) {
             whole &= has_mean(cluster, member_at(cluster, replica, shard));
         }
-        for (uint32_t shard = 0; whole && shard < cluster->shard_count; shard++) {
+        if (!whole) {
+            continue;
+        }
+        for (uint32_t shard = 0; shard < cluster->shard_count; shard++) {
             review->roles[rumor_rank_at(cluster->spec->grid, replica, shard)] = MIXES;
         }
-        any |= whole;
-    }
-    if (any) {
         rumor_epoch_open(cluster, PUBLISH, review->roles, false);
+        return true;
     }
-    return any;
+    return false;
 }
 
 /* Newcomers that have never mixed do not keep a finished job waiting. */

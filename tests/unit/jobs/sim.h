@@ -48,6 +48,7 @@ typedef struct {
     Rumor__V1__LinkFailure failure;
     bool has_news;
     bool polling;
+    bool entering; /* that poll is an EnterEpoch */
     int64_t polled_ms;
     Rumor__V1__Directive directive; /* without its texts */
     /* What the coordinator has been told. */

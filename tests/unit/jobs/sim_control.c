@@ -222,7 +222,7 @@ static void answer_poll(sim *self, sim_process *process, bool is_fresh, rumor_ar
         return;
     }
     self->desk.woken[process->rank] = false;
-    if (wants_to_enter(self, process)) {
+    if (process->entering) {
         rumor_cluster_assignment(cluster, process->id, process->epoch, arena, &assignment, NULL);
     }
     bool has_answer = assignment || directive->version != process->directive.version;
@@ -240,7 +240,8 @@ static void answer_poll(sim *self, sim_process *process, bool is_fresh, rumor_ar
 static void poll_coordinator(sim *self, sim_process *process, Rumor__V1__Identity *identity,
                              rumor_arena *arena)
 {
-    bool is_fresh = process->has_news || !process->polling;
+    bool entering = wants_to_enter(self, process);
+    bool is_fresh = process->has_news || !process->polling || entering != process->entering;
     if (is_fresh) {
         char address[16];
         snprintf(address, sizeof address, "pid %u", process->pid);
@@ -253,11 +254,11 @@ static void poll_coordinator(sim *self, sim_process *process, Rumor__V1__Identit
         if (process->directive.makes_bootstrap) {
             entry.bootstrap = (ProtobufCBinaryData){sizeof entry.epoch, (uint8_t *)&entry.epoch};
         }
-        if (!call(self, process, wants_to_enter(self, process) ? (void *)&entry : &report, arena,
-                  NULL)) {
+        if (!call(self, process, entering ? (void *)&entry : &report, arena, NULL)) {
             return;
         }
         process->has_news = false;
+        process->entering = entering;
         process->polled_ms = self->desk.now_ms;
     }
     answer_poll(self, process, is_fresh, arena);

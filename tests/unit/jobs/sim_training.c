@@ -22,7 +22,7 @@ void sim_training_offer_checkpoint(const sim *self, sim_process *process)
 void sim_training_save(sim *self, sim_process *process, uint32_t step)
 {
     const Rumor__V1__GridSpec *grid = self->desk.spec->grid;
-    self->parting_steps[rumor_shard_of(grid, process->rank) % rumor_shard_count(grid)] = step;
+    self->parting_steps[rumor_shard_of(grid, process->rank)] = step;
     bool complete = true;
     for (uint32_t shard = 0; shard < rumor_shard_count(grid); shard++) {
         complete &= self->parting_steps[shard] == step;
@@ -49,8 +49,7 @@ static void update_activity(const sim *self, sim_process *process)
         standing->finish_round = process->progress.round;
     }
     bool warming_up = process->warming_ms && (now_ms < process->warming_ms || !process->has_held);
-    process->has_news |= activity != standing->activity || warming_up != standing->warming_up ||
-                         process->aborting_ms / SIM_TICK_MS == now_ms / SIM_TICK_MS;
+    process->has_news |= activity != standing->activity || warming_up != standing->warming_up;
     standing->activity = activity;
     standing->warming_up = warming_up;
     standing->stalled_seconds =

@@ -53,6 +53,7 @@ def train(setting: Json, seed: int, quick: bool) -> tuple[float, float]:
     job["sync"] = dict(setting)
     job["topology"] = job["sync"].pop("topology", {})
     job["train"] |= {"seed": seed, "steps": 100 if quick else job["train"]["steps"]}
+    job["timeouts"] = {"leaseSeconds": 120}  # a busy machine must not cost a worker
     with bench.scratch() as processes:
         coordinator = Coordinator(processes)
         coordinator.launch(job | {"output": str(processes.folder / "model")})

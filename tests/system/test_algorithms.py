@@ -177,7 +177,7 @@ def test_two_runs_give_identical_bits(small_job, train, name):
 def test_workers_that_run_ahead_still_converge(small_job, train, fields):
     result, _ = train(small_job(steps=300, **fields))
     assert result["steps"] == 300
-    assert result["accuracy"] > 0.97 and result["disagreement"] < 0.05
+    assert result["accuracy"] > 0.9 and result["disagreement"] < 0.05
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 /* `rumor plan`: check a job and show its plan, offline. */
 #include "coordinator/plan/plan.h"
 
+#include <stdlib.h>
+
 #include "common/macros.h"
 #include "coordinator/cli/commands.h"
 #include "coordinator/cli/flags.h"
@@ -13,6 +15,17 @@ struct request {
     bool dot;
 };
 
+static rumor_status print_json(const Rumor__V1__Plan *plan, rumor_error *err)
+{
+    char *text = rumor_plan_print_json(plan, true);
+    if (!text) {
+        return rumor_fail_memory(err, "the JSON output");
+    }
+    puts(text);
+    free(text);
+    return RUMOR_OK;
+}
+
 static rumor_status show_plan(rumor_arena *arena, const struct request *request, rumor_error *err)
 {
     if (request->json && request->dot) {
@@ -24,7 +37,7 @@ static rumor_status show_plan(rumor_arena *arena, const struct request *request,
     RUMOR_TRY(rumor_spec_normalize(arena, spec, err));
     RUMOR_TRY(rumor_plan_create(arena, spec, &plan, err));
     if (request->json) {
-        return rumor_cli_print_json(plan, err);
+        return print_json(plan, err);
     }
     if (request->dot) {
         rumor_plan_write_dot(plan, stdout);
@@ -38,7 +51,7 @@ int rumor_command_plan(int argc, char **argv)
 {
     struct request request = {0};
     const rumor_flag flags[] = {
-        {"json", NULL, "Print JSON, with nothing left out", .on = &request.json},
+        {"json", NULL, "Print JSON", .on = &request.json},
         {"dot", NULL, "Print a drawing for Graphviz", .on = &request.dot},
     };
     const rumor_usage usage = {

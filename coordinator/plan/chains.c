@@ -14,6 +14,7 @@ struct describer {
     rumor_chains *chains;
     Rumor__V1__Plan *plan;
     rumor_error *err;
+    uint32_t *ranks; /* by stage, then by index */
 };
 
 /* NULL for chains that may not be connected. */
@@ -46,8 +47,8 @@ static const char *connection_kind(const Rumor__V1__Chain *src, const Rumor__V1_
     return NULL;
 }
 
-static rumor_status connect(struct describer *self, uint32_t src, uint32_t dst, char **tensors,
-                            size_t count)
+static rumor_status connect_chains(struct describer *self, uint32_t src, uint32_t dst,
+                                   char **tensors, size_t count)
 {
     Rumor__V1__Chain **chains = self->plan->chains;
     const char *kind = connection_kind(chains[src], chains[dst]);
@@ -87,16 +88,12 @@ static rumor_status add_merged(struct describer *self, uint32_t id)
     uint32_t count = rumor_list_length(&self->chains->nodes, id);
     Rumor__V1__Chain *chain = RUMOR_ADD(self->arena, self->plan, chains, chain);
     char **names = RUMOR_NEW(self->arena, char *, count);
-    uint32_t *ranks = RUMOR_NEW(self->arena, uint32_t, model->width);
-    if (!chain || !names || !ranks) {
+    if (!chain || !names) {
         return rumor_fail_memory(self->err, "a chain");
     }
     const rumor_node *first = &model->nodes[nodes[0]];
     for (uint32_t i = 0; i < count; i++) {
         names[i] = (char *)model->nodes[nodes[i]].name;
-    }
-    for (uint32_t index = 0; index < model->width; index++) {
-        ranks[index] = rumor_model_rank(model, first->stage, index);
     }
     chain->id = id;
     chain->kind = !first->kind ? "source" : first->kind->is_loss ? "loss" : "forward";
@@ -104,7 +101,7 @@ static rumor_status add_merged(struct describer *self, uint32_t id)
     chain->parallel = (char *)rumor_policy_name(first->split);
     chain->operators = names;
     chain->n_operators = count;
-    chain->ranks = ranks;
+    chain->ranks = self->ranks + first->stage * model->width;
     chain->n_ranks = model->width;
     return RUMOR_OK;
 }
@@ -115,13 +112,13 @@ static rumor_status add_loss_chains(struct describer *self, uint32_t loss)
     uint32_t record;
     RUMOR_TRY(derive(self, "loss-accumulate", loss, &accumulate));
     RUMOR_TRY(derive(self, "loss-record", loss, &record));
-    /* The replica's first rank reports, and the first chain is a source, which runs there. */
+    /* The replica's first rank reports. */
     Rumor__V1__Chain *recorder = self->plan->chains[record];
     recorder->stage = 0;
-    recorder->ranks = self->plan->chains[0]->ranks;
+    recorder->ranks = self->ranks;
     recorder->n_ranks = 1;
-    RUMOR_TRY(connect(self, loss, accumulate, recorder->operators, 1));
-    return connect(self, accumulate, record, recorder->operators, 1);
+    RUMOR_TRY(connect_chains(self, loss, accumulate, recorder->operators, 1));
+    return connect_chains(self, accumulate, record, recorder->operators, 1);
 }
 
 static int compare_names(const void *first, const void *second)
@@ -166,11 +163,11 @@ static rumor_status add_weight_chains(struct describer *self, uint32_t forward, 
     if (!self->model->nodes[*rumor_list(&self->chains->nodes, forward)].split) {
         self->plan->chains[save]->n_ranks = 1;
     }
-    RUMOR_TRY(connect(self, backward, accumulate, weights, count));
-    RUMOR_TRY(connect(self, accumulate, update, weights, count));
-    RUMOR_TRY(connect(self, update, forward, weights, count));
-    RUMOR_TRY(connect(self, update, backward, weights, count));
-    return connect(self, update, save, weights, count);
+    RUMOR_TRY(connect_chains(self, backward, accumulate, weights, count));
+    RUMOR_TRY(connect_chains(self, accumulate, update, weights, count));
+    RUMOR_TRY(connect_chains(self, update, forward, weights, count));
+    RUMOR_TRY(connect_chains(self, update, backward, weights, count));
+    return connect_chains(self, update, save, weights, count);
 }
 
 static size_t sort_unique(char **names, size_t count)
@@ -207,7 +204,7 @@ static rumor_status add_backward_chain(struct describer *self, uint32_t forward)
     }
     uint32_t *backward = &self->chains->backward[forward];
     RUMOR_TRY(derive(self, "backward", forward, backward));
-    RUMOR_TRY(connect(self, forward, *backward, saved, sort_unique(saved, saved_count)));
+    RUMOR_TRY(connect_chains(self, forward, *backward, saved, sort_unique(saved, saved_count)));
     return add_weight_chains(self, forward, *backward);
 }
 
@@ -277,8 +274,8 @@ static rumor_status add_boxing(struct describer *self)
         for (; end < count && compare_crossings(first, &crossings[end]) == 0; end++) {
             tensors[end] = (char *)crossings[end].tensor;
         }
-        RUMOR_TRY(connect(self, first->src, first->dst, tensors + begin,
-                          sort_unique(tensors + begin, end - begin)));
+        RUMOR_TRY(connect_chains(self, first->src, first->dst, tensors + begin,
+                                 sort_unique(tensors + begin, end - begin)));
         Rumor__V1__Connection *added = self->plan->connections[self->plan->n_connections - 1];
         added->combine = (char *)rumor_combine_name(first->from);
         added->distribute = (char *)rumor_distribute_name(first->to);
@@ -290,10 +287,14 @@ rumor_status rumor_chains_describe(rumor_arena *arena, rumor_arena *scratch,
                                    const rumor_model *model, rumor_chains *chains,
                                    Rumor__V1__Plan *plan, rumor_error *err)
 {
-    struct describer self = {arena, scratch, model, chains, plan, err};
+    uint32_t *ranks = RUMOR_NEW(arena, uint32_t, model->stages * model->width);
+    struct describer self = {arena, scratch, model, chains, plan, err, ranks};
     chains->backward = RUMOR_NEW(scratch, uint32_t, chains->count);
-    if (!chains->backward) {
+    if (!ranks || !chains->backward) {
         return rumor_fail_memory(err, "the chains");
+    }
+    for (uint32_t i = 0; i < model->stages * model->width; i++) {
+        ranks[i] = rumor_model_rank(model, i / model->width, i % model->width);
     }
     for (uint32_t id = 0; id < chains->count; id++) {
         chains->backward[id] = RUMOR_NONE;

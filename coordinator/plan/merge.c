@@ -68,15 +68,11 @@ static rumor_status order_chains(rumor_arena *scratch, const rumor_model *model,
 {
     rumor_graph_edge *edges =
         RUMOR_NEW(scratch, rumor_graph_edge, (size_t)model->count * (RUMOR_MAX_INPUTS + 1));
-    if (!edges) {
+    bool *has_output = RUMOR_NEW(scratch, bool, numbers);
+    if (!edges || !has_output) {
         return rumor_fail_memory(err, "the chain graph");
     }
     size_t count = 0;
-    rumor_graph graph = {.operators = numbers, .nodes = 2 * numbers};
-    bool *has_output = RUMOR_NEW(scratch, bool, numbers);
-    if (!has_output) {
-        return rumor_fail_memory(err, "the chain graph");
-    }
     for (uint32_t i = 0; i < model->count; i++) {
         const rumor_node *to = &model->nodes[model->order[i]];
         if (!has_output[to->chain]) {
@@ -90,6 +86,7 @@ static rumor_status order_chains(rumor_arena *scratch, const rumor_model *model,
             }
         }
     }
+    rumor_graph graph = {.operators = numbers, .nodes = 2 * numbers};
     RUMOR_TRY(rumor_graph_connect(scratch, &graph, edges, count, err));
     rumor_graph_clean(&graph);
     return rumor_graph_order(scratch, &graph, RUMOR_TOPOLOGICAL, order, err);

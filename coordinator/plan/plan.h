@@ -4,6 +4,7 @@
 
 #include <rumor/v1/job.pb-c.h>
 #include <rumor/v1/plan.pb-c.h>
+#include <stdbool.h>
 #include <stdio.h>
 
 #include "common/arena.h"
@@ -22,5 +23,9 @@ Rumor__V1__RankPlan *rumor_plan_of_rank(const Rumor__V1__Plan *plan,
 /* For people and for Graphviz. Use open_memstream to get a string. */
 void rumor_plan_write_text(const Rumor__V1__Plan *plan, FILE *out);
 void rumor_plan_write_dot(const Rumor__V1__Plan *plan, FILE *out);
+
+/* Use this instead of rumor_json_print: it abridges a very large plan, with a warning. The caller
+ * frees the text, which is NULL when memory runs out. */
+char *rumor_plan_print_json(const Rumor__V1__Plan *plan, bool indented);
 
 #endif

@@ -1,5 +1,4 @@
-/* A plan for people to read. Long lists are cut short; the JSON form has everything. */
-#include <stdbool.h>
+/* A plan for people to read. Long lists are cut short. */
 #include <string.h>
 
 #include "common/macros.h"

@@ -197,15 +197,15 @@ static rumor_status run_loss(const rumor_machine *machine, const rumor_action *a
 rumor_status rumor_action_prepare(const Rumor__V1__Instruction *instruction, rumor_action *out,
                                   rumor_error *err)
 {
-    static const rumor_action of_operator[] = {
-        [RUMOR_OP_LINEAR] = {run_linear},
-        [RUMOR_OP_RELU] = {run_activation},
-        [RUMOR_OP_TANH] = {run_activation},
-        [RUMOR_OP_GELU] = {run_activation},
-        [RUMOR_OP_ADD] = {run_add},
-        [RUMOR_OP_LAYERNORM] = {run_layernorm},
-        [RUMOR_OP_CROSS_ENTROPY] = {run_loss},
-        [RUMOR_OP_MSE] = {run_loss},
+    static rumor_action_function *const of_operator[] = {
+        [RUMOR_OP_LINEAR] = run_linear,
+        [RUMOR_OP_RELU] = run_activation,
+        [RUMOR_OP_TANH] = run_activation,
+        [RUMOR_OP_GELU] = run_activation,
+        [RUMOR_OP_ADD] = run_add,
+        [RUMOR_OP_LAYERNORM] = run_layernorm,
+        [RUMOR_OP_CROSS_ENTROPY] = run_loss,
+        [RUMOR_OP_MSE] = run_loss,
     };
     *out = (rumor_action){.instruction = instruction};
     if (strcmp(instruction->kind, "load") == 0) {
@@ -216,7 +216,7 @@ rumor_status rumor_action_prepare(const Rumor__V1__Instruction *instruction, rum
         const rumor_operator_kind *kind;
         RUMOR_TRY(
             rumor_operator_kind_find("the coordinator's plan", instruction->kind, &kind, err));
-        out->run = of_operator[kind->id].run;
+        out->run = of_operator[kind->id];
         out->operator_id = kind->id;
     }
     return RUMOR_OK;

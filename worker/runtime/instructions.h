@@ -35,10 +35,12 @@ typedef struct {
 float *rumor_machine_buffer(const rumor_machine *machine, uint32_t buffer, uint32_t micro_batch);
 
 typedef struct rumor_action rumor_action;
+typedef rumor_status rumor_action_function(const rumor_machine *machine, const rumor_action *action,
+                                           rumor_error *err);
 
 /* An instruction whose kind has been looked up. */
 struct rumor_action {
-    rumor_status (*run)(const rumor_machine *machine, const rumor_action *action, rumor_error *err);
+    rumor_action_function *run;
     const Rumor__V1__Instruction *instruction;
     rumor_operator_id operator_id;
 };

@@ -55,28 +55,20 @@ Rumor__V1__JobSpec *test_spec(rumor_arena *arena, const test_job *job)
         replicas, width, X_FEATURES, job->batch ? job->batch : 12,
         RUMOR_MAX(job->micro_batches, 1));
     Rumor__V1__JobSpec *spec;
-    rumor_error err;
-    if (rumor_json_parse(arena, &rumor__v1__job_spec__descriptor, text, strlen(text), &spec,
-                         &err)) {
-        fail_msg("%s", err.message);
-    }
+    ASSERT_OK(
+        rumor_json_parse(arena, &rumor__v1__job_spec__descriptor, text, strlen(text), &spec, &err));
     char *rest = rumor_arena_strdup(arena, job->ops);
     for (char *op; (op = strtok_r(rest, ";", &rest));) {
         read_operator(arena, op, RUMOR_ADD(arena, spec->model, ops, operator_spec));
     }
-    if (rumor_spec_normalize(arena, spec, &err) != RUMOR_OK) {
-        fail_msg("%s", err.message);
-    }
+    ASSERT_OK(rumor_spec_normalize(arena, spec, &err));
     return spec;
 }
 
 Rumor__V1__Plan *test_plan_spec(rumor_arena *arena, const Rumor__V1__JobSpec *spec)
 {
     Rumor__V1__Plan *plan;
-    rumor_error err;
-    if (rumor_plan_create(arena, spec, &plan, &err) != RUMOR_OK) {
-        fail_msg("%s", err.message);
-    }
+    ASSERT_OK(rumor_plan_create(arena, spec, &plan, &err));
     return plan;
 }
 

@@ -2,15 +2,9 @@
 #ifndef RUMOR_TESTS_UNIT_PLANNER_JOBS_H
 #define RUMOR_TESTS_UNIT_PLANNER_JOBS_H
 
-#include <setjmp.h>
-#include <stdarg.h>
-#include <stdint.h>
-#include <string.h>
-
-#include <cmocka.h>
-
 #include "common/macros.h"
 #include "coordinator/plan/plan.h"
+#include "tests/unit/check.h"
 
 enum { X_FEATURES = 5, CLASSES = 4 };
 

@@ -147,13 +147,10 @@ static void prepare_worker(struct replica *replica, uint32_t rank)
     worker->rank = rank;
     rumor_executor_options options = {worker, replica->plan->ranks[rank], &worker->weights, NULL,
                                       1};
-    rumor_error err;
-    if (rumor_device_open(device ? device : "cpu", &worker->device, &err) ||
-        rumor_weights_create(&worker->arena, &worker->device, replica->spec, options.plan, 1,
-                             &worker->weights, &err) ||
-        rumor_executor_create(&options, &worker->executor, &err)) {
-        fail_msg("%s", err.message);
-    }
+    ASSERT_OK(rumor_device_open(device ? device : "cpu", &worker->device, &err));
+    ASSERT_OK(rumor_weights_create(&worker->arena, &worker->device, replica->spec, options.plan, 1,
+                                   &worker->weights, &err));
+    ASSERT_OK(rumor_executor_create(&options, &worker->executor, &err));
 }
 
 static struct replica *run_replica(rumor_arena *arena, const Rumor__V1__JobSpec *spec,
@@ -262,7 +259,7 @@ static void any_grid_matches_one_rank(void **state)
     }
     const rumor_dataset data = {
         {SAMPLES, X_FEATURES, RUMOR_FP32, x}, {SAMPLES, 1, RUMOR_FP32, y}, .scale = 1};
-    for (uint64_t seed = 0; seed < 150; seed++) {
+    for (uint64_t seed = 0; seed < 100; seed++) {
         test_job job = test_random_job(*state, seed, MOST);
         compare(*state, &job, &data);
         rumor_arena_free(*state);

@@ -9,11 +9,8 @@
 static void assert_refused(rumor_arena *arena, const Rumor__V1__JobSpec *spec, const char *words)
 {
     Rumor__V1__Plan *plan;
-    rumor_error err = {0};
-    if (rumor_plan_create(arena, spec, &plan, &err) != RUMOR_INVALID || plan ||
-        !strstr(err.message, words)) {
-        fail_msg("wanted \"%s\", got \"%s\"", words, err.message);
-    }
+    ASSERT_FAILS(rumor_plan_create(arena, spec, &plan, &err), RUMOR_INVALID, words);
+    assert_null(plan);
 }
 
 static void bad_models_are_refused_by_operator_name(void **state)
@@ -290,6 +287,17 @@ static void a_chain_has_one_task_on_each_of_its_ranks(void **state)
     assert_int_equal(rumor_plan_of_rank(plan, spec->grid, 7)->rank, 5);
 }
 
+static void a_plan_past_the_limit_is_refused(void **state)
+{
+    const char *ops = "t0 linear x 1 /model";
+    for (int i = 1; i < 4; i++) {
+        ops = rumor_arena_printf(*state, "%s; t%d linear t%d 1 /model", ops, i, i - 1);
+    }
+    ops = rumor_arena_printf(*state, "%s; a relu t3" HEAD, ops);
+    assert_refused(*state, test_spec(*state, &(test_job){.ops = ops, .width = 1024, .batch = 1}),
+                   "model.ops: the plan would have more than 4000000");
+}
+
 static void a_chain_of_100000_operators_is_planned(void **state)
 {
     enum { OPERATORS = 100000 };
@@ -322,6 +330,7 @@ int main(void)
         ARENA_TEST(training_adds_the_other_kinds_of_chain),
         ARENA_TEST(connections_follow_the_boxing_table),
         ARENA_TEST(a_chain_has_one_task_on_each_of_its_ranks),
+        ARENA_TEST(a_plan_past_the_limit_is_refused),
         ARENA_TEST(a_chain_of_100000_operators_is_planned),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -51,9 +51,7 @@ static void random_plans_pass_the_dry_run(void **state)
 
 static void assert_dry_run_fails(const Rumor__V1__Plan *plan, const char *words)
 {
-    rumor_error err;
-    assert_int_equal(rumor_plan_dry_run(plan, &err), RUMOR_INTERNAL);
-    assert_non_null(strstr(err.message, words));
+    ASSERT_FAILS(rumor_plan_dry_run(plan, &err), RUMOR_INTERNAL, words);
 }
 
 static void the_dry_run_finds_broken_plans(void **state)
@@ -183,6 +181,38 @@ static void a_job_without_a_model_has_only_its_traffic(void **state)
     assert_int_equal(plan->bytes_per_parameter->between_nodes, 4);
 }
 
+static void json_abridges_a_very_large_plan(void **state)
+{
+    static const struct {
+        test_job job;
+        bool has_instructions;
+    } cases[] = {
+        {{.ops = MLP}, true},
+        {{.ops = MLP, .batch = 80000, .micro_batches = 80000}, false},
+    };
+    for (size_t i = 0; i < RUMOR_COUNT(cases); i++) {
+        char *text = rumor_plan_print_json(test_plan(*state, &cases[i].job), false);
+        assert_non_null(strstr(text, "\"activations\""));
+        assert_non_null(strstr(text, "\"pass\""));
+        assert_int_equal(strstr(text, "\"reads\"") != NULL, cases[i].has_instructions);
+        assert_int_equal(strstr(text, "too large to show") == NULL, cases[i].has_instructions);
+        free(text);
+    }
+
+    Rumor__V1__Plan *plan = test_plan(*state, &(test_job){.ops = MLP});
+    Rumor__V1__Chain *chain = plan->chains[0];
+    plan->n_chains = 200000;
+    plan->chains = RUMOR_NEW(*state, Rumor__V1__Chain *, plan->n_chains);
+    for (size_t i = 0; i < plan->n_chains; i++) {
+        plan->chains[i] = chain;
+    }
+    char *text = rumor_plan_print_json(plan, false);
+    assert_non_null(strstr(text, "it has only the operators"));
+    assert_true(strlen(text) < 10000);
+    assert_int_equal(plan->n_warnings, 0);
+    free(text);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -194,6 +224,7 @@ int main(void)
         ARENA_TEST(gradients_share_the_scratch_area),
         ARENA_TEST(a_rank_holds_only_its_shard),
         ARENA_TEST(bytes_between_nodes_follow_the_algorithm),
+        ARENA_TEST(json_abridges_a_very_large_plan),
         ARENA_TEST(a_job_without_a_model_has_only_its_traffic),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

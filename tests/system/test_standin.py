@@ -57,9 +57,13 @@ def highest_step(coordinator):
 
 
 def test_a_slow_abort_costs_no_lease_and_a_newcomer_heals(coordinator, small_job):
-    coordinator.create(small_job(workers=3, steps=LONG, device="cuda", timeouts={"leaseSeconds": 2}))
+    coordinator.create(
+        small_job(workers=3, steps=LONG, device="cuda", timeouts={"leaseSeconds": 2})
+    )
     slow = {"RUMOR_STANDIN_ABORT_MS": SLOW_ABORT_MS}
-    workers = [coordinator.start_worker("small", rank, slow if rank == 1 else {}) for rank in range(3)]
+    workers = [
+        coordinator.start_worker("small", rank, slow if rank == 1 else {}) for rank in range(3)
+    ]
     coordinator.wait_for_step("small", 5, active=3)
 
     workers[0].kill()
@@ -70,5 +74,5 @@ def test_a_slow_abort_costs_no_lease_and_a_newcomer_heals(coordinator, small_job
     coordinator.wait_for_step("small", highest_step(coordinator) + 200, active=3)
 
     lost = [event for event in coordinator.events("small") if event["kind"] == "lost"]
-    assert [event["rank"] for event in lost] == [0]
+    assert [event["message"].split(" on ")[0] for event in lost] == ["rank 0"]
     assert [worker.returncode for worker in workers[1:]] == [None, None]

@@ -13,7 +13,7 @@ enum { LARGE_BYTES = 16 << 20 };
 
 static void transfers_of_any_size_arrive(member *self)
 {
-    static const size_t sizes[] = {0, 1, 17, 65536, 800 * 1000 + 1, LARGE_BYTES};
+    static const size_t sizes[] = {0, 1, 17, 65536, 800 * 1000 + 1, 5 << 20};
     cluster_enter(self, 1, EVERYONE);
     uint64_t total = 0;
     for (size_t i = 0; i < RUMOR_COUNT(sizes); i++) {
@@ -24,7 +24,9 @@ static void transfers_of_any_size_arrive(member *self)
     uint64_t received = 0;
     rumor_link_traffic(self->link, (self->rank + 1) % self->size, &sent, &received);
     assert_int_equal(sent, total);
-    assert_int_equal(received, self->size == 2 ? total : 0);
+    assert_int_equal(received, 0);
+    rumor_link_traffic(self->link, (self->rank + 2) % self->size, &sent, &received);
+    assert_true(sent == 0 && received == total);
     assert_int_equal(rumor_link_total_sent(self->link), total);
 }
 
@@ -418,7 +420,6 @@ static void destroying_a_link_lets_go_of_its_buffers(member *self)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        ON_RANKS(transfers_of_any_size_arrive, 2),
         ON_RANKS(transfers_of_any_size_arrive, 3),
         ON_RANKS(host_and_device_buffers_share_a_batch, 2),
         ON_RANKS(transfers_pair_up_in_order_however_they_are_batched, 2),

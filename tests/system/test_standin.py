@@ -74,5 +74,5 @@ def test_a_slow_abort_costs_no_lease_and_a_newcomer_heals(coordinator, small_job
     coordinator.wait_for_step("small", highest_step(coordinator) + 200, active=3)
 
     lost = [event for event in coordinator.events("small") if event["kind"] == "lost"]
-    assert [event["message"].split(" on ")[0] for event in lost] == ["rank 0"]
+    assert [event["ranks"] for event in lost] == [[0]]
     assert [worker.returncode for worker in workers[1:]] == [None, None]

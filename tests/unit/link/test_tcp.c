@@ -151,7 +151,7 @@ static void strangers_disturb_nothing(member *self)
     static const char request[] = "GET /metrics HTTP/1.1\r\nHost: localhost\r\n\r\n";
     cluster_prepare(self, 1, EVERYONE);
     /* Rank 0's own call lies in the backlog behind some strangers and before others. */
-    int strangers[2 * SILENT];
+    int strangers[2 * SILENT] = {0};
     for (size_t i = 0; self->rank == 0 && i < RUMOR_COUNT(strangers); i++) {
         if (i == SILENT) {
             cluster_open(self, EVERYONE);

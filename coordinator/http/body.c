@@ -124,7 +124,10 @@ rumor_status rumor_body_write(const void *message, rumor_format format, rumor_bo
                               rumor_error *err)
 {
     if (format == RUMOR_FORMAT_JSON) {
-        *out = of_text(rumor_json_print(message, false));
+        bool is_plan =
+            ((const ProtobufCMessage *)message)->descriptor == &rumor__v1__plan__descriptor;
+        *out = of_text(is_plan ? rumor_plan_print_json(message, false)
+                               : rumor_json_print(message, false));
     } else {
         *out = format == RUMOR_FORMAT_PROTO ? pack(message) : draw_plan(message, format);
     }

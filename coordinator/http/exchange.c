@@ -43,18 +43,27 @@ static void encode(void *context)
     rumor_body_write(call->response, exchange->format, &exchange->reply, &call->err);
 }
 
+static bool is_slow_to_encode(const rumor_exchange *exchange)
+{
+    const ProtobufCMessageDescriptor *type = exchange->call.method->output;
+    /* An epoch's assignments never queue behind someone's large listing. */
+    if (type == &rumor__v1__enter_epoch_response__descriptor) {
+        return false;
+    }
+    /* Even measuring these can take long. */
+    return type == &rumor__v1__plan__descriptor ||
+           type == &rumor__v1__get_tasks_response__descriptor ||
+           protobuf_c_message_get_packed_size(exchange->call.response) > LOOP_BODY_BYTES;
+}
+
 static void on_answered(rumor_call *call)
 {
     rumor_exchange *exchange = (rumor_exchange *)call;
-    if (call->err.code != RUMOR_OK) {
+    if (call->err.code == RUMOR_OK) {
+        run(exchange, is_slow_to_encode(exchange), encode, become_ready);
+    } else {
         become_ready(exchange);
-        return;
     }
-    /* A worker's answer never queues behind someone's large listing: it may open an epoch. */
-    bool urgent =
-        exchange->format == RUMOR_FORMAT_PROTO && rumor_method_is_for_workers(call->method);
-    bool slow = !urgent && protobuf_c_message_get_packed_size(call->response) > LOOP_BODY_BYTES;
-    run(exchange, slow, encode, become_ready);
 }
 
 static void drop_request_body(rumor_exchange *exchange)

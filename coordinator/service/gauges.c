@@ -134,8 +134,7 @@ rumor_status rumor_gauge_describe(const rumor_gauge *gauge, rumor_arena *arena,
     return RUMOR_OK;
 }
 
-void rumor_gauges_sum(const rumor_gauge *gauges, size_t count, uint32_t shards,
-                      Rumor__V1__JobProgress *progress)
+void rumor_gauges_sum(const rumor_gauge *gauges, size_t count, Rumor__V1__JobProgress *progress)
 {
     rumor_totals sum = {0};
     double loss_sum = 0;
@@ -158,7 +157,7 @@ void rumor_gauges_sum(const rumor_gauge *gauges, size_t count, uint32_t shards,
     }
     if (rated > 0) {
         progress->steps_per_second = sum.steps / (double)rated;
-        progress->samples_per_second = sum.samples / shards;
+        progress->samples_per_second = sum.samples;
         progress->sent_bytes_per_second = sum.sent_bytes;
         progress->wait_share = sum.wait_seconds / (double)rated;
     }

@@ -47,8 +47,7 @@ void rumor_gauge_clear(rumor_gauge *gauge);
 rumor_status rumor_gauge_describe(const rumor_gauge *gauge, rumor_arena *arena,
                                   Rumor__V1__Worker *worker, rumor_error *err);
 
-/* Sets all but `step` and `live`. The `shards` ranks of a replica all count the same samples. */
-void rumor_gauges_sum(const rumor_gauge *gauges, size_t count, uint32_t shards,
-                      Rumor__V1__JobProgress *progress);
+/* Sets all but `step` and `live`. */
+void rumor_gauges_sum(const rumor_gauge *gauges, size_t count, Rumor__V1__JobProgress *progress);
 
 #endif

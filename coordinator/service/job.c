@@ -412,7 +412,7 @@ rumor_status rumor_job_describe(const rumor_job *job, rumor_arena *arena, Rumor_
     view->spec = spec;
     view->create_time = job->create_time;
     view->progress->total_steps = spec->train ? spec->train->steps : 0;
-    rumor_gauges_sum(job->gauges, job->ranks, rumor_shard_count(spec->grid), view->progress);
+    rumor_gauges_sum(job->gauges, job->ranks, view->progress);
     *out = view;
     return RUMOR_OK;
 }

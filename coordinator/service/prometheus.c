@@ -19,7 +19,7 @@ static const struct {
     {"live_workers", "Workers that train."},
     {"loss", "The mean of the workers' latest losses."},
     {"steps_per_second", "The mean over the workers."},
-    {"samples_per_second", "The sum over the replicas."},
+    {"samples_per_second", "The sum over the workers."},
     {"sent_bytes_per_second", "The sum over the workers."},
     {"wait_ratio", "The share of their time that workers are blocked on peers."},
     {"disagreement", "The largest relative distance of a worker to its peers."},

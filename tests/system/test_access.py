@@ -125,7 +125,10 @@ def test_a_body_is_taken_up_to_its_limit(coordinator):
 
     assert coordinator.request("POST", "/v1/plans", padded(BODY_LIMIT)).status == 200
     too_large = padded(BODY_LIMIT + 1)
-    for body, headers in [(too_large, {}), (gzip.compress(too_large), {"Content-Encoding": "gzip"})]:
+    for body, headers in [
+        (too_large, {}),
+        (gzip.compress(too_large), {"Content-Encoding": "gzip"}),
+    ]:
         reply = coordinator.request("POST", "/v1/plans", body, headers)
         assert (reply.status, "16 MiB" in reply.json["message"]) == (429, True)
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", coordinator.port)) as chunked:

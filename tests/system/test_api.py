@@ -121,7 +121,9 @@ def test_lists_come_in_pages(coordinator):
     assert [event["id"] for event in events] == list(range(1, len(events) + 1))
     path = "/v1/jobs/talk/events?pageSize=2"
     assert sum(pages(coordinator, path, "events"), []) == events
-    assert sum(pages(coordinator, path + "&newestFirst=true&after=1", "events"), []) == events[:0:-1]
+    assert (
+        sum(pages(coordinator, path + "&newestFirst=true&after=1", "events"), []) == events[:0:-1]
+    )
 
 
 def test_a_plan_is_shown_without_creating_a_job(coordinator, small_job):

@@ -15,6 +15,7 @@ struct holding rumor_holding_of(const struct member *member)
         .epoch = RUMOR_MAX(standing->done_epoch, standing->mixed_epoch),
         .mixed = standing->mixed_epoch > 0 &&
                  standing->mixed_epoch >= RUMOR_MAX(standing->done_epoch, standing->up_epoch),
+        .healed_epoch = member->record.healed_epoch,
         .outer_steps = member->progress.outer_steps,
         .step = member->progress.step,
         .round = member->progress.round,
@@ -44,7 +45,7 @@ bool rumor_holding_is_same(const rumor_cluster *cluster, struct holding first,
 
 static bool is_current_history(const rumor_cluster *cluster, struct holding holding)
 {
-    return holding.epoch >= cluster->record.origin_epoch;
+    return RUMOR_MAX(holding.epoch, holding.healed_epoch) >= cluster->record.origin_epoch;
 }
 
 bool rumor_holding_is_fit(const rumor_cluster *cluster, struct holding holding, struct holding best)

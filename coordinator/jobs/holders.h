@@ -11,6 +11,7 @@ struct holding {
     /* It mixed in that epoch, so it was then made equal to whatever it must equal, and no later
      * transport came up that could have brought it part of another's state. */
     bool mixed;
+    uint32_t healed_epoch;
     uint32_t outer_steps;
     uint32_t step;
     uint32_t round;

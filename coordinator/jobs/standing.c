@@ -95,6 +95,11 @@ void rumor_standing_absorb(rumor_cluster *cluster, struct member *member,
         before.mixed_epoch != standing->mixed_epoch || before.up_epoch != standing->up_epoch) {
         rumor_journal_save(cluster, member);
     }
+    /* A worker that comes back with state is not being healed just now. */
+    bool is_new_state = member->record.epoch > 0 || standing->done_epoch == 0;
+    if (!before.holding && standing->holding && is_new_state) {
+        member->record.healed_epoch = standing->up_epoch;
+    }
     if (standing->seen_epoch > before.seen_epoch) {
         rumor_faults_answer_roll(cluster, member);
     }

@@ -21,6 +21,7 @@ typedef struct {
     uint64_t anchor;
     uint64_t replicated;
     uint32_t history; /* the epoch that started it afresh or from a checkpoint */
+    uint32_t restore_step;
 } sim_model;
 
 typedef enum { SIM_JOINING, SIM_DECLARING, SIM_MEMBER, SIM_EXITED } sim_stage;

@@ -206,6 +206,8 @@ static void check_pair(sim *self, const sim_epoch *epoch, uint32_t rank, uint32_
     if (rumor_axis_move(grid, "model", rank, 0) == rumor_axis_move(grid, "model", other, 0)) {
         sim_require(self, mine->replicated == theirs->replicated);
     }
+    /* Shards never come from before and after a restore. */
+    sim_require(self, mine->restore_step == theirs->restore_step);
     if (rumor_shard_of(grid, rank) != rumor_shard_of(grid, other)) {
         return;
     }

@@ -109,7 +109,8 @@ static void restore(const sim *self, sim_process *process)
                     .own = stir(step, 0, self->own_group_size ? replica / self->own_group_size : 0),
                     .anchor = step,
                     .replicated = step,
-                    .history = process->epoch};
+                    .history = process->epoch,
+                    .restore_step = step};
     process->progress.outer_steps = step / OUTER_EVERY;
     process->progress.step = process->progress.round = step;
     take_state(process);

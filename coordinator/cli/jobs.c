@@ -7,10 +7,13 @@
 #include "coordinator/cli/commands.h"
 #include "coordinator/cli/remote.h"
 
+enum { PAGE_SIZE = 100 };
+
 static rumor_status fetch_all(rumor_remote *remote, Rumor__V1__ListJobsResponse *all,
                               rumor_error *err)
 {
     Rumor__V1__ListJobsRequest request = RUMOR__V1__LIST_JOBS_REQUEST__INIT;
+    request.page_size = PAGE_SIZE;
     do {
         Rumor__V1__ListJobsResponse *page = NULL;
         RUMOR_TRY(rumor_remote_call(remote, "ListJobs", &request, (void *)&page, err));

@@ -1,6 +1,7 @@
 #include "coordinator/cli/supervisor.h"
 
 #include <errno.h>
+#include <math.h>
 #include <poll.h>
 #include <signal.h>
 #include <stdio.h>
@@ -19,6 +20,7 @@
 
 enum {
     TICK_MS = 100,
+    AIMING_TICK_MS = 20, /* until --kill-one has struck */
     /* Workers hear by themselves that the job is over, and may have something to say. */
     GOODBYE_MS = 1000,
     /* One Ctrl-C can arrive twice: from the terminal, and passed on by make or timeout. */
@@ -47,6 +49,8 @@ typedef struct {
     uint32_t last_event;
     bool backend_shown;
     bool killed_one;
+    uint32_t seen_step; /* and since when */
+    double seen_seconds;
     int64_t interrupted_ms; /* 0 until the first Ctrl-C */
     bool interrupted_again;
     slot slots[RUMOR_MAX_LOCAL_WORKERS];
@@ -72,12 +76,18 @@ static rumor_status take_signals(supervisor *s, rumor_error *err)
                : rumor_fail(err, RUMOR_EXHAUSTED, "cannot watch signals: %s", strerror(errno));
 }
 
+static bool kill_is_due(const supervisor *s)
+{
+    return s->options->kill_one && !s->killed_one;
+}
+
 /* Until the next tick, a signal, or a worker's end. */
 static void wait_for_news(supervisor *s)
 {
     struct pollfd watched[] = {{s->signal_fd, POLLIN, 0}, {s->progress.relay_fd, POLLIN, 0}};
-    int64_t deadline_ms = rumor_now_ms() + TICK_MS;
-    for (int64_t left_ms = TICK_MS; left_ms > 0 && !watched[0].revents;
+    int64_t tick_ms = kill_is_due(s) ? AIMING_TICK_MS : TICK_MS;
+    int64_t deadline_ms = rumor_now_ms() + tick_ms;
+    for (int64_t left_ms = tick_ms; left_ms > 0 && !watched[0].revents;
          left_ms = deadline_ms - rumor_now_ms()) {
         poll(watched, RUMOR_COUNT(watched), (int)left_ms);
         rumor_progress_relay(&s->progress);
@@ -230,14 +240,22 @@ static rumor_status staff(supervisor *s, rumor_error *err)
     return RUMOR_OK;
 }
 
+/* A short job may pass its middle and end between two heartbeats, so the step is extrapolated. */
 static void kill_one_halfway(supervisor *s)
 {
     const Rumor__V1__JobProgress *now = s->job->progress;
+    if (now->step != s->seen_step) {
+        s->seen_step = now->step;
+        s->seen_seconds = rumor_now_seconds();
+    }
+    double step =
+        now->step + now->steps_per_second * fmin(rumor_now_seconds() - s->seen_seconds, 0.25);
     uint32_t halfway = now->total_steps ? now->total_steps / 2 : FALLBACK_KILL_STEP;
-    if (s->options->kill_one && !s->killed_one && now->step > 0 && now->step >= halfway) {
+    if (kill_is_due(s) && now->step > 0 && step >= halfway) {
         uint32_t rank = s->job->spec->workers - 1;
         s->killed_one = true;
-        rumor_progress_say(&s->progress, "Killing worker %u at step %u, as asked", rank, now->step);
+        rumor_progress_say(&s->progress, "Killing worker %u at about step %.0f, as asked", rank,
+                           step);
         rumor_local_signal(s->local, rank, SIGKILL);
     }
 }
@@ -255,6 +273,9 @@ static rumor_status train(supervisor *s, rumor_error *err)
         rumor_progress_show(&s->progress, s->job);
         wait_for_news(s);
         RUMOR_TRY(refresh(s, err));
+    }
+    if (kill_is_due(s)) {
+        rumor_progress_say(&s->progress, "The job ended before --kill-one could kill a worker");
     }
     if (rumor_job_is(s->job, "succeeded")) {
         return RUMOR_OK;

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from support.jobs import mlp
 from support.processes import RUMOR, TIMEOUT, WORKER, wait_until
 
 FOREVER = 10**9
@@ -148,9 +149,12 @@ def test_too_few_workers_with_no_restart_left_end_the_run(processes, small_job):
 
 
 def test_kill_one_strikes_once_and_the_job_succeeds(run_job, small_job, processes):
-    assert run_job(small_job(workers=3, steps=20000), "--kill-one")["state"] == "succeeded"
-    (step,) = re.findall(r"Killing worker 2 at step (\d+)", processes.started[-1].stderr)
-    assert 10000 <= int(step) < 20000
+    # Wide enough that its second half lasts several heartbeats.
+    spec = small_job(model=mlp(hidden=2048), train={"steps": 400, "batch": 512})
+    assert run_job(spec, "--kill-one")["state"] == "succeeded"
+    (step,) = re.findall(r"Killing worker 1 at about step (\d+)", processes.started[-1].stderr)
+    assert int(step) >= 200
+    assert "worker 1 was ended by signal 9" in processes.started[-1].stderr
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -12,8 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from support.jobs import mlp
-from support.processes import RUMOR, TIMEOUT, WORKER, wait_until
+from support.processes import BUILD, RUMOR, TIMEOUT, WORKER, wait_until
 
 FOREVER = 10**9
 # A worker with a child of its own, which says when it is there.
@@ -148,13 +147,13 @@ def test_too_few_workers_with_no_restart_left_end_the_run(processes, small_job):
     assert "minWorkers is 2" in run.end(1)["reason"]
 
 
-def test_kill_one_strikes_once_and_the_job_succeeds(run_job, small_job, processes):
-    # Wide enough that its second half lasts several heartbeats.
-    spec = small_job(model=mlp(hidden=2048), train={"steps": 400, "batch": 512})
-    assert run_job(spec, "--kill-one")["state"] == "succeeded"
-    (step,) = re.findall(r"Killing worker 1 at about step (\d+)", processes.started[-1].stderr)
-    assert int(step) >= 200
-    assert "worker 1 was ended by signal 9" in processes.started[-1].stderr
+def test_kill_one_strikes_once_halfway_and_the_job_succeeds(rumor):
+    loop = BUILD / "tests/system/paced_loop"
+    result = rumor("run", "-n", 3, "--device", "cpu", "--kill-one", "--json", "--", loop)
+    assert json.loads(result.stdout)["result"]["steps"] == 200
+    (step,) = re.findall(r"Killing worker 2 at about step (\d+)", result.stderr)
+    assert 100 <= int(step) < 200
+    assert "worker 2 was ended by signal 9" in result.stderr
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

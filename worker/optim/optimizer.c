@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "common/macros.h"
+#include "common/sized.h"
 #include "proto/json.h"
 #include "worker/backend/cpu/optim.h"
 #include "worker/backend/cuda/optim.h"
@@ -42,10 +43,8 @@ static rumor_status read_description(rumor_optimizer *optimizer, const char *tex
 static rumor_status read_options(rumor_optimizer *optimizer, const rumor_optimizer_options *options,
                                  rumor_error *err)
 {
-    if (options->size != sizeof *options || options->reserved != 0) {
-        return rumor_fail(err, RUMOR_INVALID,
-                          "rumor_optimizer_options needs size %zu (not %u) and reserved 0",
-                          sizeof *options, options->size);
+    if (options->reserved != 0) {
+        return rumor_fail(err, RUMOR_INVALID, "rumor_optimizer_options.reserved must be 0");
     }
     RUMOR_TRY(read_description(optimizer, options->description, err));
     optimizer->total_steps = options->total_steps;
@@ -96,11 +95,13 @@ rumor_status rumor_optimizer_create(const rumor_optimizer_options *options, rumo
                                     rumor_error *err)
 {
     *out = NULL;
+    rumor_optimizer_options known;
+    RUMOR_TRY(rumor_sized_read(&known, sizeof known, options, "rumor_optimizer_options", err));
     rumor_optimizer *optimizer = calloc(1, sizeof *optimizer);
     if (!optimizer) {
         return rumor_fail_memory(err, "an optimizer");
     }
-    rumor_status status = build(optimizer, options, err);
+    rumor_status status = build(optimizer, &known, err);
     if (status != RUMOR_OK) {
         rumor_optimizer_destroy(optimizer);
         return status;

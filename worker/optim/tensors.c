@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "common/dtype.h"
+#include "common/sized.h"
 #include "worker/optim/instance.h"
 
 enum { MAX_DIMS = 64, MAX_TENSORS = 1 << 20 };
@@ -90,10 +91,6 @@ static rumor_status adopt(rumor_optimizer *optimizer, const rumor_tensor *given,
                           rumor_error *err)
 {
     rumor_engine_tensor *own = &optimizer->tensors[index];
-    if (given->size != sizeof *given) {
-        return rumor_fail(err, RUMOR_INVALID, "tensors[%zu].size is %u; set it to %zu", index,
-                          given->size, sizeof *given);
-    }
     if (!given->name || !*given->name) {
         return rumor_fail(err, RUMOR_INVALID, "tensors[%zu] needs a name", index);
     }
@@ -107,6 +104,7 @@ static rumor_status adopt(rumor_optimizer *optimizer, const rumor_tensor *given,
                           rumor_dtype_name(given->dtype));
     }
     own->tensor = *given;
+    own->tensor.size = sizeof *given;
     own->own_group = RUMOR_COMMON_GROUP;
     own->tensor.name = rumor_arena_strdup(&optimizer->arena, given->name);
     if (!own->tensor.name || !copy_numbers(&optimizer->arena, &own->tensor.shape, given->dims) ||
@@ -175,7 +173,10 @@ rumor_status rumor_tensors_adopt(rumor_optimizer *optimizer, const rumor_optimiz
     }
     uint64_t elements = 0;
     for (size_t i = 0; i < count; i++) {
-        RUMOR_TRY(adopt(optimizer, &options->tensors[i], i, err));
+        rumor_tensor known;
+        const char *given = (const char *)options->tensors + i * options->tensors[0].size;
+        RUMOR_TRY(rumor_sized_read(&known, sizeof known, given, "rumor_tensor", err));
+        RUMOR_TRY(adopt(optimizer, &known, i, err));
         elements += optimizer->tensors[i].count;
     }
     if (elements > MAX_ELEMENTS) {

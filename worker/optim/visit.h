@@ -2,7 +2,7 @@
  *
  * Beyond what rules.h asks for, the includer defines:
  *     lane_load(array, type, place), lane_store(array, type, place, x), lane_round(x, type)
- *     lane_send(array, type, place, x): a store that this device will not read again soon */
+ *     lane_send(array, type, place, x): a store to memory that the pass does not read */
 #ifndef RUMOR_WORKER_OPTIM_VISIT_H
 #define RUMOR_WORKER_OPTIM_VISIT_H
 
@@ -37,11 +37,6 @@ typedef struct {
 typedef struct {
     lane of[RUMOR_SUM_COUNT];
 } rumor_lane_sums;
-
-RUMOR_INLINE size_t rumor_element_bytes(rumor_dtype type)
-{
-    return type == RUMOR_FP32 ? sizeof(float) : sizeof(uint16_t);
-}
 
 RUMOR_INLINE void *rumor_advance(void *array, rumor_dtype type, size_t count)
 {
@@ -214,6 +209,16 @@ RUMOR_INLINE lane rumor_mix_lane(const rumor_pass *pass, rumor_place flat, lane 
     return weight + change;
 }
 
+RUMOR_INLINE void rumor_store_snapshot(const rumor_pass *pass, rumor_place flat, lane weight)
+{
+    lane snapshot = rumor_saturate(weight, pass->wire);
+    if (pass->mixes && !pass->snapshot_is_current) {
+        lane_store(pass->outbox, pass->wire, flat, snapshot);
+    } else {
+        lane_send(pass->outbox, pass->wire, flat, snapshot);
+    }
+}
+
 /* Loads come before any arithmetic, so that a GPU has them all in flight at once. */
 RUMOR_INLINE void rumor_visit_write(const rumor_pass *pass, const rumor_span *span, rumor_place at,
                                     rumor_lane_sums *sums)
@@ -250,8 +255,7 @@ RUMOR_INLINE void rumor_visit_write(const rumor_pass *pass, const rumor_span *sp
     lane visible = lane_round(weight, form->weight_type);
     sums->of[RUMOR_SUM_PROBE] = sums->of[RUMOR_SUM_PROBE] + visible * 0.0F;
     if (pass->snapshots) {
-        lane kept = form->has_master ? weight : visible;
-        lane_send(pass->outbox, pass->wire, flat, rumor_saturate(kept, pass->wire));
+        rumor_store_snapshot(pass, flat, form->has_master ? weight : visible);
     }
 }
 

@@ -118,6 +118,7 @@ static void claim_chunks(void *context)
     }
 #ifdef __x86_64__
     _mm_setcsr(caller_mode);
+    _mm_sfence(); /* streaming stores are ordered by nothing else */
 #endif
 }
 

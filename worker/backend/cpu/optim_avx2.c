@@ -44,6 +44,16 @@ RUMOR_INLINE lane_halves lane_to_fp16(lane x)
     return (lane_halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
 }
 
+RUMOR_INLINE void lane_stream(void *to, lane x)
+{
+    _mm256_stream_ps(to, x);
+}
+
+RUMOR_INLINE void lane_stream_halves(void *to, lane_halves x)
+{
+    _mm_stream_si128(to, (__m128i)x);
+}
+
 #include "worker/backend/cpu/optim_sweep.h"
 
 TARGET void rumor_sweep_avx2(const rumor_pass *pass, uint32_t first, uint32_t end)

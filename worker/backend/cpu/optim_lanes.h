@@ -7,9 +7,11 @@
 #include <string.h>
 
 #include "worker/backend/cpu/optim.h"
-#include "worker/optim/place.h"
 
 #define RUMOR_INLINE static inline __attribute__((always_inline)) TARGET
+#include "worker/optim/place.h"
+
+enum { PREFETCH_ELEMENTS = 256 };
 
 typedef float lane __attribute__((vector_size(LANES * sizeof(float))));
 typedef uint32_t lane_bits __attribute__((vector_size(LANES * sizeof(float))));
@@ -22,6 +24,9 @@ RUMOR_INLINE lane_bits lane_widen(lane_halves x);
 RUMOR_INLINE lane_halves lane_narrow(lane_bits x);
 TARGET static lane lane_from_fp16(lane_halves x);
 TARGET static lane_halves lane_to_fp16(lane x);
+/* Stores that bypass the cache, to an address that is aligned to their size. */
+RUMOR_INLINE void lane_stream(void *to, lane x);
+RUMOR_INLINE void lane_stream_halves(void *to, lane_halves x);
 
 RUMOR_INLINE lane lane_of(float value)
 {
@@ -65,6 +70,11 @@ RUMOR_INLINE lane lane_round(lane x, rumor_dtype type)
     return type == RUMOR_BF16 ? lane_round_bf16(x) : lane_from_fp16(lane_to_fp16(x));
 }
 
+RUMOR_INLINE lane_halves lane_to_halves(lane x, rumor_dtype type)
+{
+    return type == RUMOR_BF16 ? lane_narrow((lane_bits)lane_round_bf16(x) >> 16) : lane_to_fp16(x);
+}
+
 RUMOR_INLINE lane lane_load_whole(const void *array, rumor_dtype type, size_t index)
 {
     if (type == RUMOR_FP32) {
@@ -83,25 +93,24 @@ RUMOR_INLINE void lane_store_whole(void *array, rumor_dtype type, size_t index, 
         memcpy((float *)array + index, &x, sizeof x);
         return;
     }
-    lane_halves halves =
-        type == RUMOR_BF16 ? lane_narrow((lane_bits)lane_round_bf16(x) >> 16) : lane_to_fp16(x);
+    lane_halves halves = lane_to_halves(x, type);
     memcpy((uint16_t *)array + index, &halves, sizeof halves);
 }
 
 /* A tensor's last few elements go through a whole lane on the stack. */
-__attribute__((noinline, cold)) TARGET static lane
-lane_load_rest(const void *array, rumor_dtype type, size_t index, int count)
+__attribute__((noinline)) TARGET static lane lane_load_rest(const void *array, rumor_dtype type,
+                                                            size_t index, int count)
 {
-    size_t bytes = type == RUMOR_FP32 ? sizeof(float) : sizeof(uint16_t);
+    size_t bytes = rumor_element_bytes(type);
     float padded[LANES] = {0};
     memcpy(padded, (const char *)array + index * bytes, (size_t)count * bytes);
     return lane_load_whole(padded, type, 0);
 }
 
-__attribute__((noinline, cold)) TARGET static void lane_store_rest(void *array, rumor_dtype type,
-                                                                   size_t index, int count, lane x)
+__attribute__((noinline)) TARGET static void lane_store_rest(void *array, rumor_dtype type,
+                                                             size_t index, int count, lane x)
 {
-    size_t bytes = type == RUMOR_FP32 ? sizeof(float) : sizeof(uint16_t);
+    size_t bytes = rumor_element_bytes(type);
     float padded[LANES];
     lane_store_whole(padded, type, 0, x);
     memcpy((char *)array + index * bytes, padded, (size_t)count * bytes);
@@ -109,8 +118,13 @@ __attribute__((noinline, cold)) TARGET static void lane_store_rest(void *array, 
 
 RUMOR_INLINE lane lane_load(const void *array, rumor_dtype type, rumor_place at)
 {
-    return at.whole ? lane_load_whole(array, type, at.index)
-                    : lane_load_rest(array, type, at.index, at.count);
+    if (!at.whole) {
+        return lane_load_rest(array, type, at.index, at.count);
+    }
+    /* The processor's own prefetcher stops at every page, and a pass reads six arrays at once. */
+    uintptr_t ahead = (uintptr_t)array + (at.index + PREFETCH_ELEMENTS) * rumor_element_bytes(type);
+    __builtin_prefetch((const void *)ahead);
+    return lane_load_whole(array, type, at.index);
 }
 
 RUMOR_INLINE void lane_store(void *array, rumor_dtype type, rumor_place at, lane x)
@@ -122,9 +136,16 @@ RUMOR_INLINE void lane_store(void *array, rumor_dtype type, rumor_place at, lane
     }
 }
 
+/* An ordinary store would first read the line that it replaces. */
 RUMOR_INLINE void lane_send(void *array, rumor_dtype type, rumor_place at, lane x)
 {
-    lane_store(array, type, at, x);
+    if (!at.whole || (uintptr_t)array % sizeof x != 0) {
+        lane_store(array, type, at, x);
+    } else if (type == RUMOR_FP32) {
+        lane_stream((float *)array + at.index, x);
+    } else {
+        lane_stream_halves((uint16_t *)array + at.index, lane_to_halves(x, type));
+    }
 }
 
 #endif

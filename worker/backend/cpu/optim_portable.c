@@ -45,6 +45,16 @@ __attribute__((noinline)) static lane_halves lane_to_fp16(lane x)
                          rumor_float_to_fp16(x[2]), rumor_float_to_fp16(x[3])};
 }
 
+RUMOR_INLINE void lane_stream(void *to, lane x)
+{
+    memcpy(to, &x, sizeof x);
+}
+
+RUMOR_INLINE void lane_stream_halves(void *to, lane_halves x)
+{
+    memcpy(to, &x, sizeof x);
+}
+
 #include "worker/backend/cpu/optim_sweep.h"
 
 void rumor_sweep_portable(const rumor_pass *pass, uint32_t first, uint32_t end)

@@ -35,6 +35,17 @@ RUMOR_INLINE void visit_span(const rumor_pass *pass, const rumor_span *span, rum
     }
 }
 
+RUMOR_INLINE float add_columns(const rumor_lane_sums *banks, int sum)
+{
+    typedef float quarter __attribute__((vector_size(COLUMNS / 4 * sizeof(float))));
+    quarter quarters[4];
+    for (int bank = 0; bank < BANKS; bank++) {
+        memcpy(&quarters[bank * 4 / BANKS], &banks[bank].of[sum], sizeof(lane));
+    }
+    quarter total = (quarters[0] + quarters[1]) + (quarters[2] + quarters[3]);
+    return (total[0] + total[1]) + (total[2] + total[3]);
+}
+
 RUMOR_INLINE void sweep_chunks(const rumor_pass *pass, uint32_t first, uint32_t end)
 {
     for (uint32_t chunk = first; chunk < end; chunk++) {
@@ -44,11 +55,7 @@ RUMOR_INLINE void sweep_chunks(const rumor_pass *pass, uint32_t first, uint32_t 
             visit_span(pass, &span, banks);
         }
         for (int sum = 0; sum < RUMOR_SUM_COUNT; sum++) {
-            float total = 0;
-            for (int column = 0; column < COLUMNS; column++) {
-                total += banks[column / LANES].of[sum][column % LANES];
-            }
-            pass->tables.partials[chunk].of[sum] = total;
+            pass->tables.partials[chunk].of[sum] = add_columns(banks, sum);
         }
     }
 }

@@ -6,10 +6,8 @@
 #include <cuda_fp16.h>
 #include <type_traits>
 
-#include "worker/optim/kernels.h"
-#include "worker/optim/place.h"
-
 #define RUMOR_INLINE static __device__ __forceinline__
+#include "worker/optim/place.h"
 
 constexpr int LANES = 4;
 

@@ -30,6 +30,7 @@ static void update_rates(rumor_gauge *gauge, const Rumor__V1__WorkerMetrics *met
 {
     const rumor_totals now = {tame(metrics->seconds), metrics->steps, tame(metrics->samples),
                               tame(metrics->sent_bytes), tame(metrics->wait_seconds)};
+    gauge->latest = now;
     const rumor_totals *start = &gauge->window_start;
     double seconds = now.seconds - start->seconds;
     if (!gauge->heard || now.steps == 0) {
@@ -112,6 +113,8 @@ void rumor_gauge_clear(rumor_gauge *gauge)
 rumor_status rumor_gauge_describe(const rumor_gauge *gauge, rumor_arena *arena,
                                   Rumor__V1__Worker *worker, rumor_error *err)
 {
+    worker->computed_steps = (uint32_t)gauge->latest.steps;
+    worker->sent_bytes = gauge->latest.sent_bytes;
     if (strcmp(worker->state, "active") == 0) {
         worker->steps_per_second = gauge->rates.steps;
         worker->sent_bytes_per_second = gauge->rates.sent_bytes;

@@ -29,6 +29,7 @@ typedef struct {
 typedef struct {
     bool heard;
     bool has_rates;
+    rumor_totals latest;
     rumor_totals window_start;
     rumor_totals rates; /* each for one second */
     double disagreement, lr;

@@ -193,8 +193,8 @@ static size_t collect_loads(const struct drawing *drawing, struct load *loads)
 {
     const rumor_picture_input *input = drawing->input;
     size_t count = 0;
-    for (const rumor_link_load *link = input->loads; link < input->loads + input->load_count;
-         link++) {
+    for (size_t i = 0; i < input->load_count; i++) {
+        const rumor_link_load *link = &input->loads[i];
         if (link->rank >= drawing->rank_count || link->edge.peer >= drawing->rank_count) {
             continue;
         }

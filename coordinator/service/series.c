@@ -21,12 +21,12 @@ static_assert(SAVE_GAP_MS / EARLY_SPAN_MS < RUMOR_RECENT_POINTS, "no point is dr
 
 void rumor_series_report(rumor_job *job, uint32_t rank, const Rumor__V1__WorkerMetrics *metrics)
 {
-    if (!metrics || rank >= job->ranks || rumor_cluster_has_ended(job->cluster)) {
+    if (!metrics || rank >= job->ranks) {
         return;
     }
     rumor_gauge_update(&job->gauges[rank], metrics);
     rumor_series *series = &job->series;
-    if (metrics->steps == 0) {
+    if (metrics->steps == 0 || rumor_cluster_has_ended(job->cluster)) {
         return;
     }
     if (!series->points) {

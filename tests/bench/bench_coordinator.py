@@ -3,6 +3,7 @@
 The workers share the machine's cores with the coordinator, so its own CPU time is shown too.
 """
 
+import itertools
 import multiprocessing
 import os
 import re
@@ -45,7 +46,7 @@ def deep_job(name: str) -> dict[str, object]:
     names = ["x", *(f"fc{i}" for i in range(2000))]
     ops = [
         {"name": own, "kind": "linear", "inputs": [before], "features": 8}
-        for before, own in zip(names, names[1:], strict=False)
+        for before, own in itertools.pairwise(names)
     ]
     loss = {"name": "loss", "kind": "cross-entropy", "inputs": [names[-1], "y"]}
     return {

@@ -29,6 +29,10 @@ def pages(coordinator, path, field):
             return found
 
 
+def items(coordinator, path, field):
+    return [item for page in pages(coordinator, path, field) for item in page]
+
+
 def test_a_job_is_created_changed_cancelled_and_deleted(coordinator):
     form = {"Content-Type": "application/x-www-form-urlencoded"}
     created = coordinator.request("POST", "/v1/jobs", {"name": "a", "workers": 4}, form)
@@ -120,10 +124,8 @@ def test_lists_come_in_pages(coordinator):
     events = coordinator.events("talk")
     assert [event["id"] for event in events] == list(range(1, len(events) + 1))
     path = "/v1/jobs/talk/events?pageSize=2"
-    assert sum(pages(coordinator, path, "events"), []) == events
-    assert (
-        sum(pages(coordinator, path + "&newestFirst=true&after=1", "events"), []) == events[:0:-1]
-    )
+    assert items(coordinator, path, "events") == events
+    assert items(coordinator, path + "&newestFirst=true&after=1", "events") == events[:0:-1]
 
 
 def test_a_plan_is_shown_without_creating_a_job(coordinator, small_job):
@@ -187,7 +189,7 @@ def test_the_topology_shows_each_epoch_with_its_traffic(coordinator, rumor):
     assert (second["nodes"], second["absent"]) == (2, [{"configured": 1, "ranks": [2, 3]}])
     earlier = coordinator.call("GET", "/v1/jobs/talk/topology?epoch=1")
     assert (earlier["rounds"], earlier["members"]) == (first["rounds"], first["members"])
-    epochs = sum(pages(coordinator, "/v1/jobs/talk/epochs?pageSize=1", "epochs"), [])
+    epochs = items(coordinator, "/v1/jobs/talk/epochs?pageSize=1", "epochs")
     assert [(e["number"], e["nodes"], e["members"]) for e in epochs] == [(1, 3, 6), (2, 2, 4)]
 
 
@@ -215,7 +217,8 @@ def test_heartbeats_become_progress_metrics_and_prometheus_figures(coordinator):
     wanted = {"step": 20, "live": 2, "loss": 1.5, "stepsPerSecond": 10, "waitShare": 0.25}
     wanted |= {"samplesPerSecond": 160, "lr": 0.5}
     assert wanted.items() <= coordinator.job("talk")["progress"].items()
-    assert [worker["waitShare"] for worker in coordinator.workers("talk")] == [0, 0.5]
+    figures = [(w["waitShare"], w["computedSteps"]) for w in coordinator.workers("talk")]
+    assert figures == [(0, 20), (0.5, 20)]
 
     def metrics(query=""):
         return coordinator.call("GET", f"/v1/jobs/talk/metrics{query}")

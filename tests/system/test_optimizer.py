@@ -113,6 +113,8 @@ def library():
     path = BUILD / "lib/librumor.so"
     if b"san_init" in path.read_bytes():
         pytest.skip("Python cannot load a library built with a sanitizer")
+    if DEVICE != "cpu" and not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
     return c.CDLL(str(path))
 
 

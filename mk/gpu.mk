@@ -5,7 +5,8 @@ GPU_BUNDLE := $(BUILD)/gpu
 DEVICE_READERS = $(shell grep -l RUMOR_TEST_DEVICE tests/unit/*/*.[ch])
 GPU_SOURCES = $(sort $(filter $(UNIT_SOURCES),$(DEVICE_READERS)) $(filter $(addsuffix %,\
     $(dir $(filter-out $(UNIT_SOURCES),$(DEVICE_READERS)))),$(UNIT_SOURCES)))
-GPU_PROGRAMS = $(GPU_SOURCES:%.c=$(BUILD)/%) $(SYSTEM_PROGRAMS) $(EXAMPLE_PROGRAMS) $(BENCH_PROGRAMS)
+GPU_PROGRAMS = $(GPU_SOURCES:%.c=$(BUILD)/%) $(SYSTEM_PROGRAMS) $(EXAMPLE_PROGRAMS) \
+    $(BENCH_PROGRAMS) $(STANDIN_LIBRARY)
 
 .PHONY: test-gpu gpu-bundle
 test-gpu: gpu-bundle

@@ -58,7 +58,7 @@ def compare(processes, device, rows, features, calls, repeats):
             theirs[name].append(1e6 * time_torch(operators[name], device, calls))
     figures = {name: (bench.Figure(ours[name]), bench.Figure(theirs[name])) for name in operators}
     bench.print_table(
-        f"Operators on {rows} rows of {features} features, forward and backward ({device}, 1 thread)",
+        f"Operators on {rows} rows of {features} features, both ways ({device}, 1 thread)",
         ["Operator", "Rumor, µs", "PyTorch, µs", "Rumor / PyTorch"],
         [[name, a, b, a / b] for name, (a, b) in figures.items()],
     )

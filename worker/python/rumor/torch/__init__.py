@@ -1,0 +1,24 @@
+"""Rumor in a PyTorch training script: fused optimizers, gossip and recovery."""
+
+from rumor.torch.batches import Sampler
+from rumor.torch.fused import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, Lamb, RMSprop
+from rumor.torch.optimizer import Optimizer
+from rumor.torch.run import Run, device, join
+from rumor.torch.wrapped import wrap
+
+__all__ = [
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Lamb",
+    "Optimizer",
+    "RMSprop",
+    "Run",
+    "Sampler",
+    "device",
+    "join",
+    "wrap",
+]

@@ -1,0 +1,197 @@
+"""A native optimizer over PyTorch's own memory."""
+
+import ctypes
+import itertools
+import json
+import weakref
+from collections.abc import Iterator, Mapping
+from ctypes import byref, c_uint64, c_void_p
+from typing import Any
+
+import torch
+
+from rumor import _abi
+from rumor.errors import Error
+from rumor.torch._tensors import Entry
+
+# In the order of rumor_dtype.
+DTYPES = [
+    *(torch.float32, torch.bfloat16, torch.float16, torch.float64),
+    *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
+]
+
+
+def _form(tensor: torch.Tensor) -> str:
+    order = "" if tensor.is_contiguous() else f" with strides {tensor.stride()}"
+    return f"{tensor.dtype} {list(tensor.shape)}{order} on {tensor.device}"
+
+
+def _describe(entry: Entry) -> _abi.Tensor:
+    tensor = entry.tensor
+    if tensor.dtype not in DTYPES or tensor.layout != torch.strided:
+        raise Error(f"'{entry.name}' is {tensor.dtype} {tensor.layout}, which Rumor cannot hold")
+    numbers = c_uint64 * tensor.dim()
+    return _abi.Tensor(
+        dtype=DTYPES.index(tensor.dtype),
+        role=entry.role,
+        name=_abi.text(entry.name),
+        data=tensor.data_ptr(),
+        shape=numbers(*tensor.shape),
+        strides=None if tensor.is_contiguous() else numbers(*tensor.stride()),
+        dims=tensor.dim(),
+        group=entry.group,
+    )
+
+
+class Engine:
+    def __init__(self, entries: list[Entry], description: Mapping[str, Any]) -> None:
+        self.entries = entries
+        self.device = entries[0].tensor.device
+        for entry in entries:
+            if entry.tensor.device != self.device:
+                raise Error(
+                    f"'{entry.name}' is on {entry.tensor.device}, but '{entries[0].name}' is on "
+                    f"{self.device}"
+                )
+        options = _abi.OptimizerOptions(
+            tensors=(_abi.Tensor * len(entries))(*map(_describe, entries)),
+            tensor_count=len(entries),
+            description=json.dumps(description).encode(),
+            device=str(self.device).encode(),
+            threads=torch.get_num_threads(),
+        )
+        self.handle = c_void_p()
+        _abi.call("optimizer_create", byref(options), byref(self.handle))
+        # At exit a worker may still be using it.
+        weakref.finalize(self, _abi.function("optimizer_destroy"), self.handle).atexit = False
+
+        self.tensors = [entry.tensor for entry in entries]
+        # These keep the bound memory alive, so that no other tensor can take its address.
+        self._bound = [tensor.detach() for tensor in self.tensors]
+        self._addresses = [tensor.data_ptr() for tensor in self.tensors]
+        self._strides = [tensor.stride() for tensor in self.tensors]
+        self._gradients: list[torch.Tensor | None] = [None] * len(entries)
+        self._frozen = [e for e in entries if e.role == _abi.Role.FROZEN]
+        self._tuned: dict[int, Mapping[str, float]] = {}
+        self._scaler: tuple[torch.Tensor | None, ...] = ()
+
+    @property
+    def stream(self) -> int | None:
+        if self.device.type == "cuda":
+            return int(torch.cuda.current_stream(self.device).cuda_stream)
+        return None
+
+    def _bind(self, weights: list[int] | None, gradients: list[int] | None) -> None:
+        array = c_void_p * len(self.entries)
+        _abi.call(
+            "optimizer_bind",
+            self.handle,
+            weights and array(*weights),
+            gradients and array(*gradients),
+        )
+
+    def bind_weights(self, were_replaced: bool = False) -> None:
+        """Follow tensors whose storage has moved."""
+        if were_replaced:
+            self.tensors = [entry.tensor for entry in self.entries]
+        addresses = [tensor.data_ptr() for tensor in self.tensors]
+        if addresses == self._addresses:
+            return
+        for entry, bound in zip(self.entries, self._bound, strict=True):
+            if _form(entry.tensor) != _form(bound):
+                raise Error(
+                    f"'{entry.name}' was {_form(bound)} and is now {_form(entry.tensor)}; convert "
+                    "the model before its first step and before joining"
+                )
+        self._bind(addresses, None)
+        self._bound = [tensor.detach() for tensor in self.tensors]
+        self._addresses = addresses
+
+    def _in_order(self, index: int) -> torch.Tensor:
+        """Give a tensor a dense gradient in its own order of elements."""
+        tensor = self.tensors[index]
+        gradient = tensor.grad
+        assert gradient is not None
+        tensor.grad = torch.empty_like(tensor).copy_(gradient.detach().to_dense())
+        return tensor.grad
+
+    def bind_gradients(self) -> None:
+        for entry in self._frozen:
+            if entry.tensor.grad is not None:
+                raise Error(
+                    f"'{entry.name}' was frozen when joining and now has a gradient; to thaw it "
+                    "later, join first and freeze it afterwards"
+                )
+        gradients = [tensor.grad for tensor in self.tensors]
+        addresses = [0] * len(gradients)
+        for index, gradient in enumerate(gradients):
+            if gradient is None:
+                continue
+            if gradient.dtype is not self._bound[index].dtype:
+                raise Error(f"the gradient of '{self.entries[index].name}' has another type")
+            if gradient.is_sparse or gradient.stride() != self._strides[index]:
+                gradient = gradients[index] = self._in_order(index)
+            addresses[index] = gradient.data_ptr()
+        self._gradients = gradients
+        self._bind(None, addresses)
+
+    def drop_gradients(self) -> None:
+        """So that zero_grad frees them, and nothing is left pointing at them."""
+        self._bind(None, [0] * len(self.entries))
+        self._gradients = []
+
+    def tune(self, group: int, values: Mapping[str, float]) -> None:
+        if self._tuned.get(group) != values:
+            pairs = [_abi.Hyperparameter(name.encode(), value) for name, value in values.items()]
+            array = (_abi.Hyperparameter * len(pairs))(*pairs)
+            _abi.call("optimizer_tune", self.handle, group, array, len(pairs))
+            self._tuned[group] = values
+
+    def set_scaler(self, scale: torch.Tensor | None, found_inf: torch.Tensor | None) -> None:
+        self._scaler = tuple(
+            None if value is None else torch.as_tensor(value).to(self.device, torch.float32)
+            for value in (scale, found_inf)
+        )
+        addresses = (None if value is None else value.data_ptr() for value in self._scaler)
+        _abi.function("optimizer_set_scaler")(self.handle, *addresses)
+
+    def _slots(self, index: int) -> Iterator[tuple[str, torch.Tensor]]:
+        """Each slot's name, and room for it."""
+        for position in itertools.count():
+            slot = _abi.Slot()
+            if _abi.function("optimizer_get_slot")(self.handle, index, position, byref(slot), None):
+                return
+            name, dtype = slot.name.decode(), DTYPES[slot.dtype]
+            is_scalar = name == "step"
+            like = torch.empty(()) if is_scalar else self._bound[index]
+            yield name, torch.empty_like(like, dtype=dtype)
+
+    def _copy_slot(self, function: str, index: int, name: str, value: torch.Tensor) -> None:
+        place = (ctypes.c_void_p(value.data_ptr()), value.nbytes)
+        _abi.call(function, self.handle, index, name.encode(), *place, self.stream)
+
+    def read_state(self, index: int) -> dict[str, torch.Tensor]:
+        """As torch.optim keeps it: nothing before a tensor's first update."""
+        state = dict(self._slots(index))
+        for name, value in state.items():
+            self._copy_slot("optimizer_read_slot", index, name, value)
+        if not state.get("step"):
+            return {}
+        return state | {"step": state["step"].float()}
+
+    def write_state(self, index: int, state: Mapping[str, Any]) -> None:
+        """An empty state is that of a tensor that has not been updated."""
+        for name, value in self._slots(index):
+            # torch.optim's SGD counts no steps.
+            given = state.get(name, bool(state) if name == "step" else None)
+            if given is None:
+                if state:
+                    continue
+                given = self._bound[index] if name == "master" else value.zero_()
+            given = torch.as_tensor(given)
+            if given.shape != value.shape:
+                raise Error(
+                    f"the '{name}' of '{self.entries[index].name}' has shape {list(given.shape)}, "
+                    f"not {list(value.shape)}"
+                )
+            self._copy_slot("optimizer_write_slot", index, name, value.copy_(given))

@@ -1,0 +1,329 @@
+"""The fused optimizers. They take torch.optim's arguments, and read and write its state_dict."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from rumor.errors import Error
+from rumor.torch._engine import Engine
+from rumor.torch._tensors import Entry
+from rumor.torch.optimizer import Optimizer
+
+# Hints for torch.optim's own kernels.
+_IGNORED = {"foreach", "fused", "capturable"}
+# A group's options that can change between steps, with their native names.
+_TUNABLE = {
+    "lr": "lr",
+    "eps": "eps",
+    "weight_decay": "weightDecay",
+    "momentum": "momentum",
+    "dampening": "dampening",
+    "alpha": "alpha",
+    "rho": "rho",
+    "lr_decay": "lrDecay",
+    "norm_cap": "normCap",
+    "max_grad_norm": "clipNorm",
+}
+# Those that shape the kernel, and so are the same for all groups and steps.
+_FIXED = ["nesterov", "centered", "amsgrad", "maximize", "bias_correction"]
+_FIXED += ["initial_accumulator_value", "decoupled_weight_decay"]
+
+
+def _tunables(group: dict[str, Any], known: dict[str, Any]) -> dict[str, float]:
+    values = {name: float(group[key] or 0) for key, name in _TUNABLE.items() if key in known}
+    if "betas" in known:
+        values["beta1"], values["beta2"] = map(float, group["betas"])
+    return values
+
+
+class Fused(Optimizer):
+    """Besides torch.optim's arguments, each kind takes these by keyword.
+
+    max_grad_norm: clip the norm of all gradients together, as clip_grad_norm_ does, and skip a step
+        in which it is not finite.
+    state_dtype: the type of the moments.
+    """
+
+    kind: ClassVar[str]
+
+    def __init__(
+        self,
+        params: ParamsT,
+        defaults: dict[str, Any],
+        *,
+        maximize: bool = False,
+        max_grad_norm: float | None = None,
+        state_dtype: torch.dtype = torch.float32,
+        **hints: Any,
+    ) -> None:
+        if unknown := hints.keys() - _IGNORED:
+            raise TypeError(f"{type(self).__name__} got an unexpected argument {min(unknown)!r}")
+        names = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+        self._state_type = names.get(state_dtype, str(state_dtype))
+        super().__init__(params, defaults | {"maximize": maximize, "max_grad_norm": max_grad_norm})
+        # Bad options are refused now, although the real engine waits for the first step.
+        Engine([Entry("probe", torch.zeros(1))], self._describe())
+
+    def _describe(self) -> dict[str, Any]:
+        first = self.param_groups[0]
+        description: dict[str, Any] = {"kind": self.kind, "stateType": self._state_type}
+        for key in filter(self.defaults.__contains__, _FIXED):
+            if any(group[key] != first[key] for group in self.param_groups):
+                raise Error(f"'{key}' must be the same in all parameter groups; or use wrap()")
+            description[key] = first[key]
+        if description.pop("decoupled_weight_decay", False):
+            description["decay"] = "decoupled"
+        tunables = [_tunables(group, self.defaults) for group in self.param_groups]
+        description |= tunables[0]
+        if "betas" in self.defaults:
+            description["betas"] = [description.pop("beta1"), description.pop("beta2")]
+        # A stage that is 0 in every group is left out, unless keeping it costs no memory or pass.
+        used = {name for values in tunables for name, value in values.items() if value}
+        return description | {"variable": sorted(used | {"lr", "weightDecay"})}
+
+    def _prepare(self, engine: Engine) -> None:
+        for index, group in enumerate(self.param_groups):
+            engine.tune(index, _tunables(group, self.defaults))
+        engine.set_scaler(getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
+
+    def _read_state(self) -> dict[torch.Tensor, Any]:
+        if not self._engine:
+            return dict(self.state)
+        tensors = enumerate(self._engine.tensors)
+        return {p: state for index, p in tensors if (state := self._engine.read_state(index))}
+
+    def _retire_engine(self) -> None:
+        """Between engines the state waits where torch.optim keeps it."""
+        self.state.update(self._read_state())
+        self._engine = None
+
+    def _build(self, entries: list[Entry]) -> Engine:
+        self._retire_engine()
+        engine = super()._build(entries)
+        for index, tensor in enumerate(engine.tensors):
+            if state := self.state.pop(tensor, None):
+                engine.write_state(index, state)
+        return engine
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self._refuse_in_job("add_param_group")
+        self._retire_engine()
+        super().add_param_group(param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        waiting = self.state
+        self.state = self._read_state()  # type: ignore[assignment]
+        try:
+            return super().state_dict()
+        finally:
+            self.state = waiting
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # torch.optim would round moments and masters to their weights' type.
+        super().load_state_dict(state_dict | {"state": {}})
+        for group in self.param_groups:
+            group |= self.defaults | group
+        keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
+        states = {
+            p: state_dict["state"].get(key, {}) for key, p in zip(keys, parameters, strict=True)
+        }
+        if self._step_in_job and self._engine:
+            for index, tensor in enumerate(self._engine.tensors):
+                self._engine.write_state(index, states.get(tensor, {}))
+            return
+        self._engine = None
+        for parameter, state in states.items():
+            copies = {k: torch.as_tensor(v).clone() for k, v in state.items() if v is not None}
+            if copies:
+                self.state[parameter] = copies
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = type(self.state)(dict, self._read_state())
+        return super().__getstate__() | {"state": state, "_state_type": self._state_type}
+
+
+class SGD(Fused):
+    kind = "sgd"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        **options: Any,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "momentum": momentum,
+            "dampening": dampening,
+            "weight_decay": weight_decay,
+            "nesterov": nesterov,
+        }
+        super().__init__(params, defaults, **options)
+
+
+class Adam(Fused):
+    kind = "adam"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        decoupled_weight_decay: bool = False,
+        bias_correction: bool = True,
+        **options: Any,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+            "decoupled_weight_decay": decoupled_weight_decay,
+            "bias_correction": bias_correction,
+        }
+        super().__init__(params, defaults, **options)
+
+
+class AdamW(Adam):
+    kind = "adamw"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **options
+        )
+
+
+class Lamb(Fused):
+    """AdamW, with each tensor's step scaled by min(|weight|, norm_cap) / |step|."""
+
+    kind = "lamb"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        *,
+        norm_cap: float = 10,
+        bias_correction: bool = True,
+        **options: Any,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "norm_cap": norm_cap,
+            "bias_correction": bias_correction,
+        }
+        super().__init__(params, defaults, **options)
+
+
+class Adamax(Fused):
+    kind = "adamax"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 2e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        *,
+        bias_correction: bool = True,
+        **options: Any,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "bias_correction": bias_correction,
+        }
+        super().__init__(params, defaults, **options)
+
+
+class Adagrad(Fused):
+    kind = "adagrad"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        **options: Any,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "lr_decay": lr_decay,
+            "weight_decay": weight_decay,
+            "initial_accumulator_value": initial_accumulator_value,
+            "eps": eps,
+        }
+        super().__init__(params, defaults, **options)
+
+
+class RMSprop(Fused):
+    kind = "rmsprop"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+        **options: Any,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "alpha": alpha,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+            "centered": centered,
+        }
+        super().__init__(params, defaults, **options)
+
+
+class Adadelta(Fused):
+    kind = "adadelta"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1,
+        rho: float = 0.9,
+        eps: float = 1e-6,
+        weight_decay: float = 0,
+        **options: Any,
+    ) -> None:
+        defaults = {"lr": lr, "rho": rho, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, defaults, **options)

@@ -1,0 +1,210 @@
+"""A training run: `with join(model, optimizer) as run`."""
+
+import contextlib
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from ctypes import c_void_p
+from types import TracebackType
+from typing import Any, overload
+
+import torch
+from torch import nn
+
+from rumor import _abi
+from rumor._worker import Worker, is_in_job
+from rumor.errors import Error
+from rumor.grid import Grid
+from rumor.torch._membership import Evaluate, Membership
+from rumor.torch.batches import Batch, Batches, Position, Sampler, sample_indices
+from rumor.torch.optimizer import Optimizer
+
+# Reading a figure from a GPU waits for it, so figures are read together, this often.
+_LOG_SECONDS = 0.25
+
+
+def device() -> torch.device:
+    """Where this worker's model belongs. In a job it takes a rank, so call it early."""
+    has_gpu = torch.cuda.is_available()
+    if not is_in_job():
+        return torch.device("cuda" if has_gpu else "cpu")
+    found = torch.device((Worker.current or Worker(None if has_gpu else "cpu")).device)
+    if found.type == "cuda":
+        torch.cuda.set_device(found)
+    return found
+
+
+def join(
+    model: nn.Module, optimizer: Optimizer, *, state: Mapping[str, Any] | None = None, seed: int = 0
+) -> "Run":
+    """Enter the job, and return once the model holds its state. Outside a job, train alone.
+
+    state: schedulers, scalers and dicts that travel with heals and checkpoints.
+    seed: of the order of samples, the same on all workers.
+    """
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError("join needs one of rumor.torch's optimizers; pass yours to wrap() first")
+    if not is_in_job():
+        return Run(None, seed)
+    if Worker.current and Worker.current.has_joined:
+        raise Error("this process has already joined a job", "precondition")
+    worker = Worker.current or Worker(str(optimizer.param_groups[0]["params"][0].device))
+    try:
+        membership = Membership(worker, model, optimizer, state or {})
+        membership.join()
+    except BaseException:
+        worker.close()
+        raise
+    return Run(membership, seed)
+
+
+class Run:
+    """Leaving its `with` block finishes it, or after an exception leaves the job at once."""
+
+    def __init__(self, membership: Membership | None, seed: int) -> None:
+        self._membership = membership
+        self._info = membership.info if membership else _abi.Info(live=1, replicas=1, is_leader=1)
+        self._seed = seed
+        self._is_open = True
+        self._grid = Grid({"data": 1})
+        self._expected = (0, 0)
+        self._logged: list[tuple[str, torch.Tensor]] = []
+        self._log_at = 0.0
+        self._read_grid()
+
+    @property
+    def rank(self) -> int:
+        return int(self._info.rank)
+
+    @property
+    def live(self) -> int:
+        """How many ranks are training together now."""
+        return int(self._info.live)
+
+    @property
+    def step(self) -> int:
+        return int(self._info.step)
+
+    @property
+    def is_leader(self) -> bool:
+        """True on one live rank. It passes on when that one dies or is away."""
+        return bool(self._info.is_leader)
+
+    @property
+    def grid(self) -> Grid:
+        if self._is_open and len(self._grid) != self._info.workers:
+            self._read_grid()
+        return self._grid
+
+    def _read_grid(self) -> None:
+        if self._membership:
+            handle = _abi.function("worker_grid")(self._membership.worker.handle)
+            self._grid = Grid._copy(c_void_p(handle))
+
+    def _position(self) -> Position:
+        return Position(self._info.step, self._info.replica, self._info.replicas)
+
+    def _expect(self, total: int, batch: int) -> None:
+        if self._membership and self._is_open and self._expected != (total, batch):
+            _abi.function("worker_expect")(self._membership.worker.handle, total, batch)
+        self._expected = (total, batch)
+
+    @overload
+    def steps(self, total: int) -> Iterator[int]: ...
+
+    @overload
+    def steps(self, total: int, loader: Iterable[Batch]) -> Iterator[tuple[int, Batch]]: ...
+
+    def steps(self, total: int, loader: Iterable[Batch] | None = None) -> Iterator[Any]:
+        """The numbers of the steps to take, from where the job is. After a fault they can jump or
+        repeat. With a DataLoader on `sampler()`, each comes with its batch."""
+        self._expect(_abi.count(total, "total"), self._expected[1])
+        membership = self._membership
+        batches = None if loader is None else Batches(loader)
+        while (step := membership.begin_step() if membership else self.step) < total:
+            yield (step, batches.at(self._position())) if batches else step
+            if not membership:
+                self._info.step += 1
+            elif membership.is_in_step:
+                membership.step_without_gradients()
+
+    def indices(self, samples: int, batch: int, *, shuffle: bool = True) -> torch.Tensor:
+        """This replica's samples for this step. No two replicas share one within a pass."""
+        indices = sample_indices(self._position(), samples, batch, self._seed, shuffle)
+        self._expect(self._expected[0], batch)
+        return indices
+
+    def sampler(self, samples: int, batch: int, *, shuffle: bool = True) -> Sampler:
+        """The same samples, as a DataLoader's `batch_sampler`. Pass the loader to `steps`."""
+        self.indices(samples, batch)
+        return Sampler(self._position, samples, batch, self._seed, shuffle)
+
+    def log(self, **figures: float | torch.Tensor) -> None:
+        """Record figures such as `loss` for the progress bar and the dashboard."""
+        if not self._membership or not self._is_open:
+            return
+        for name, figure in figures.items():
+            self._logged.append((name, torch.as_tensor(figure).detach()))
+        if time.monotonic() >= self._log_at:
+            self._flush_log(self._membership)
+
+    def _flush_log(self, membership: Membership) -> None:
+        logged, self._logged = self._logged, []
+        self._log_at = time.monotonic() + _LOG_SECONDS
+        for name, figure in logged:
+            membership.worker.call("worker_log", _abi.text(name), float(figure))
+
+    def allreduce(self, values: torch.Tensor, axis: str = "data") -> int:
+        """Sum float32 values in place over the live ranks along an axis, and return their number.
+
+        All of them call it at the same steps, before optimizer.step(). After rumor.Interrupted the
+        values are undefined: `continue` with the loop.
+        """
+        if not self._membership:
+            return 1
+        wanted = torch.device(self._membership.worker.device)
+        if values.dtype != torch.float32 or values.device != wanted or not values.is_contiguous():
+            raise ValueError(f"allreduce needs a contiguous float32 tensor on {wanted}")
+        return self._membership.allreduce(values, axis)
+
+    @contextlib.contextmanager
+    def away(self) -> Iterator[None]:
+        """Let the others train on during something long. The next step catches up with them."""
+        if self._membership and self._is_open:
+            self._membership.step_out()
+        yield
+
+    def finish(self, evaluate: Evaluate | None = None) -> None:
+        """Wait for the others. The model is then their exact mean, buffers included.
+
+        evaluate: called on the leader with that model, for the job's "loss" and "accuracy".
+        """
+        if not self._is_open:
+            return
+        try:
+            if self._membership:
+                self._flush_log(self._membership)
+                self._membership.finish(evaluate)
+            elif evaluate:
+                evaluate()
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        """Leave the job at once, if it still runs."""
+        if self._membership and self._is_open:
+            self._read_grid()
+            self._membership.close()
+        self._is_open = False
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        raised: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if raised is None:
+            self.finish()
+        self.close()

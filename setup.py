@@ -20,7 +20,9 @@ class BuildWithMake(build_py):
         super().run()
         missing = subprocess.check_output(["deploy/install-deps", "--list"], text=True).split()
         if missing:
-            raise SystemExit(f"Rumor needs system packages first: apt-get install {' '.join(missing)}")
+            raise SystemExit(
+                f"Rumor needs system packages first: apt-get install {' '.join(missing)}"
+            )
         subprocess.run(["make", f"-j{os.cpu_count()}", f"BUILD={BUILD}", "all"], check=True)
         package = Path("worker/python" if self.editable_mode else self.build_lib) / "rumor"
         for product in PRODUCTS + [CUDA_BACKEND] * (BUILD / CUDA_BACKEND).exists():

@@ -1,0 +1,180 @@
+"""PyTorch scripts within a job, through faults."""
+
+import multiprocessing
+import os
+import signal
+
+import pytest
+
+from support import binding
+from support.processes import DEVICE, TIMEOUT, wait_until
+
+binding.require()
+torch = pytest.importorskip("torch")
+scripts = pytest.importorskip("torch_workers")
+
+pytestmark = pytest.mark.gpu
+
+# Importing PyTorch once, instead of in every worker, saves most of these tests' time.
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["torch._dynamo"])
+
+
+class Job:
+    def __init__(self, coordinator, folder):
+        self.coordinator = coordinator
+        self.folder = folder
+        self.started = []
+
+    def create(self, name="job", workers=2, **fields):
+        self.name = name
+        self.coordinator.create({"name": name, "workers": workers, "device": DEVICE, **fields})
+
+    def start(self, rank, script="until_told", **options):
+        environment = {"RUMOR_COORDINATOR": self.coordinator.url, "RUMOR_JOB": self.name}
+        arguments = (self.folder, rank, environment, script, options)
+        self.started.append(CONTEXT.Process(target=scripts.main, args=arguments))
+        self.started[-1].start()
+        return self.started[-1]
+
+    def result(self, worker):
+        worker.join(TIMEOUT)
+        assert worker.exitcode == 0
+        return torch.load(self.folder / f"result-{worker.pid}.pt")
+
+    def step_of(self, rank):
+        workers = self.coordinator.workers(self.name)
+        return max((w["step"] for w in workers if w["rank"] == rank), default=0)
+
+    def wait_for_more_steps(self, rank, steps=50):
+        goal = self.step_of(rank) + steps
+        self.coordinator.wait_for(self.name, lambda _: self.step_of(rank) >= goal, f"step {goal}")
+
+    def wait_for_file(self, name):
+        wait_until((self.folder / name).exists, f"the file '{name}'")
+
+
+@pytest.fixture
+def job(coordinator, tmp_path):
+    job = Job(coordinator, tmp_path)
+    yield job
+    for worker in job.started:
+        worker.kill()
+        worker.join(TIMEOUT)
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_allreduce_equals_one_process_on_all_the_samples(job, wrapped):
+    job.create(sync={"algorithm": "allreduce"})
+    workers = [job.start(rank, "shared_gradients", wrapped=wrapped) for rank in range(2)]
+
+    x, y = (values.view(-1, 2, scripts.BATCH, values.shape[1]) for values in scripts.make_data())
+    model = scripts.make_model(0, norm=False)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    for step in (0, 1, 2, 3, 5, 6, 7):
+        for replica in range(2):
+            rare = scripts.uses_rare(step, replica)
+            (scripts.loss_of(model, x[step, replica], y[step, replica], rare) / 2).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    for worker in workers:
+        torch.testing.assert_close(job.result(worker), model.state_dict(), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("wrapped", "sync"),
+    [(False, {"staleness": 4}), (True, {}), (False, {"algorithm": "allreduce"})],
+)
+def test_a_dead_leader_is_succeeded_and_its_replacement_heals_whole(job, wrapped, sync):
+    job.create(sync=sync, output=str(job.folder / "out"))
+    leader, survivor = (job.start(rank, wrapped=wrapped, overflow=rank == 1) for rank in range(2))
+    job.wait_for_more_steps(1)
+    leader.kill()
+    job.coordinator.wait_for_step("job", 0, active=1)
+    job.wait_for_more_steps(1)
+    newcomer = job.result(job.start(0, wrapped=wrapped, stop_after=20))
+    survivor = job.result(survivor)
+
+    start = newcomer["start"]
+    assert start["step"] >= 100
+    assert 50 <= start["updates"] < start["step"]
+    assert start["batches_tracked"] >= start["updates"]
+    assert (start["scale"], start["made_by"]) == (2, leader.pid)
+    assert min(newcomer["steps"]) >= start["step"]
+    torch.testing.assert_close(
+        newcomer["model"]["0.weight"], survivor["model"]["0.weight"], rtol=0, atol=0
+    )
+    mean = (newcomer["own_mean"] + survivor["own_mean"]) / 2
+    torch.testing.assert_close(survivor["model"]["1.running_mean"], mean)
+    assert (newcomer["leader"], survivor["leader"]) == (True, False)
+
+    saved = pytest.importorskip("safetensors.torch").load_file(job.folder / "out/model.safetensors")
+    torch.testing.assert_close(saved, newcomer["model"], rtol=0, atol=0)
+    assert 0 < job.coordinator.job("job")["result"]["loss"] < 0.2
+
+
+def test_a_slow_first_step_and_an_evaluation_stall_nobody(job):
+    job.create()
+    workers = [job.start(rank) for rank in range(2)]
+    job.wait_for_more_steps(1)
+
+    def holds_up_nobody():
+        job.wait_for_file("holding")
+        job.wait_for_more_steps(1, 100)
+        (job.folder / "holding").rename(job.folder / "release")
+        job.coordinator.wait_for_step("job", job.step_of(1) + 20, active=len(workers))
+        (job.folder / "release").unlink()
+
+    (job.folder / "evaluate").touch()
+    holds_up_nobody()
+    job.coordinator.patch("job", workers=3)
+    workers.append(job.start(2, hold_first_step=True))
+    holds_up_nobody()
+
+    workers[0].kill()
+    job.coordinator.wait_for_step("job", 0, active=2)
+    (job.folder / "stop").touch()
+    assert [job.result(worker)["leader"] for worker in workers[1:]] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("how", "words"),
+    [
+        ("assign", "was replaced after joining"),
+        ("thaw", "'3.bias' was frozen"),
+        ("interrupt", "KeyboardInterrupt"),
+    ],
+)
+def test_an_exception_leaves_the_job_at_once(job, how, words):
+    job.create(workers=1, timeouts={"leaseSeconds": 600})
+    assert words in job.result(job.start(0, "misbehave", how=how))
+    assert "left" in [event["kind"] for event in job.coordinator.events("job")]
+
+
+def test_sigterm_saves_and_another_job_goes_on_from_there(job):
+    output = str(job.folder / "out")
+    job.create(output=output)
+    workers = [job.start(rank) for rank in range(2)]
+    job.wait_for_more_steps(1)
+    reached = job.step_of(1)
+    for worker in workers:
+        os.kill(worker.pid, signal.SIGTERM)
+    for worker in workers:
+        worker.join(TIMEOUT)
+        assert worker.exitcode == 1
+
+    job.create("again", workers=1, output=output)
+    start = job.result(job.start(0, stop_after=3))["start"]
+    assert start["step"] >= reached
+    assert start["updates"] >= reached - 1
+    assert start["made_by"] == workers[0].pid
+
+
+def test_ctrl_c_ends_a_wait_for_the_others(job):
+    job.create()
+    worker = job.start(0, "misbehave", how="")
+    job.coordinator.wait_for(
+        "job", lambda j: "rank 0" not in j["reason"] and job.coordinator.workers("job"), "rank 0"
+    )
+    os.kill(worker.pid, signal.SIGINT)
+    assert job.result(worker) == "KeyboardInterrupt()"

@@ -86,6 +86,12 @@ static uint32_t rank_at(const struct builder *builder, const struct lineup *line
     }
 }
 
+/* For an index below twice the size. */
+static uint32_t wrap(uint32_t index, uint32_t size)
+{
+    return index < size ? index : index - size;
+}
+
 static Rumor__V1__Team *make_team(struct builder *builder, struct lineup lineup)
 {
     uint32_t skips[RUMOR_MAX_SKIPS];
@@ -102,8 +108,8 @@ static Rumor__V1__Team *make_team(struct builder *builder, struct lineup lineup)
     team->ahead = ranks;
     team->behind = ranks + count;
     for (uint32_t k = 0; k < count; k++) {
-        uint32_t ahead = (team->index + skips[k]) % team->size;
-        uint32_t behind = (team->index + team->size - skips[k]) % team->size;
+        uint32_t ahead = wrap(team->index + skips[k], team->size);
+        uint32_t behind = wrap(team->index + team->size - skips[k], team->size);
         team->ahead[k] = add_peer(builder, rank_at(builder, &lineup, ahead));
         team->behind[k] = add_peer(builder, rank_at(builder, &lineup, behind));
     }

@@ -109,17 +109,4 @@ rumor_status rumor_cluster_describe(const rumor_cluster *cluster, rumor_arena *a
 rumor_status rumor_cluster_workers(const rumor_cluster *cluster, rumor_arena *arena,
                                    Rumor__V1__ListWorkersResponse **out, rumor_error *err);
 
-/* The nodes that mix in the newest epoch, or all of the job's before the first. */
-typedef struct {
-    uint32_t epoch;
-    const Rumor__V1__TopologySpec *topology; /* as asked for; see coordinator/plan/peers */
-    uint32_t configured;                     /* the job's nodes, live or not */
-    uint32_t count;
-    uint32_t *nodes; /* ascending; live node i is the job's node nodes[i] */
-    uint32_t *ranks; /* and this is its first rank */
-} rumor_cluster_nodes;
-
-rumor_status rumor_cluster_live_nodes(const rumor_cluster *cluster, rumor_arena *arena,
-                                      rumor_cluster_nodes *out, rumor_error *err);
-
 #endif

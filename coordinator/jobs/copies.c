@@ -161,6 +161,24 @@ static void choose_restorers(struct plan *plan, uint32_t shard)
     }
 }
 
+/* Stale is judged against the whole job, whose best holder may be sitting out. */
+static uint32_t best_seated(const struct plan *plan, uint32_t shard)
+{
+    struct holding overall = rumor_holding_of(rumor_holders_best(plan->cluster, shard));
+    uint32_t best = NO_RANK;
+    for (uint32_t replica = 0; replica < plan->epoch->rank_count / plan->shard_count; replica++) {
+        const Rumor__V1__Seat *seat = seat_at(plan, replica, shard);
+        if (!seat) {
+            continue;
+        }
+        bool counts = plan->epoch->record->from_checkpoint
+                          ? seat->restores
+                          : rumor_holding_is_fit(plan->cluster, plan->entered[seat->rank], overall);
+        best = counts && is_ahead(plan, seat->rank, best) ? seat->rank : best;
+    }
+    return best;
+}
+
 static void take_stock(struct plan *plan)
 {
     rumor_cluster *cluster = plan->cluster;
@@ -170,7 +188,6 @@ static void take_stock(struct plan *plan)
         plan->entered[rank] = rumor_holding_of(cluster->members[rank]);
     }
     for (uint32_t shard = 0; shard < plan->shard_count; shard++) {
-        plan->best[shard] = NO_RANK;
         if (record->from_checkpoint) {
             choose_restorers(plan, shard);
             cluster->record.origin_epoch = record->number;
@@ -178,12 +195,12 @@ static void take_stock(struct plan *plan)
     }
     for (size_t i = 0; i < record->n_seats; i++) {
         uint32_t rank = record->seats[i]->rank;
-        uint32_t *best = &plan->best[rumor_shard_of(plan->grid, rank)];
+
         plan->contents[rank] = (struct content){.holding = plan->entered[rank], .origin = rank};
-        *best = is_ahead(plan, rank, *best) ? rank : *best;
     }
     for (uint32_t shard = 0; shard < plan->shard_count; shard++) {
-        if (!plan->entered[plan->best[shard]].exists) {
+        plan->best[shard] = best_seated(plan, shard);
+        if (plan->best[shard] == NO_RANK) {
             plan->best[shard] = rank_in(plan, 0, 0, shard);
             cluster->record.origin_epoch = record->number;
         }

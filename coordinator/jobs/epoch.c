@@ -107,18 +107,6 @@ static bool list_seats(const rumor_cluster *cluster, const enum role *roles, str
     return record->seats != NULL;
 }
 
-/* People want to see the graph that trained the model, also after the job has ended. */
-static bool list_train_nodes(const rumor_cluster *cluster, struct epoch *epoch)
-{
-    Rumor__V1__EpochRecord *record = epoch->record;
-    const Rumor__V1__EpochRecord *last = record->purpose == TRAIN ? NULL : cluster->epoch.record;
-    record->n_train_nodes = last ? last->n_train_nodes : epoch->node_count;
-    record->train_nodes = RUMOR_NEW(&epoch->arena, uint32_t, record->n_train_nodes);
-    return record->train_nodes &&
-           memcpy(record->train_nodes, last ? last->train_nodes : epoch->nodes,
-                  record->n_train_nodes * sizeof(uint32_t));
-}
-
 static bool build(rumor_cluster *cluster, Rumor__V1__Purpose purpose, const enum role *roles,
                   struct epoch *epoch)
 {
@@ -133,7 +121,7 @@ static bool build(rumor_cluster *cluster, Rumor__V1__Purpose purpose, const enum
     record->topology = rumor_message_copy(&epoch->arena, cluster->spec->topology);
     record->start = rumor_message_new(&epoch->arena, &rumor__v1__progress__descriptor);
     return record->grid && record->topology && record->start && list_seats(cluster, roles, epoch) &&
-           index_seats(cluster, epoch) && list_train_nodes(cluster, epoch);
+           index_seats(cluster, epoch);
 }
 
 static void warn_of_shared_hosts(rumor_cluster *cluster)

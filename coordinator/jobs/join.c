@@ -82,7 +82,7 @@ static rumor_status pick_rank(rumor_cluster *cluster, const Rumor__V1__JoinReque
     /* A replacement keeps its host's ranks together by taking one that was lost there. */
     for (uint32_t rank = *out; rank < workers && cluster->members[rank]; rank++) {
         const struct member *last = cluster->members[rank];
-        if (!is_present(last) && strcmp(last->host, request->host) == 0) {
+        if (last->gone[0] && strcmp(last->host, request->host) == 0) {
             *out = rank;
             break;
         }

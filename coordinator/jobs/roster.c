@@ -39,8 +39,11 @@ static struct host *find_or_add_host(rumor_cluster *cluster, const char *name)
 static bool take_host_index(rumor_cluster *cluster, const struct member *member)
 {
     struct host *host = find_or_add_host(cluster, member->host);
+    if (!host) {
+        return false;
+    }
     uint32_t index = member->record.host_index;
-    if (host && index >= host->capacity) {
+    if (!host->taken || index >= host->capacity) {
         uint32_t capacity = 2 * index + 8;
         unsigned char *taken = realloc(host->taken, capacity);
         if (!taken) {
@@ -50,11 +53,9 @@ static bool take_host_index(rumor_cluster *cluster, const struct member *member)
         host->taken = taken;
         host->capacity = capacity;
     }
-    if (host) {
-        host->taken[index] = 1;
-        host->workers++;
-    }
-    return host != NULL;
+    host->taken[index] = 1;
+    host->workers++;
+    return true;
 }
 
 void rumor_roster_settle(rumor_cluster *cluster, struct member *member)

@@ -313,7 +313,7 @@ enum role { SITS_OUT, VISITS, MIXES };
 /* `roles` is by rank. */
 void rumor_epoch_open(rumor_cluster *cluster, Rumor__V1__Purpose purpose, const enum role *roles,
                       bool from_checkpoint);
-void rumor_epoch_restore(rumor_cluster *cluster, const Rumor__V1__EpochRecord *record);
+void rumor_epoch_restore(rumor_cluster *cluster, const Rumor__V1__EpochRecord *stored);
 /* End the epoch in force, if any, and have the next one decided at once. */
 void rumor_epoch_close(rumor_cluster *cluster, const char *format, ...) PRINTF_LIKE(2);
 void rumor_epoch_mark_done(rumor_cluster *cluster, struct member *member);

@@ -180,27 +180,3 @@ rumor_status rumor_cluster_workers(const rumor_cluster *cluster, rumor_arena *ar
     (*out)->n_workers = count;
     return RUMOR_OK;
 }
-
-rumor_status rumor_cluster_live_nodes(const rumor_cluster *cluster, rumor_arena *arena,
-                                      rumor_cluster_nodes *out, rumor_error *err)
-{
-    const Rumor__V1__EpochRecord *record = cluster->epoch.record;
-    const Rumor__V1__GroupSpec *group = cluster->spec->sync->group;
-    out->epoch = cluster->record.epoch;
-    out->topology = rumor_message_copy(arena, record ? record->topology : cluster->spec->topology);
-    out->configured = cluster->replica_count / group->size;
-    out->count = record ? (uint32_t)record->n_train_nodes : out->configured;
-    out->nodes = RUMOR_NEW(arena, uint32_t, out->count);
-    out->ranks = RUMOR_NEW(arena, uint32_t, out->count);
-    if (!out->topology || !out->nodes || !out->ranks) {
-        return rumor_fail_memory(err, "the list of nodes");
-    }
-    for (uint32_t i = 0; i < out->count; i++) {
-        out->nodes[i] = record ? record->train_nodes[i] : i;
-        out->ranks[i] =
-            rumor_rank_at(cluster->spec->grid, rumor_group_replica(group, out->nodes[i], 0), 0);
-        /* A paused job that has shrunk still shows its last epoch. */
-        out->configured = RUMOR_MAX(out->configured, out->nodes[i] + 1);
-    }
-    return RUMOR_OK;
-}

@@ -2,14 +2,8 @@
 #ifndef RUMOR_TESTS_JOBS_DESK_H
 #define RUMOR_TESTS_JOBS_DESK_H
 
-#include <setjmp.h>
-#include <stdarg.h>
-#include <stddef.h>
-#include <stdint.h>
-
-#include <cmocka.h>
-
 #include "coordinator/jobs/cluster.h"
+#include "tests/unit/check.h"
 
 typedef struct {
     rumor_cluster *cluster;

@@ -37,7 +37,7 @@ void sim_destroy(sim *self)
     free(self);
 }
 
-void sim_fail(sim *self, const char *what, int line)
+_Noreturn void sim_fail(sim *self, const char *what, int line)
 {
     desk_print_events(&self->desk);
     for (uint32_t i = 0; i < self->process_count; i++) {
@@ -50,7 +50,7 @@ void sim_fail(sim *self, const char *what, int line)
                           process->standing.mixed_epoch, process->progress.step);
         }
     }
-    fail_msg("seed %" PRIu64 ", line %d: %s", self->seed, line, what);
+    FAIL("seed %" PRIu64 ", line %d: %s", self->seed, line, what);
 }
 
 bool sim_chance(sim *self, double chance)

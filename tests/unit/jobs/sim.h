@@ -12,6 +12,7 @@
 
 enum { SIM_TICK_MS = 25, SIM_RANKS = 24, SIM_PROCESSES = 96, SIM_EPOCHS = 1024, SIM_ECHOES = 16 };
 
+#define PIPELINES "'workers': 4, 'grid': {'axes': ['data', 'pipe'], 'dims': [2, 2]}"
 #define SIM_ACTIVITY(name) RUMOR__V1__ACTIVITY__ACTIVITY_##name
 #define SIM_PURPOSE(name) RUMOR__V1__PURPOSE__PURPOSE_##name
 
@@ -126,7 +127,7 @@ int64_t sim_run_until_mixing(sim *self, uint32_t ranks);
 /* Until the job has ended and its workers have exited. */
 void sim_run_to_end(sim *self);
 bool sim_chance(sim *self, double chance);
-void sim_fail(sim *self, const char *what, int line);
+_Noreturn void sim_fail(sim *self, const char *what, int line);
 #define sim_require(self, condition) ((condition) ? (void)0 : sim_fail(self, #condition, __LINE__))
 
 /* sim_control.c */

@@ -98,7 +98,7 @@ static void check_teams(sim *self, const sim_epoch *epoch, uint32_t rank)
                           own->nodes->size * own->group->size == own->replicas->size);
     for (size_t i = 0; team_at(own, i); i++) {
         const Rumor__V1__Team *team = team_at(own, i);
-        uint32_t skips[RUMOR_MAX_SKIPS];
+        uint32_t skips[RUMOR_MAX_SKIPS] = {0};
         sim_require(self, team->n_ahead == rumor_team_skips(team->size, skips));
         for (size_t k = 0; k < team->n_ahead; k++) {
             sim_require(self, has_peer(own, team->ahead[k]));
@@ -155,7 +155,7 @@ static void check_epoch(sim *self, const sim_epoch *epoch, const Rumor__V1__Assi
     /* The last copy of the state is never discarded. */
     int64_t known = known_step(self, RUMOR_MAX(self->last_mixed_epoch, 1));
     if (known >= 0 && any->purpose == SIM_PURPOSE(TRAIN)) {
-        sim_require(self, !restores && step + MOST_ROUNDS_APART >= known);
+        sim_require(self, step + (restores ? 0 : MOST_ROUNDS_APART) >= known);
     }
 }
 

@@ -1,8 +1,6 @@
 /* What people and workers do on purpose to a simulated job: change it, leave it, finish it. */
 #include "tests/unit/jobs/sim.h"
 
-#define PIPELINES "'workers': 4, 'grid': {'axes': ['data', 'pipe'], 'dims': [2, 2]}"
-
 static sim *job;
 
 static int destroy_job(void **state)
@@ -134,9 +132,6 @@ static void a_finished_job_takes_the_mean_publishes_and_turns_latecomers_away(vo
         assert_int_equal(job->processes[rank].final_mean, 2);
         assert_string_equal(desk_worker(&job->desk, rank)->state, "finished");
     }
-    rumor_cluster_nodes nodes;
-    rumor_cluster_live_nodes(job->desk.cluster, &job->desk.arena, &nodes, NULL);
-    assert_int_equal(nodes.count, 3);
 
     sim_process *late = sim_spawn(job, 1);
     sim_run_to_end(job);
@@ -210,6 +205,7 @@ static void cancelling_stops_every_worker(void **state)
     job = sim_start("'workers': 2");
     assert_int_equal(rumor_cluster_cancel(job->desk.cluster, NULL), RUMOR_OK);
     assert_int_equal(rumor_cluster_cancel(job->desk.cluster, NULL), RUMOR_OK);
+    rumor_cluster_fail(job->desk.cluster, "too late to matter");
     desk_commit(&job->desk);
     sim_run(job, 1);
     assert_string_equal(job->processes[0].ending, "cancelled");

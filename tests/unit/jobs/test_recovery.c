@@ -1,8 +1,6 @@
 /* One fault at a time in a simulated job, with what must come of it. */
 #include "tests/unit/jobs/sim.h"
 
-#define PIPELINES "'workers': 4, 'grid': {'axes': ['data', 'pipe'], 'dims': [2, 2]}"
-
 static sim *job;
 
 static int destroy_job(void **state)

@@ -7,6 +7,9 @@
 
 enum { SEEDS = 2000, FAULTS = 8 };
 
+/* Schedules beyond those that once broke an invariant. */
+static const uint64_t rare_seeds[] = {4303, 13514, 28221};
+
 static const struct shape {
     const char *fields;
     uint32_t resize_step; /* 0: it cannot be resized */
@@ -186,6 +189,9 @@ static void invariants_hold_through_random_faults(void **state)
     uint64_t succeeded = 0;
     for (uint64_t seed = first; seed < first + count; seed++) {
         succeeded += run_schedule(seed);
+    }
+    for (size_t i = 0; !range && i < RUMOR_COUNT(rare_seeds); i++) {
+        run_schedule(rare_seeds[i]);
     }
     /* The others had every holder of some shard killed, with no checkpoint. */
     assert_in_range(succeeded, count * 3 / 4, count);

@@ -110,7 +110,10 @@ def test_a_dead_leader_is_succeeded_and_its_replacement_heals_whole(job, wrapped
 
     saved = pytest.importorskip("safetensors.torch").load_file(job.folder / "out/model.safetensors")
     torch.testing.assert_close(saved, newcomer["model"], rtol=0, atol=0)
-    assert 0 < job.coordinator.job("job")["result"]["loss"] < 0.2
+    final = scripts.make_model(0).eval()
+    final.load_state_dict(saved)
+    loss = scripts.loss_of(final, *scripts.make_data()).item()
+    assert job.coordinator.job("job")["result"]["loss"] == pytest.approx(loss, rel=1e-4)
 
 
 def test_a_slow_first_step_and_an_evaluation_stall_nobody(job):

@@ -138,7 +138,8 @@ class Membership:
             self._engine.bind_gradients()
 
     def _score(self, evaluation: Any) -> None:
-        scores = self._evaluate() if self._evaluate else {}
+        with torch.no_grad():
+            scores = self._evaluate() if self._evaluate else {}
         evaluation[0].loss = float(scores.get("loss", 0))
         evaluation[0].accuracy = float(scores.get("accuracy", 0))
         self._follow_model()

@@ -185,7 +185,8 @@ class Run:
                 self._flush_log(self._membership)
                 self._membership.finish(evaluate)
             elif evaluate:
-                evaluate()
+                with torch.no_grad():
+                    evaluate()
         finally:
             self.close()
 

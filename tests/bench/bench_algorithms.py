@@ -1,7 +1,6 @@
 """Test accuracy and traffic of each way to average, on the demo's job with three seeds.
 
-Traffic is what the workers counted while they trained; the first copy of the model and the final
-mean are not in it.
+Traffic is all that the workers sent each other, divided by the steps that they computed.
 """
 
 import json
@@ -40,13 +39,6 @@ SETTINGS: dict[str, Json] = {
 }
 
 
-def bytes_a_step(points: Json) -> float:
-    """Of one worker."""
-    sent = sum(point["sentBytesPerSecond"] * point["seconds"] for point in points)
-    steps = sum(point["stepsPerSecond"] * point["live"] * point["seconds"] for point in points)
-    return float(sent / steps)
-
-
 def train(setting: Json, seed: int, quick: bool) -> tuple[float, float]:
     """The accuracy in percent, and the kilobytes that a worker sends a step."""
     job = json.loads(DEMO.read_text())
@@ -56,10 +48,14 @@ def train(setting: Json, seed: int, quick: bool) -> tuple[float, float]:
     job["timeouts"] = {"leaseSeconds": 120}  # a busy machine must not cost a worker
     with bench.scratch() as processes:
         coordinator = Coordinator(processes)
-        coordinator.launch(job | {"output": str(processes.folder / "model")})
+        coordinator.create(job | {"output": str(processes.folder / "model")})
+        for rank in range(job["workers"]):
+            coordinator.start_worker(job["name"], rank, {"RUMOR_LOCAL_WORKERS": job["workers"]})
         result = coordinator.wait_for_state(job["name"], "succeeded", timeout=1800)["result"]
-        points = coordinator.call("GET", f"/v1/jobs/{job['name']}/metrics")["points"]
-    return 100 * result["accuracy"], bytes_a_step(points) / 1000
+        workers = coordinator.workers(job["name"])
+    sent = sum(worker["sentBytes"] for worker in workers)
+    steps = sum(worker["computedSteps"] for worker in workers)
+    return 100 * result["accuracy"], sent / steps / 1000
 
 
 def main() -> None:

@@ -84,7 +84,10 @@ class Coordinator:
         return self.call("GET", f"/v1/jobs/{name}/workers")["workers"]
 
     def events(self, name: str) -> Json:
-        return self.call("GET", f"/v1/jobs/{name}/events")["events"]
+        pages = [self.call("GET", f"/v1/jobs/{name}/events")]
+        while token := pages[-1].get("nextPageToken"):
+            pages.append(self.call("GET", f"/v1/jobs/{name}/events?pageToken={token}"))
+        return [event for page in pages for event in page["events"]]
 
     def start_worker(
         self, name: str, rank: int | None = None, env: Mapping[str, object] | None = None

@@ -7,6 +7,7 @@ import pytest
 
 from support import cluster, jobs
 from support.processes import ROOT, RUMOR, Processes
+from support.scripted import ScriptedJob
 
 
 def pytest_configure():
@@ -56,3 +57,8 @@ def shared():
     if not folder.is_dir():
         pytest.skip("no conformance cases beside the checkout")
     return folder
+
+
+@pytest.fixture
+def scripted_job(coordinator):
+    return functools.partial(ScriptedJob, coordinator)

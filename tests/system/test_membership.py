@@ -41,6 +41,7 @@ def pids(coordinator):
     return [worker["pid"] for worker in coordinator.workers(NAME)]
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     "sync",
     [{}, {"algorithm": "allreduce"}, {"algorithm": "average", "outer": {"kind": "nesterov"}}],
@@ -58,6 +59,7 @@ def test_survivors_keep_their_processes_down_to_the_last(coordinator, launch, sy
     assert {(0,), (1,), (3,)} <= {tuple(event["ranks"]) for event in events(coordinator, "lost")}
 
 
+@pytest.mark.gpu
 def test_a_frozen_worker_is_dropped_and_heals_when_it_wakes(coordinator, launch):
     workers = launch(3, timeouts={"leaseSeconds": 2})
     workers[1].freeze()
@@ -69,6 +71,7 @@ def test_a_frozen_worker_is_dropped_and_heals_when_it_wakes(coordinator, launch)
     assert any("rank 1 heals" in event["message"] for event in events(coordinator, "heal"))
 
 
+@pytest.mark.gpu
 def test_a_group_sits_out_until_its_rank_is_filled(coordinator, launch):
     workers = launch(4, sync={"group": {"size": 2}})
     workers[1].kill()
@@ -77,6 +80,7 @@ def test_a_group_sits_out_until_its_rank_is_filled(coordinator, launch):
     keeps_mixing(coordinator, [0, 1, 2, 3])
 
 
+@pytest.mark.gpu
 def test_a_job_below_its_minimum_pauses_until_a_worker_is_added(coordinator, launch):
     workers = launch(2, minWorkers=2)
     workers[0].kill()
@@ -104,6 +108,7 @@ def test_a_job_grows_and_shrinks(coordinator, launch):
     keeps_mixing(coordinator, [0, 1])
 
 
+@pytest.mark.gpu
 def test_a_loss_while_the_coordinator_is_down_is_repaired_on_its_return(coordinator, launch):
     workers = launch(3)
     coordinator.process.kill()

@@ -1,0 +1,184 @@
+"""Connections between workers, and to the coordinator, break at chosen moments."""
+
+import time
+
+import pytest
+
+from support.processes import wait_until
+from support.proxy import Proxy
+from support.scripted import ALGORITHMS, behind, held, release, trace
+
+LEASE = 1.5
+SHORT = {"leaseSeconds": LEASE}
+SIZE = 30_000
+HALF_A_MODEL = SIZE * 4 // 2
+
+
+@pytest.fixture
+def proxy():
+    with Proxy() as started:
+        yield started
+
+
+@pytest.fixture
+def gateway(coordinator):
+    with Proxy(coordinator.port) as started:
+        yield started
+
+
+@pytest.fixture
+def remote_job(scripted_job, gateway):
+    job = scripted_job(3, timeouts=SHORT)
+    job.url = f"http://127.0.0.1:{gateway.port}"
+    return job
+
+
+def test_the_donor_is_killed_halfway_through_a_transfer(scripted_job, proxy):
+    job = scripted_job(3, f"size={SIZE}")
+    job.start_rest().mixes(rounds=60)
+    job.kill(2)
+    proxy.limit = HALF_A_MODEL
+    newcomer = job.start(2, env=behind(proxy))
+    wait_until(lambda: proxy.is_stuck, "half of the transfer")
+    proxy.unblock()
+    (donor,) = set(job.await_events("heal")[-1]["ranks"]) - {2}
+    assert trace(newcomer) == []
+    job.kill(donor)
+    job.mixes()
+    job.finish()
+    assert f"took rank {1 - donor}'s state" in newcomer.stderr
+    assert trace(newcomer)[0]["loss"] < 1e-3
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+def test_a_kill_while_an_epoch_connects(scripted_job, proxy, victim):
+    job = scripted_job(4)
+    job.start(1, env=behind(proxy))
+    job.start_rest().mixes()
+    proxy.limit = 0
+    job.kill(3)
+    wait_until(lambda: proxy.is_stuck, "a handshake")
+    proxy.unblock()
+    job.kill(victim)
+    job.mixes()
+    job.finish()
+    assert job.lost_ranks() == [victim, 3]
+
+
+@pytest.mark.parametrize("algorithm", ["gossip", "allreduce", "diloco"])
+def test_a_kill_during_the_final_mean(scripted_job, proxy, algorithm):
+    job = scripted_job(3, f"size={SIZE}", "steps=8", "finish=0", sync=ALGORITHMS[algorithm])
+    job.start(1, env=behind(proxy))
+    workers = job.start_rest().all_held("finish=0")
+    proxy.limit = HALF_A_MODEL // 2
+    release(*workers)
+    wait_until(lambda: proxy.is_stuck, "a part of the mean")
+    proxy.unblock()
+    job.kill(0)
+    losses = [trace(worker)[-1]["loss"] for worker in job.workers.values()]
+    assert job.succeeds()["loss"] < min(losses)
+
+
+@pytest.mark.parametrize("algorithm", ["allreduce", "diloco"])
+def test_a_collective_that_ends_on_only_some_ranks_leaves_identical_bits(
+    scripted_job, proxy, algorithm
+):
+    """One rank misses the last byte of the third round, and then a bystander is killed."""
+    every = ALGORITHMS[algorithm].get("every", 1)
+    points = [f"step={every * count}" for count in (1, 2, 3)]
+    job = scripted_job(3, *points[:2], sync=ALGORITHMS[algorithm])
+    job.start(1, points[2], env=behind(proxy))
+    workers = job.start_rest(points[2]).all_held(points[0])
+    flow = proxy.inward[-1]
+    before = flow.received
+    release(*workers)
+    job.all_held(points[1])
+    flow.limit = 2 * flow.received - before - 1
+    release(*workers)
+    held(job.workers[0], points[2])
+    assert trace(job.workers[1])[-1]["step"] < 3 * every
+    job.kill(2)
+    release(*job.workers.values())
+    job.mixes(rounds=4)
+    job.finish()
+    first, second = (
+        {line["round"]: line["bits"] for line in reversed(trace(worker)) if line["live"] == 2}
+        for worker in job.workers.values()
+    )
+    rounds = sorted(first.keys() & second.keys())[1:4]
+    assert [first[number] for number in rounds] == [second[number] for number in rounds]
+    assert len({first[number] for number in rounds}) == 3
+    assert trace(job.workers[1])[-1]["heals"] > trace(job.workers[1])[0]["heals"]
+
+
+def test_a_blocked_pair_is_named_and_the_job_goes_on(scripted_job, proxy):
+    job = scripted_job(3, timeouts=SHORT)
+    job.start(1, env=behind(proxy))
+    job.start_rest().mixes()
+    proxy.block()
+    assert job.await_events("benched")[0]["ranks"] == [1]
+    job.mixes([0, 2])
+    proxy.unblock()
+    job.mixes()
+    job.finish()
+    assert {tuple(event["ranks"]) for event in job.events("link")} == {(0, 1)}
+    assert job.lost_ranks() == []
+
+
+@pytest.mark.gpu
+def test_rounds_go_on_while_the_coordinator_is_down_for_longer_than_a_lease(
+    scripted_job, coordinator
+):
+    job = scripted_job(3, timeouts=SHORT).start_rest()
+    job.mixes()
+    coordinator.process.kill()
+    for _ in range(3):
+        time.sleep(LEASE / 2.5)
+        job.mixes()
+    coordinator.start()
+    for worker in job.workers.values():
+        worker.wait_for_log("the coordinator answers again")
+    job.finish()
+    assert job.lost_ranks() == []
+    assert {line["epoch"] for line in trace(job.workers[0])[:-1]} == {1}
+
+
+@pytest.mark.gpu
+def test_workers_that_are_all_cut_off_rejoin_with_their_state(remote_job, gateway):
+    remote_job.start_rest().mixes(rounds=60)
+    gateway.block()
+    remote_job.await_events("lost", 3)
+    time.sleep(LEASE)
+    remote_job.mixes()
+    gateway.unblock()
+    remote_job.await_events("joined", 6)
+    wait_until(lambda: all(trace(w)[-1]["epoch"] > 1 for w in remote_job.workers.values()), "all")
+    remote_job.mixes()
+    remote_job.finish()
+    for worker in remote_job.workers.values():
+        steps = [line["step"] for line in trace(worker)]
+        assert steps == sorted(steps)
+        assert max(line["loss"] for line in trace(worker)[60:]) < 1e-3
+
+
+def test_long_polls_that_are_cut_cost_nothing(remote_job, gateway):
+    remote_job.start_rest().mixes()
+    for _ in range(5):
+        expected = len(gateway.inward) + 3
+        gateway.cut()
+        wait_until(lambda count=expected: len(gateway.inward) >= count, "new connections")
+        remote_job.mixes()
+    remote_job.finish()
+    assert remote_job.lost_ranks() == []
+    assert {line["epoch"] for line in trace(remote_job.workers[0])[:-1]} == {1}
+
+
+def test_workers_may_start_before_their_coordinator(scripted_job, coordinator):
+    job = scripted_job(2, "steps=5")
+    coordinator.call("DELETE", "/v1/jobs/job")
+    coordinator.process.kill()
+    for worker in job.start_rest().workers.values():
+        worker.wait_for_log("waiting to join")
+    coordinator.start()
+    scripted_job(2)
+    job.succeeds()

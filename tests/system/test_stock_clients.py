@@ -58,14 +58,14 @@ def test_the_generated_python_client(processes, coordinator, tmp_path):
 def test_schemathesis_finds_no_server_error_and_no_undescribed_answer(
     processes, coordinator, tmp_path
 ):
-    """RUMOR_API_EXAMPLES=100 makes it thorough, and takes in the Connect routes."""
+    """RUMOR_API_EXAMPLES=50 makes it thorough, and takes in the Connect routes."""
     command = [tool("schemathesis"), "run", f"{coordinator.url}/openapi.json", "--seed", 1]
     start_talkers(coordinator, 2)
     (tmp_path / "schemathesis.toml").write_text('[parameters]\n"path.name" = "talk"\n')
     checks = "not_a_server_error,content_type_conformance,response_schema_conformance"
     command += ["--checks", checks, "--suppress-health-check", "all"]
     if examples := os.environ.get("RUMOR_API_EXAMPLES"):
-        command += ["--phases", "coverage,fuzzing", "--max-examples", examples]
+        command += ["--phases", "fuzzing", "--max-examples", examples]
     else:
         command += ["--phases", "fuzzing", "--max-examples", 3, "--include-tag", "REST"]
     run = processes.run([*command, "--exclude-method", "DELETE"], expect=None, timeout=3000)

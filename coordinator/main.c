@@ -18,6 +18,8 @@ static const struct {
     {"jobs", rumor_command_jobs, "List a coordinator's jobs"},
     {"status", rumor_command_status, "Show a job and its workers"},
     {"cancel", rumor_command_cancel, "Stop a job"},
+    {"manifest", rumor_command_manifest, "Print a job's Kubernetes objects"},
+    {"pod", rumor_command_pod, "Run the workers of a pod with several GPUs"},
     {"plan", rumor_command_plan, "Check a job and show its plan, offline"},
     {"topology", rumor_command_topology, "Show a peer graph's schedule, offline"},
     {"grid", rumor_command_grid, "Show a process grid, offline"},

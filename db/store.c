@@ -35,12 +35,13 @@ void rumor_store_close(rumor_store *store)
 static rumor_status write_row(rumor_store *store, const rumor_job_row *row, rumor_error *err)
 {
     return rumor_sql_run(store,
-                         RUMOR_SQL_WITH("INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?)"
-                                        " ON CONFLICT (key) DO UPDATE SET spec = excluded.spec",
+                         RUMOR_SQL_WITH("INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+                                        " ON CONFLICT (key) DO UPDATE SET spec = excluded.spec,"
+                                        " shrunk_to = excluded.shrunk_to",
                                         RUMOR_INTEGER(row->key), RUMOR_TEXT(row->spec->name),
                                         RUMOR_TEXT(row->id), RUMOR_TEXT(row->token),
                                         RUMOR_TEXT(row->link_secret), RUMOR_REAL(row->create_time),
-                                        RUMOR_MESSAGE(row->spec)),
+                                        RUMOR_MESSAGE(row->spec), RUMOR_INTEGER(row->shrunk_to)),
                          err);
 }
 
@@ -175,6 +176,19 @@ static const char *copy_text(rumor_arena *arena, sqlite3_stmt *row, int column)
     return text ? rumor_arena_strdup(arena, text) : NULL;
 }
 
+static void *read_text(const rumor_sql_reader *reader, sqlite3_stmt *found)
+{
+    return (void *)copy_text(reader->arena, found, 0);
+}
+
+rumor_status rumor_store_read_id(rumor_store *store, rumor_arena *arena, const char **id,
+                                 rumor_error *err)
+{
+    RUMOR_TRY(rumor_sql_first(store, RUMOR_SQL("SELECT id FROM coordinator"),
+                              (rumor_sql_reader){arena, read_text, NULL}, (void *)id, err));
+    return *id ? RUMOR_OK : rumor_fail(err, RUMOR_IO, "%s has lost its id", store->path);
+}
+
 static void *read_row(const rumor_sql_reader *reader, sqlite3_stmt *found)
 {
     rumor_arena *arena = reader->arena;
@@ -189,6 +203,7 @@ static void *read_row(const rumor_sql_reader *reader, sqlite3_stmt *found)
         .token = copy_text(arena, found, 3),
         .link_secret = copy_text(arena, found, 4),
         .create_time = sqlite3_column_double(found, 5),
+        .shrunk_to = (uint32_t)sqlite3_column_int64(found, 6),
     };
     return row->spec && row->id && row->token && row->link_secret ? row : NULL;
 }
@@ -221,8 +236,8 @@ rumor_status rumor_store_read_job(rumor_store *store, int64_t key, rumor_arena *
     const rumor_job_row *found;
     RUMOR_TRY(rumor_sql_first(
         store,
-        RUMOR_SQL_WITH("SELECT spec, key, id, token, link_secret, create_time FROM jobs"
-                       " WHERE key = ?",
+        RUMOR_SQL_WITH("SELECT spec, key, id, token, link_secret, create_time, shrunk_to"
+                       " FROM jobs WHERE key = ?",
                        RUMOR_INTEGER(key)),
         (rumor_sql_reader){arena, read_row, &rumor__v1__job_spec__descriptor}, &found, err));
     if (!found) {

@@ -17,6 +17,10 @@ rumor_status rumor_store_open(const char *path, rumor_store **out, rumor_error *
 /* Accepts NULL. */
 void rumor_store_close(rumor_store *store);
 
+/* Random, and the same for the life of the file. */
+rumor_status rumor_store_read_id(rumor_store *store, rumor_arena *arena, const char **id,
+                                 rumor_error *err);
+
 typedef struct {
     int64_t key; /* above 0; chosen by the caller */
     const char *id;
@@ -24,6 +28,7 @@ typedef struct {
     const char *link_secret;
     double create_time;
     Rumor__V1__JobSpec *spec;
+    uint32_t shrunk_to;
 } rumor_job_row;
 
 /* One step in a job's life. Whatever is NULL or empty stays as it is. */
@@ -31,7 +36,7 @@ typedef struct rumor_store_change {
     const struct rumor_store_change *next;
     int64_t job;
     bool removes;
-    const rumor_job_row *row; /* of a job that is there, only the spec is replaced */
+    const rumor_job_row *row; /* of a job that is there, only `spec` and `shrunk_to` change */
     rumor_cluster_records records;
     const Rumor__V1__Epoch *epoch; /* describes records.epoch; the first for a number stays */
     Rumor__V1__Event **events;

@@ -10,6 +10,8 @@ int rumor_command_submit(int argc, char **argv);
 int rumor_command_jobs(int argc, char **argv);
 int rumor_command_status(int argc, char **argv);
 int rumor_command_cancel(int argc, char **argv);
+int rumor_command_manifest(int argc, char **argv);
+int rumor_command_pod(int argc, char **argv);
 int rumor_command_topology(int argc, char **argv);
 int rumor_command_grid(int argc, char **argv);
 int rumor_command_plan(int argc, char **argv);

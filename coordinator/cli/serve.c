@@ -7,32 +7,13 @@
 #include "common/files.h"
 #include "common/log.h"
 #include "common/macros.h"
+#include "common/word.h"
 #include "coordinator/cli/commands.h"
 #include "coordinator/cli/flags.h"
 #include "coordinator/http/server.h"
+#include "proto/client.h"
 
 enum { MAX_TOKEN_BYTES = 4096 };
-
-/* Cut off, in place, what an editor or `echo` puts around a token. */
-static rumor_status trim_token(const char *source, char *text, size_t size, const char **token,
-                               rumor_error *err)
-{
-    static const char mark[] = "\xEF\xBB\xBF";
-    static const char space[] = " \t\r\n";
-    char *start = text + (strncmp(text, mark, strlen(mark)) == 0 ? strlen(mark) : 0);
-    start += strspn(start, space);
-    char *end = start;
-    while (*end > ' ' && *end <= '~') {
-        end++;
-    }
-    if (end == start || end + strspn(end, space) != text + size) {
-        return rumor_fail(err, RUMOR_INVALID,
-                          "%s must hold one token of printable ASCII without spaces", source);
-    }
-    *end = '\0';
-    *token = start;
-    return RUMOR_OK;
-}
 
 /* The caller frees *text, into which *token points. Both stay NULL when there is no token. */
 static rumor_status read_token(const char *file, char **text, const char **token, rumor_error *err)
@@ -40,19 +21,37 @@ static rumor_status read_token(const char *file, char **text, const char **token
     if (file) {
         size_t size;
         RUMOR_TRY(rumor_file_read(file, MAX_TOKEN_BYTES, text, &size, err));
-        return trim_token(file, *text, size, token, err);
+        return rumor_word_trim(file, *text, size, token, err);
     }
     const char *variable = getenv("RUMOR_TOKEN");
     if (!variable || !variable[0]) {
         return RUMOR_OK;
     }
     *text = strdup(variable);
-    return *text ? trim_token("RUMOR_TOKEN", *text, strlen(*text), token, err)
+    return *text ? rumor_word_trim("RUMOR_TOKEN", *text, strlen(*text), token, err)
                  : rumor_fail_memory(err, "the admin token");
+}
+
+static rumor_status check_advertise(const rumor_server_options *options, rumor_error *err)
+{
+    const char *url = options->advertise;
+    if (!url) {
+        return options->kubernetes
+                   ? rumor_fail(err, RUMOR_INVALID,
+                                "--kubernetes needs --advertise, the URL at which pods reach "
+                                "this coordinator")
+                   : RUMOR_OK;
+    }
+    /* Whatever a worker would refuse. */
+    rumor_client *client;
+    rumor_status status = rumor_client_create(url, NULL, NULL, &client, err);
+    rumor_client_destroy(client);
+    return status == RUMOR_OK ? status : rumor_fail_within(err, status, "--advertise");
 }
 
 static rumor_status serve(const rumor_server_options *options, rumor_error *err)
 {
+    RUMOR_TRY(check_advertise(options, err));
     sigset_t stops;
     sigemptyset(&stops);
     sigaddset(&stops, SIGTERM);
@@ -75,7 +74,11 @@ static rumor_status serve(const rumor_server_options *options, rumor_error *err)
 
 int rumor_command_serve(int argc, char **argv)
 {
-    rumor_server_options options = {.listen = "127.0.0.1:7460", .db_path = "rumor.db"};
+    rumor_server_options options = {
+        .listen = "127.0.0.1:7460",
+        .db_path = "rumor.db",
+        .kubernetes_account = "/var/run/secrets/kubernetes.io/serviceaccount",
+    };
     const char *token_file = NULL;
     bool verbose = false;
     const rumor_flag flags[] = {
@@ -87,6 +90,12 @@ int rumor_command_serve(int argc, char **argv)
         {"tls-cert", "FILE", "serve HTTPS with this PEM certificate chain",
          .text = &options.tls_cert},
         {"tls-key", "FILE", "its PEM private key", .text = &options.tls_key},
+        {"advertise", "URL", "where pods reach this coordinator (where it listens)",
+         .text = &options.advertise},
+        {"kubernetes", "URL", "start jobs' pods through this API server; needs --advertise",
+         .text = &options.kubernetes},
+        {"kubernetes-account", "DIR", "holds token, ca.crt and namespace (the pod's own account)",
+         .text = &options.kubernetes_account},
         {"max-jobs", "N", "the most jobs kept, ended ones included (10000)",
          .count = &options.max_jobs},
         {"idle-seconds", "N", "close a connection that is silent this long (60)",

@@ -20,6 +20,8 @@ static rumor_status submit(rumor_remote *remote, rumor_error *err)
         printf("Start each of its %u workers with:\n  RUMOR_COORDINATOR=%s RUMOR_JOB=%s %s\n",
                job->spec->workers, remote->url, job->name,
                job->spec->model ? "rumor-worker" : "YOUR-COMMAND");
+    } else {
+        rumor_job_print(job);
     }
     return RUMOR_OK;
 }

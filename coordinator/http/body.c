@@ -128,6 +128,8 @@ rumor_status rumor_body_write(const void *message, rumor_format format, rumor_bo
             ((const ProtobufCMessage *)message)->descriptor == &rumor__v1__plan__descriptor;
         *out = of_text(is_plan ? rumor_plan_print_json(message, false)
                                : rumor_json_print(message, false));
+    } else if (format == RUMOR_FORMAT_MANIFEST) {
+        *out = of_text(strdup(((const Rumor__V1__Manifest *)message)->document));
     } else {
         *out = format == RUMOR_FORMAT_PROTO ? pack(message) : draw_plan(message, format);
     }
@@ -166,6 +168,7 @@ const char *rumor_format_media_type(rumor_format format)
         [RUMOR_FORMAT_PROTO] = "application/proto",
         [RUMOR_FORMAT_TEXT] = "text/plain; charset=utf-8",
         [RUMOR_FORMAT_DOT] = "text/vnd.graphviz; charset=utf-8",
+        [RUMOR_FORMAT_MANIFEST] = "application/json",
     };
     return types[format];
 }

@@ -121,7 +121,9 @@ static json_t *parameters(const rumor_route *route, const ProtobufCMessageDescri
 
 static json_t *responses(const rumor_route *route, const ProtobufCMessageDescriptor *response)
 {
-    json_t *content = json_content(response->short_name);
+    json_t *content = route->is_manifest ? json_pack("{s:{s:{s:s}}}", "application/json", "schema",
+                                                     "type", "object")
+                                         : json_content(response->short_name);
     for (rumor_format format = RUMOR_FORMAT_TEXT; route->draws_plans && format <= RUMOR_FORMAT_DOT;
          format++) {
         json_object_set_new(content, rumor_format_media_type(format),

@@ -159,6 +159,9 @@ rumor_status rumor_request_admit(rumor_exchange *exchange, const char *verb, con
         return RUMOR_OK;
     }
     RUMOR_TRY(read_encoding(exchange, err));
+    if (exchange->match.route->is_manifest) {
+        exchange->format = RUMOR_FORMAT_MANIFEST;
+    }
     /* REST reads JSON whatever the type says, since `curl -d` calls it a form. */
     return exchange->match.route->kind == RUMOR_ROUTE_CONNECT ? read_connect_format(exchange, err)
                                                               : read_query(exchange, err);

@@ -22,6 +22,8 @@ const rumor_route rumor_routes[] = {
     {"GET", "/v1/jobs/{name}/plan", "GetPlan", "Show a job's plan", REST, .draws_plans = true},
     {"GET", "/v1/jobs/{name}/metrics", "GetMetrics", "Show a job's figures over time", REST},
     {"GET", "/v1/jobs/{name}/events", "ListEvents", "List a job's events", REST},
+    {"GET", "/v1/jobs/{name}/manifest", "GetManifest", "Show a job's Kubernetes objects", REST,
+     .is_manifest = true},
     {"POST", "/v1/plans", "CreatePlan", "Check and plan a job without creating it", REST,
      .has_body = true, .draws_plans = true},
     {"GET", "/healthz", .kind = RUMOR_ROUTE_HEALTH},

@@ -203,6 +203,9 @@ static rumor_status build(rumor_server *server, const rumor_server_options *opti
     RUMOR_TRY(rumor_service_create(options->db_path,
                                    options->max_jobs ? options->max_jobs : DEFAULT_MAX_JOBS,
                                    site->lanes, &site->service, err));
+    rumor_launching_options launching = {options->advertise ? options->advertise : server->url,
+                                         options->kubernetes, options->kubernetes_account};
+    RUMOR_TRY(rumor_service_set_up_launching(site->service, &launching, err));
     site->guard = (rumor_guard){&server->listener, site->service, server->admin_token};
     site->openapi = rumor_openapi_print();
     if (!site->openapi) {

@@ -14,8 +14,11 @@ typedef struct {
     const char *admin_token; /* NULL: no token is asked for, which only loopback allows */
     const char *tls_cert;    /* PEM files; both or neither */
     const char *tls_key;
-    uint32_t idle_seconds; /* 0: the default */
-    uint32_t max_jobs;     /* 0: the default */
+    const char *advertise;          /* its URL as pods reach it; NULL: where it listens */
+    const char *kubernetes;         /* an API server's URL; NULL: it starts no pods */
+    const char *kubernetes_account; /* a folder with `token`, `ca.crt` and `namespace` */
+    uint32_t idle_seconds;          /* 0: the default */
+    uint32_t max_jobs;              /* 0: the default */
 } rumor_server_options;
 
 /* Reloads the database and is serving on return. Keeps no pointer into `options`. It raises the

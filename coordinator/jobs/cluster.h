@@ -102,6 +102,8 @@ void rumor_cluster_note(rumor_cluster *cluster, const char *kind, const char *me
 /* Views. */
 
 bool rumor_cluster_has_ended(const rumor_cluster *cluster);
+/* As in Job.state. */
+const char *rumor_cluster_state(const rumor_cluster *cluster);
 /* Sets `state`, `epoch`, `reason`, `backend`, `result`, and `progress` with its `step` and `live`.
  * Linear in the workers. */
 rumor_status rumor_cluster_describe(const rumor_cluster *cluster, rumor_arena *arena,

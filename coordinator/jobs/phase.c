@@ -8,6 +8,11 @@ bool rumor_cluster_has_ended(const rumor_cluster *cluster)
     return cluster->record.phase >= SUCCEEDED;
 }
 
+const char *rumor_cluster_state(const rumor_cluster *cluster)
+{
+    return rumor_words_phase(cluster->record.phase);
+}
+
 static void end_job(rumor_cluster *cluster)
 {
     rumor_epoch_close(cluster, "the job ended");

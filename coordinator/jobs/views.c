@@ -60,7 +60,7 @@ rumor_status rumor_cluster_directive(const rumor_cluster *cluster, const char *w
     if (!directive) {
         return rumor_fail_memory(err, "a directive");
     }
-    directive->job_state = rumor_arena_strdup(arena, rumor_words_phase(cluster->record.phase));
+    directive->job_state = rumor_arena_strdup(arena, rumor_cluster_state(cluster));
     directive->reason = rumor_arena_strdup(arena, reason);
     if (!directive->job_state || !directive->reason) {
         return rumor_fail_memory(err, "a directive");

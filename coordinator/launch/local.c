@@ -134,7 +134,7 @@ static char **make_environment(rumor_arena *arena, const rumor_local_options *op
         rumor_arena_printf(arena, "RUMOR_COORDINATOR=%s", options->coordinator),
         rumor_arena_printf(arena, "RUMOR_JOB=%s", options->job),
         rumor_arena_printf(arena, "RUMOR_TOKEN=%s", options->token),
-        rumor_arena_printf(arena, "RUMOR_RANK=%u", rank),
+        rumor_arena_printf(arena, "RUMOR_RANK=%u", options->first_rank + rank),
         rumor_arena_printf(arena, "RUMOR_LOCAL_WORKERS=%u", options->workers),
         rumor_arena_printf(arena, "LOCAL_RANK=%u", rank),
         threads && *threads

@@ -22,7 +22,8 @@ typedef struct {
     const char *coordinator;
     const char *job;
     const char *token;
-    uint32_t workers; /* that share the machine's cores */
+    uint32_t workers;    /* that share the machine's cores */
+    uint32_t first_rank; /* in the job, of the one that is rank 0 here */
     int stdout_fd;
     int stderr_fd;
 } rumor_local_options;

@@ -2,9 +2,26 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "common/macros.h"
 #include "coordinator/plan/spec_parts.h"
 
 enum { MOST_GPUS = 64, MOST_VARIABLES = 1024, MOST_VOLUMES = 64, LONGEST_CLAIM = 253 };
+enum { DEFAULT_RETRIES = 6, MOST_RETRIES = 1000000, LARGEST_POD_BYTES = 256 << 10 };
+
+static bool is_reserved(const char *variable)
+{
+    static const char *const names[] = {
+        "RUMOR_COORDINATOR", "RUMOR_JOB",           "RUMOR_TOKEN",
+        "RUMOR_RANK",        "RUMOR_LOCAL_WORKERS", "RANK",
+        "LOCAL_RANK",        "SLURM_PROCID",        "JOB_COMPLETION_INDEX",
+    };
+    for (size_t i = 0; i < RUMOR_COUNT(names); i++) {
+        if (strcmp(variable, names[i]) == 0) {
+            return true;
+        }
+    }
+    return false;
+}
 
 static rumor_status check_environment(const Rumor__V1__KubernetesSpec *pod, rumor_error *err)
 {
@@ -18,6 +35,11 @@ static rumor_status check_environment(const Rumor__V1__KubernetesSpec *pod, rumo
         if (length == 0 || name[length] || (*name >= '0' && *name <= '9')) {
             return rumor_fail(err, RUMOR_INVALID,
                               "env: '%s' is no variable's name; use letters, digits and '_'", name);
+        }
+        if (is_reserved(name)) {
+            return rumor_fail(
+                err, RUMOR_INVALID,
+                "env: %s tells a worker its job or rank, which the launch does itself", name);
         }
     }
     return RUMOR_OK;
@@ -38,6 +60,9 @@ static rumor_status check_volumes(const Rumor__V1__KubernetesSpec *pod, rumor_er
         char path[48];
         snprintf(path, sizeof path, "volumes[%zu].path", i);
         RUMOR_TRY(rumor_spec_absolute(path, volume->path, err));
+        if (strcmp(volume->path, "/dev/shm") == 0) {
+            return rumor_fail(err, RUMOR_INVALID, "%s: every pod has memory mounted there", path);
+        }
         for (size_t j = 0; j < i; j++) {
             if (strcmp(volume->path, pod->volumes[j]->path) == 0) {
                 return rumor_fail(err, RUMOR_INVALID, "%s: volumes[%zu] is mounted there too", path,
@@ -48,9 +73,25 @@ static rumor_status check_volumes(const Rumor__V1__KubernetesSpec *pod, rumor_er
     return RUMOR_OK;
 }
 
+static rumor_status check_resources(const Rumor__V1__ResourcesSpec *resources, rumor_error *err)
+{
+    for (size_t i = 0; resources && i < resources->n_requests + resources->n_limits; i++) {
+        const char *name = i < resources->n_requests
+                               ? resources->requests[i]->key
+                               : resources->limits[i - resources->n_requests]->key;
+        if (strcmp(name, "nvidia.com/gpu") == 0) {
+            return rumor_fail(err, RUMOR_INVALID,
+                              "resources: ask for %s with `gpus`, which starts a worker for each",
+                              name);
+        }
+    }
+    return RUMOR_OK;
+}
+
 static rumor_status check_pod(const Rumor__V1__JobSpec *spec, rumor_error *err)
 {
-    const Rumor__V1__KubernetesSpec *pod = spec->launch->kubernetes;
+    Rumor__V1__KubernetesSpec *pod = spec->launch->kubernetes;
+    RUMOR_SPEC_DEFAULT(pod, retries, DEFAULT_RETRIES);
     if (!*pod->image || strpbrk(pod->image, " \t\r\n")) {
         return rumor_fail(err, RUMOR_INVALID, "image: required, without spaces");
     }
@@ -62,7 +103,15 @@ static rumor_status check_pod(const Rumor__V1__JobSpec *spec, rumor_error *err)
                           pod->gpus, pod->gpus, spec->workers);
     }
     RUMOR_TRY(check_environment(pod, err));
-    return check_volumes(pod, err);
+    RUMOR_TRY(check_volumes(pod, err));
+    RUMOR_TRY(check_resources(pod->resources, err));
+    RUMOR_TRY(rumor_spec_range("retries", pod->retries, 0, MOST_RETRIES, err));
+    RUMOR_TRY(rumor_spec_range("fsGroup", pod->fs_group, 0, INT32_MAX, err));
+    if (pod->n_command == 0 && !spec->model) {
+        return rumor_fail(err, RUMOR_INVALID,
+                          "command: required, since rumor-worker trains only a job with a `model`");
+    }
+    return RUMOR_OK;
 }
 
 rumor_status rumor_spec_check_launch(const Rumor__V1__JobSpec *spec, rumor_error *err)
@@ -74,6 +123,10 @@ rumor_status rumor_spec_check_launch(const Rumor__V1__JobSpec *spec, rumor_error
         return rumor_fail(err, RUMOR_INVALID,
                           "launch.kubernetes: required; leave `launch` out to start the workers "
                           "yourself");
+    }
+    if (protobuf_c_message_get_packed_size(&spec->launch->base) > LARGEST_POD_BYTES) {
+        return rumor_fail(err, RUMOR_INVALID, "launch.kubernetes: more than %d KiB",
+                          LARGEST_POD_BYTES >> 10);
     }
     rumor_error problem;
     if (check_pod(spec, &problem) != RUMOR_OK) {

@@ -45,7 +45,8 @@ rumor_status rumor_commit_row(rumor_job *job, rumor_error *err)
     }
     change->blueprint = rumor_blueprint_share(job->blueprint);
     *row = (rumor_job_row){job->key,         job->id,          job->token,
-                           job->link_secret, job->create_time, job->blueprint->spec};
+                           job->link_secret, job->create_time, job->blueprint->spec,
+                           job->shrunk_to};
     change->stored.row = row;
     return RUMOR_OK;
 }

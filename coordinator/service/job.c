@@ -8,6 +8,7 @@
 #include "common/macros.h"
 #include "common/placement.h"
 #include "coordinator/service/commit.h"
+#include "coordinator/service/launching.h"
 #include "coordinator/service/polls.h"
 #include "coordinator/service/series.h"
 
@@ -190,6 +191,7 @@ static rumor_status restore(rumor_job *job, struct stored_job *stored, rumor_err
     snprintf(job->token, sizeof job->token, "%s", row->token);
     snprintf(job->link_secret, sizeof job->link_secret, "%s", row->link_secret);
     job->create_time = row->create_time;
+    job->shrunk_to = row->shrunk_to;
     rumor_blueprint *blueprint;
     RUMOR_TRY(rumor_blueprint_restore(row->spec, &blueprint, err));
     rumor_status status = rumor_job_adopt(job, blueprint, err);
@@ -411,6 +413,11 @@ rumor_status rumor_job_describe(const rumor_job *job, rumor_arena *arena, Rumor_
     view->name = spec->name;
     view->spec = spec;
     view->create_time = job->create_time;
+    /* The first worker to join fixes the backend. */
+    if (!*view->backend && !rumor_cluster_has_ended(job->cluster) &&
+        rumor_launching_obstacle(job)) {
+        view->reason = (char *)rumor_launching_obstacle(job);
+    }
     view->progress->total_steps = spec->train ? spec->train->steps : 0;
     rumor_gauges_sum(job->gauges, job->ranks, view->progress);
     *out = view;

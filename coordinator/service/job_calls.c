@@ -3,6 +3,7 @@
 #include "common/macros.h"
 #include "coordinator/service/commit.h"
 #include "coordinator/service/job.h"
+#include "coordinator/service/launching.h"
 #include "coordinator/service/methods.h"
 #include "coordinator/service/paging.h"
 #include "coordinator/service/planning.h"
@@ -66,6 +67,10 @@ static rumor_status create_planned(rumor_service *service, rumor_job *job, rumor
     }
     RUMOR_TRY(check_room(service, &call->err));
     RUMOR_TRY(rumor_job_create(service, blueprint, &job, &call->err));
+    if (rumor_launching_obstacle(job)) {
+        rumor_cluster_note(job->cluster, "warning", rumor_launching_obstacle(job));
+    }
+    rumor_launching_hasten(job);
     return answer_with_job(job, call, true);
 }
 
@@ -111,6 +116,8 @@ static rumor_status update_planned(rumor_service *service, rumor_job *job, rumor
 {
     rumor_error *err = &call->err;
     RUMOR_TRY(rumor_cluster_update(job->cluster, blueprint->spec, service->lease_ms, err));
+    rumor_launching_resize(job, blueprint->spec->workers);
+    rumor_launching_hasten(job);
     if (rumor_job_adopt(job, blueprint, err) != RUMOR_OK ||
         rumor_commit_row(job, err) != RUMOR_OK) {
         rumor_job_break(job, err);
@@ -129,6 +136,7 @@ rumor_status rumor_handle_cancel_job(rumor_service *service, rumor_job *job, rum
 {
     (void)service;
     RUMOR_TRY(rumor_cluster_cancel(job->cluster, &call->err));
+    rumor_launching_hasten(job);
     return answer_with_job(job, call, false);
 }
 
@@ -141,6 +149,7 @@ rumor_status rumor_handle_delete_job(rumor_service *service, rumor_job *job, rum
     }
     change->stored.removes = true;
     job->condition = RUMOR_JOB_REMOVING;
+    rumor_launching_hasten(job);
     return answer(service, call, response, job->batch);
 }
 

@@ -55,7 +55,7 @@ rumor_status rumor_lanes_create(rumor_lanes **out, rumor_error *err)
     static const char *const names[RUMOR_LANE_COUNT] = {
         [RUMOR_LANE_STORE] = "rumor-store",   [RUMOR_LANE_PLAN] = "rumor-plan",
         [RUMOR_LANE_REPLAN] = "rumor-replan", [RUMOR_LANE_GRAPH] = "rumor-graph",
-        [RUMOR_LANE_CODEC] = "rumor-codec",
+        [RUMOR_LANE_CODEC] = "rumor-codec",   [RUMOR_LANE_LAUNCH] = "rumor-launch",
     };
     *out = NULL;
     rumor_lanes *lanes = calloc(1, sizeof *lanes);

@@ -15,6 +15,7 @@ typedef enum {
     RUMOR_LANE_REPLAN, /* planning jobs that exist */
     RUMOR_LANE_GRAPH,  /* describing schedules */
     RUMOR_LANE_CODEC,  /* large request and response bodies */
+    RUMOR_LANE_LAUNCH, /* requests to Kubernetes */
     RUMOR_LANE_COUNT,
 } rumor_lane;
 

@@ -8,6 +8,7 @@
 #include "common/macros.h"
 #include "coordinator/service/commit.h"
 #include "coordinator/service/job.h"
+#include "coordinator/service/launching.h"
 #include "coordinator/service/methods.h"
 #include "coordinator/service/polls.h"
 #include "coordinator/service/series.h"
@@ -44,6 +45,7 @@ static const struct method {
     {"GetTopology", rumor_handle_get_topology, BY_NAME, true},
     {"GetMetrics", rumor_handle_get_metrics, BY_NAME, true},
     {"GetPlan", rumor_handle_get_plan, BY_NAME, true},
+    {"GetManifest", rumor_handle_get_manifest, BY_NAME, true},
     {"CreatePlan", rumor_handle_create_plan, NO_JOB, true},
 };
 
@@ -111,6 +113,7 @@ void rumor_service_destroy(rumor_service *service)
         rumor_job_remove(service->jobs[i - 1]);
     }
     free((void *)service->jobs);
+    rumor_launching_destroy(&service->launching);
     rumor_store_close(service->store);
     free(service);
 }
@@ -266,6 +269,7 @@ int64_t rumor_service_advance(rumor_service *service)
         rumor_job_advance(TAILQ_FIRST(&service->touched));
     }
     rumor_commit_start(service);
+    rumor_launching_advance(service);
     int64_t latest_ms = service->now_ms + LONGEST_WAIT_MS;
     return service->closing ? latest_ms : RUMOR_MIN(service->due_ms, latest_ms);
 }
@@ -273,6 +277,7 @@ int64_t rumor_service_advance(rumor_service *service)
 void rumor_service_close(rumor_service *service)
 {
     service->closing = true;
+    rumor_launching_close(&service->launching);
     rumor_error why;
     refuse_while_stopping(&why);
     for (size_t i = 0; i < service->job_count; i++) {

@@ -43,6 +43,18 @@ typedef struct rumor_call {
 /* Opens the database (NULL: in memory) and reloads its jobs. */
 rumor_status rumor_service_create(const char *db_path, uint32_t max_jobs, rumor_lanes *lanes,
                                   rumor_service **out, rumor_error *err);
+
+typedef struct {
+    const char *advertise;  /* the coordinator's URL, as pods reach it */
+    const char *kubernetes; /* the API server's URL; NULL: it starts no pods */
+    const char *account;    /* see rumor_kube_open */
+} rumor_launching_options;
+
+/* Once, before the first call. */
+rumor_status rumor_service_set_up_launching(rumor_service *service,
+                                            const rumor_launching_options *options,
+                                            rumor_error *err);
+
 /* Only when it is idle. Accepts NULL. */
 void rumor_service_destroy(rumor_service *service);
 

@@ -2,6 +2,7 @@
 #ifndef RUMOR_COORDINATOR_SERVICE_STATE_H
 #define RUMOR_COORDINATOR_SERVICE_STATE_H
 
+#include "coordinator/launch/kubernetes.h"
 #include "coordinator/service/blueprint.h"
 #include "coordinator/service/gauges.h"
 #include "coordinator/service/secret.h"
@@ -37,6 +38,7 @@ typedef struct rumor_job {
     char token[RUMOR_NAME_SIZE + RUMOR_SECRET_LENGTH + 1]; /* "NAME.SECRET" */
     char link_secret[RUMOR_SECRET_LENGTH + 1];
     double create_time;
+    uint32_t shrunk_to; /* as in rumor_launch */
 
     rumor_job_condition condition;
     rumor_blueprint *blueprint;
@@ -85,10 +87,20 @@ typedef struct {
     double seconds;
 } rumor_commits;
 
+typedef struct {
+    rumor_arena arena;
+    const char *id;
+    const char *url;
+    rumor_launcher launcher; /* its `api` is NULL while launching is off */
+    bool is_working;         /* a pass is on the lane */
+    int64_t due_ms;
+} rumor_launching;
+
 struct rumor_service {
     rumor_lanes *lanes;
     rumor_store *store; /* once serving, only the store lane touches it */
     rumor_commits commits;
+    rumor_launching launching;
 
     rumor_job **jobs; /* by name */
     size_t job_count;

@@ -1,6 +1,10 @@
 -- A BLOB is the protobuf message of package rumor.v1 that is named beside it. Times are seconds
 -- since 1970.
 
+-- One row. Its id labels the Kubernetes objects of these jobs.
+CREATE TABLE coordinator (id TEXT NOT NULL) STRICT;
+INSERT INTO coordinator VALUES (lower(hex(randomblob(16))));
+
 CREATE TABLE jobs (
     key INTEGER PRIMARY KEY,
     name TEXT NOT NULL UNIQUE,
@@ -8,7 +12,8 @@ CREATE TABLE jobs (
     token TEXT NOT NULL,
     link_secret TEXT NOT NULL,
     create_time REAL NOT NULL,
-    spec BLOB NOT NULL -- JobSpec
+    spec BLOB NOT NULL, -- JobSpec
+    shrunk_to INTEGER NOT NULL -- the fewest workers that Kubernetes has yet to get down to, or 0
 ) STRICT;
 
 -- Apart from `jobs`, so that a large spec is not written again with every change of state.

@@ -73,7 +73,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
     rumor_service *service;
     rumor_log_set_level(RUMOR_LOG_ERROR);
     if ((!lanes && rumor_lanes_create(&lanes, NULL) != RUMOR_OK) ||
-        rumor_service_create(NULL, MAX_JOBS, lanes, &service, NULL) != RUMOR_OK) {
+        rumor_service_create(NULL, MAX_JOBS, lanes, &service, NULL) != RUMOR_OK ||
+        rumor_service_set_up_launching(
+            service, &(rumor_launching_options){.advertise = "http://rumor"}, NULL) != RUMOR_OK) {
         abort();
     }
     rumor_call *calls = calloc(MAX_CALLS, sizeof *calls);

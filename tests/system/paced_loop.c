@@ -1,4 +1,5 @@
-/* An own loop whose steps sleep, so that it lasts several heartbeats on any machine. */
+/* An own loop whose steps sleep, so that it lasts several heartbeats on any machine. Given a
+ * file's name, it lasts for minutes, and hurries to the end once that file exists. */
 #include <rumor.h>
 #include <stdio.h>
 #include <unistd.h>
@@ -6,9 +7,12 @@
 #include "common/error.h"
 
 enum { STEPS = 200, STEP_MICROSECONDS = 10000 };
+enum { GATED_STEPS = 3000, GATED_STEP_MICROSECONDS = 100000 };
 
-static rumor_status train(rumor_worker *worker, rumor_optimizer **optimizer, rumor_error *err)
+static rumor_status train(rumor_worker *worker, rumor_optimizer **optimizer, const char *gate,
+                          rumor_error *err)
 {
+    uint32_t steps = gate ? GATED_STEPS : STEPS;
     static float weight;
     static float gradient = 1;
     const uint64_t shape[] = {1};
@@ -20,20 +24,22 @@ static rumor_status train(rumor_worker *worker, rumor_optimizer **optimizer, rum
                                        .description = "{\"kind\": \"sgd\", \"lr\": 0.1}"};
     RUMOR_TRY(rumor_optimizer_create(&options, optimizer, err));
     RUMOR_TRY(rumor_optimizer_bind(*optimizer, NULL, (void *[]){&gradient}, err));
-    rumor_worker_expect(worker, STEPS, 1);
+    rumor_worker_expect(worker, steps, 1);
     RUMOR_TRY(rumor_worker_join(worker, *optimizer, NULL, NULL, err));
     for (;;) {
         uint32_t step = 0;
         RUMOR_TRY(rumor_worker_next(worker, NULL, &step, err));
-        if (step >= STEPS) {
+        if (step >= steps) {
             return rumor_worker_finish(worker, NULL, err);
         }
-        usleep(STEP_MICROSECONDS);
+        if (!gate || access(gate, F_OK) != 0) {
+            usleep(gate ? GATED_STEP_MICROSECONDS : STEP_MICROSECONDS);
+        }
         RUMOR_TRY(rumor_worker_step(worker, NULL, err));
     }
 }
 
-int main(void)
+int main(int argc, char **argv)
 {
     rumor_worker_options options;
     rumor_worker_options_init(&options);
@@ -41,7 +47,8 @@ int main(void)
     rumor_optimizer *optimizer = NULL;
     rumor_error err;
     rumor_status status = rumor_worker_open(&options, &worker, &err);
-    status = status == RUMOR_OK ? train(worker, &optimizer, &err) : status;
+    status =
+        status == RUMOR_OK ? train(worker, &optimizer, argc > 1 ? argv[1] : NULL, &err) : status;
     if (status != RUMOR_OK) {
         fprintf(stderr, "paced_loop: %s\n", err.message);
     }

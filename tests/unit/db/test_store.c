@@ -14,7 +14,7 @@ static rumor_store *open_with_job(const char *path)
 {
     Rumor__V1__JobSpec spec = RUMOR__V1__JOB_SPEC__INIT;
     spec.name = "it's'); DROP TABLE jobs";
-    rumor_job_row row = {JOB, "id", "token", "secret", 12.5, &spec};
+    rumor_job_row row = {JOB, "id", "token", "secret", 12.5, &spec, 0};
     rumor_store *store;
     ASSERT_OK(rumor_store_open(path, &store, &err));
     ASSERT_OK(rumor_store_commit(store, &(rumor_store_change){.job = JOB, .row = &row}, &err));

@@ -145,6 +145,13 @@ static void what_cannot_work_is_refused(void **state)
         {JOB "launch: {kubernetes: {image: i, env: {A=B: c}}}", "env: 'A=B' is no variable's name"},
         {JOB "launch: {kubernetes: {image: i, volumes: [{claim: c, path: d}]}}",
          "launch.kubernetes.volumes[0].path: 'd' is relative"},
+        {JOB "launch: {kubernetes: {image: i}}", "launch.kubernetes.command: required"},
+        {JOB "launch: {kubernetes: {image: i, env: {RANK: 0}}}", "env: RANK tells a worker"},
+        {JOB "launch: {kubernetes: {image: i, volumes: [{claim: c, path: /dev/shm}]}}",
+         "volumes[0].path: every pod has memory mounted there"},
+        {JOB "launch: {kubernetes: {image: i, resources: {limits: {nvidia.com/gpu: 1}}}}",
+         "resources: ask for nvidia.com/gpu with `gpus`"},
+        {JOB "launch: {kubernetes: {image: i, retries: 1000001}}", "retries: must be from 0"},
     };
     expect_refusals(normalize, rows, RUMOR_COUNT(rows));
 }

@@ -1,0 +1,31 @@
+/* The Kubernetes objects of a job: an Indexed Job, and a Secret with the job's token. */
+#ifndef RUMOR_COORDINATOR_LAUNCH_KUBERNETES_MANIFEST_H
+#define RUMOR_COORDINATOR_LAUNCH_KUBERNETES_MANIFEST_H
+
+#include <jansson.h>
+#include <rumor/v1/job.pb-c.h>
+
+#define RUMOR_COORDINATOR_LABEL "rumor/coordinator"
+
+enum { RUMOR_OBJECT_NAME_SIZE = 64 };
+
+typedef struct {
+    const char *coordinator_id;
+    const char *coordinator_url; /* as pods reach it */
+    const char *job_id;
+    const char *token;
+    const Rumor__V1__JobSpec *spec; /* normalised, with `launch` */
+} rumor_manifest;
+
+/* Of both objects. A job that is deleted and created again gets another. */
+void rumor_manifest_name(const rumor_manifest *manifest, char name[static RUMOR_OBJECT_NAME_SIZE]);
+uint32_t rumor_manifest_pods(const rumor_manifest *manifest, uint32_t workers);
+
+/* These return a new reference, or NULL when memory runs out. */
+json_t *rumor_manifest_job(const rumor_manifest *manifest, uint32_t pods);
+/* With the Job's uid, it goes when the Job does. `owner_uid` may be NULL. */
+json_t *rumor_manifest_secret(const rumor_manifest *manifest, const char *owner_uid);
+/* Both, for kubectl. */
+json_t *rumor_manifest_list(const rumor_manifest *manifest);
+
+#endif

@@ -1,0 +1,27 @@
+{{/* Short enough for the suffixes that a StatefulSet adds. */}}
+{{- define "rumor.name" -}}
+{{- $name := ternary .Release.Name (print .Release.Name "-rumor") (contains "rumor" .Release.Name) -}}
+{{- $name | trunc 52 | trimSuffix "-" -}}
+{{- end -}}
+
+{{- define "rumor.selector" -}}
+app.kubernetes.io/name: rumor
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end -}}
+
+{{- define "rumor.metadata" -}}
+name: {{ include "rumor.name" . }}
+namespace: {{ .Release.Namespace | quote }}
+labels:
+  {{- include "rumor.selector" . | nindent 2 }}
+  app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+  app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end -}}
+
+{{- define "rumor.scheme" -}}
+{{- if .Values.tls.existingSecret }}https{{ else }}http{{ end -}}
+{{- end -}}
+
+{{- define "rumor.tokenSecret" -}}
+{{- .Values.token.existingSecret | default (include "rumor.name" .) -}}
+{{- end -}}

@@ -1,0 +1,37 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "rumor.metadata" . | nindent 2 }}
+automountServiceAccountToken: {{ .Values.launch.enabled }}
+{{- if .Values.launch.enabled }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "rumor.metadata" . | nindent 2 }}
+rules:
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [create, list, patch, delete]
+  # A job's Secret belongs to its Job, and goes with it.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [create]
+  # To tell why a pod does not run.
+  - apiGroups: [""]
+    resources: [pods, events]
+    verbs: [list]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- include "rumor.metadata" . | nindent 2 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: {{ include "rumor.name" . }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "rumor.name" . }}
+    namespace: {{ .Release.Namespace | quote }}
+{{- end }}

@@ -1,0 +1,57 @@
+"""Fixtures for `make test-k8s`. Every request goes to the control plane that they start."""
+
+import os
+from pathlib import Path
+
+import pytest
+from control_plane import ControlPlane, Namespace, free_ports
+from kubelet import Kubelet
+
+from support.cluster import Coordinator
+from support.processes import Processes
+from system.conftest import (  # noqa: F401
+    processes,
+    pytest_configure,
+    pytest_runtest_makereport,
+    rumor,
+    small_job,
+)
+
+
+class Launcher(Coordinator):
+    """A coordinator that launches, with nothing but the chart's service account."""
+
+    def __init__(self, processes, namespace):  # noqa: F811
+        self._port = free_ports(1)[0]
+        self.account = namespace.write_account(processes.folder / "account")
+        flags = ["--kubernetes", namespace.plane.url, "--kubernetes-account", self.account]
+        flags += ["--advertise", f"http://127.0.0.1:{self._port}"]
+        super().__init__(processes, *flags, token="admin")
+
+    def start(self):
+        self.port = self._port
+        super().start()
+
+
+@pytest.fixture(scope="session")
+def plane(tmp_path_factory):
+    with Processes(tmp_path_factory.mktemp("plane")) as servers:
+        yield ControlPlane(servers, Path(os.environ["RUMOR_K8S_BIN"]))
+
+
+@pytest.fixture
+def namespace(plane):
+    return Namespace(plane)
+
+
+@pytest.fixture
+def kubelet(processes, namespace):  # noqa: F811
+    with Kubelet(processes, namespace) as stand_in:
+        yield stand_in
+
+
+@pytest.fixture
+def launcher(processes, namespace):  # noqa: F811
+    # No controller of StatefulSets runs, so the chart's own pod is never made.
+    namespace.helm("install", "--set", "launch.enabled=true")
+    return Launcher(processes, namespace)

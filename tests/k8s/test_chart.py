@@ -1,0 +1,67 @@
+"""The Helm chart, as Helm and a real API server judge it."""
+
+import json
+
+import pytest
+import yaml
+from control_plane import CHART
+
+from support.processes import RUMOR
+
+EVERYTHING = [
+    "--set=launch.enabled=true,tls.existingSecret=tls,token.existingSecret=123",
+    "--set=storage.className=fast,nodeSelector.pool=system,extraArgs={--verbose}",
+    "--set=tolerations[0].operator=Exists,image.pullSecrets[0].name=registry",
+]
+COLLECTIONS = {
+    "StatefulSet": "apis/apps/v1",
+    "Role": "apis/rbac.authorization.k8s.io/v1",
+    "RoleBinding": "apis/rbac.authorization.k8s.io/v1",
+}
+
+
+def render(namespace, *values):
+    return {item["kind"]: item for item in yaml.safe_load_all(namespace.helm("template", *values))}
+
+
+@pytest.mark.parametrize("values", [[], EVERYTHING], ids=["defaults", "everything"])
+def test_it_passes_lint_and_a_server_side_dry_run(plane, namespace, values):
+    assert "0 chart(s) failed" in plane.helm("lint", "--strict", CHART, *values)
+    namespace.helm("install", "--dry-run=server", *values)
+    for kind, item in render(namespace, *values).items():
+        path = f"/{COLLECTIONS.get(kind, 'api/v1')}/namespaces/{namespace.name}/{kind.lower()}s"
+        reply = plane.request("POST", f"{path}?dryRun=All&fieldValidation=Strict", item)
+        assert json.loads(reply)["kind"] == kind
+
+
+def test_its_pod_meets_the_restricted_standard(plane, namespace):
+    label = {"pod-security.kubernetes.io/enforce": "restricted"}
+    plane.request("PATCH", f"/api/v1/namespaces/{namespace.name}", {"metadata": {"labels": label}})
+    spec = render(namespace)["StatefulSet"]["spec"]["template"]["spec"]
+    spec["serviceAccountName"] = "default"
+    spec["volumes"].append({"name": "data", "persistentVolumeClaim": {"claimName": "data"}})
+    pod = namespace.call("POST", "pods?dryRun=All", {"metadata": {"name": "p"}, "spec": spec})
+    assert pod["spec"]["securityContext"]["runAsNonRoot"]
+
+
+def test_rumor_knows_its_flags(processes, namespace):
+    pod = render(namespace, *EVERYTHING)["StatefulSet"]["spec"]["template"]["spec"]
+    container = pod["containers"][0]
+    assert f"--advertise=https://rumor.{namespace.name}.svc:7460" in container["args"]
+    usage = processes.run([RUMOR, *container["command"][1:], "--help"]).stdout
+    assert all(f"{word.split('=')[0]} " in usage for word in container["args"])
+
+
+def test_it_has_no_rights_until_launching_is_turned_on(namespace):
+    objects = render(namespace)
+    assert "Role" not in objects
+    assert not objects["ServiceAccount"]["automountServiceAccountToken"]
+    assert "--kubernetes" not in json.dumps(objects["StatefulSet"])
+
+
+def test_an_upgrade_keeps_the_token(namespace):
+    namespace.helm("install")
+    token = namespace.secret("rumor", "token")
+    namespace.helm("upgrade", "--set", "launch.enabled=true")
+    assert len(token) == 48
+    assert namespace.secret("rumor", "token") == token

@@ -1,0 +1,175 @@
+"""What launching does without a Kubernetes cluster. The rest is in tests/k8s."""
+
+import json
+import re
+import signal
+import socket
+
+import pytest
+
+from support.cluster import Coordinator
+from support.processes import RUMOR, wait_until
+
+POD_ENV = {"JOB_COMPLETION_INDEX": 2, "RUMOR_COORDINATOR": "unused", "RUMOR_JOB": "job"}
+
+
+def pods_job(name="pods", workers=4, **pod):
+    pod = {"image": "trainer:1", "command": ["train"], **pod}
+    return {"name": name, "workers": workers, "launch": {"kubernetes": pod}}
+
+
+def objects(coordinator, name="pods"):
+    """The Secret, the Job and the spec of its pods."""
+    secret, job = coordinator.call("GET", f"/v1/jobs/{name}/manifest")["items"]
+    return secret, job, job["spec"]["template"]["spec"]
+
+
+def test_a_manifest_is_an_indexed_job_and_its_token(processes, rumor, small_job):
+    coordinator = Coordinator(processes, "--advertise", "http://rumor.test:7460")
+    created = coordinator.create(small_job("pods", 4, launch={"kubernetes": {"image": "rumor"}}))
+    secret, job, pod = objects(coordinator)
+    printed = rumor("manifest", "pods", "--coordinator", coordinator.url).stdout
+    assert json.loads(printed) == {"apiVersion": "v1", "kind": "List", "items": [secret, job]}
+
+    assert secret["stringData"] == {"token": created["token"]}
+    assert created["token"] not in json.dumps(job)
+    assert job["spec"]["completionMode"] == "Indexed"
+    assert [job["spec"][k] for k in ("completions", "parallelism")] == [4, 4]
+    assert job["spec"]["backoffLimitPerIndex"] == 6
+    [container] = pod["containers"]
+    assert container["command"] == ["rumor-worker"]
+    token = {"secretKeyRef": {"name": secret["metadata"]["name"], "key": "token"}}
+    assert container["env"] == [
+        {"name": "RUMOR_COORDINATOR", "value": "http://rumor.test:7460"},
+        {"name": "RUMOR_JOB", "value": "pods"},
+        {"name": "RUMOR_TOKEN", "valueFrom": token},
+    ]
+
+
+def test_a_pod_has_what_the_job_asks_for(coordinator):
+    toleration = {"key": "spot", "operator": "Exists", "value": "", "effect": "NoSchedule"}
+    asked = {
+        "gpus": 2,
+        "command": ["train", "$(HOME)", '"}'],
+        "env": {"PRICE": "$5"},
+        "volumes": [{"claim": "data", "path": "/in"}, {"claim": "data", "path": "/out"}],
+        "resources": {"requests": {"cpu": "8"}, "limits": {"memory": "64Gi"}},
+        "nodeSelector": {"node_pool": "gpu"},
+        "tolerations": [toleration],
+        "retries": 0,
+        "fsGroup": 100,
+    }
+    coordinator.create(pods_job(**asked))
+    coordinator.patch("pods", workers=6)
+    _, job, pod = objects(coordinator)
+    [container] = pod["containers"]
+    assert (job["spec"]["completions"], job["spec"]["backoffLimitPerIndex"]) == (3, 0)
+    assert " ".join(container["command"]) == 'rumor pod --workers 2 -- train $$(HOME) "}'
+    assert container["env"][-1] == {"name": "PRICE", "value": "$$5"}
+    assert container["resources"] == {
+        "requests": {"cpu": "8"},
+        "limits": {"memory": "64Gi", "nvidia.com/gpu": "2"},
+    }
+    volumes = {volume.pop("name"): volume for volume in pod["volumes"]}
+    claim = {"persistentVolumeClaim": {"claimName": "data"}}
+    assert len(volumes) == 2
+    assert {m["mountPath"]: volumes[m["name"]] for m in container["volumeMounts"]} == {
+        "/dev/shm": {"emptyDir": {"medium": "Memory"}},
+        "/in": claim,
+        "/out": claim,
+    }
+    assert (pod["nodeSelector"], pod["tolerations"]) == ({"node_pool": "gpu"}, [toleration])
+    assert pod["securityContext"]["fsGroup"] == 100
+    assert coordinator.request("PATCH", "/v1/jobs/pods", {"workers": 5}).status == 400
+
+
+def test_names_outlast_a_restart_but_not_a_deletion(coordinator):
+    name = "n" * 63
+    coordinator.create(pods_job(name))
+    first = objects(coordinator, name)[1]["metadata"]
+    assert re.fullmatch(r"[a-z0-9-]{1,63}", f"{first['name']}-65535")
+    coordinator.restart()
+    assert objects(coordinator, name)[1]["metadata"] == first
+
+    coordinator.call("DELETE", f"/v1/jobs/{name}")
+    coordinator.create(pods_job(name))
+    second = objects(coordinator, name)[1]["metadata"]
+    assert second["name"] != first["name"]
+    assert second["labels"]["rumor/coordinator"] == first["labels"]["rumor/coordinator"]
+
+
+def test_a_coordinator_that_does_not_launch_says_so(coordinator, rumor, tmp_path):
+    (tmp_path / "job.json").write_text(json.dumps(pods_job()))
+    assert "rumor manifest" in rumor("submit", "job.json", "--coordinator", coordinator.url).stdout
+    assert "without --kubernetes" in coordinator.job("pods")["reason"]
+    assert any("without --kubernetes" in event["message"] for event in coordinator.events("pods"))
+
+
+def test_only_the_admin_gets_a_manifest_and_only_of_a_launch(processes):
+    coordinator = Coordinator(processes, token="admin")
+    token = coordinator.create({"name": "bare", "workers": 1})["token"]
+    path = "/v1/jobs/bare/manifest"
+    assert "has no `launch.kubernetes`" in coordinator.request("GET", path).json["message"]
+    assert (
+        coordinator.request("GET", path, None, {"Authorization": f"Bearer {token}"}).status == 403
+    )
+
+
+@pytest.fixture
+def silent_server(tmp_path):
+    """The flags for an API server that accepts connections and never answers, and its socket."""
+    for name in ("token", "namespace", "ca.crt"):
+        (tmp_path / name).write_text("test\r\n")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"https://127.0.0.1:{listener.getsockname()[1]}"
+        yield ["--kubernetes", url, "--kubernetes-account", tmp_path], listener
+
+
+def test_launching_is_refused_when_it_is_set_up_wrongly(rumor, silent_server, tmp_path):
+    flags, _ = silent_server
+    serve = ["serve", "--listen", "127.0.0.1:0"]
+    assert "needs --advertise" in rumor(*serve, *flags, expect=2).stderr
+    assert "--advertise: 'ftp://x'" in rumor(*serve, "--advertise=ftp://x", expect=2).stderr
+    serve += ["--advertise", "http://rumor.test"]
+    plain = [str(word).replace("https", "http") for word in flags]
+    assert "must be like https://" in rumor(*serve, *plain, expect=2).stderr
+    (tmp_path / "token").unlink()
+    assert f"{tmp_path}/token" in rumor(*serve, *flags, expect=1).stderr
+
+
+def test_a_silent_api_server_holds_nothing_up(processes, silent_server, tmp_path):
+    flags, listener = silent_server
+    request = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=test -keyout key -out ca.crt"
+    processes.run(request.split())
+    coordinator = Coordinator(processes, *flags, "--advertise", "http://rumor.test")
+    listener.settimeout(60)
+    with listener.accept()[0]:
+        assert coordinator.create(pods_job())["state"] == "pending"
+        coordinator.process.signal(signal.SIGTERM)
+        # Sooner than the request would time out.
+        assert coordinator.process.wait(10) == 0
+
+
+def pod_command(script):
+    return [RUMOR, "pod", "--workers", 3, "--", "sh", "-c", script]
+
+
+def test_a_pods_workers_get_their_ranks(processes):
+    script = "echo $RUMOR_RANK $LOCAL_RANK $RUMOR_LOCAL_WORKERS"
+    lines = processes.run(pod_command(script), env=POD_ENV).stdout.splitlines()
+    assert sorted(lines) == ["6 0 3", "7 1 3", "8 2 3"]
+    assert "JOB_COMPLETION_INDEX" in processes.run(pod_command(script), expect=2).stderr
+
+
+def test_one_workers_failure_ends_its_pod(processes):
+    script = 'test "$LOCAL_RANK" = 1 && exit 7; exec sleep 600'
+    pod = processes.run(pod_command(script), env=POD_ENV, expect=7)
+    assert "rank 7 ended with status 7" in pod.stderr
+
+
+def test_a_pod_passes_sigterm_on(processes):
+    script = "trap 'echo left; exit 0' TERM; echo ready; while :; do sleep 1; done"
+    pod = processes.start(pod_command(script), env=POD_ENV)
+    wait_until(lambda: pod.stdout.count("ready") == 3, "three workers")
+    assert pod.terminate() == 0
+    assert pod.stdout.count("left") == 3

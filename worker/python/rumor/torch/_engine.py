@@ -1,5 +1,6 @@
 """A native optimizer over PyTorch's own memory."""
 
+import array
 import ctypes
 import itertools
 import json
@@ -43,6 +44,11 @@ def _describe(entry: Entry) -> _abi.Tensor:
     )
 
 
+def _table(addresses: list[int]) -> bytes:
+    """A C array of pointers, in a tenth of the time that ctypes takes to fill one."""
+    return array.array("L", addresses).tobytes()
+
+
 class Engine:
     def __init__(self, entries: list[Entry], description: Mapping[str, Any]) -> None:
         self.entries = entries
@@ -69,7 +75,8 @@ class Engine:
         # These keep the bound memory alive, so that no other tensor can take its address.
         self._bound = [tensor.detach() for tensor in self.tensors]
         self._addresses = [tensor.data_ptr() for tensor in self.tensors]
-        self._strides = [tensor.stride() for tensor in self.tensors]
+        self._layouts = [(i, t.dtype, t.stride()) for i, t in enumerate(self.tensors)]
+        self._no_gradients = _table([0] * len(entries))
         self._gradients: list[torch.Tensor | None] = [None] * len(entries)
         self._frozen = [e for e in entries if e.role == _abi.Role.FROZEN]
         self._tuned: dict[int, Mapping[str, float]] = {}
@@ -81,20 +88,11 @@ class Engine:
             return int(torch.cuda.current_stream(self.device).cuda_stream)
         return None
 
-    def _bind(self, weights: list[int] | None, gradients: list[int] | None) -> None:
-        array = c_void_p * len(self.entries)
-        _abi.call(
-            "optimizer_bind",
-            self.handle,
-            weights and array(*weights),
-            gradients and array(*gradients),
-        )
-
     def bind_weights(self, were_replaced: bool = False) -> None:
         """Follow tensors whose storage has moved."""
         if were_replaced:
             self.tensors = [entry.tensor for entry in self.entries]
-        addresses = [tensor.data_ptr() for tensor in self.tensors]
+        addresses = list(map(torch.Tensor.data_ptr, self.tensors))
         if addresses == self._addresses:
             return
         for entry, bound in zip(self.entries, self._bound, strict=True):
@@ -103,7 +101,7 @@ class Engine:
                     f"'{entry.name}' was {_form(bound)} and is now {_form(entry.tensor)}; convert "
                     "the model before its first step and before joining"
                 )
-        self._bind(addresses, None)
+        _abi.call("optimizer_bind", self.handle, _table(addresses), None)
         self._bound = [tensor.detach() for tensor in self.tensors]
         self._addresses = addresses
 
@@ -112,6 +110,8 @@ class Engine:
         tensor = self.tensors[index]
         gradient = tensor.grad
         assert gradient is not None
+        if gradient.dtype is not self._bound[index].dtype:
+            raise Error(f"the gradient of '{self.entries[index].name}' has another type")
         tensor.grad = torch.empty_like(tensor).copy_(gradient.detach().to_dense())
         return tensor.grad
 
@@ -122,32 +122,33 @@ class Engine:
                     f"'{entry.name}' was frozen when joining and now has a gradient; to thaw it "
                     "later, join first and freeze it afterwards"
                 )
-        gradients = [tensor.grad for tensor in self.tensors]
-        addresses = [0] * len(gradients)
-        for index, gradient in enumerate(gradients):
-            if gradient is None:
-                continue
-            if gradient.dtype is not self._bound[index].dtype:
-                raise Error(f"the gradient of '{self.entries[index].name}' has another type")
-            if gradient.is_sparse or gradient.stride() != self._strides[index]:
-                gradient = gradients[index] = self._in_order(index)
-            addresses[index] = gradient.data_ptr()
-        self._gradients = gradients
-        self._bind(None, addresses)
+        # This is most of what the binding adds to a step. A sparse gradient's strides are zeros.
+        self._gradients = [
+            gradient
+            if (gradient := tensor.grad) is None
+            or (gradient.dtype is dtype and gradient.stride() == strides)
+            else self._in_order(index)
+            for tensor, (index, dtype, strides) in zip(self.tensors, self._layouts, strict=True)
+        ]
+        addresses = [0 if given is None else given.data_ptr() for given in self._gradients]
+        _abi.call("optimizer_bind", self.handle, None, _table(addresses))
 
     def drop_gradients(self) -> None:
         """So that zero_grad frees them, and nothing is left pointing at them."""
-        self._bind(None, [0] * len(self.entries))
+        _abi.call("optimizer_bind", self.handle, None, self._no_gradients)
         self._gradients = []
 
     def tune(self, group: int, values: Mapping[str, float]) -> None:
-        if self._tuned.get(group) != values:
-            pairs = [_abi.Hyperparameter(name.encode(), value) for name, value in values.items()]
-            array = (_abi.Hyperparameter * len(pairs))(*pairs)
-            _abi.call("optimizer_tune", self.handle, group, array, len(pairs))
+        before = self._tuned.get(group, {})
+        if before != values:
+            pairs = [(k.encode(), value) for k, value in values.items() if before.get(k) != value]
+            changes = (_abi.Hyperparameter * len(pairs))(*pairs)
+            _abi.call("optimizer_tune", self.handle, group, changes, len(pairs))
             self._tuned[group] = values
 
     def set_scaler(self, scale: torch.Tensor | None, found_inf: torch.Tensor | None) -> None:
+        if scale is None and found_inf is None and not self._scaler:
+            return
         self._scaler = tuple(
             None if value is None else torch.as_tensor(value).to(self.device, torch.float32)
             for value in (scale, found_inf)

@@ -54,7 +54,11 @@ class Membership:
         _abi.function("worker_get_info")(self.worker.handle, byref(self.info))
 
     def _follow_model(self) -> None:
-        self._engine.bind_weights(self._model.follow())
+        self._model.check_parameters()
+        self._follow_storage()
+
+    def _follow_storage(self) -> None:
+        self._engine.bind_weights(self._model.follow_buffers())
 
     def join(self) -> None:
         self._call("worker_join", self._engine.handle, byref(self._hooks), self._engine.stream)
@@ -73,7 +77,8 @@ class Membership:
     def step(self) -> None:
         heals = self.info.heals
         if self.is_in_step:
-            self._follow_model()
+            # A parameter that was replaced since is noticed by the next step or the finish.
+            self._follow_storage()
         else:
             self.begin_step()
         step = self.info.step

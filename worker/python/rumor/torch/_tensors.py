@@ -73,8 +73,7 @@ class ModelTensors:
                 # torch.compile's wrapper is no part of a name.
                 self._collect(child, prefix if key == "_orig_mod" else f"{prefix}{key}.")
 
-    def follow(self) -> bool:
-        """Take up buffers that were replaced, and say whether there were any."""
+    def check_parameters(self) -> None:
         now = [table.get(key) for table, key in zip(self._tables, self._keys, strict=True)]
         if not all(map(operator.is_, now, self._held)):
             key = next(k for k, a, b in zip(self._keys, now, self._held, strict=True) if a is not b)
@@ -82,6 +81,9 @@ class ModelTensors:
                 f"the model's '{key}' was replaced after joining, so the old one would be trained; "
                 "change weights in place, as load_state_dict does without assign=True"
             )
+
+    def follow_buffers(self) -> bool:
+        """Take up buffers that were replaced, and say whether there were any."""
         moved = False
         for table, key, entry in self._buffers:
             buffer = table.get(key)

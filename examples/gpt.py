@@ -80,7 +80,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--save", type=Path, help="where to write the trained weights")
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--batch", type=int, default=8, help="of each worker")
-    parser.add_argument("--lr", type=float, default=0.008)
+    parser.add_argument("--lr", type=float, default=0.004)
     parser.add_argument("--context", type=int, default=32)
     parser.add_argument("--width", type=int, default=64, help="a multiple of 4")
     parser.add_argument("--layers", type=int, default=2)

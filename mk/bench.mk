@@ -5,7 +5,9 @@ BENCH ?= $(patsubst tests/bench/bench_%.py,%,$(sort $(wildcard tests/bench/bench
 bench: $(BENCH:%=tests/bench/bench_%.py)
 	$(call install_deps,bench)
 	@$(MAKE) $(PARALLEL) python-packages all $(BENCH_PROGRAMS)
+	-@$(MAKE) --no-print-directory $(VENV)/requirements-bench.installed
 	@failed=; for script in $^; do \
-	    RUMOR_BUILD=$(BUILD) PYTHONPATH=tests $(VENV)/bin/python $$script \
+	    RUMOR_BUILD=$(BUILD) RUMOR_HOME=$(abspath $(BUILD)) \
+	        PYTHONPATH=tests:examples:worker/python $(VENV)/bin/python $$script \
 	        $(if $(filter 1,$(QUICK)),--quick) || failed="$$failed $$script"; \
 	done; test -z "$$failed" || { echo "Benchmarks that failed:$$failed"; exit 1; }

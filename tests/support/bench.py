@@ -25,6 +25,9 @@ class Figure:
     def __mul__(self, factor: float) -> "Figure":
         return Figure([value * factor for value in self.values])
 
+    def __sub__(self, other: "Figure") -> "Figure":
+        return Figure([a - b for a, b in zip(self.values, other.values, strict=True)])
+
     def __truediv__(self, other: "Figure") -> "Figure":
         """The ratio within each repeat, so that a slow moment counts on both sides."""
         return Figure([a / b for a, b in zip(self.values, other.values, strict=True)])
@@ -77,6 +80,15 @@ def at_most(value: float, target: float) -> str:
 
 def at_least(value: float, target: float) -> str:
     return f"at least {_number(target)}: {'met' if value >= target else 'MISSED'}"
+
+
+def ratio_rows(
+    rates: Mapping[str, Figure], base: str, targets: Mapping[str, float]
+) -> Iterator[Sequence[object]]:
+    """Each name with its rate, its ratio to the base's, and its least ratio if it has one."""
+    for name, rate in rates.items():
+        ratio = rate / rates[base]
+        yield name, rate, ratio, at_least(ratio.median, targets[name]) if name in targets else ""
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

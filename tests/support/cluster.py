@@ -26,23 +26,29 @@ class Response:
 
 
 class Coordinator:
-    """`rumor serve` on loopback. `start` after `process.kill()` keeps the port and the file."""
+    """`rumor serve`. `start` after `process.kill()` keeps the port and the file."""
 
     def __init__(
-        self, processes: Processes, *flags: object, token: str = "", db: Path | None = None
+        self,
+        processes: Processes,
+        *flags: object,
+        token: str = "",
+        db: Path | None = None,
+        host: str = "127.0.0.1",
     ) -> None:
         self.processes = processes
         self.db = db or processes.folder / f"coordinator-{len(processes.started)}.db"
         self.token = token
+        self.host = host
         self.port = 0
         self._flags = flags
         self.start()
 
     def start(self) -> None:
-        command = [RUMOR, "serve", "--listen", f"127.0.0.1:{self.port}", "--db", self.db]
+        command = [RUMOR, "serve", "--listen", f"{self.host}:{self.port}", "--db", self.db]
         env = {"RUMOR_TOKEN": self.token} if self.token else {}
         self.process = self.processes.start([*command, *self._flags], "coordinator", env)
-        match = self.process.wait_for_log(r"listening on (https?://127\.0\.0\.1:(\d+))\D")
+        match = self.process.wait_for_log(r"listening on (https?://[\d.]+:(\d+))\D")
         self.url, self.port = match[1], int(match[2])
 
     def restart(self) -> None:
@@ -58,7 +64,7 @@ class Coordinator:
         if body is not None:
             sent["Content-Type"] = "application/json"
             body = body if isinstance(body, bytes) else json.dumps(body).encode()
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=TIMEOUT)
+        connection = http.client.HTTPConnection(self.host, self.port, timeout=TIMEOUT)
         with contextlib.closing(connection):
             connection.request(method, path, body, sent | dict(headers or {}))
             reply = connection.getresponse()

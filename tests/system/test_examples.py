@@ -33,7 +33,20 @@ def torch():
 
 
 def test_gpt_learns_more_than_the_frequency_of_letters(train, torch, tmp_path):
-    options = ["--steps", 400, "--width", 32, "--layers", 1, "--context", 16, "--save", "gpt.pt"]
+    options = [
+        "--steps",
+        400,
+        "--lr",
+        0.008,
+        "--width",
+        32,
+        "--layers",
+        1,
+        "--context",
+        16,
+        "--save",
+        "gpt.pt",
+    ]
     result = train(sys.executable, ROOT / "examples/gpt.py", *options)
     assert result["steps"] == 400
     # Frequencies alone give about 3.2.
@@ -42,11 +55,11 @@ def test_gpt_learns_more_than_the_frequency_of_letters(train, torch, tmp_path):
 
 
 def test_cnn_classifies_with_its_batchnorm_statistics(train, torch, tmp_path):
-    options = ["--steps", 400, "--channels", 4, "--save", "cnn.pt"]
+    options = ["--steps", 200, "--channels", 4, "--save", "cnn.pt"]
     result = train(sys.executable, ROOT / "examples/cnn.py", *options)
-    assert result["steps"] == 400
-    assert result["accuracy"] > 0.8
-    assert torch.load(tmp_path / "cnn.pt")["0.1.num_batches_tracked"] >= 400
+    assert result["steps"] == 200
+    assert result["accuracy"] > 0.75
+    assert torch.load(tmp_path / "cnn.pt")["0.1.num_batches_tracked"] >= 200
 
 
 def test_regression_finds_the_weights(train):

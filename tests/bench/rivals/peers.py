@@ -1,0 +1,103 @@
+"""The peers that are packages of their own (tests/requirements-bench.txt)."""
+
+import importlib
+import os
+from datetime import timedelta
+
+import torch
+from torch import nn
+
+from rivals import links
+from rivals.methods import Method, Trainer, torch_trainer
+from rivals.tasks import Task
+
+
+def why_missing(module: str) -> str | None:
+    """Imports a peer ahead of the forks."""
+    try:
+        importlib.import_module(module)
+    except ImportError as error:
+        return f"did not run: {error}"
+    return None
+
+
+class DiLoCo(Method):
+    """torchft's, on links.py's network. The task's steps are a multiple of `every`."""
+
+    MODULE = "torchft.local_sgd"
+    _LIGHTHOUSE_PORT = 29510
+
+    def __init__(self, every: int, outer_lr: float, outer_momentum: float) -> None:
+        self._every = every
+        self._outer = (outer_lr, outer_momentum)
+        # Its native part reads this when it is imported, and would log every quorum.
+        os.environ["RUST_LOG"] = "error"
+
+    def join(self, task: Task, model: nn.Module, rank: int) -> Trainer:
+        import torchft
+        from torchft.coordination import LighthouseServer
+        from torchft.local_sgd import DiLoCo
+
+        if rank == 0:
+            self._lighthouse = LighthouseServer(
+                f"{links.address(0)}:{self._LIGHTHOUSE_PORT}",
+                min_replicas=task.workers,
+                heartbeat_timeout_ms=120_000,
+            )
+        host = links.address(rank)
+        self._store = torch.distributed.TCPStore(host, 0, is_master=True, wait_for_workers=False)
+        manager = torchft.Manager(
+            pg=torchft.ProcessGroupGloo(),
+            load_state_dict=model.load_state_dict,
+            state_dict=model.state_dict,
+            min_replica_size=task.workers,
+            use_async_quorum=False,
+            rank=0,
+            world_size=1,
+            store_addr=host,
+            store_port=self._store.port,
+            lighthouse_addr=f"http://{links.address(0)}:{self._LIGHTHOUSE_PORT}",
+            replica_id=f"replica{rank}",
+            hostname=host,
+            heartbeat_interval=timedelta(seconds=1),
+            init_sync=False,
+        )
+        trainer = torch_trainer(task, model)
+        outer = torch.optim.SGD(model.parameters(), *self._outer, nesterov=True)
+        diloco = DiLoCo(
+            manager, [model], trainer.optimizer, outer, self._every, use_bucketization=True
+        )
+        diloco.__enter__()
+        # So that connecting is not timed, as it is not for the others.
+        manager.start_quorum()
+        return trainer
+
+
+class SGP(Method):
+    """fairscale's stochastic gradient push. It needs a GPU."""
+
+    MODULE = "fairscale.experimental.nn.data_parallel"
+
+    def __init__(self, overlap: bool) -> None:
+        self._overlap = overlap
+
+    def join(self, task: Task, model: nn.Module, rank: int) -> Trainer:
+        fairscale = importlib.import_module(self.MODULE)
+        self.join_process_group(task, rank)
+        # No outer step, as in Rumor's default.
+        wrapped = fairscale.SlowMoDistributedDataParallel(
+            model,
+            nprocs_per_node=1,
+            slowmo_base_algorithm=fairscale.SlowMoBaseAlgorithm.SGP,
+            slowmo_momentum=0,
+            overlap=self._overlap,
+        )
+        trainer = torch_trainer(task, wrapped)
+        local_update = trainer.update
+
+        def update() -> None:
+            local_update()
+            wrapped.perform_slowmo(trainer.optimizer)
+
+        trainer.update = update
+        return trainer

@@ -114,6 +114,19 @@ static bool must_save_first(rumor_cluster *cluster, struct member *member)
     return member->record.has_save_case;
 }
 
+/* A worker that was dropped, and leaves before it has joined again, may still have the last copy.
+ */
+static void answer_dropped(const rumor_cluster *cluster, const Rumor__V1__LeaveRequest *request,
+                           Rumor__V1__LeaveResponse *response)
+{
+    const Rumor__V1__Progress *progress = request->standing ? request->standing->progress : NULL;
+    if (request->can_save && progress && !rumor_cluster_has_ended(cluster) &&
+        rumor_holders_missing_shard(cluster) != NO_RANK) {
+        response->save_first = true;
+        response->save_step = progress->step;
+    }
+}
+
 rumor_status rumor_cluster_leave(rumor_cluster *cluster, const Rumor__V1__LeaveRequest *request,
                                  int64_t now_ms, rumor_arena *arena, Rumor__V1__LeaveResponse **out,
                                  rumor_error *err)
@@ -125,6 +138,7 @@ rumor_status rumor_cluster_leave(rumor_cluster *cluster, const Rumor__V1__LeaveR
     struct member *member;
     const char *id = request->identity ? request->identity->worker_id : "";
     if (rumor_roster_hear(cluster, id, now_ms, &member, NULL) != RUMOR_OK) {
+        answer_dropped(cluster, request, *out);
         return RUMOR_OK;
     }
     rumor_standing_absorb(cluster, member, request->standing);

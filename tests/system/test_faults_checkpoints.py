@@ -96,6 +96,36 @@ def test_sigterm_of_all_then_another_count(scripted_job, tmp_path, algorithm, co
         assert trace(worker)[0]["loss"] < 0.5
 
 
+def assert_next_job_starts_where_it_stopped(scripted_job, worker, output):
+    assert worker.wait() == 1
+    following = scripted_job(1, "steps=0", name="next", output=output).start_rest()
+    assert following.succeeds()["step"] == trace(worker)[-1]["step"] + 1
+
+
+def test_a_dropped_worker_with_the_last_copy_saves_on_sigterm(scripted_job, tmp_path):
+    output = str(tmp_path / "out")
+    job = scripted_job(1, output=output, timeouts={"stallSeconds": 0.5})
+    worker = job.start(0, "step=5")
+    job.await_events("lost")
+    worker.signal(signal.SIGTERM)
+    release(worker)
+    assert_next_job_starts_where_it_stopped(scripted_job, worker, output)
+
+
+@pytest.mark.parametrize("missing", ["worker", "coordinator"])
+def test_a_worker_that_waits_in_vain_saves(scripted_job, coordinator, tmp_path, missing):
+    output = str(tmp_path / "out")
+    job = scripted_job(2, output=output, minWorkers=2, timeouts={"joinSeconds": 3})
+    job.start_rest().mixes()
+    if missing == "coordinator":
+        coordinator.process.kill()
+    job.kill(1)
+    job.workers[0].wait()
+    if missing == "coordinator":
+        coordinator.start()
+    assert_next_job_starts_where_it_stopped(scripted_job, job.workers[0], output)
+
+
 def test_a_checkpoint_of_format_1_resumes(saving_job, tmp_path):
     """The files are step 10 of this very job. They stand for users' files: never renew them."""
     shutil.copytree(Path(__file__).parent / "checkpoint_format_1", tmp_path / "out/checkpoints")

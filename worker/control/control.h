@@ -60,7 +60,7 @@ typedef struct {
     rumor_status verdict; /* RUMOR_OK until this worker's part is over */
     uint32_t up_epoch;    /* the epoch whose transport works now, or 0 */
     uint32_t mean_epoch;
-    bool paused;
+    bool paused; /* now, or when the job failed */
     bool leads;
     bool wants_save;
     uint32_t save_step;

@@ -111,7 +111,9 @@ static rumor_status obey(rumor_control *control, const Rumor__V1__Directive *dir
     control->mean_epoch = directive->mean_epoch;
     control->lr_scale = directive->lr_scale;
     control->leads = directive->leader;
-    control->paused = strcmp(directive->job_state, "paused") == 0;
+    if (strcmp(directive->job_state, "failed") != 0) {
+        control->paused = strcmp(directive->job_state, "paused") == 0;
+    }
     control->wants_save = directive->has_save_case != RUMOR__V1__DIRECTIVE__HAS_SAVE__NOT_SET;
     control->save_step = directive->save_step;
     if (directive->epoch != control->epoch && !control->leaving) {

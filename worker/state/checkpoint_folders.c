@@ -224,13 +224,17 @@ rumor_status rumor_checkpoint_prune(const char *output, rumor_error *err)
     RUMOR_TRY(rumor_checkpoint_find(output, UINT32_MAX, &newest, err));
     uint32_t resumed_step = newest.step;
     rumor_checkpoint_close(&newest);
+    rumor_checkpoint before;
+    RUMOR_TRY(rumor_checkpoint_find(output, RUMOR_MAX(resumed_step, 1) - 1, &before, err));
+    uint32_t spare_step = before.step;
+    rumor_checkpoint_close(&before);
 
     rumor_arena arena = {0};
     listing folders;
     rumor_status status = list_folders(output, &arena, &folders, err);
-    size_t older = 0;
     for (size_t i = 0; status == RUMOR_OK && i < folders.count; i++) {
-        if (step_of(folders.paths[i]) < resumed_step && ++older > 1) {
+        uint32_t step = step_of(folders.paths[i]);
+        if (step < resumed_step && step != spare_step) {
             status = rumor_folder_remove(folders.paths[i], err);
         }
     }

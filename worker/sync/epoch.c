@@ -65,7 +65,6 @@ static rumor_status do_work(rumor_worker *worker, void *stream, Rumor__V1__Resul
     case RUMOR__V1__PURPOSE__PURPOSE_PUBLISH:
         return rumor_publish(worker, stream, result, err);
     default:
-
         return RUMOR_OK;
     }
 }
@@ -131,11 +130,19 @@ static bool has_work(const rumor_worker *worker, const rumor_view *view)
     return !needs_peers && worker->solo_steps_left > 0 && !view->paused;
 }
 
+/* Whoever has waited in vain, for workers or for the coordinator, may have the last copy. */
+static rumor_status give_up(rumor_worker *worker, void *stream, rumor_error *err)
+{
+    RUMOR_TRY(rumor_saving_parting(worker, worker->state.progress.step, stream, err));
+    return rumor_control_explain(worker->control, err);
+}
+
 /* While the coordinator answers, the job's own timeouts bound this wait. */
-static rumor_status sleep_on(rumor_worker *worker, const rumor_view *view, rumor_error *err)
+static rumor_status sleep_on(rumor_worker *worker, const rumor_view *view, void *stream,
+                             rumor_error *err)
 {
     if ((double)view->silent_ms > worker->seat->spec->timeouts->join_seconds * 1000) {
-        return rumor_control_explain(worker->control, err);
+        return give_up(worker, stream, err);
     }
     /* The job may have lost a shard, and others may have completed a checkpoint since it last
      * looked. */
@@ -159,7 +166,10 @@ rumor_status rumor_epoch_await(rumor_worker *worker, void *stream, rumor_error *
         }
         if (view.verdict != RUMOR_OK) {
             worker->is_leader = view.leads;
-            return rumor_control_explain(worker->control, err);
+            bool has_waited =
+                view.verdict == RUMOR_TIMEOUT || (view.verdict == RUMOR_ABORTED && view.paused);
+            return has_waited ? give_up(worker, stream, err)
+                              : rumor_control_explain(worker->control, err);
         }
         if (view.wants_save) {
             RUMOR_TRY(rumor_saving_parting(worker, view.save_step, stream, err));
@@ -173,7 +183,7 @@ rumor_status rumor_epoch_await(rumor_worker *worker, void *stream, rumor_error *
         } else if (has_work(worker, &view)) {
             return RUMOR_OK;
         } else {
-            RUMOR_TRY(sleep_on(worker, &view, err));
+            RUMOR_TRY(sleep_on(worker, &view, stream, err));
         }
     }
 }

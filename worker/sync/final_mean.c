@@ -182,6 +182,5 @@ rumor_status rumor_final_mean_adopt(rumor_worker *worker, void *stream, rumor_er
     rumor_status status = host ? move_buffers(worker, true, host, stream, err)
                                : rumor_fail_memory(err, "room for the final mean");
     free(host);
-
     return status;
 }

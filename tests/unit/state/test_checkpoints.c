@@ -132,6 +132,15 @@ static void pruning_keeps_the_one_to_resume_and_the_one_before(void **output)
     assert_int_equal(resumed_step(*output, 29), -1);
 }
 
+static void a_failed_one_does_not_count_as_the_one_before(void **output)
+{
+    save_ranks(*output, 10, 4);
+    save_ranks(*output, 20, 1);
+    save_ranks(*output, 30, 4);
+    ASSERT_OK(rumor_checkpoint_prune(*output, &err));
+    assert_int_equal(resumed_step(*output, 29), 10);
+}
+
 static void a_parting_one_needs_one_file_a_shard_and_goes_with_success(void **output)
 {
     save_ranks(*output, 10, 4);
@@ -152,6 +161,7 @@ int main(void)
         IN_A_FOLDER(a_later_format_is_refused),
         IN_A_FOLDER(each_replica_takes_its_own_files),
         IN_A_FOLDER(pruning_keeps_the_one_to_resume_and_the_one_before),
+        IN_A_FOLDER(a_failed_one_does_not_count_as_the_one_before),
         IN_A_FOLDER(a_parting_one_needs_one_file_a_shard_and_goes_with_success),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -20,5 +20,8 @@ rumor_status rumor_worker_fetch_plan(rumor_worker *worker, uint32_t features, ru
 rumor_status rumor_worker_post(rumor_worker *worker, const rumor_transfer *transfers, size_t count,
                                void *stream, rumor_ticket *ticket, rumor_error *err);
 rumor_status rumor_worker_wait(rumor_worker *worker, rumor_ticket ticket, rumor_error *err);
+/* All ranks of the replica call it before they rely on what they have received, which on a GPU may
+ * be wrong if one of them has aborted; see rumor_link_post_confirmed. */
+rumor_status rumor_worker_confirm(rumor_worker *worker, void *stream, rumor_error *err);
 
 #endif

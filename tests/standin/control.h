@@ -6,6 +6,7 @@
  * - Queued work is put off until someone asks about it, so a missing wait gives wrong data.
  * - A communicator is non-blocking, is the process's only one, and is used by one thread. That
  *   thread never blocks on a stream that waits for a peer.
+ * - A thread that frees memory waits for the whole device, and holds up all other CUDA calls.
  * - After joining and after each group, its state is polled before it or its stream is touched.
  * - An id serves once, and its maker lives until all have joined. Ranks differ in NCCL_HOSTID.
  * - Both ends of a transfer agree on count and type, and nothing is buffered for long.
@@ -31,6 +32,7 @@ typedef struct {
     atomic_int aborts_begun;
     atomic_int connections; /* directions in which a peer has been used, since the last join */
     atomic_int collectives;
+    atomic_int launches; /* of NCCL's kernels */
 } rumor_standin_control;
 
 RUMOR_API extern rumor_standin_control rumor_standin;

@@ -16,6 +16,8 @@ void *standin_alloc(size_t bytes);
 
 /* One lock covers the whole GPU. Entering requires the thread to have selected the device. */
 void standin_enter(void);
+/* For what needs no CUDA call, and so goes on while another thread waits for the whole device. */
+void standin_enter_unhindered(void);
 cudaError_t standin_leave(cudaError_t result);
 
 /* Wait until every stream is idle. Takes the lock. */

@@ -21,6 +21,7 @@ static char *addresses; /* what callers get: it faults, except while a kernel ru
 static char *contents;  /* the same memory, for copies and NCCL */
 static size_t used;
 static block *blocks;
+static block *pinned; /* their offsets are host addresses */
 
 static void map_memory(void)
 {
@@ -93,6 +94,38 @@ cudaError_t cudaFree(void *memory)
     return standin_leave(cudaSuccess);
 }
 
+cudaError_t cudaMallocHost(void **memory, size_t bytes)
+{
+    standin_enter();
+    *memory = standin_alloc(bytes);
+    block *fresh = standin_alloc(sizeof *fresh);
+    *fresh = (block){pinned, (uintptr_t)*memory, bytes};
+    pinned = fresh;
+    return standin_leave(cudaSuccess);
+}
+
+static block **find_pinned(const void *memory)
+{
+    block **at = &pinned;
+    while (*at && (uintptr_t)memory - (*at)->offset >= (*at)->size) {
+        at = &(*at)->next;
+    }
+    return at;
+}
+
+cudaError_t cudaFreeHost(void *memory)
+{
+    standin_synchronize_device();
+    standin_enter();
+    block **at = find_pinned(memory);
+    block *found = *at;
+    REQUIRE(found, "only what was pinned is freed");
+    *at = found->next;
+    free(found);
+    free(memory);
+    return standin_leave(cudaSuccess);
+}
+
 typedef struct {
     standin_task task;
     void *to;
@@ -124,7 +157,7 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpy
 {
     (void)kind;
     standin_enter();
-    bool from_host = !standin_find(from, bytes);
+    bool from_host = !standin_find(from, bytes) && !*find_pinned(from);
     standin_leave(cudaSuccess);
     queue(stream, (memory_task){{.run = run_copy}, to, from, bytes, 0});
     /* Ordinary host memory has been read on return, which may take waiting for the stream. */

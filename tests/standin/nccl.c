@@ -65,7 +65,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id)
 
 static void enter(ncclComm_t comm)
 {
-    standin_enter();
+    standin_enter_unhindered();
     REQUIRE(comm && comm == current, "an aborted communicator is not used");
     REQUIRE(pthread_equal(comm->owner, pthread_self()), "one thread makes every NCCL call");
 }
@@ -153,6 +153,7 @@ static void launch(ncclComm_t comm)
     comm->state = ncclSuccess;
     standin_set_launching(comm->stream, false);
     standin_enqueue(comm->stream, kernel);
+    rumor_standin.launches++;
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state)

@@ -23,6 +23,7 @@ rumor_standin_control rumor_standin = {.version = 22600};
 
 static pthread_mutex_t gpu_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct standin_stream default_stream;
+static bool device_is_awaited;
 static _Thread_local bool has_device;
 static _Thread_local cudaError_t last_error;
 
@@ -39,7 +40,7 @@ void *standin_alloc(size_t bytes)
     return memory;
 }
 
-void standin_enter(void)
+void standin_enter_unhindered(void)
 {
     REQUIRE(has_device, "a thread selects the device before it uses it");
     REQUIRE(last_error == cudaSuccess, "no error is left behind for the host program to find");
@@ -140,7 +141,15 @@ static void pause_unlocked(void)
 {
     standin_leave(cudaSuccess);
     usleep(100);
-    standin_enter();
+    standin_enter_unhindered();
+}
+
+void standin_enter(void)
+{
+    standin_enter_unhindered();
+    while (device_is_awaited) {
+        pause_unlocked();
+    }
 }
 
 static bool run_one(cudaStream_t stream)
@@ -177,18 +186,12 @@ static bool run_streams(void)
 void standin_synchronize_device(void)
 {
     standin_enter();
+    device_is_awaited = true;
     while (!run_streams()) {
         pause_unlocked();
     }
+    device_is_awaited = false;
     standin_leave(cudaSuccess);
-}
-
-cudaError_t cudaStreamQuery(cudaStream_t stream)
-{
-    standin_enter();
-    stream = use(stream);
-    run_one(stream);
-    return standin_leave(stream->first ? cudaErrorNotReady : cudaSuccess);
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream)
@@ -220,6 +223,17 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream)
     standin_enter();
     event->stream = use(stream);
     event->position = event->stream->queued;
+    return standin_leave(cudaSuccess);
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event)
+{
+    standin_enter();
+    while (event->stream->finished < event->position) {
+        if (!run_one(event->stream) && !run_all(event->stream)) {
+            pause_unlocked();
+        }
+    }
     return standin_leave(cudaSuccess);
 }
 

@@ -15,6 +15,10 @@ struct rumor_device_ops {
     /* Zeroed on return and aligned to 256 bytes. `release` accepts NULL. */
     rumor_status (*allocate)(rumor_device *device, size_t bytes, void **out, rumor_error *err);
     void (*release)(rumor_device *device, void *memory);
+    /* Host memory, which a copy uses only when the stream reaches it and does not wait for. */
+    rumor_status (*allocate_pinned)(rumor_device *device, size_t bytes, void **out,
+                                    rumor_error *err);
+    void (*release_pinned)(rumor_device *device, void *memory);
     /* Either side may be host or device memory. Queued: see `synchronize`. */
     rumor_status (*copy)(rumor_device *device, void *to, const void *from, size_t bytes,
                          void *stream, rumor_error *err);
@@ -31,6 +35,8 @@ struct rumor_device_ops {
     void (*destroy_event)(rumor_device *device, void *event);
     rumor_status (*record_event)(rumor_device *device, void *event, void *stream, rumor_error *err);
     rumor_status (*query_event)(rumor_device *device, void *event, bool *done, rumor_error *err);
+    /* Sleeps, where `synchronize` may spin. An event that was never recorded is done. */
+    rumor_status (*wait_event)(rumor_device *device, void *event, rumor_error *err);
 };
 
 struct rumor_device {

@@ -49,6 +49,7 @@ static rumor_status start_batch(rumor_link *link, rumor_batch *batch, rumor_erro
 {
     rumor_schedule *schedule = &batch->schedule;
     batch->is_stepwise = false;
+    batch->confirmations = 0;
     if (!batch->is_collective || schedule->rounds == 0) {
         return start_operations(link, batch, err);
     }
@@ -112,19 +113,44 @@ rumor_status rumor_flow_start(rumor_link *link, int64_t *limit_us, rumor_error *
     return RUMOR_OK;
 }
 
+static uint32_t confirmations_due(const rumor_link *link, const rumor_batch *batch)
+{
+    if (!link->transport->aborts_look_done) {
+        return 0;
+    }
+    return batch->is_collective ? batch->schedule.rounds : batch->wants_confirmation;
+}
+
+/* A rank starts nothing after it has aborted, so any later transfer vouches for the earlier ones.
+ */
+static rumor_status start_confirmation(rumor_link *link, rumor_batch *batch, rumor_error *err)
+{
+    if (batch->is_collective) {
+        batch->count =
+            rumor_schedule_barrier(&batch->schedule, batch->confirmations, batch->operations);
+        RUMOR_TRY(rumor_roster_address(&link->roster, batch->operations, batch->count, err));
+    }
+    for (size_t i = 0; i < batch->count; i++) {
+        batch->operations[i].transfer.bytes = 0;
+        batch->operations[i].done = false;
+    }
+    batch->confirmations++;
+    return start_operations(link, batch, err);
+}
+
 /* The batch's operations are all done. It is `over` unless it has another step. */
 static rumor_status end_step(rumor_link *link, rumor_batch *batch, bool *over, rumor_error *err)
 {
     pthread_mutex_lock(&link->mutex);
     link->total_sent += rumor_roster_book(&link->roster, batch->operations, batch->count);
     pthread_mutex_unlock(&link->mutex);
-    *over = !batch->is_stepwise || batch->step + 1 == rumor_schedule_steps(&batch->schedule);
-    if (*over) {
-        return RUMOR_OK;
+    if (batch->is_stepwise && batch->step + 1 < rumor_schedule_steps(&batch->schedule)) {
+        RUMOR_TRY(rumor_schedule_combine(&batch->schedule, batch->step, &link->workspace, err));
+        batch->step++;
+        return start_step(link, batch, err);
     }
-    RUMOR_TRY(rumor_schedule_combine(&batch->schedule, batch->step, &link->workspace, err));
-    batch->step++;
-    return start_step(link, batch, err);
+    *over = batch->confirmations == confirmations_due(link, batch);
+    return *over ? RUMOR_OK : start_confirmation(link, batch, err);
 }
 
 rumor_status rumor_flow_collect(rumor_link *link, bool *moved, rumor_error *err)

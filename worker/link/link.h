@@ -28,6 +28,7 @@ typedef struct {
     void *context;
 } rumor_link_options;
 
+/* It leaves the GPU untouched: starting one takes seconds, and the caller's lease is running. */
 rumor_status rumor_link_create(const rumor_link_options *options, rumor_link **out,
                                rumor_error *err);
 /* Aborts whatever is in flight. Accepts NULL, and does nothing in a forked child. */
@@ -79,6 +80,13 @@ typedef uint64_t rumor_ticket;
  * works either way. RUMOR_INTERRUPTED unless the link is UP in `epoch`. */
 rumor_status rumor_link_post(rumor_link *link, uint32_t epoch, const rumor_transfer *transfers,
                              size_t count, void *stream, rumor_ticket *ticket, rumor_error *err);
+
+/* On a GPU, a receive whose sender aborts may still end as done, with wrong data. A batch that is
+ * posted this way, like any collective, is done only when its peers have ended their own batches
+ * unharmed. So all its transfers with a peer must pair up with one such batch of that peer's. */
+rumor_status rumor_link_post_confirmed(rumor_link *link, uint32_t epoch,
+                                       const rumor_transfer *transfers, size_t count, void *stream,
+                                       rumor_ticket *ticket, rumor_error *err);
 
 typedef enum {
     RUMOR_SUM_FLOATS,       /* fp32 on the device */

@@ -13,6 +13,7 @@ typedef struct rumor_batch {
     rumor_operation *operations;
     size_t count, capacity;
     bool is_collective;
+    bool wants_confirmation;
     rumor_schedule schedule;
     _Atomic int32_t pending; /* a rank that it waits for */
 
@@ -20,7 +21,8 @@ typedef struct rumor_batch {
     struct rumor_batch *next_running;
     size_t finished; /* operations before this one are done */
     uint32_t step;
-    bool is_stepwise; /* runs the schedule, as opposed to one set of operations */
+    uint32_t confirmations; /* begun, after the last step */
+    bool is_stepwise;       /* runs the schedule, as opposed to one set of operations */
 } rumor_batch;
 
 /* Zero is an empty queue. */

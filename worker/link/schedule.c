@@ -10,8 +10,7 @@ rumor_status rumor_workspace_init(rumor_workspace *workspace, const rumor_device
                                   rumor_error *err)
 {
     *workspace = (rumor_workspace){.device = *device};
-    RUMOR_TRY(rumor_device_open("cpu", &workspace->host, err));
-    return device->ops->create_stream(&workspace->device, &workspace->stream, err);
+    return rumor_device_open("cpu", &workspace->host, err);
 }
 
 void rumor_workspace_free(rumor_workspace *workspace)
@@ -61,6 +60,10 @@ rumor_status rumor_schedule_place(rumor_schedule *schedule, rumor_workspace *wor
     const rumor_collective *collective = &schedule->collective;
     if (!collective->reduces || schedule->rounds == 0) {
         return RUMOR_OK;
+    }
+    if (!workspace->stream) {
+        RUMOR_TRY(
+            workspace->device.ops->create_stream(&workspace->device, &workspace->stream, err));
     }
     size_t offsets[RUMOR_MAX_PARTS] = {0};
     size_t device_bytes = 0;
@@ -191,6 +194,14 @@ rumor_status rumor_schedule_combine(const rumor_schedule *schedule, uint32_t ste
         }
     }
     return workspace->device.ops->synchronize(&workspace->device, workspace->stream, err);
+}
+
+size_t rumor_schedule_barrier(const rumor_schedule *schedule, uint32_t round,
+                              rumor_operation out[2])
+{
+    out[0] = (rumor_operation){.transfer = {.peer = schedule->behind[round]}};
+    out[1] = (rumor_operation){.transfer = {.peer = schedule->ahead[round], .is_send = true}};
+    return 2;
 }
 
 size_t rumor_schedule_as_ring(const rumor_schedule *schedule, rumor_operation out[2])

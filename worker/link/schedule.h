@@ -23,7 +23,7 @@ typedef struct {
 /* What one collective at a time works with. */
 typedef struct {
     rumor_device device, host;
-    void *stream;
+    void *stream; /* made at first use */
     rumor_scratch on_device, on_host;
 } rumor_workspace;
 
@@ -44,6 +44,10 @@ size_t rumor_schedule_transfers(const rumor_schedule *schedule, uint32_t step,
 /* Fold in what arrived in a step. */
 rumor_status rumor_schedule_combine(const rumor_schedule *schedule, uint32_t step,
                                     rumor_workspace *workspace, rumor_error *err);
+
+/* Empty transfers. After all rounds, a member has heard that every other began the first. */
+size_t rumor_schedule_barrier(const rumor_schedule *schedule, uint32_t round,
+                              rumor_operation out[2]);
 
 /* For the books, when a backend runs the collective itself: a send and a receive with the bytes
  * that a ring would move. Returns how many were written. */

@@ -40,6 +40,9 @@ typedef struct {
 typedef struct {
     /* Work may be started while earlier work is in flight. */
     bool concurrent;
+    /* An abort may let the peer's side of a transfer end as done, with wrong data: NCCL's aborted
+     * kernel skips its copies, but still tells the peer that they were made. */
+    bool aborts_look_done;
 
     /* `options` outlives the transport. A failed `create` leaves something for `destroy`, which
      * accepts NULL. */

@@ -37,6 +37,7 @@ struct rumor_executor {
     uint64_t *samples; /* of a micro-batch */
     struct totals *heard;
     void *memory;
+    rumor_uploads uploads;
 };
 
 static rumor_status prepare_tasks(rumor_executor *self, rumor_error *err)
@@ -85,13 +86,14 @@ static rumor_status allocate(rumor_executor *self, rumor_error *err)
     self->samples = RUMOR_NEW(&self->arena, uint64_t, plan->micro_batch_rows);
     self->heard = RUMOR_NEW(&self->arena, struct totals, plan->n_record);
     machine->samples = self->samples;
+    if (!self->batch || !self->samples || !self->heard) {
+        return rumor_fail_memory(err, "a micro-batch");
+    }
     if (!machine->device->is_host) {
         size_t widest = RUMOR_MAX(plan->data->x_features, plan->data->y_features);
-        machine->staging = RUMOR_NEW(&self->arena, float, widest * plan->micro_batch_rows);
-    }
-    if (!self->batch || !self->samples || !self->heard ||
-        (!machine->device->is_host && !machine->staging)) {
-        return rumor_fail_memory(err, "a micro-batch");
+        machine->uploads = &self->uploads;
+        RUMOR_TRY(rumor_uploads_init(machine->uploads, machine->device,
+                                     widest * plan->micro_batch_rows * sizeof(float), err));
     }
     size_t slot_bytes = plan->slots * plan->slot_bytes;
     size_t bytes = slot_bytes + plan->scratch_bytes + RUMOR_LOSS_SUMS * sizeof *machine->sums;
@@ -151,6 +153,7 @@ void rumor_executor_destroy(rumor_executor *executor)
     }
     rumor_model_kernels_close(executor->machine.kernels);
     executor->machine.device->ops->release(executor->machine.device, executor->memory);
+    rumor_uploads_free(&executor->uploads);
     rumor_arena_free(&executor->arena);
     free(executor);
 }
@@ -302,14 +305,13 @@ rumor_status rumor_executor_train(rumor_executor *executor, const rumor_dataset 
     for (size_t i = 0; i < machine->plan->n_schedule; i++) {
         RUMOR_TRY(take_training_turn(executor, machine->plan->schedule[i], samples, err));
     }
-    if (!loss) {
-        return RUMOR_OK;
+    if (loss) {
+        struct totals totals = {0};
+        RUMOR_TRY(collect_sums(machine, &totals, err));
+        RUMOR_TRY(record(executor, &totals, err));
+        *loss = totals.loss / executor->spec->train->batch;
     }
-    struct totals totals = {0};
-    RUMOR_TRY(collect_sums(machine, &totals, err));
-    RUMOR_TRY(record(executor, &totals, err));
-    *loss = totals.loss / executor->spec->train->batch;
-    return RUMOR_OK;
+    return rumor_worker_confirm(executor->worker, machine->stream, err);
 }
 
 static rumor_status evaluate_range(rumor_executor *self, uint64_t begin, uint64_t end,
@@ -343,5 +345,5 @@ rumor_status rumor_executor_evaluate(rumor_executor *executor, const rumor_datas
     }
     RUMOR_TRY(record(executor, &totals, err));
     *out = (rumor_evaluation){totals.loss / (double)count, totals.correct / (double)count};
-    return RUMOR_OK;
+    return rumor_worker_confirm(executor->worker, machine->stream, err);
 }

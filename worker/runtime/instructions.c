@@ -61,19 +61,21 @@ static rumor_status run_load(const rumor_machine *machine, const rumor_action *a
                              rumor_error *err)
 {
     struct matrix to = output(machine, action, 0);
-    float *rows = machine->staging ? machine->staging : to.data;
+    void *rows = to.data;
+    if (machine->uploads) {
+        RUMOR_TRY(rumor_uploads_take(machine->uploads, &rows, err));
+    }
     const uint64_t *samples = machine->samples + machine->plan->data->first_row;
     if (strcmp(action->instruction->name, "x") == 0) {
         rumor_dataset_gather_x(machine->data, samples, to.rows, rows);
     } else {
         rumor_dataset_gather_y(machine->data, samples, to.rows, rows);
     }
-    if (!machine->staging) {
+    if (!machine->uploads) {
         return RUMOR_OK;
     }
-    /* A copy from pageable memory has read its source when it returns. */
-    return machine->device->ops->copy(machine->device, to.data, rows,
-                                      to.rows * to.columns * sizeof *rows, machine->stream, err);
+    return rumor_uploads_send(machine->uploads, to.data, to.rows * to.columns * sizeof *to.data,
+                              machine->stream, err);
 }
 
 static rumor_status run_copy(const rumor_machine *machine, const rumor_action *action,

@@ -5,6 +5,7 @@
 #include "common/operators.h"
 #include "worker/backend/model_kernels.h"
 #include "worker/runtime/data.h"
+#include "worker/runtime/uploads.h"
 #include "worker/runtime/weights.h"
 
 /* Sums of all losses but the one that scores, then of that one. */
@@ -20,7 +21,7 @@ typedef struct {
     char *slots; /* on the device, as are the next two */
     char *scratch;
     rumor_loss_sums *sums;
-    float *staging; /* on the host, for a load; NULL when that is the device */
+    rumor_uploads *uploads; /* NULL when the host is the device */
 
     const rumor_dataset *data;
     bool sums_losses;

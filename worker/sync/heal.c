@@ -1,20 +1,30 @@
 /* Copying state between peers at the start of an epoch, and giving up state that is not finite. */
 #include <stdlib.h>
 
+#include "common/macros.h"
 #include "common/placement.h"
 #include "worker/sync/worker.h"
 
 /* A worker whose state goes bad this often, within this many steps each time, stops. */
 enum { MOST_LOSSES = 8, HEALTHY_STEPS = 100 };
+/* Host memory travels through the GPU's, which has no room for a second copy of the state. */
+enum { GPU_PIECE_BYTES = 16 << 20 };
 
 static rumor_status move_bytes(rumor_worker *worker, uint32_t peer, bool is_send, void *data,
                                size_t bytes, rumor_error *err)
 {
-    rumor_transfer transfer = {
-        .peer = peer, .is_send = is_send, .on_host = true, .data = data, .bytes = bytes};
-    rumor_ticket ticket = 0;
-    RUMOR_TRY(rumor_sync_post(worker, &transfer, 1, NULL, &ticket, err));
-    return rumor_sync_wait(worker, ticket, err);
+    size_t most = worker->device.is_host ? bytes : GPU_PIECE_BYTES;
+    for (size_t done = 0; done < bytes; done += most) {
+        rumor_transfer transfer = {.peer = peer,
+                                   .is_send = is_send,
+                                   .on_host = true,
+                                   .data = (char *)data + done,
+                                   .bytes = RUMOR_MIN(bytes - done, most)};
+        rumor_ticket ticket = 0;
+        RUMOR_TRY(rumor_sync_post(worker, &transfer, 1, NULL, &ticket, err));
+        RUMOR_TRY(rumor_sync_wait(worker, ticket, err));
+    }
+    return RUMOR_OK;
 }
 
 rumor_status rumor_image_send(rumor_worker *worker, uint32_t peer, const rumor_safetensors *image,

@@ -259,7 +259,23 @@ rumor_status rumor_worker_fetch_plan(rumor_worker *worker, uint32_t features, ru
 rumor_status rumor_worker_post(rumor_worker *worker, const rumor_transfer *transfers, size_t count,
                                void *stream, rumor_ticket *ticket, rumor_error *err)
 {
-    return rumor_sync_post(worker, transfers, count, stream, ticket, err);
+    rumor_status status = rumor_link_post(worker->seat->link, worker->epoch.number, transfers,
+                                          count, stream, ticket, err);
+    return rumor_sync_checked(worker, status, err);
+}
+
+rumor_status rumor_worker_confirm(rumor_worker *worker, void *stream, rumor_error *err)
+{
+    if (worker->device.is_host || !worker->method.is_sharded) {
+        return RUMOR_OK;
+    }
+    RUMOR_TRY(begin_call(worker, ONCE_JOINED, err));
+    rumor_error problem = {0};
+    double nothing = 0;
+    rumor_reduce_part part = {RUMOR_MAX_HOST_DOUBLES, &nothing, 1};
+    rumor_status status =
+        rumor_sync_reduce(worker, worker->epoch.assignment->replica, &part, 1, stream, &problem);
+    return end_call(worker, status, &problem, err);
 }
 
 rumor_status rumor_worker_wait(rumor_worker *worker, rumor_ticket ticket, rumor_error *err)

@@ -29,8 +29,8 @@ rumor_status rumor_sync_checked(rumor_worker *worker, rumor_status status, rumor
 rumor_status rumor_sync_post(rumor_worker *worker, const rumor_transfer *transfers, size_t count,
                              void *stream, rumor_ticket *ticket, rumor_error *err)
 {
-    rumor_status status = rumor_link_post(worker->seat->link, worker->epoch.number, transfers,
-                                          count, stream, ticket, err);
+    rumor_status status = rumor_link_post_confirmed(worker->seat->link, worker->epoch.number,
+                                                    transfers, count, stream, ticket, err);
     return rumor_sync_checked(worker, status, err);
 }
 

@@ -134,6 +134,7 @@ bool rumor_sync_should_stop(rumor_worker *worker);
 rumor_status rumor_sync_interrupt(rumor_worker *worker, rumor_error *err);
 /* Pass on the status of a link call, noting the same. */
 rumor_status rumor_sync_checked(rumor_worker *worker, rumor_status status, rumor_error *err);
+/* See rumor_link_post_confirmed. */
 rumor_status rumor_sync_post(rumor_worker *worker, const rumor_transfer *transfers, size_t count,
                              void *stream, rumor_ticket *ticket, rumor_error *err);
 rumor_status rumor_sync_wait(rumor_worker *worker, rumor_ticket ticket, rumor_error *err);

@@ -56,6 +56,14 @@ static void a_stream_runs_its_work_in_order(member *self)
     for (bool done = false; !done;) {
         MUST(device->ops->query_event(device, event, &done, &self->err));
     }
+    void *pinned = NULL;
+    MUST(device->ops->allocate_pinned(device, 1, &pinned, &self->err));
+    *(char *)pinned = 1;
+    MUST(device->ops->copy(device, pinned, first + 7, 1, stream, &self->err));
+    MUST(device->ops->record_event(device, event, stream, &self->err));
+    MUST(device->ops->wait_event(device, event, &self->err));
+    assert_int_equal(*(char *)pinned, 0);
+    device->ops->release_pinned(device, pinned);
 
     pattern_check(self, second, BYTES, 1);
     pattern_check(self, first, 7, 1);

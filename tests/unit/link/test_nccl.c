@@ -192,6 +192,79 @@ static void an_abort_frees_a_caller_who_waits_for_the_whole_device(member *self)
     device_release(self, memory);
 }
 
+static rumor_ticket start_exchange(member *self, bool is_collective, float *memory)
+{
+    rumor_ticket ticket = 0;
+    team_storage storage;
+    rumor_reduce_part part = {RUMOR_SUM_FLOATS, memory, 16};
+    rumor_transfer transfer = {1 - self->rank, self->rank == 0, false, memory, 64};
+    MUST(is_collective
+             ? rumor_link_allreduce(self->link, 1, cluster_team(self, EVERYONE, &storage), &part, 1,
+                                    NULL, &ticket, &self->err)
+             : rumor_link_post_confirmed(self->link, 1, &transfer, 1, NULL, &ticket, &self->err));
+    return ticket;
+}
+
+/* Rank 0's kernel runs on during its abort, as NCCL's does, and so lets rank 1's end. */
+static void meet_an_aborting_peer(member *self, bool is_collective)
+{
+    cluster_enter(self, 1, EVERYONE);
+    float *memory = device_allocate(self, 64);
+    rumor_ticket ticket = 0;
+    if (self->rank == 0) {
+        int launches = standin()->launches;
+        ticket = start_exchange(self, is_collective, memory);
+        while (standin()->launches == launches) {
+            usleep(500);
+        }
+        standin()->holds_abort = true;
+        rumor_link_reset(self->link, 0, false);
+        await_abort();
+    }
+    cluster_meet(self);
+    if (self->rank == 1) {
+        int launches = standin()->launches;
+        ticket = start_exchange(self, is_collective, memory);
+        while (standin()->launches < launches + 2) {
+            assert_int_equal(rumor_link_wait(self->link, ticket, 1, NULL), RUMOR_TIMEOUT);
+        }
+        rumor_link_reset(self->link, 0, false);
+    }
+    cluster_meet(self);
+    standin()->holds_abort = false;
+    await_ticket(self, ticket, RUMOR_INTERRUPTED);
+    device_release(self, memory);
+}
+
+static void what_an_aborting_peer_sent_does_not_count(member *self)
+{
+    meet_an_aborting_peer(self, false);
+}
+
+static void a_sum_with_an_aborting_peer_does_not_count(member *self)
+{
+    meet_an_aborting_peer(self, true);
+}
+
+static void a_pinned_upload_does_not_wait_for_its_stream(member *self)
+{
+    rumor_device *device = &self->device;
+    char *memory = device_allocate(self, 1);
+    void *pinned = NULL;
+    void *stream = NULL;
+    MUST(device->ops->allocate_pinned(device, 1, &pinned, &self->err));
+    MUST(device->ops->create_stream(device, &stream, &self->err));
+    *(char *)pinned = 7;
+    standin()->held_stream = stream;
+    MUST(device->ops->copy(device, memory, pinned, 1, stream, &self->err));
+    standin()->held_stream = NULL;
+    device->ops->release_pinned(device, pinned);
+    char found = 0;
+    device_copy(self, &found, memory, 1);
+    assert_int_equal(found, 7);
+    device_release(self, memory);
+}
+
 static void the_maker_of_the_id_dies_before_the_others_join(member *self)
 {
     cluster_prepare(self, 1, EVERYONE);
@@ -229,6 +302,9 @@ int main(void)
         ON_RANKS(an_error_is_told_before_the_abort_ends, 2),
         ON_RANKS(a_busy_stream_of_the_callers_does_not_hold_up_an_abort, 2),
         ON_RANKS(an_abort_frees_a_caller_who_waits_for_the_whole_device, 2),
+        ON_RANKS(what_an_aborting_peer_sent_does_not_count, 2),
+        ON_RANKS(a_sum_with_an_aborting_peer_does_not_count, 2),
+        ON_RANKS(a_pinned_upload_does_not_wait_for_its_stream, 1),
         ON_RANKS(the_maker_of_the_id_dies_before_the_others_join, 3),
         ON_RANKS(an_epoch_without_an_id_fails, 1),
     };

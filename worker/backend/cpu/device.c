@@ -98,6 +98,8 @@ static rumor_status query_event(rumor_device *device, void *event, bool *done, r
 const struct rumor_device_ops rumor_cpu_device_ops = {
     .allocate = allocate,
     .release = release,
+    .allocate_pinned = allocate,
+    .release_pinned = release,
     .copy = copy,
     .zero = zero,
     .add = add,
@@ -108,4 +110,5 @@ const struct rumor_device_ops rumor_cpu_device_ops = {
     .destroy_event = destroy_handle,
     .record_event = record_event,
     .query_event = query_event,
+    .wait_event = synchronize,
 };

@@ -19,17 +19,6 @@ rumor_status rumor_cuda_select(const rumor_device *device, rumor_error *err)
     return rumor_cuda_check(device, cudaSetDevice(device->ordinal), "work", err);
 }
 
-rumor_status rumor_cuda_check_done(const rumor_device *device, cudaError_t result, bool *done,
-                                   rumor_error *err)
-{
-    *done = result == cudaSuccess;
-    if (result == cudaErrorNotReady) {
-        cudaGetLastError();
-        return RUMOR_OK;
-    }
-    return rumor_cuda_check(device, result, "finish queued work", err);
-}
-
 static rumor_status create_stream(rumor_device *device, void **stream, rumor_error *err)
 {
     *stream = NULL;
@@ -103,6 +92,21 @@ static rumor_status allocate(rumor_device *device, size_t bytes, void **out, rum
     return RUMOR_OK;
 }
 
+static rumor_status allocate_pinned(rumor_device *device, size_t bytes, void **out,
+                                    rumor_error *err)
+{
+    *out = NULL;
+    RUMOR_TRY(rumor_cuda_select(device, err));
+    return rumor_cuda_check(device, cudaMallocHost(out, bytes ? bytes : 1), "pin host memory", err);
+}
+
+static void release_pinned(rumor_device *device, void *memory)
+{
+    if (memory && rumor_cuda_select(device, NULL) == RUMOR_OK) {
+        rumor_cuda_check(device, cudaFreeHost(memory), "free pinned memory", NULL);
+    }
+}
+
 static rumor_status copy(rumor_device *device, void *to, const void *from, size_t bytes,
                          void *stream, rumor_error *err)
 {
@@ -121,6 +125,8 @@ static rumor_status add(rumor_device *device, float *to, const float *from, size
         return RUMOR_OK;
     }
     RUMOR_TRY(rumor_cuda_select(device, err));
+    /* A launch reports the thread's last error, and NCCL may have left a harmless one. */
+    cudaGetLastError();
     return rumor_cuda_check(device, rumor_cuda_launch_add(to, from, count, stream), "add", err);
 }
 
@@ -129,8 +135,9 @@ static rumor_status create_event(rumor_device *device, void **event, rumor_error
     *event = NULL;
     RUMOR_TRY(rumor_cuda_select(device, err));
     cudaEvent_t created = NULL;
-    RUMOR_TRY(rumor_cuda_check(device, cudaEventCreateWithFlags(&created, cudaEventDisableTiming),
-                               "create an event", err));
+    const unsigned flags = cudaEventDisableTiming | cudaEventBlockingSync;
+    RUMOR_TRY(rumor_cuda_check(device, cudaEventCreateWithFlags(&created, flags), "create an event",
+                               err));
     *event = created;
     return RUMOR_OK;
 }
@@ -151,7 +158,19 @@ static rumor_status record_event(rumor_device *device, void *event, void *stream
 static rumor_status query_event(rumor_device *device, void *event, bool *done, rumor_error *err)
 {
     RUMOR_TRY(rumor_cuda_select(device, err));
-    return rumor_cuda_check_done(device, cudaEventQuery(event), done, err);
+    cudaError_t result = cudaEventQuery(event);
+    *done = result == cudaSuccess;
+    if (result == cudaErrorNotReady) {
+        cudaGetLastError();
+        return RUMOR_OK;
+    }
+    return rumor_cuda_check(device, result, "finish queued work", err);
+}
+
+static rumor_status wait_event(rumor_device *device, void *event, rumor_error *err)
+{
+    RUMOR_TRY(rumor_cuda_select(device, err));
+    return rumor_cuda_check(device, cudaEventSynchronize(event), "finish queued work", err);
 }
 
 static int count_devices(rumor_error *why)
@@ -173,6 +192,8 @@ static int count_devices(rumor_error *why)
 static const struct rumor_device_ops device_ops = {
     .allocate = allocate,
     .release = release,
+    .allocate_pinned = allocate_pinned,
+    .release_pinned = release_pinned,
     .copy = copy,
     .zero = zero,
     .add = add,
@@ -183,6 +204,7 @@ static const struct rumor_device_ops device_ops = {
     .destroy_event = destroy_event,
     .record_event = record_event,
     .query_event = query_event,
+    .wait_event = wait_event,
 };
 
 const rumor_cuda_backend rumor_cuda_devices = {

@@ -18,10 +18,6 @@ rumor_status rumor_cuda_check(const rumor_device *device, cudaError_t result, co
 /* Make the device current on this thread. */
 rumor_status rumor_cuda_select(const rumor_device *device, rumor_error *err);
 
-/* For the result of a query, where "not ready" is no failure. */
-rumor_status rumor_cuda_check_done(const rumor_device *device, cudaError_t result, bool *done,
-                                   rumor_error *err);
-
 cudaError_t rumor_cuda_launch_add(float *to, const float *from, size_t count, cudaStream_t stream);
 
 #ifdef __cplusplus

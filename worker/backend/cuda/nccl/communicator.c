@@ -23,10 +23,10 @@ static rumor_status check(ncclResult_t result, const char *action, rumor_error *
                       ncclGetErrorString(result), *detail ? ": " : "", detail);
 }
 
-rumor_status rumor_communicator_init(rumor_communicator *self, const rumor_device *device,
-                                     rumor_error *err)
+static rumor_status set_up(rumor_communicator *self, rumor_error *err)
 {
-    *self = (rumor_communicator){.device = *device};
+    rumor_device *device = &self->device;
+    rumor_communicator_free(self); /* what an earlier attempt has left */
     RUMOR_TRY(rumor_cuda_select(device, err));
     /* Peers wait for these kernels, so they go ahead of the caller's. */
     int lowest = 0;
@@ -36,13 +36,16 @@ rumor_status rumor_communicator_init(rumor_communicator *self, const rumor_devic
         result = cudaStreamCreateWithPriority(&self->stream, cudaStreamNonBlocking, highest);
     }
     RUMOR_TRY(rumor_cuda_check(device, result, "create a stream", err));
-    return rumor_scratch_reserve(&self->staging, &self->device, FIRST_STAGING_BYTES, err);
+    RUMOR_TRY(rumor_scratch_reserve(&self->staging, device, FIRST_STAGING_BYTES, err));
+    return rumor_watcher_start(&self->watcher, device, self->stream, self->wake_fd, err);
 }
 
 void rumor_communicator_free(rumor_communicator *self)
 {
+    rumor_watcher_stop(&self->watcher);
     rumor_scratch_free(&self->staging, &self->device);
     self->device.ops->destroy_stream(&self->device, self->stream);
+    self->stream = NULL;
 }
 
 rumor_status rumor_communicator_make_id(rumor_link_state *state, rumor_error *err)
@@ -63,6 +66,9 @@ rumor_status rumor_communicator_join(rumor_communicator *self,
                           assignment->epoch, assignment->bootstrap.len, sizeof id);
     }
     memcpy(&id, assignment->bootstrap.data, sizeof id);
+    if (!self->watcher.has_thread) {
+        RUMOR_TRY(set_up(self, err));
+    }
     self->assignment = assignment;
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
@@ -198,7 +204,7 @@ rumor_status rumor_communicator_poll(rumor_communicator *self, bool *idle, rumor
     if (!*idle || !self->operations) {
         return RUMOR_OK;
     }
-    RUMOR_TRY(rumor_cuda_check_done(&self->device, cudaStreamQuery(self->stream), idle, err));
+    RUMOR_TRY(rumor_watcher_poll(&self->watcher, idle, err));
     if (!*idle) {
         return RUMOR_OK;
     }
@@ -215,6 +221,7 @@ void rumor_communicator_abort(rumor_communicator *self)
     if (self->comm) {
         ncclCommAbort(self->comm);
         self->comm = NULL;
+        rumor_watcher_settle(&self->watcher);
         self->device.ops->synchronize(&self->device, self->stream, NULL);
     }
     forget_work(self);

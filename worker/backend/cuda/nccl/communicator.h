@@ -6,13 +6,19 @@
 
 #include <nccl.h>
 
+#include "worker/backend/cuda/nccl/watcher.h"
 #include "worker/backend/cuda/runtime.h"
 #include "worker/backend/scratch.h"
 #include "worker/link/transport.h"
 
+/* Set `device` and `wake_fd`, and zero the rest. */
 typedef struct {
     rumor_device device;
+    int wake_fd; /* an eventfd, written when launched work is done */
+
+    /* Made at the first join. */
     cudaStream_t stream;
+    rumor_watcher watcher;
     rumor_scratch staging; /* the device's copy of host buffers */
 
     ncclComm_t comm; /* NULL while there is none */
@@ -23,9 +29,7 @@ typedef struct {
     const rumor_collective *collective;
 } rumor_communicator;
 
-/* These two may run on any thread, while there is no communicator. */
-rumor_status rumor_communicator_init(rumor_communicator *self, const rumor_device *device,
-                                     rumor_error *err);
+/* On any thread, while there is no communicator. */
 void rumor_communicator_free(rumor_communicator *self);
 
 /* An id for one communicator. This process must live until all members have joined it. */

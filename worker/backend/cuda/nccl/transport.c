@@ -32,9 +32,8 @@ static rumor_status nccl_create(const rumor_link_options *options, void **self, 
     if (!nccl) {
         return rumor_fail_memory(err, "the NCCL transport");
     }
-    *nccl = (nccl_transport){.options = options, .wake_fd = -1};
-    RUMOR_TRY(rumor_communicator_init(&nccl->communicator, &options->device, err));
-    nccl->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    *nccl = (nccl_transport){.options = options, .wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
+    nccl->communicator = (rumor_communicator){.device = options->device, .wake_fd = nccl->wake_fd};
     if (nccl->wake_fd < 0) {
         return rumor_fail(err, RUMOR_IO, "cannot create an eventfd: %s", strerror(errno));
     }
@@ -174,6 +173,7 @@ static void nccl_wake(void *self)
 }
 
 const rumor_transport rumor_nccl_transport = {
+    .aborts_look_done = true,
     .create = nccl_create,
     .destroy = nccl_destroy,
     .prepare = nccl_prepare,

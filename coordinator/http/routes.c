@@ -26,6 +26,8 @@ const rumor_route rumor_routes[] = {
      .is_manifest = true},
     {"POST", "/v1/plans", "CreatePlan", "Check and plan a job without creating it", REST,
      .has_body = true, .draws_plans = true},
+    {"POST", "/v1/topologies", "PreviewTopology", "Show a job's peer graph without creating it",
+     REST, .has_body = true},
     {"GET", "/healthz", .kind = RUMOR_ROUTE_HEALTH},
     {"GET", "/metrics", .kind = RUMOR_ROUTE_PROMETHEUS},
     {"GET", "/openapi.json", .kind = RUMOR_ROUTE_OPENAPI},

@@ -47,6 +47,7 @@ static const struct method {
     {"GetPlan", rumor_handle_get_plan, BY_NAME, true},
     {"GetManifest", rumor_handle_get_manifest, BY_NAME, true},
     {"CreatePlan", rumor_handle_create_plan, NO_JOB, true},
+    {"PreviewTopology", rumor_handle_preview_topology, NO_JOB, true},
 };
 
 static const struct method *find_method(const ProtobufCMethodDescriptor *descriptor)

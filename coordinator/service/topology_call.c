@@ -1,7 +1,9 @@
-/* GetTopology: read the epoch on the store's lane, then draw it on the graphs' lane. */
+/* GetTopology reads an epoch on the store's lane, and PreviewTopology plans a job. Both then draw
+ * on the graphs' lane. */
 #include "coordinator/service/job.h"
 #include "coordinator/service/methods.h"
 #include "coordinator/service/picture.h"
+#include "coordinator/service/planning.h"
 
 /* Copying more than this would hold up the loop; a million is a complete graph of 1,024 nodes. */
 enum { MAX_LOADS = 1 << 20 };
@@ -121,4 +123,25 @@ rumor_status rumor_handle_get_topology(rumor_service *service, rumor_job *job, r
     };
     rumor_lanes_submit(service->lanes, RUMOR_LANE_STORE, &viewing->task);
     return RUMOR_OK;
+}
+
+static rumor_status draw_planned(rumor_service *service, rumor_job *job, rumor_call *call,
+                                 rumor_blueprint *blueprint)
+{
+    (void)job;
+    static const Rumor__V1__GetTopologyRequest whole = RUMOR__V1__GET_TOPOLOGY_REQUEST__INIT;
+    struct viewing *viewing = RUMOR_NEW(&call->arena, struct viewing, 1);
+    if (!viewing) {
+        return rumor_fail_memory(&call->err, "a peer graph");
+    }
+    *viewing = (struct viewing){
+        .service = service, .call = call, .input = {.request = &whole, .spec = blueprint->spec}};
+    start_drawing(viewing);
+    return RUMOR_OK;
+}
+
+rumor_status rumor_handle_preview_topology(rumor_service *service, rumor_job *job, rumor_call *call)
+{
+    rumor_draft draft = {.spec = call->request, .is_new = true};
+    return rumor_planning_start(service, job, call, draft, draw_planned);
 }

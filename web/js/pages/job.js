@@ -1,0 +1,103 @@
+// One job: three verdicts, the peer graph beside the charts or a worker, and tabs of detail.
+import { html, render } from "../dom.js";
+import { duration, figure } from "../format.js";
+import { graphPanel } from "../graph/panel.js";
+import { jobActions } from "../job/actions.js";
+import { jobCharts } from "../job/charts.js";
+import { JobFeed } from "../job/feed.js";
+import { inspector } from "../job/inspector.js";
+import { jobTabs } from "../job/tabs.js";
+import { verdicts } from "../job/verdicts.js";
+import { adjust, wholeParameter } from "../link.js";
+import { badge, note, steps } from "../widgets.js";
+
+/** @param {import("../types.js").Job} job */
+function summary(job) {
+  const { step, totalSteps, stepsPerSecond } = job.progress;
+  const isAdvancing = job.state === "running" && stepsPerSecond > 0 && totalSteps > step;
+  const { accuracy, loss } = (job.state === "succeeded" && job.spec.model && job.result) || {};
+  const parts = [
+    steps(job),
+    isAdvancing && `${duration((totalSteps - step) / stepsPerSecond)} left`,
+    loss !== undefined && `final loss ${figure(loss)}`,
+    accuracy > 0 && `accuracy ${figure(100 * accuracy)}%`,
+    [job.spec.sync.algorithm, job.backend && ` on ${job.backend}`],
+  ];
+  return [badge(job.state), parts.map((part) => part && html("span", { class: "note" }, part))];
+}
+
+/** @param {import("../types.js").Job} job */
+function reason(job) {
+  return [
+    job.reason && html("p", { class: "notice", "data-state": job.state }, job.reason),
+    job.state === "pending" && job.spec.model && !job.spec.launch &&
+      note("Start each worker with ", html("code", {}, `rumor-worker --coordinator ${location.origin} --job ${job.name}`)),
+  ];
+}
+
+/**
+ * @param {string} name
+ * @param {() => void} refreshNow
+ * @returns {import("../types.js").Page}
+ */
+export function jobPage(name, refreshNow) {
+  let feed = new JobFeed(name);
+  let isClosed = false;
+  const status = html("div", { class: "summary" }, note("Loading…"));
+  const notices = html("div", { class: "notices" });
+  const verdictRow = html("div", { class: "verdicts" });
+  const worker = html("section", { class: "card inspector", "aria-label": "Worker" });
+  const actions = jobActions(name, refreshNow);
+  const panel = graphPanel("Peer graph");
+  const charts = jobCharts();
+  const tabs = jobTabs();
+  const body = html("div", { class: "page", hidden: true }, notices, verdictRow,
+    html("div", { class: "columns" }, panel.element, worker, charts.element), tabs.element);
+
+  function draw() {
+    if (!feed.topology || isClosed) return;
+    const rank = wholeParameter("rank");
+    const selected = rank === null ? undefined : feed.seats[rank];
+    body.hidden = false;
+    worker.hidden = !selected;
+    charts.element.hidden = Boolean(selected);
+    render(status, summary(feed.job));
+    render(notices, reason(feed.job));
+    render(verdictRow, verdicts(feed));
+    render(worker, selected && inspector(feed, selected));
+    actions.show(feed.job);
+    panel.show(feed.graph());
+    tabs.show(feed);
+    charts.show(feed.points, feed.epochs);
+  }
+
+  async function refresh() {
+    if (!(await feed.refresh())) {
+      feed = new JobFeed(name);
+      await feed.refresh();
+    }
+    draw();
+  }
+
+  function show() {
+    draw();
+    if (feed.isBehindLink()) refreshNow();
+  }
+
+  function onKey(event) {
+    const isForUs = !event.target.closest("dialog, input");
+    if (event.key === "Escape" && isForUs) adjust({ rank: null });
+  }
+
+  function close() {
+    isClosed = true;
+    removeEventListener("keydown", onKey);
+    panel.close();
+    charts.close();
+  }
+
+  addEventListener("keydown", onKey);
+  const element = html("div", { class: "page" },
+    html("header", { class: "heading" }, html("h1", {}, name), status, actions.element), body);
+  return { title: name, element, refresh, show, close };
+}

@@ -1,0 +1,81 @@
+// Creates a job, with a preview of its peer graph that follows the typing.
+import { call, get } from "../api.js";
+import { html } from "../dom.js";
+import { graphPanel } from "../graph/panel.js";
+import { jobForm } from "../job-form.js";
+import { linkToJob } from "../link.js";
+
+const TYPING_PAUSE_MS = 200;
+
+/** @returns {import("../types.js").Page} */
+export function newJobPage() {
+  const form = jobForm();
+  const problem = html("p", { class: "problem", role: "alert" });
+  const create = html("button", { class: "primary" }, "Create job");
+  const panel = graphPanel("Preview");
+  let topology;
+  let timer;
+  let edits = 0;
+  let previewed = -1;
+
+  const send = async (path) => call("POST", path, form.read());
+
+  function showError(error) {
+    const field = form.blame(error);
+    problem.textContent = error && !field ? error.message : "";
+    return field;
+  }
+
+  function show() {
+    if (topology) panel.show({ topology });
+  }
+
+  async function preview() {
+    const edit = (previewed = edits);
+    const answer = await send("topologies").catch((error) => error);
+    if (edit !== edits) return;
+    const failed = answer instanceof Error;
+    if (answer.code === "unreachable") previewed = -1;
+    showError(failed ? answer : undefined);
+    panel.element.classList.toggle("stale", failed);
+    topology = failed ? topology : answer;
+    show();
+  }
+
+  function oninput() {
+    edits++;
+    clearTimeout(timer);
+    timer = setTimeout(preview, TYPING_PAUSE_MS);
+  }
+
+  async function onsubmit(event) {
+    event.preventDefault();
+    clearTimeout(timer);
+    previewed = ++edits;
+    create.disabled = true;
+    try {
+      location.hash = linkToJob((await send("jobs")).name);
+    } catch (error) {
+      showError(error)?.focus();
+    }
+    create.disabled = false;
+  }
+
+  // The list is asked for so that being signed out or disconnected shows here too.
+  async function refresh() {
+    await get("jobs", { pageSize: 1 });
+    if (previewed < 0) await preview();
+  }
+
+  function close() {
+    clearTimeout(timer);
+    panel.close();
+  }
+
+  const element = html("div", { class: "page" },
+    html("header", { class: "heading" }, html("h1", {}, "New job")),
+    html("div", { class: "columns" },
+      html("form", { class: "card", oninput, onsubmit }, form.element, problem, create),
+      panel.element));
+  return { title: "New job", element, refresh, show, close };
+}

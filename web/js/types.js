@@ -1,0 +1,40 @@
+// The API's answers, as far as the dashboard reads them. proto/rumor/v1 explains the fields.
+
+/**
+ * @typedef {{axes: string[], dims: number[]}} Grid
+ * @typedef {{name: string, workers: number, minWorkers: number, grid: Grid, model?: object,
+ *   topology: {graph: string}, sync: {algorithm: string, every: number, wire: string}}} Spec
+ * @typedef {{step: number, live: number, loss?: number, stepsPerSecond: number,
+ *   samplesPerSecond: number, sentBytesPerSecond: number, waitShare: number,
+ *   disagreement: number}} Figures
+ * @typedef {Figures & {time: number, epoch: number}} Point
+ * @typedef {{name: string, state: string, reason: string, backend: string, createTime: number,
+ *   spec: Spec, progress: Figures & {totalSteps: number},
+ *   result?: {loss: number, accuracy: number, disagreement: number}}} Job
+ * @typedef {{rank: number, state: string, host: string, pid: number, step: number, round: number,
+ *   detail: string, stepsPerSecond: number, sentBytesPerSecond: number, waitShare: number,
+ *   disagreement: number, values: {name: string, value: number | string}[]}} Worker
+ * @typedef {{id: number, time: number, kind: string, epoch: number, ranks: number[],
+ *   message: string}} JobEvent
+ * @typedef {{number: number, time: number, purpose: string, nodes: number}} Epoch
+ * @typedef {{configured: number, ranks: number[]}} NodeRanks
+ * @typedef {{graph: string, epoch: number, nodes: number, period: number, contraction: number,
+ *   passive: number[], members: NodeRanks[], absent: NodeRanks[],
+ *   rounds: {edges: {src: number, dst: number, weight: number}[]}[],
+ *   traffic: {src: number, dst: number, bytes: number, waitSeconds: number}[]}} Topology
+ * @typedef {{id: number, kind: string, stage: number, parallel: string, operators: string[],
+ *   ranks: number[]}} Chain
+ * @typedef {{warnings: string[], parameters: number, nodeBytes: number, allreduceBytes: number,
+ *   bytesPerParameter: {betweenNodes: number, allreduce: number}, chains: Chain[],
+ *   connections: {src: number, dst: number, kind: string, combine: string, distribute: string}[],
+ *   ranks: {memory: {total: number}}[]}} Plan
+ */
+
+/**
+ * A page of the dashboard. `refresh` is called again and again while it is shown, and `show`
+ * whenever the link's parameters change.
+ * @typedef {{title: string, element: Element, refresh?: () => Promise<void>, show?: () => void,
+ *   close?: () => void}} Page
+ */
+
+export {};

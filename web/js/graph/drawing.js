@@ -18,7 +18,7 @@ const isTroubled = ({ status }) => ["lost", "slow", "joining"].includes(status);
 /** @param {GraphNode} node */
 function caption({ status, seat }) {
   if (status === "slow" && Number.isFinite(seat.slowdown)) return `slow, ${seat.slowdown.toFixed(1)}×`;
-  if (status === "active") return seat ? `waits ${percent(seat.pace.wait)}` : "";
+  if (status === "active") return seat?.pace.wait >= 0.01 ? `waits ${percent(seat.pace.wait)}` : "";
   return status;
 }
 
@@ -93,7 +93,8 @@ function edgeFigures({ weight, bytes: sent, waitSeconds }) {
 
 /** @param {GraphEdge[]} edges @param {Layout} layout @param {number | undefined} selected @param {number} seconds */
 function drawEdges(edges, layout, selected, seconds) {
-  const hottest = edges.reduce((most, edge) => Math.max(most, edge.waitSeconds ?? 0), HOT_WAIT_SHARE * seconds || 1e-3);
+  const notable = HOT_WAIT_SHARE * (seconds > 1 ? seconds : 1);
+  const hottest = edges.reduce((most, edge) => Math.max(most, edge.waitSeconds ?? 0), notable);
   const isProminent = ({ src, dst }) => selected === undefined || src === selected || dst === selected;
   const isLabelled = !layout.columns && edges.filter(isProminent).length <= MOST_LABELLED_EDGES;
   const labels = [];

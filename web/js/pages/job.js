@@ -17,7 +17,7 @@ function summary(job) {
   const isAdvancing = job.state === "running" && stepsPerSecond > 0 && totalSteps > step;
   const { accuracy, loss } = (job.state === "succeeded" && job.spec.model && job.result) || {};
   const parts = [
-    steps(job),
+    job.progress.totalSteps ? steps(job) : ["step ", steps(job)],
     isAdvancing && `${duration((totalSteps - step) / stepsPerSecond)} left`,
     loss !== undefined && `final loss ${figure(loss)}`,
     accuracy > 0 && `accuracy ${figure(100 * accuracy)}%`,

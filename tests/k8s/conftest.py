@@ -9,19 +9,12 @@ from kubelet import Kubelet
 
 from support.cluster import Coordinator
 from support.processes import Processes
-from system.conftest import (  # noqa: F401
-    processes,
-    pytest_configure,
-    pytest_runtest_makereport,
-    rumor,
-    small_job,
-)
 
 
 class Launcher(Coordinator):
     """A coordinator that launches, with nothing but the chart's service account."""
 
-    def __init__(self, processes, namespace):  # noqa: F811
+    def __init__(self, processes, namespace):
         self._port = free_ports(1)[0]
         self.account = namespace.write_account(processes.folder / "account")
         flags = ["--kubernetes", namespace.plane.url, "--kubernetes-account", self.account]
@@ -45,13 +38,13 @@ def namespace(plane):
 
 
 @pytest.fixture
-def kubelet(processes, namespace):  # noqa: F811
+def kubelet(processes, namespace):
     with Kubelet(processes, namespace) as stand_in:
         yield stand_in
 
 
 @pytest.fixture
-def launcher(processes, namespace):  # noqa: F811
+def launcher(processes, namespace):
     # No controller of StatefulSets runs, so the chart's own pod is never made.
     namespace.helm("install", "--set", "launch.enabled=true")
     return Launcher(processes, namespace)

@@ -54,8 +54,8 @@ def main() -> None:
         for smallest, largest in zip(figures[sizes[0]], figures[sizes[-1]], strict=True)
     ]
     doublings = math.log2(sizes[-1])
-    # A worker sends to one peer and hears from another at each distance.
-    limits = (FLAT, 2 * doublings, doublings)
+    # Each doubling adds a peer to send to, one to hear from, and a hop of the first model's copy.
+    limits = (FLAT, 3 * doublings, doublings)
     bench.print_table(
         "What each worker needs as a job grows (a model of 262 kB)",
         ["Workers", "kB sent a step", "Connections to peers", "Peak memory, MB"],

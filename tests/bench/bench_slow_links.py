@@ -21,6 +21,8 @@ LENGTHS = (1, 1.4, 2)
 # Rounding alone moves a loss by this much.
 TOLERANCE = 1.001
 DILOCO = "torchft's DiLoCo, every 10"
+# Its outer rate and momentum: the paper's, and a calmer pair for short runs. The better is used.
+OUTER_SETTINGS = ((0.7, 0.9), (1, 0.5))
 RUMOR = "Rumor, bf16 wire"
 
 
@@ -61,11 +63,11 @@ def main() -> None:
     ddp = quickest_ddp(trial, rate)
     methods: dict[str, Method] = {
         "DDP, bf16 compression": quickest_ddp(trial, rate, bf16=True),
-        DILOCO: DiLoCo(every=10, outer_lr=1, outer_momentum=0.5),
         RUMOR: Rumor(wire="bf16"),
     }
-    if missing := why_missing(DiLoCo.MODULE):
-        del methods[DILOCO]
+    if not (missing := why_missing(DiLoCo.MODULE)):
+        candidates = [DiLoCo(10, *outer) for outer in OUTER_SETTINGS]
+        methods[DILOCO] = min(candidates, key=lambda diloco: train(diloco, task, rate).loss)
 
     tasks = [replace(task, seed=seed) for seed in range(seeds)]
     goals, results = [], {name: [] for name in ("DDP", *methods)}

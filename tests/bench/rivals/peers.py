@@ -14,9 +14,13 @@ from rivals.tasks import Task
 
 def why_missing(module: str) -> str | None:
     """Imports a peer ahead of the forks."""
+    # torchft reads this on import, and would log every quorum.
+    os.environ["RUST_LOG"] = "error"
+    # fairscale calls this on import, for a layer that is not used here, and PyTorch has dropped it.
+    vars(torch.jit).setdefault("script", lambda function: function)
     try:
         importlib.import_module(module)
-    except ImportError as error:
+    except (ImportError, AttributeError) as error:
         return f"did not run: {error}"
     return None
 
@@ -30,8 +34,6 @@ class DiLoCo(Method):
     def __init__(self, every: int, outer_lr: float, outer_momentum: float) -> None:
         self._every = every
         self._outer = (outer_lr, outer_momentum)
-        # Its native part reads this when it is imported, and would log every quorum.
-        os.environ["RUST_LOG"] = "error"
 
     def join(self, task: Task, model: nn.Module, rank: int) -> Trainer:
         import torchft

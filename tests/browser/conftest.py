@@ -8,6 +8,7 @@ import pytest
 from support.processes import BUILD, TIMEOUT
 
 SCREENSHOTS = BUILD / "screenshots"
+is_interrupted = False
 
 
 class Dashboard:
@@ -16,13 +17,11 @@ class Dashboard:
     def __init__(self, page, expect):
         self.page = page
         self.expect = expect
-        self.url = ""
         self.faults = []
         self._provoked = []
         page.set_default_timeout(TIMEOUT * 1000)
         page.on("console", self._note_message)
         page.on("pageerror", lambda error: self.faults.append(error.stack or error.message))
-        page.context.route(lambda url: not url.startswith(f"{self.url}/"), self._refuse)
 
     def _note_message(self, message):
         is_provoked = any(re.search(pattern, message.text) for pattern in self._provoked)
@@ -38,8 +37,8 @@ class Dashboard:
         self._provoked.append(f"^Failed to load resource: .*({failure})")
 
     def open(self, coordinator, link="/"):
-        self.url = coordinator.url
-        self.page.goto(f"{self.url}/#{link}")
+        self.page.route(re.compile(f"^(?!{re.escape(coordinator.url)}/)"), self._refuse)
+        self.page.goto(f"{coordinator.url}/#{link}")
 
     def sees(self, selector, text):
         self.expect(self.page.locator(selector)).to_contain_text(text)
@@ -57,6 +56,12 @@ class Dashboard:
         self.page.screenshot(path=SCREENSHOTS / f"{name}.png")
 
 
+def pytest_keyboard_interrupt():
+    """Playwright never returns from a call after that. The browser ends with this process."""
+    global is_interrupted
+    is_interrupted = True
+
+
 @pytest.fixture(scope="session")
 def playwright_api():
     api = pytest.importorskip("playwright.sync_api")
@@ -64,19 +69,23 @@ def playwright_api():
     return api
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def browser(playwright_api):
     program = shutil.which("chromium") or shutil.which("google-chrome")
     if not program:
         pytest.skip("neither chromium nor google-chrome is installed")
-    with playwright_api.sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu"])
+    playwright = playwright_api.sync_playwright().start()
+    yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu"])
+    if not is_interrupted:
+        playwright.stop()
 
 
 @pytest.fixture
 def dashboard(browser, playwright_api, processes):
     """It depends on `processes` so that the tab closes before the coordinator does."""
-    with browser.new_context(viewport={"width": 1360, "height": 900}) as context:
-        tab = Dashboard(context.new_page(), playwright_api.expect)
-        yield tab
+    page = browser.new_page(viewport={"width": 1360, "height": 900})
+    tab = Dashboard(page, playwright_api.expect)
+    yield tab
+    if not is_interrupted:
+        page.close()
     assert tab.faults == []

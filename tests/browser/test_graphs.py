@@ -84,11 +84,12 @@ def test_rounds_can_be_stepped_played_and_shared(coordinator, dashboard):
         ([(10, 0.6), (10, 0.0), (10, 0.6), (10, 0.6)], "Rank 1 is slow.*2.5× as long"),  # noqa: RUF001
         ([(10, 0.0), (10, 0.0), (10, 0.0), (4, 0.0)], "Rank 3 is slow"),
         ([(10, 0.0), (10, 0.0), (10, 0.0), (10, 0.7)], "Ranks 0, 1, 2 are slow"),
+        ([(10, 0.7), (10, 0.0), (10, 0.35), (10, 0.7)], "Rank 1 is slow"),
         ([(10, 0.7), (10, 0.0)], "Rank 1 is slow"),
         ([(10, 0.6), (10, 0.62), (10, 0.58), (10, 0.6)], "Everyone waits"),
         ([(10, 0.0), (10, 0.05), (9, 0.0), (10, 0.1)], "Nobody is slow"),
     ],
-    ids=["waited-for", "falls-behind", "most", "pair", "slow-links", "healthy"],
+    ids=["waited-for", "falls-behind", "most", "passes-it-on", "pair", "slow-links", "healthy"],
 )
 def test_the_slow_worker_is_the_one_that_does_not_wait(coordinator, dashboard, paces, verdict):
     for talker, pace in zip(start_talkers(coordinator, len(paces)), paces, strict=True):

@@ -26,7 +26,9 @@ export const jobPath = (name) => `jobs/${encodeURIComponent(name)}`;
  * @returns {Promise<any>}
  */
 export async function call(method, path, body) {
-  const headers = hasToken() ? { Authorization: `Bearer ${sessionStorage.getItem(TOKEN_KEY)}` } : {};
+  const headers = hasToken()
+    ? { Authorization: `Bearer ${sessionStorage.getItem(TOKEN_KEY)}` }
+    : {};
   const signal = AbortSignal.timeout(DEADLINE_MS);
   let response, answer;
   try {
@@ -40,4 +42,5 @@ export async function call(method, path, body) {
 }
 
 /** @param {string} path @param {Record<string, any>} [query] */
-export const get = (path, query) => call("GET", query ? `${path}?${new URLSearchParams(query)}` : path);
+export const get = (path, query) =>
+  call("GET", query ? `${path}?${new URLSearchParams(query)}` : path);

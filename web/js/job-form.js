@@ -1,8 +1,16 @@
 // The fields of a new job: reads them as a spec, and puts each refusal beside its field.
 import { html } from "./dom.js";
 
-const GRAPHS = ["exponential", "exact", "ring", "complete", "linear", "two-way-exponential",
-  "bipartite-exponential", "bipartite-linear"];
+const GRAPHS = [
+  "exponential",
+  "exact",
+  "ring",
+  "complete",
+  "linear",
+  "two-way-exponential",
+  "bipartite-exponential",
+  "bipartite-linear",
+];
 
 // An empty field is left out, so the coordinator supplies the defaults and does all the checking.
 const FIELDS = [
@@ -21,20 +29,35 @@ const FIELDS = [
 ];
 const REST = { path: "rest", label: "Other fields, or a whole job, as JSON" };
 const STARTING_VALUES = { name: "my-job", workers: 8 };
+const LEADING_PATH = /^([\w.[\]]+): /;
 
 const isObject = (value) => value?.constructor === Object;
 
 function control({ path, hint, choices, isNumber }) {
-  const common = { id: path, name: path, "aria-describedby": `${path}-problem`, spellcheck: "false" };
+  const common = {
+    id: path,
+    name: path,
+    "aria-describedby": `${path}-problem`,
+    spellcheck: "false",
+  };
   if (path === REST.path) {
     const placeholder = '{"grid": {"axes": ["data", "pipe"], "dims": [4, 2]}}';
     return html("textarea", { ...common, rows: 5, placeholder });
   }
   if (choices) {
-    return html("select", common, html("option", { value: "" }, `default (${choices[0]})`),
-      choices.map((choice) => html("option", {}, choice)));
+    return html(
+      "select",
+      common,
+      html("option", { value: "" }, `default (${choices[0]})`),
+      choices.map((choice) => html("option", {}, choice)),
+    );
   }
-  return html("input", { ...common, placeholder: hint, inputmode: isNumber && "numeric", autocomplete: "off" });
+  return html("input", {
+    ...common,
+    placeholder: hint,
+    inputmode: isNumber && "numeric",
+    autocomplete: "off",
+  });
 }
 
 /** @param {string} text */
@@ -75,7 +98,7 @@ export function jobForm() {
   }
 
   function entryAtFault({ code, message }) {
-    const path = code === "already_exists" ? "name" : message.match(/^([\w.]+): /)?.[1];
+    const path = code === "already_exists" ? "name" : message.match(LEADING_PATH)?.[1];
     const entry = entries.find((each) => each.path === path || each.path.startsWith(`${path}.`));
     if (!entry) return code === undefined || path ? rest : undefined;
     return entry.input.value || !rest.input.value.trim() ? entry : rest;
@@ -89,12 +112,21 @@ export function jobForm() {
     const faulty = error && entryAtFault(error);
     for (const entry of entries) {
       entry.input.setAttribute("aria-invalid", entry === faulty);
-      entry.problem.textContent = entry === faulty ? error.message.replace(`${entry.path}: `, "") : "";
+      entry.problem.textContent = "";
+    }
+    if (faulty) {
+      // A field's label stands in for the path that the message starts with.
+      faulty.problem.textContent = error.message.replace(faulty === rest ? "" : LEADING_PATH, "");
     }
     return faulty?.input;
   }
 
-  const element = html("div", { class: "fields" }, entries.map(({ path, label, input, problem }) =>
-    html("div", { class: "field" }, html("label", { for: path }, label), input, problem)));
+  const element = html(
+    "div",
+    { class: "fields" },
+    entries.map(({ path, label, input, problem }) =>
+      html("div", { class: "field" }, html("label", { for: path }, label), input, problem),
+    ),
+  );
   return { element, read, blame };
 }

@@ -36,8 +36,11 @@ export const note = (...text) => html("p", { class: "note" }, text);
 
 /** @param {[string, Child][]} pairs */
 export const facts = (pairs) =>
-  html("dl", { class: "facts" },
-    pairs.map(([name, value]) => html("div", {}, html("dt", {}, name), html("dd", {}, value))));
+  html(
+    "dl",
+    { class: "facts" },
+    pairs.map(([name, value]) => html("div", {}, html("dt", {}, name), html("dd", {}, value))),
+  );
 
 /**
  * @template Row
@@ -48,12 +51,22 @@ export const facts = (pairs) =>
 export function table(columns, rows, most = 200) {
   const head = columns.map(({ title, kind }) => html("th", { scope: "col", class: kind }, title));
   const line = (row) =>
-    html("tr", {}, columns.map(({ cell, kind }) => html("td", { class: kind }, cell(row))));
-  return html("div", { class: "scrolls" },
-    html("table", {},
+    html(
+      "tr",
+      {},
+      columns.map(({ cell, kind }) => html("td", { class: kind }, cell(row))),
+    );
+  return html(
+    "div",
+    { class: "scrolls" },
+    html(
+      "table",
+      {},
       html("thead", {}, html("tr", {}, head)),
-      html("tbody", {}, rows.slice(0, most).map(line))),
-    rows.length > most && note(`The first ${most} of ${count(rows.length)}.`));
+      html("tbody", {}, rows.slice(0, most).map(line)),
+    ),
+    rows.length > most && note(`The first ${most} of ${count(rows.length)}.`),
+  );
 }
 
 /** @param {string} label @param {() => void} oninput @returns {HTMLInputElement} */
@@ -64,6 +77,7 @@ export const filterBox = (label, oninput) =>
  * @param {string} filter @param {(string | number)[]} texts */
 export function matches(filter, texts) {
   const all = texts.map((text) => String(text).toLowerCase());
-  const isFound = (word) => (/^\d+$/.test(word) ? all.includes(word) : all.some((text) => text.includes(word)));
+  const isFound = (word) =>
+    /^\d+$/.test(word) ? all.includes(word) : all.some((text) => text.includes(word));
   return filter.toLowerCase().split(/\s+/).every(isFound);
 }

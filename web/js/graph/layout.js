@@ -14,13 +14,18 @@ export const CENTRE = { x: WIDTH / 2, y: HEIGHT / 2 };
 /** @param {number} nodes @returns {Layout} */
 function ring(nodes) {
   const reach = nodes === 1 ? 0 : nodes > 24 ? RING_RADIUS + 16 : RING_RADIUS;
-  // Few nodes stand at the corners, where their captions have room.
-  const start = nodes === 2 ? -Math.PI : -Math.PI / 2 - (nodes <= 8 && nodes % 2 === 0 ? Math.PI / nodes : 0);
+  // Few nodes spread out to the corners, which leaves room for their edges' labels.
+  const [wide, tall] = nodes === 4 ? [1.7, 1.25] : nodes <= 8 ? [1.25, 1] : [1, 1];
+  const start =
+    nodes === 2 ? -Math.PI : -Math.PI / 2 - (nodes <= 8 && nodes % 2 === 0 ? Math.PI / nodes : 0);
   return {
     radius: Math.min(22, Math.max(8, (0.46 * Math.PI * RING_RADIUS) / nodes)),
     spot(number) {
       const angle = start + (2 * Math.PI * number) / nodes;
-      return { x: CENTRE.x + reach * Math.cos(angle), y: CENTRE.y + reach * Math.sin(angle) };
+      return {
+        x: CENTRE.x + wide * reach * Math.cos(angle),
+        y: CENTRE.y + tall * reach * Math.sin(angle),
+      };
     },
   };
 }
@@ -55,11 +60,12 @@ export function towards(from, to, distance) {
  * An edge bends to its own side, so that it never covers the one that runs the other way.
  * @param {Layout} layout
  * @param {{src: number, dst: number}} edge
- * @returns {{line: string, head: string, label: Spot}} Two SVG paths, and a spot on the first.
+ * @returns {{line: string, head: string, beside: string, length: number}} Two SVG paths, and the
+ *   transform that lays text along the first.
  */
 export function curve({ spot, radius, columns }, { src, dst }) {
   const [from, to] = [spot(src), spot(dst)];
-  const bend = columns ? 0.16 : 0.09;
+  const bend = columns ? 0.16 : 0.07;
   const control = {
     x: (from.x + to.x) / 2 - bend * (to.y - from.y),
     y: (from.y + to.y) / 2 + bend * (to.x - from.x),
@@ -71,10 +77,14 @@ export function curve({ spot, radius, columns }, { src, dst }) {
   const end = towards(to, control, gap + size);
   const wing = { x: 0.42 * (tip.y - end.y), y: 0.42 * (end.x - tip.x) };
   const at = (x, y) => `${x.toFixed(1)} ${y.toFixed(1)}`;
-  const early = (axis) => 0.42 * start[axis] + 0.46 * control[axis] + 0.12 * end[axis];
+  const early = (axis) => 0.56 * start[axis] + 0.38 * control[axis] + 0.06 * end[axis];
+  const slope = (axis) => 0.75 * (control[axis] - start[axis]) + 0.25 * (end[axis] - control[axis]);
+  const degrees = (Math.atan(slope("y") / slope("x")) * 180) / Math.PI;
+  const side = slope("x") >= 0 ? 9 : -9;
   return {
+    length: Math.hypot(end.x - start.x, end.y - start.y),
     line: `M${at(start.x, start.y)}Q${at(control.x, control.y)} ${at(end.x, end.y)}`,
     head: `M${at(tip.x, tip.y)}L${at(end.x + wing.x, end.y + wing.y)} ${at(end.x - wing.x, end.y - wing.y)}Z`,
-    label: { x: early("x"), y: early("y") },
+    beside: `translate(${at(early("x"), early("y"))}) rotate(${degrees.toFixed(1)}) translate(0 ${side})`,
   };
 }

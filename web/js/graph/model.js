@@ -20,7 +20,10 @@ export function nodesOf({ members, absent, passive }, seats = []) {
   const nodes = [];
   [...members, ...absent].forEach(({ configured: number, ranks }, index) => {
     const mixes = index < members.length;
-    const [seat] = ranks.map((rank) => seats[rank]).filter(Boolean).sort(byConcern);
+    const [seat] = ranks
+      .map((rank) => seats[rank])
+      .filter(Boolean)
+      .sort(byConcern);
     const status = seat?.status ?? (mixes ? "active" : "absent");
     nodes[number] = { number, ranks, mixes, isPassive: passives.has(index), status, seat };
   });

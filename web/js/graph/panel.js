@@ -16,32 +16,54 @@ import { edgesOf, nodesOf } from "./model.js";
 
 const MOST_EDGES = 400;
 const ROUND_MS = 900;
-const KEYS_HELP = "Left and right step through the rounds, space plays them, up and down pick a node.";
+const KEYS_HELP =
+  "Left and right step through the rounds, space plays them, up and down pick a node.";
 
 /** @param {import("./model.js").GraphNode[]} nodes @param {boolean} hasTraffic */
 function legend(nodes, hasTraffic) {
-  const icon = (...shapes) => svg("svg", { viewBox: "-10 -10 20 20", width: 18, height: 18, class: "ring" }, shapes);
-  const key = (label, node) => html("li", {}, icon(svg("g", { class: "node", "data-state": node.status }, glyph(node, 6.5))), label);
+  const icon = (...shapes) =>
+    svg("svg", { viewBox: "-10 -10 20 20", width: 18, height: 18, class: "ring" }, shapes);
+  const key = (label, node) =>
+    html(
+      "li",
+      {},
+      icon(svg("g", { class: "node", "data-state": node.status }, glyph(node, 6.5))),
+      label,
+    );
   const size = nodes[0].ranks.length;
   return [
     [...new Set(nodes.map(({ status }) => status))].sort().map((status) => key(status, { status })),
-    nodes.some(({ isPassive }) => isPassive) && key("passive", { status: "active", isPassive: true }),
+    nodes.some(({ isPassive }) => isPassive) &&
+      key("passive", { status: "active", isPassive: true }),
     size > 1 && key(`group of ${count(size)} ranks`, { status: "active", ranks: nodes[0].ranks }),
-    hasTraffic && html("li", {}, icon(svg("path", { class: "hot", d: "M-9 0H9M4 -4L9 0 4 4" })), "receiver waits"),
+    hasTraffic &&
+      html(
+        "li",
+        {},
+        icon(svg("path", { class: "hot", d: "M-9 0H9M4 -4L9 0 4 4" })),
+        "receiver waits",
+      ),
   ];
 }
 
 /** @param {GraphInput} input */
 function outline({ topology: { graph, nodes, period, contraction }, algorithm = "gossip" }) {
   if (algorithm !== "gossip") return `${counted(nodes, "node")} that all-reduce together`;
-  const mixing = contraction < 1e-6 ? "gives the exact mean" : `leaves ${figure(contraction)} of the disagreement`;
+  const mixing =
+    contraction < 1e-6
+      ? "gives the exact mean"
+      : `leaves ${figure(contraction)} of the disagreement`;
   return `${graph} on ${counted(nodes, "node")}${nodes > 1 ? `; a period of ${counted(period, "round")} ${mixing}` : ""}`;
 }
 
 /** @param {import("../types.js").Epoch[]} epochs */
 function epochOptions(epochs) {
-  const option = ({ number, time, nodes, purpose }) => html("option", { value: number },
-    `Epoch ${number} · ${clock(time)} · ${purpose === "train" ? counted(nodes, "node") : purpose}`);
+  const option = ({ number, time, nodes, purpose }) =>
+    html(
+      "option",
+      { value: number },
+      `Epoch ${number} · ${clock(time)} · ${purpose === "train" ? counted(nodes, "node") : purpose}`,
+    );
   return [html("option", { value: "" }, "Latest epoch"), epochs.map(option).reverse()];
 }
 
@@ -53,7 +75,8 @@ export function graphPanel(title) {
   let nodes = [];
   let playing;
 
-  const rounds = () => (input.algorithm ?? "gossip") === "gossip" ? input.topology.rounds.length : 0;
+  const rounds = () =>
+    (input.algorithm ?? "gossip") === "gossip" ? input.topology.rounds.length : 0;
   const nodeOf = (rank) => nodes.find(({ ranks }) => ranks.includes(rank));
   function linkedRound() {
     const round = wholeParameter("round");
@@ -61,7 +84,8 @@ export function graphPanel(title) {
   }
 
   function step(by) {
-    if (rounds() > 1) adjust({ round: ((linkedRound() ?? (by > 0 ? -1 : 0)) + by + rounds()) % rounds() });
+    if (rounds() > 1)
+      adjust({ round: ((linkedRound() ?? (by > 0 ? -1 : 0)) + by + rounds()) % rounds() });
   }
 
   function setPlaying(isOn) {
@@ -79,8 +103,11 @@ export function graphPanel(title) {
 
   function onkeydown(event) {
     const action = {
-      ArrowLeft: () => step(-1), ArrowRight: () => step(1), " ": () => setPlaying(!playing),
-      ArrowUp: () => pick(-1), ArrowDown: () => pick(1),
+      ArrowLeft: () => step(-1),
+      ArrowRight: () => step(1),
+      " ": () => setPlaying(!playing),
+      ArrowUp: () => pick(-1),
+      ArrowDown: () => pick(1),
     }[event.key];
     if (!action || !input || event.altKey || event.ctrlKey || event.metaKey) return;
     event.preventDefault();
@@ -95,15 +122,28 @@ export function graphPanel(title) {
   const all = html("button", { onclick: stopThen(() => adjust({ round: null })) }, "All rounds");
   const play = html("button", { class: "play", onclick: () => setPlaying(!playing) }, "Play");
   const position = html("output", { "aria-live": "off" });
-  const stepper = html("div", { class: "stepper", hidden: true }, all,
-    html("button", { "aria-label": "Previous round", onclick: stopThen(() => step(-1)) }, "‹"), position,
-    html("button", { "aria-label": "Next round", onclick: stopThen(() => step(1)) }, "›"), play);
+  const stepper = html(
+    "div",
+    { class: "stepper", hidden: true },
+    all,
+    html("button", { "aria-label": "Previous round", onclick: stopThen(() => step(-1)) }, "‹"),
+    position,
+    html("button", { "aria-label": "Next round", onclick: stopThen(() => step(1)) }, "›"),
+    play,
+  );
   const epoch = html("select", {
-    "aria-label": "Epoch", hidden: true, onchange: () => (location.hash = linkWith({ epoch: epoch.value || null, round: null })),
+    "aria-label": "Epoch",
+    hidden: true,
+    onchange: () => (location.hash = linkWith({ epoch: epoch.value || null, round: null })),
   });
   const picture = svg("svg", {
-    class: "graph", viewBox: `0 0 ${WIDTH} ${HEIGHT}`, tabindex: 0, role: "application",
-    "aria-label": `${title}. ${KEYS_HELP}`, onclick, onkeydown,
+    class: "graph",
+    viewBox: `0 0 ${WIDTH} ${HEIGHT}`,
+    tabindex: 0,
+    role: "application",
+    "aria-label": `${title}. ${KEYS_HELP}`,
+    onclick,
+    onkeydown,
   });
   const keys = html("ul", { class: "legend" });
   const about = html("p", { class: "note" });
@@ -114,7 +154,8 @@ export function graphPanel(title) {
     position.textContent = round === null ? counted(rounds(), "round") : `round ${round}`;
     epoch.hidden = !input.epochs?.length;
     render(epoch, epochOptions(input.epochs ?? []));
-    const value = wholeParameter("epoch") === input.topology.epoch ? String(input.topology.epoch) : "";
+    const value =
+      wholeParameter("epoch") === input.topology.epoch ? String(input.topology.epoch) : "";
     if (epoch.value !== value && document.activeElement !== epoch) epoch.value = value;
   }
 
@@ -131,14 +172,43 @@ export function graphPanel(title) {
     const own = isCrowded ? every.filter(({ src, dst }) => src === focus || dst === focus) : every;
     const edges = own.slice(0, MOST_EDGES);
     showControls(round);
-    render(picture, drawGraph({ nodes, edges, layout, seconds: input.seconds, selected: isCrowded ? focus : selected }));
-    render(keys, legend(nodes, edges.some(({ waitSeconds }) => waitSeconds > 0)));
-    render(about, outline(input), ".",
-      isCrowded && ` Showing ${own.length > edges.length ? `${MOST_EDGES} of ` : ""}the edges of node ${focus}; pick another for its own.`);
+    render(
+      picture,
+      drawGraph({
+        nodes,
+        edges,
+        layout,
+        seconds: input.seconds,
+        selected: isCrowded ? focus : selected,
+      }),
+    );
+    render(
+      keys,
+      legend(
+        nodes,
+        edges.some(({ waitSeconds }) => waitSeconds > 0),
+      ),
+    );
+    render(
+      about,
+      outline(input),
+      ".",
+      isCrowded &&
+        ` Showing ${own.length > edges.length ? `${MOST_EDGES} of ` : ""}the edges of node ${focus}; pick another for its own.`,
+    );
   }
 
-  const element = html("section", { class: "card panel", "aria-label": title },
-    html("header", { class: "heading" }, html("h2", {}, title), html("div", { class: "actions" }, stepper, epoch)),
-    picture, html("footer", {}, keys, about));
+  const element = html(
+    "section",
+    { class: "card panel", "aria-label": title },
+    html(
+      "header",
+      { class: "heading" },
+      html("h2", {}, title),
+      html("div", { class: "actions" }, stepper, epoch),
+    ),
+    picture,
+    html("footer", {}, keys, about),
+  );
   return { element, show, close: () => setPlaying(false) };
 }

@@ -19,8 +19,18 @@ function dialog({ title, body, confirm, act }) {
     confirm.disabled = false;
   }
   const back = html("button", { type: "button", onclick: () => element.close() }, "Go back");
-  const element = html("dialog", { "aria-label": title, onclose: () => (problem.textContent = "") },
-    html("form", { onsubmit }, html("h2", {}, title), body, problem, html("div", { class: "actions" }, back, confirm)));
+  const element = html(
+    "dialog",
+    { "aria-label": title, onclose: () => (problem.textContent = "") },
+    html(
+      "form",
+      { onsubmit },
+      html("h2", {}, title),
+      body,
+      problem,
+      html("div", { class: "actions" }, back, confirm),
+    ),
+  );
   return element;
 }
 
@@ -30,8 +40,10 @@ export function jobActions(name, onDone) {
   const size = html("input", { id: "size", type: "number", min: 1, required: true });
   const resizing = dialog({
     title: `Resize ${name}`,
-    body: [note("Growing frees ranks for new workers. Shrinking stops the highest ranks."),
-      html("div", { class: "field" }, html("label", { for: "size" }, "Workers"), size)],
+    body: [
+      note("Growing frees ranks for new workers. Shrinking stops the highest ranks."),
+      html("div", { class: "field" }, html("label", { for: "size" }, "Workers"), size),
+    ],
     confirm: html("button", { class: "primary" }, "Resize"),
     act: () => call("PATCH", jobPath(name), { workers: size.valueAsNumber }).then(onDone),
   });
@@ -46,9 +58,12 @@ export function jobActions(name, onDone) {
     resizing.showModal();
     size.select();
   }
-  const buttons = html("div", { class: "actions", hidden: true },
+  const buttons = html(
+    "div",
+    { class: "actions", hidden: true },
     html("button", { onclick: askSize }, "Resize…"),
-    html("button", { onclick: () => cancelling.showModal() }, "Cancel…"));
+    html("button", { onclick: () => cancelling.showModal() }, "Cancel…"),
+  );
 
   /** @param {import("../types.js").Job} job */
   function show(job) {

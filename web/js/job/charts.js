@@ -37,7 +37,8 @@ const epochMarks = (epochs) => ({
 
 function options(format) {
   const ticks = { color: () => colour("muted"), font: { size: 11 }, maxRotation: 0 };
-  const title = ([{ raw }]) => `${clock(raw.x)} · step ${raw.point.step} · epoch ${raw.point.epoch}`;
+  const title = ([{ raw }]) =>
+    `${clock(raw.x)} · step ${raw.point.step} · epoch ${raw.point.epoch}`;
   return {
     animation: false,
     parsing: false,
@@ -70,13 +71,19 @@ function seriesChart({ title, field, format }) {
   const canvas = html("canvas", { role: "img", "aria-label": `${title} over time` });
   const latest = html("strong");
   const blank = html("p", { class: "note" }, "No figures yet");
-  const element = html("figure", { class: "card chart" },
-    html("figcaption", {}, title, latest), html("div", { class: "plot" }, canvas, blank));
+  const element = html(
+    "figure",
+    { class: "card chart" },
+    html("figcaption", {}, title, latest),
+    html("div", { class: "plot" }, canvas, blank),
+  );
   let chart;
   let marked = [];
 
   function show(points, epochs) {
-    const data = points.filter((point) => field in point).map((point) => ({ x: point.time, y: point[field], point }));
+    const data = points
+      .filter((point) => field in point)
+      .map((point) => ({ x: point.time, y: point[field], point }));
     latest.textContent = data.length ? format(data.at(-1).y) : "";
     blank.hidden = data.length > 1;
     if (data.length < 2) return close();
@@ -87,7 +94,11 @@ function seriesChart({ title, field, format }) {
       options: options(format),
       plugins: [epochMarks(() => marked)],
     });
-    Object.assign(chart.data.datasets[0], { data, borderColor: colour("accent"), backgroundColor: colour("wash") });
+    Object.assign(chart.data.datasets[0], {
+      data,
+      borderColor: colour("accent"),
+      backgroundColor: colour("wash"),
+    });
     chart.update();
   }
 
@@ -100,11 +111,16 @@ function seriesChart({ title, field, format }) {
 
 export function jobCharts() {
   const charts = SERIES.map(seriesChart);
-  const element = html("div", { class: "charts" }, charts.map((chart) => chart.element));
+  const element = html(
+    "div",
+    { class: "charts" },
+    charts.map((chart) => chart.element),
+  );
   return {
     element,
     /** @type {(points: import("../types.js").Point[], epochs: import("../types.js").Epoch[]) => void} */
-    show: (points, epochs) => element.hidden || charts.forEach((chart) => chart.show(points, epochs)),
+    show: (points, epochs) =>
+      element.hidden || charts.forEach((chart) => chart.show(points, epochs)),
     close: () => charts.forEach((chart) => chart.close()),
   };
 }

@@ -44,7 +44,9 @@ export class JobFeed {
     this.ranked = [...this.seats].sort(byConcern);
     this.points = [...(after ? this.points : []), ...metrics.points];
     const newest = this.epochs.at(-1)?.number ?? 0;
-    this.epochs = [...this.epochs, ...metrics.epochs.filter(({ number }) => number > newest)].slice(-KEPT_EPOCHS);
+    this.epochs = [...this.epochs, ...metrics.epochs.filter(({ number }) => number > newest)].slice(
+      -KEPT_EPOCHS,
+    );
     this.events = [...events, ...this.events].slice(0, KEPT_EVENTS);
     this.#fetchedView = linkedView();
     await Promise.all([this.#fetchTopology(), this.#fetchPlan()]);
@@ -91,7 +93,10 @@ export class JobFeed {
       return;
     }
     const rank = this.#focusRank();
-    const node = Math.max(outline.members.findIndex(({ ranks }) => ranks.includes(rank)), 0);
+    const node = Math.max(
+      outline.members.findIndex(({ ranks }) => ranks.includes(rank)),
+      0,
+    );
     this.topology = isKnown || node > 0 ? await fetchWith({ node }) : outline;
   }
 

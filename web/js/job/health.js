@@ -5,7 +5,7 @@
 
 /** @typedef {import("../types.js").Job} Job */
 /** @typedef {import("../types.js").Worker} Worker */
-/** @typedef {{rate: number, wait: number}} Pace */
+/** @typedef {{rate: number, wait: number, timeMs: number}} Pace */
 /**
  * A rank and whoever holds it. `slowdown` is its own time a step over that of a typical peer.
  * @typedef {{rank: number, status: string, worker?: Worker, pace?: Pace, slowdown?: number}} Seat
@@ -15,8 +15,8 @@
 const STATUSES = ["lost", "slow", "missing", "joining", "stopped", "active", "finished"];
 const SLOW_FACTOR = 1.5;
 const NOTABLE_WAIT = 0.15;
-// The newest figures' weight against those before, so that one hiccup accuses nobody.
-const SMOOTHING = 0.4;
+// Older figures fade over this time, so that one hiccup accuses nobody.
+const MEMORY_MS = 2000;
 
 /** @param {Job} job */
 export const hasEnded = (job) => ["succeeded", "failed", "cancelled"].includes(job.state);
@@ -42,17 +42,32 @@ export function coordinates({ dims }, rank) {
 }
 
 /** One that takes no steps is either stuck itself or blocked by another. @param {Pace} pace */
-export const ownSeconds = ({ rate, wait }) => (rate > 0 ? (1 - wait) / rate : wait < 0.5 ? Infinity : 0);
+export const ownSeconds = ({ rate, wait }) =>
+  rate > 0 ? (1 - wait) / rate : wait < 0.5 ? Infinity : 0;
 
 /** @param {Seat[]} peers Active ranks that do the same work. */
 function markSlow(peers) {
   // The quicker quarter sets the standard, so that half a job on a bad host still shows.
-  const usualSeconds = quantile(peers.map((seat) => ownSeconds(seat.pace)), 0.25);
-  const usualRate = quantile(peers.map((seat) => -seat.pace.rate), 0.25) * -1;
-  const usualWait = quantile(peers.map((seat) => -seat.pace.wait), 0.25) * -1;
+  const usualSeconds = quantile(
+    peers.map((seat) => ownSeconds(seat.pace)),
+    0.25,
+  );
+  const usualRate = -quantile(
+    peers.map((seat) => -seat.pace.rate),
+    0.25,
+  );
+  const usualWait = -quantile(
+    peers.map((seat) => -seat.pace.wait),
+    0.25,
+  );
+  const leastWait = quantile(
+    peers.map((seat) => seat.pace.wait),
+    0,
+  );
   for (const seat of peers) {
     const { rate, wait } = seat.pace;
-    const isWaitedFor = usualWait - wait >= NOTABLE_WAIT;
+    // One that waits a good deal itself only passes on the delay of another.
+    const isWaitedFor = usualWait - wait >= NOTABLE_WAIT && wait - leastWait < NOTABLE_WAIT;
     const fallsBehind = rate > 0 && rate * SLOW_FACTOR <= usualRate;
     const slowdown = ownSeconds(seat.pace) / usualSeconds;
     if (slowdown >= SLOW_FACTOR && (isWaitedFor || fallsBehind)) {
@@ -63,9 +78,11 @@ function markSlow(peers) {
 
 /** @param {Worker} worker @param {Seat} [before] @returns {Pace} */
 function paceOf({ stepsPerSecond: rate, waitShare: wait }, before) {
-  if (!before?.pace?.rate || rate === 0) return { rate, wait };
-  const blend = (old, fresh) => old + SMOOTHING * (fresh - old);
-  return { rate: blend(before.pace.rate, rate), wait: blend(before.pace.wait, wait) };
+  const timeMs = performance.now();
+  if (!before?.pace?.rate || rate === 0) return { rate, wait, timeMs };
+  const kept = Math.exp((before.pace.timeMs - timeMs) / MEMORY_MS);
+  const blend = (old, fresh) => fresh + kept * (old - fresh);
+  return { rate: blend(before.pace.rate, rate), wait: blend(before.pace.wait, wait), timeMs };
 }
 
 /**
@@ -76,11 +93,17 @@ function paceOf({ stepsPerSecond: rate, waitShare: wait }, before) {
  */
 export function assess(job, workers, before) {
   const { grid } = job.spec;
-  const seats = Array.from({ length: job.spec.workers }, (_, rank) => ({ rank, status: "missing" }));
+  const seats = Array.from({ length: job.spec.workers }, (_, rank) => ({
+    rank,
+    status: "missing",
+  }));
   const stages = new Map();
   for (const worker of workers.filter(({ rank }) => rank < seats.length)) {
     const wasStopped = hasEnded(job) && worker.detail.startsWith("the job ended");
-    const seat = Object.assign(seats[worker.rank], { worker, status: wasStopped ? "stopped" : worker.state });
+    const seat = Object.assign(seats[worker.rank], {
+      worker,
+      status: wasStopped ? "stopped" : worker.state,
+    });
     if (seat.status === "active") {
       seat.pace = paceOf(worker, before[worker.rank]);
       const stage = coordinates(grid, worker.rank)[grid.axes.indexOf("pipe")];

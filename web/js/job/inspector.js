@@ -12,15 +12,20 @@ const MOST_EVENTS = 4;
 /** @param {import("./health.js").Seat} seat */
 function figures({ worker, pace }) {
   const own = pace && ownSeconds(pace);
-  const whileActive = pace ? [
-    ["Steps a second", figure(worker.stepsPerSecond)],
-    ["Own time a step", duration(pace.rate > 0 ? own : undefined)],
-    ["Waiting", percent(worker.waitShare)],
-    ["Sending", `${bytes(worker.sentBytesPerSecond)}/s`],
-    ["Disagreement", finePercent(worker.disagreement)],
-  ] : [];
+  const whileActive = pace
+    ? [
+        ["Steps a second", figure(worker.stepsPerSecond)],
+        ["Own time a step", duration(pace.rate > 0 ? own : undefined)],
+        ["Waiting", percent(worker.waitShare)],
+        ["Sending", `${bytes(worker.sentBytesPerSecond)}/s`],
+        ["Disagreement", finePercent(worker.disagreement)],
+      ]
+    : [];
   return facts([
-    ["Host", worker.host], ["Process", worker.pid], ["Step", count(worker.step)], ["Round", count(worker.round)],
+    ["Host", worker.host],
+    ["Process", worker.pid],
+    ["Step", count(worker.step)],
+    ["Round", count(worker.round)],
     ...whileActive,
     ...worker.values.map(({ name, value }) => [name, figure(value)]),
   ]);
@@ -35,15 +40,23 @@ function edges(topology, rank) {
   const rows = edgesOf(topology, null)
     .filter((edge) => isOut(edge) || edge.dst === own.number)
     .sort((a, b) => (b.waitSeconds ?? 0) - (a.waitSeconds ?? 0));
-  const peer = (edge) => [isOut(edge) ? "to rank " : "from rank ", rankLinks(nodes[isOut(edge) ? edge.dst : edge.src].ranks, 2)];
+  const peer = (edge) => [
+    isOut(edge) ? "to rank " : "from rank ",
+    rankLinks(nodes[isOut(edge) ? edge.dst : edge.src].ranks, 2),
+  ];
   return [
     own.ranks.length > 1 && note(`Node ${own.number} is ranks `, rankLinks(own.ranks, 16), "."),
-    rows.length > 0 && table([
-      { title: `Edges in epoch ${topology.epoch}`, cell: peer },
-      { title: "Weight", cell: (edge) => figure(edge.weight), kind: "number" },
-      { title: "Sent", cell: (edge) => bytes(edge.bytes), kind: "number" },
-      { title: "Receiver waited", cell: (edge) => duration(edge.waitSeconds), kind: "number" },
-    ], rows, MOST_EDGES),
+    rows.length > 0 &&
+      table(
+        [
+          { title: `Edges in epoch ${topology.epoch}`, cell: peer },
+          { title: "Weight", cell: (edge) => figure(edge.weight), kind: "number" },
+          { title: "Sent", cell: (edge) => bytes(edge.bytes), kind: "number" },
+          { title: "Receiver waited", cell: (edge) => duration(edge.waitSeconds), kind: "number" },
+        ],
+        rows,
+        MOST_EDGES,
+      ),
   ];
 }
 
@@ -51,15 +64,33 @@ function edges(topology, rank) {
 export function inspector({ job, topology, events }, seat) {
   const { rank, worker, status } = seat;
   const { grid } = job.spec;
-  const place = coordinates(grid, rank).map((index, axis) => `${grid.axes[axis]} ${index}`).join(" · ");
-  const history = events.filter(({ ranks, kind }) => kind !== "epoch" && ranks.includes(rank)).slice(0, MOST_EVENTS);
+  const place = coordinates(grid, rank)
+    .map((index, axis) => `${grid.axes[axis]} ${index}`)
+    .join(" · ");
+  const history = events
+    .filter(({ ranks, kind }) => kind !== "epoch" && ranks.includes(rank))
+    .slice(0, MOST_EVENTS);
   return [
-    html("header", { class: "heading" },
-      html("h2", {}, `Rank ${rank}`), badge(status), grid.axes.length > 1 && note(place),
-      html("div", { class: "actions" }, html("a", { class: "button", href: linkWith({ rank: null }) }, "Close"))),
+    html(
+      "header",
+      { class: "heading" },
+      html("h2", {}, `Rank ${rank}`),
+      badge(status),
+      grid.axes.length > 1 && note(place),
+      html(
+        "div",
+        { class: "actions" },
+        html("a", { class: "button", href: linkWith({ rank: null }) }, "Close"),
+      ),
+    ),
     worker?.detail && html("p", { class: "notice", "data-state": status }, worker.detail),
     worker ? figures(seat) : note("No worker has taken this rank."),
-    history.length > 0 && html("div", {}, history.map(({ time, message }) => note(`${clock(time)} ${message}`))),
+    history.length > 0 &&
+      html(
+        "div",
+        {},
+        history.map(({ time, message }) => note(`${clock(time)} ${message}`)),
+      ),
     job.spec.sync.algorithm === "gossip" && edges(topology, rank),
   ];
 }

@@ -20,7 +20,10 @@ function costs({ parameters, nodeBytes, allreduceBytes, bytesPerParameter, ranks
     ["Parameters", count(parameters)],
     ["A node sends", `${bytes(nodeBytes)} a step`],
     ["All-reduce would send", `${bytes(allreduceBytes)} a step`],
-    ["Most memory in a rank", bytes(ranks.reduce((most, { memory }) => Math.max(most, memory.total), 0))],
+    [
+      "Largest rank holds",
+      bytes(ranks.reduce((most, { memory }) => Math.max(most, memory.total), 0)),
+    ],
   ]);
 }
 
@@ -29,11 +32,26 @@ function chainCard({ id, kind, parallel, operators, ranks }, connections) {
   const more = operators.length - MOST_OPERATORS;
   const input = ({ src, kind: how, combine, distribute }) =>
     note(`← ${src}: ${combine ? `${combine}, ${distribute}` : how}`);
-  return html("li", { class: "chain", "data-kind": kind },
+  return html(
+    "li",
+    { class: "chain", "data-kind": kind },
     html("strong", {}, `${id} ${kind}`),
-    html("p", {}, operators.slice(0, MOST_OPERATORS).join(", "), more > 0 && ` and ${count(more)} more`),
-    note(parallel && `${parallel}-parallel, `, ranks.length > 1 ? "ranks " : "rank ", rankLinks(ranks, 4)),
-    connections.filter(({ dst }) => dst === id).slice(0, MOST_OPERATORS).map(input));
+    html(
+      "p",
+      {},
+      operators.slice(0, MOST_OPERATORS).join(", "),
+      more > 0 && ` and ${count(more)} more`,
+    ),
+    note(
+      parallel && `${parallel}-parallel, `,
+      ranks.length > 1 ? "ranks " : "rank ",
+      rankLinks(ranks, 4),
+    ),
+    connections
+      .filter(({ dst }) => dst === id)
+      .slice(0, MOST_OPERATORS)
+      .map(input),
+  );
 }
 
 /** @param {import("./feed.js").JobFeed} feed */
@@ -43,10 +61,20 @@ export function planView({ plan }) {
   for (const chain of plan.chains.slice(0, MOST_CHAINS)) {
     (stages[chain.stage] ??= []).push(chainCard(chain, plan.connections));
   }
-  return html("div", { class: "page" },
-    plan.warnings.map((warning) => html("p", { class: "notice", "data-state": "warning" }, warning)),
+  return html(
+    "div",
+    { class: "page" },
+    plan.warnings.map((warning) =>
+      html("p", { class: "notice", "data-state": "warning" }, warning),
+    ),
     costs(plan),
-    stages.map((cards, stage) => [html("h3", {}, `Stage ${stage}`), html("ol", { class: "chains" }, cards)]),
-    plan.chains.length === 0 && note("This job declares no model, so it has no chains: its workers run your own loop."),
-    plan.chains.length > MOST_CHAINS && note(`The first ${MOST_CHAINS} of ${count(plan.chains.length)} chains.`));
+    stages.map((cards, stage) => [
+      html("h3", {}, `Stage ${stage}`),
+      html("ol", { class: "chains" }, cards),
+    ]),
+    plan.chains.length === 0 &&
+      note("This job declares no model, so it has no chains: its workers run your own loop."),
+    plan.chains.length > MOST_CHAINS &&
+      note(`The first ${MOST_CHAINS} of ${count(plan.chains.length)} chains.`),
+  );
 }

@@ -12,11 +12,15 @@ const HEAVY_WAIT = 0.3;
 const CLOSE_AGREEMENT = 0.05;
 const WIDE_DISAGREEMENT = 0.25;
 
-const withStatus = (feed, ...statuses) => feed.ranked.filter(({ status }) => statuses.includes(status));
+const withStatus = (feed, ...statuses) =>
+  feed.ranked.filter(({ status }) => statuses.includes(status));
 
 /** "Rank 3 is", "Ranks 3, 5 are". */
 function subject(seats, one, several) {
-  const links = rankLinks(seats.map(({ rank }) => rank), 4);
+  const links = rankLinks(
+    seats.map(({ rank }) => rank),
+    4,
+  );
   return seats.length === 1 ? ["Rank ", links, ` ${one}`] : ["Ranks ", links, ` ${several}`];
 }
 
@@ -37,10 +41,16 @@ function membership(feed) {
   }
   if (awaited.length) {
     const tone = job.state === "pending" ? "neutral" : "warning";
-    return { tone, headline: tally, detail: subject(awaited, "is not training yet.", "are not training yet.") };
+    return {
+      tone,
+      headline: tally,
+      detail: subject(awaited, "is not training yet.", "are not training yet."),
+    };
   }
   const loss = events.find(({ kind }) => kind === "lost");
-  const detail = loss ? ["The last loss was rank ", rankLinks(loss.ranks), `, at ${clock(loss.time)}.`] : "No recent losses.";
+  const detail = loss
+    ? ["The last loss was rank ", rankLinks(loss.ranks), `, at ${clock(loss.time)}.`]
+    : "No recent losses.";
   return { tone: "good", headline: tally, detail };
 }
 
@@ -51,16 +61,25 @@ function pace(feed) {
   if (!slow.length && !others.some((seat) => seat.pace.rate > 0 || seat.pace.wait > 0)) {
     return { tone: "neutral", headline: "Not training", detail: "No worker reports any steps." };
   }
-  const wait = quantile(others.map((seat) => seat.pace.wait), 0.5);
+  const wait = quantile(
+    others.map((seat) => seat.pace.wait),
+    0.5,
+  );
   if (slow.length) {
     const { rank, slowdown, worker } = slow[0];
-    const how = Number.isFinite(slowdown) ? `needs ${slowdown.toFixed(1)}× as long for a step` : "holds the job up";
+    const how = Number.isFinite(slowdown)
+      ? `needs ${slowdown.toFixed(1)}× as long for a step`
+      : "holds the job up";
     const detail = `Rank ${rank} on ${worker.host} ${how}. The others wait ${percent(wait)} of their time.`;
     return { tone: "warning", headline: subject(slow, "is slow", "are slow"), detail };
   }
   const detail = `${figure(feed.job.progress.stepsPerSecond)} steps/s. Workers wait ${percent(wait)} of their time`;
   if (wait >= HEAVY_WAIT) {
-    return { tone: "warning", headline: "Everyone waits", detail: `${detail}, and none stands out. Look at the links.` };
+    return {
+      tone: "warning",
+      headline: "Everyone waits",
+      detail: `${detail}, and none stands out. Look at the links.`,
+    };
   }
   return { tone: "good", headline: "Nobody is slow", detail: `${detail}.` };
 }
@@ -69,10 +88,15 @@ function pace(feed) {
 function agreement(feed) {
   const { job } = feed;
   const training = withStatus(feed, "active", "slow");
-  const isBroken = ({ worker }) => worker.values.some(({ name, value }) => name === "loss" && !Number.isFinite(value));
+  const isBroken = ({ worker }) =>
+    worker.values.some(({ name, value }) => name === "loss" && !Number.isFinite(value));
   const broken = training.filter(isBroken);
   if (broken.length) {
-    return { tone: "bad", headline: subject(broken, "has diverged", "have diverged"), detail: "The loss is not finite." };
+    return {
+      tone: "bad",
+      headline: subject(broken, "has diverged", "have diverged"),
+      detail: "The loss is not finite.",
+    };
   }
   if (job.state === "succeeded") {
     const detail = `They were ${finePercent(job.result?.disagreement ?? 0)} apart before the final mean.`;
@@ -82,21 +106,39 @@ function agreement(feed) {
     return { tone: "good", headline: "Replicas agree", detail: "All-reduce keeps them identical." };
   }
   if (!training.some(({ worker }) => worker.disagreement > 0)) {
-    return { tone: "neutral", headline: "Nothing to compare", detail: "No worker reports a distance to its peers." };
+    return {
+      tone: "neutral",
+      headline: "Nothing to compare",
+      detail: "No worker reports a distance to its peers.",
+    };
   }
-  const { worker } = training.reduce((a, b) => (b.worker.disagreement > a.worker.disagreement ? b : a));
-  const detail = ["The furthest, rank ", rankLink(worker.rank),
-    `, is ${finePercent(worker.disagreement)} of its norm away from its peers.`];
-  if (worker.disagreement >= WIDE_DISAGREEMENT) return { tone: "bad", headline: "Replicas disagree", detail };
-  if (worker.disagreement >= CLOSE_AGREEMENT) return { tone: "warning", headline: "Replicas are drifting", detail };
+  const { worker } = training.reduce((a, b) =>
+    b.worker.disagreement > a.worker.disagreement ? b : a,
+  );
+  const detail = [
+    "The furthest, rank ",
+    rankLink(worker.rank),
+    `, is ${finePercent(worker.disagreement)} of its norm away from its peers.`,
+  ];
+  if (worker.disagreement >= WIDE_DISAGREEMENT)
+    return { tone: "bad", headline: "Replicas disagree", detail };
+  if (worker.disagreement >= CLOSE_AGREEMENT)
+    return { tone: "warning", headline: "Replicas are drifting", detail };
   return { tone: "good", headline: "Replicas agree", detail };
 }
 
 /** @param {JobFeed} feed */
 export function verdicts(feed) {
-  return Object.entries({ Workers: membership, Pace: pace, Agreement: agreement }).map(([topic, judge]) => {
-    const { tone, headline, detail } = judge(feed);
-    return html("section", { class: "card verdict", "data-tone": tone, "aria-label": topic },
-      html("span", { class: "topic" }, topic), html("h2", {}, headline), html("p", { class: "note" }, detail));
-  });
+  return Object.entries({ Workers: membership, Pace: pace, Agreement: agreement }).map(
+    ([topic, judge]) => {
+      const { tone, headline, detail } = judge(feed);
+      return html(
+        "section",
+        { class: "card verdict", "data-tone": tone, "aria-label": topic },
+        html("span", { class: "topic" }, topic),
+        html("h2", {}, headline),
+        html("p", { class: "note" }, detail),
+      );
+    },
+  );
 }

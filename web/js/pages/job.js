@@ -30,8 +30,13 @@ function summary(job) {
 function reason(job) {
   return [
     job.reason && html("p", { class: "notice", "data-state": job.state }, job.reason),
-    job.state === "pending" && job.spec.model && !job.spec.launch &&
-      note("Start each worker with ", html("code", {}, `rumor-worker --coordinator ${location.origin} --job ${job.name}`)),
+    job.state === "pending" &&
+      job.spec.model &&
+      !job.spec.launch &&
+      note(
+        "Start each worker with ",
+        html("code", {}, `rumor-worker --coordinator ${location.origin} --job ${job.name}`),
+      ),
   ];
 }
 
@@ -51,8 +56,14 @@ export function jobPage(name, refreshNow) {
   const panel = graphPanel("Peer graph");
   const charts = jobCharts();
   const tabs = jobTabs();
-  const body = html("div", { class: "page", hidden: true }, notices, verdictRow,
-    html("div", { class: "columns" }, panel.element, worker, charts.element), tabs.element);
+  const body = html(
+    "div",
+    { class: "page", hidden: true },
+    notices,
+    verdictRow,
+    html("div", { class: "columns" }, panel.element, worker, charts.element),
+    tabs.element,
+  );
 
   function draw() {
     if (!feed.topology || isClosed) return;
@@ -97,7 +108,11 @@ export function jobPage(name, refreshNow) {
   }
 
   addEventListener("keydown", onKey);
-  const element = html("div", { class: "page" },
-    html("header", { class: "heading" }, html("h1", {}, name), status, actions.element), body);
+  const element = html(
+    "div",
+    { class: "page" },
+    html("header", { class: "heading" }, html("h1", {}, name), status, actions.element),
+    body,
+  );
   return { title: name, element, refresh, show, close };
 }

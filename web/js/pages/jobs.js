@@ -25,13 +25,28 @@ function workers(job) {
 const whileRunning = (cell) => (job) => (job.state === "running" ? cell(job) : "–");
 
 const COLUMNS = [
-  { title: "Job", cell: (job) => html("a", { href: linkToJob(job.name), class: "strong" }, job.name) },
-  { title: "State", cell: (job) => [badge(job.state), job.reason && note(job.reason)], kind: "prose" },
+  {
+    title: "Job",
+    cell: (job) => html("a", { href: linkToJob(job.name), class: "strong" }, job.name),
+  },
+  {
+    title: "State",
+    cell: (job) => [badge(job.state), job.reason && note(job.reason)],
+    kind: "prose",
+  },
   { title: "Workers", cell: workers, kind: "number" },
   { title: "Step", cell: steps },
   { title: "Loss", cell: (job) => figure(job.progress.loss), kind: "number" },
-  { title: "Steps/s", cell: whileRunning((job) => figure(job.progress.stepsPerSecond)), kind: "number" },
-  { title: "Waiting", cell: whileRunning((job) => percent(job.progress.waitShare)), kind: "number" },
+  {
+    title: "Steps/s",
+    cell: whileRunning((job) => figure(job.progress.stepsPerSecond)),
+    kind: "number",
+  },
+  {
+    title: "Waiting",
+    cell: whileRunning((job) => percent(job.progress.waitShare)),
+    kind: "number",
+  },
   { title: "Created", cell: (job) => clock(job.createTime), kind: "number" },
 ];
 
@@ -58,8 +73,15 @@ export function jobsPage() {
     const found = jobs.filter((job) => matches(filter.value, [job.name, job.state]));
     filter.hidden = jobs.length === 0;
     if (jobs.length === 0) {
-      render(list, emptyState("No jobs yet", html("a", { href: "#/new" }, "Create one here"), ", or run ",
-        html("code", {}, `rumor submit job.yaml --coordinator ${location.origin}`)));
+      render(
+        list,
+        emptyState(
+          "No jobs yet",
+          html("a", { href: "#/new" }, "Create one here"),
+          ", or run ",
+          html("code", {}, `rumor submit job.yaml --coordinator ${location.origin}`),
+        ),
+      );
     } else {
       render(list, found.length ? table(COLUMNS, found) : note("No job matches."));
     }
@@ -70,10 +92,21 @@ export function jobsPage() {
     show();
   }
 
-  const element = html("div", { class: "page" },
-    html("header", { class: "heading" },
+  const element = html(
+    "div",
+    { class: "page" },
+    html(
+      "header",
+      { class: "heading" },
       html("h1", {}, "Jobs"),
-      html("div", { class: "actions" }, filter, html("a", { class: "button primary", href: "#/new" }, "New job"))),
-    list);
+      html(
+        "div",
+        { class: "actions" },
+        filter,
+        html("a", { class: "button primary", href: "#/new" }, "New job"),
+      ),
+    ),
+    list,
+  );
   return { title: "Jobs", element, refresh, show };
 }

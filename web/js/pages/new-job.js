@@ -13,7 +13,8 @@ export function newJobPage() {
   const problem = html("p", { class: "problem", role: "alert" });
   const create = html("button", { class: "primary" }, "Create job");
   const panel = graphPanel("Preview");
-  let topology;
+  /** @type {import("../graph/panel.js").GraphInput | undefined} */
+  let graph;
   let timer;
   let edits = 0;
   let previewed = -1;
@@ -27,7 +28,7 @@ export function newJobPage() {
   }
 
   function show() {
-    if (topology) panel.show({ topology });
+    if (graph) panel.show(graph);
   }
 
   async function preview() {
@@ -38,7 +39,7 @@ export function newJobPage() {
     if (answer.code === "unreachable") previewed = -1;
     showError(failed ? answer : undefined);
     panel.element.classList.toggle("stale", failed);
-    topology = failed ? topology : answer;
+    if (!failed) graph = { topology: answer, algorithm: form.read().sync?.algorithm || undefined };
     show();
   }
 
@@ -72,10 +73,16 @@ export function newJobPage() {
     panel.close();
   }
 
-  const element = html("div", { class: "page" },
+  const element = html(
+    "div",
+    { class: "page" },
     html("header", { class: "heading" }, html("h1", {}, "New job")),
-    html("div", { class: "columns" },
+    html(
+      "div",
+      { class: "columns" },
       html("form", { class: "card", oninput, onsubmit }, form.element, problem, create),
-      panel.element));
+      panel.element,
+    ),
+  );
   return { title: "New job", element, refresh, show, close };
 }

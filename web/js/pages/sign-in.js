@@ -10,7 +10,11 @@ import { note } from "../widgets.js";
  */
 export function signInPage(refusal, onToken) {
   const token = html("input", {
-    id: "token", type: "password", autocomplete: "current-password", required: true, autofocus: true,
+    id: "token",
+    type: "password",
+    autocomplete: "current-password",
+    required: true,
+    autofocus: true,
   });
   const problem = html("p", { class: "problem", role: "alert" }, refusal);
   function onsubmit(event) {
@@ -23,11 +27,16 @@ export function signInPage(refusal, onToken) {
     keepToken(text);
     onToken();
   }
-  const element = html("form", { class: "card sign-in", onsubmit },
+  const element = html(
+    "form",
+    { class: "card sign-in", onsubmit },
     html("h1", {}, "Sign in"),
-    note("This coordinator needs its admin token, from --token-file or $RUMOR_TOKEN. ",
-      "It is kept until you close this tab."),
+    note(
+      "This coordinator needs its admin token, from --token-file or $RUMOR_TOKEN. ",
+      "It is kept until you close this tab.",
+    ),
     html("div", { class: "field" }, html("label", { for: "token" }, "Admin token"), token, problem),
-    html("button", { class: "primary" }, "Sign in"));
+    html("button", { class: "primary" }, "Sign in"),
+  );
   return { title: "Sign in", element };
 }

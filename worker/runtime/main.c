@@ -161,7 +161,7 @@ int main(int argc, char **argv)
     rumor_error err;
     rumor_status status = work(&options, &err);
     if (status == RUMOR_OK || status == RUMOR_ENDED) {
-        rumor_log(RUMOR_LOG_INFO, "the job has succeeded");
+        rumor_log(RUMOR_LOG_INFO, "%s", status == RUMOR_OK ? "the job has succeeded" : err.message);
         return EXIT_SUCCESS;
     }
     rumor_log(status == RUMOR_CANCELLED ? RUMOR_LOG_INFO : RUMOR_LOG_ERROR, "%s", err.message);

@@ -1,0 +1,112 @@
+"""The kinds of fault. Each strikes and yields the ranks it took; resumed later, it repairs.
+
+One that finds no safe target ends without yielding.
+"""
+
+import signal
+from collections.abc import Callable, Iterator
+
+from victims import Victims
+
+Fault = Iterator[list[int]]
+
+
+def kill(job: Victims) -> Fault:
+    if ranks := job.pick(job.random.choice([1, 1, 2, 3])):
+        job.send(ranks, signal.SIGKILL)
+        yield ranks
+
+
+def terminate(job: Victims) -> Fault:
+    if ranks := job.pick(1):
+        job.send(ranks, signal.SIGTERM)
+        yield ranks
+
+
+def freeze(job: Victims) -> Fault:
+    if ranks := job.pick(1):
+        job.workers[ranks[0]].freeze()
+        yield ranks
+        job.workers[ranks[0]].thaw()
+
+
+def cut_off(job: Victims) -> Fault:
+    if ranks := job.pick(1):
+        job.gateways[ranks[0]].block()
+        yield ranks
+        job.gateways[ranks[0]].unblock()
+
+
+def cut_off_all(job: Victims) -> Fault:
+    for gateway in job.gateways:
+        gateway.block()
+    job.sleep()
+    for gateway in job.gateways:
+        gateway.unblock()
+    yield []
+
+
+def cut_long_polls(job: Victims) -> Fault:
+    for gateway in job.gateways:
+        gateway.cut()
+    yield []
+
+
+def block_link(job: Victims) -> Fault:
+    if job.can_spare([1]):
+        job.link.block()
+        yield [1]
+        job.link.unblock()
+
+
+def kill_coordinator(job: Victims) -> Fault:
+    ranks = job.pick(job.random.choice([0, 1]))
+    job.coordinator.process.kill()
+    job.send(ranks, signal.SIGKILL)
+    job.sleep()
+    job.coordinator.start()
+    yield ranks
+
+
+def freeze_coordinator(job: Victims) -> Fault:
+    job.coordinator.process.freeze()
+    job.sleep()
+    job.coordinator.process.thaw()
+    yield []
+
+
+def change_graph(job: Victims) -> Fault:
+    graph = job.random.choice(["exponential", "ring", "exact"])
+    job.coordinator.patch(job.name, topology={"graph": graph})
+    yield []
+
+
+def shrink(job: Victims) -> Fault:
+    ranks = list(range(job.size // 2, job.size))
+    if job.can_spare(ranks):
+        job.dismissed.update(job.workers[rank] for rank in ranks)
+        job.coordinator.patch(job.name, workers=job.size // 2)
+        yield ranks
+        job.coordinator.request("PATCH", f"/v1/jobs/{job.name}", {"workers": job.size})
+
+
+def end_all(job: Victims) -> Fault:
+    if any(event["kind"] == "checkpoint" for event in job.coordinator.events(job.name)):
+        job.send(list(range(job.size)), job.random.choice([signal.SIGKILL, signal.SIGTERM]))
+        yield []
+
+
+WEIGHTS: dict[Callable[[Victims], Fault], int] = {
+    kill: 10,
+    terminate: 3,
+    freeze: 4,
+    cut_off: 3,
+    cut_off_all: 1,
+    cut_long_polls: 1,
+    block_link: 2,
+    kill_coordinator: 2,
+    freeze_coordinator: 1,
+    change_graph: 1,
+    shrink: 3,
+    end_all: 1,
+}

@@ -44,8 +44,7 @@ class Block(nn.Module):
         q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.projection(attended.transpose(1, 2).flatten(2))
-        x = x + self.mlp(x)
-        return x
+        return torch.add(x, self.mlp(x))
 
 
 class GPT(nn.Module):
@@ -70,7 +69,7 @@ def warmup_cosine(step: int, steps: int) -> float:
 
 @torch.no_grad()
 def validation_loss(model: GPT, text: Text) -> float:
-    parts = text.validation.to(model.positions.device).split(64)
+    parts = torch.split(text.validation.to(model.positions.device), 64)
     return sum(float(model(part)) * len(part) for part in parts) / len(text.validation)
 
 
@@ -80,7 +79,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--save", type=Path, help="where to write the trained weights")
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--batch", type=int, default=8, help="of each worker")
-    parser.add_argument("--lr", type=float, default=0.004)
+    parser.add_argument("--lr", type=float, default=0.008)
     parser.add_argument("--context", type=int, default=32)
     parser.add_argument("--width", type=int, default=64, help="a multiple of 4")
     parser.add_argument("--layers", type=int, default=2)

@@ -30,9 +30,8 @@ def search_rates(method: Method, task: Task, most: int) -> dict[float, float]:
 
 
 def compare(task: Task, most_rates: int) -> None:
-    joined = replace(task, workers=1, batch=task.workers * task.batch)
     found = {
-        "DDP (one process on the joined batch)": search_rates(Alone(), joined, most_rates),
+        "DDP (one process on the joined batch)": search_rates(Alone(), task.joined, most_rates),
         "Rumor's default gossip": search_rates(Rumor(), task, most_rates),
     }
     rates = sorted({rate for losses in found.values() for rate in losses})

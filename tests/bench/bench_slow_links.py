@@ -9,7 +9,7 @@ import math
 from dataclasses import replace
 
 from rivals import links
-from rivals.methods import Alone, Method, Rumor
+from rivals.methods import DDP, Alone, Method, Rumor
 from rivals.peers import DiLoCo, why_missing
 from rivals.tasks import Task, gpt_task
 from rivals.training import Outcome, quickest_ddp, setting, step_seconds, train
@@ -69,12 +69,16 @@ def main() -> None:
         candidates = [DiLoCo(10, *outer) for outer in OUTER_SETTINGS]
         methods[DILOCO] = min(candidates, key=lambda diloco: train(diloco, task, rate).loss)
 
-    tasks = [replace(task, seed=seed) for seed in range(seeds)]
+    # The example's rate suits local Adam moments. DDP may do better at half of it.
+    ddp_lr = min(
+        (task.lr, task.lr / 2), key=lambda lr: train(Alone(), replace(task.joined, lr=lr)).loss
+    )
     goals, results = [], {name: [] for name in ("DDP", *methods)}
-    for seeded in tasks:
-        goals.append(train(ddp, seeded, rate))
+    for seed in range(seeds):
+        goals.append(train(ddp, replace(task, seed=seed, lr=ddp_lr), rate))
         results["DDP"].append((goals[-1].seconds, float(steps)))
         for name, method in methods.items():
+            seeded = replace(task, seed=seed, lr=ddp_lr if isinstance(method, DDP) else task.lr)
             results[name].append(reach(method, seeded, rate, goals[-1].loss))
 
     seconds = {name: bench.Figure([s for s, _ in runs]) for name, runs in results.items()}

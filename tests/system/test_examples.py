@@ -33,20 +33,7 @@ def torch():
 
 
 def test_gpt_learns_more_than_the_frequency_of_letters(train, torch, tmp_path):
-    options = [
-        "--steps",
-        400,
-        "--lr",
-        0.008,
-        "--width",
-        32,
-        "--layers",
-        1,
-        "--context",
-        16,
-        "--save",
-        "gpt.pt",
-    ]
+    options = ["--steps", 400, "--width", 32, "--layers", 1, "--context", 16, "--save", "gpt.pt"]
     result = train(sys.executable, ROOT / "examples/gpt.py", *options)
     assert result["steps"] == 400
     # Frequencies alone give about 3.2.

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import gpt
 from torch import Tensor, nn
@@ -30,6 +30,11 @@ class Task:
     pace_seconds: tuple[float, ...] = ()
 
     @property
+    def joined(self) -> "Task":
+        """One worker on all the samples, whose arithmetic is DDP's."""
+        return replace(self, workers=1, batch=self.workers * self.batch)
+
+    @property
     def model_bytes(self) -> int:
         return sum(parameter.nbytes for parameter in self.build().parameters())
 
@@ -44,7 +49,7 @@ def gpt_task(steps: int, validate: bool = False) -> Task:
         samples=len(text.train),
         batch=8,
         steps=steps,
-        lr=0.004,
+        lr=0.008,
         betas=(0.9, 0.99),
         max_grad_norm=1.0,
         validation_loss=functools.partial(gpt.validation_loss, text=text) if validate else None,

@@ -141,7 +141,8 @@ class Engine:
     def tune(self, group: int, values: Mapping[str, float]) -> None:
         before = self._tuned.get(group, {})
         if before != values:
-            pairs = [(k.encode(), value) for k, value in values.items() if before.get(k) != value]
+            names = [name for name, value in values.items() if before.get(name) != value]
+            pairs = [_abi.Hyperparameter(name.encode(), values[name]) for name in names]
             changes = (_abi.Hyperparameter * len(pairs))(*pairs)
             _abi.call("optimizer_tune", self.handle, group, changes, len(pairs))
             self._tuned[group] = values

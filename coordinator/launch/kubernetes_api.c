@@ -169,7 +169,8 @@ static rumor_status status_of_refusal(long http_status)
     case 409:
         return RUMOR_EXISTS;
     default:
-        return RUMOR_UNAVAILABLE;
+        /* Such as a webhook's failure, which may concern one job alone. */
+        return RUMOR_INTERNAL;
     }
 }
 

@@ -47,4 +47,6 @@ def kubelet(processes, namespace):
 def launcher(processes, namespace):
     # No controller of StatefulSets runs, so the chart's own pod is never made.
     namespace.helm("install", "--set", "launch.enabled=true")
-    return Launcher(processes, namespace)
+    coordinator = Launcher(processes, namespace)
+    yield coordinator
+    assert coordinator.process.terminate() == 0

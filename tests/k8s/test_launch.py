@@ -112,6 +112,7 @@ def test_an_eviction_uses_no_retry_and_a_failure_does(launcher, namespace, kubel
     eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": first}}
     namespace.call("POST", f"pods/{first}/eviction", eviction)
     [(second, process)] = wait_until(lambda: kubelet.started(0)[1:], "a replacement")
+    assert events(launcher, "pods", "pod-evicted", first)
 
     process.kill()
     assert "all of its pods have ended" in launcher.wait_for_state("pods", "failed")["reason"]

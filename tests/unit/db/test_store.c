@@ -14,7 +14,7 @@ static rumor_store *open_with_job(const char *path)
 {
     Rumor__V1__JobSpec spec = RUMOR__V1__JOB_SPEC__INIT;
     spec.name = "it's'); DROP TABLE jobs";
-    rumor_job_row row = {JOB, "id", "token", "secret", 12.5, &spec, 0};
+    rumor_job_row row = {JOB, "id", "token", "secret", 12.5, &spec, 2};
     rumor_store *store;
     ASSERT_OK(rumor_store_open(path, &store, &err));
     ASSERT_OK(rumor_store_commit(store, &(rumor_store_change){.job = JOB, .row = &row}, &err));
@@ -94,6 +94,7 @@ static void a_job_comes_back_with_its_latest_records(void **state)
     assert_string_equal(row.spec->name, "it's'); DROP TABLE jobs");
     assert_string_equal(row.token, "token");
     assert_true(row.create_time == 12.5);
+    assert_int_equal(row.shrunk_to, 2);
     assert_non_null(records.cluster); /* although it packs to no bytes at all */
     assert_int_equal(records.member_count, 2);
     assert_string_equal(records.members[1]->worker_id, "replacement");

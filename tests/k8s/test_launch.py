@@ -259,4 +259,4 @@ def test_changes_during_an_outage_are_made_up_for(
     launcher.start()
     launcher.wait_for_step("train", 2, active=3, timeout=120)
     assert wait_for_objects(namespace).startswith("train-")
-    assert len(kubelet.started(0)) == 1
+    assert len(kubelet.started(1)) == 1

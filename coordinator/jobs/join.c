@@ -222,11 +222,16 @@ static rumor_status admit_or_refuse(rumor_cluster *cluster, const Rumor__V1__Joi
     return rumor_fail(err, status, "%s", refusal.message);
 }
 
+enum { SHORTEST_ASK_AGAIN_MS = 160 };
+
 static bool welcome(const rumor_cluster *cluster, const struct member *member, rumor_arena *arena,
                     Rumor__V1__JoinResponse *response)
 {
     response->settled = member->record.settled;
     if (!response->settled) {
+        /* A millisecond for each worker keeps the coordinator's load the same at any size. */
+        response->ask_again_ms = (uint32_t)RUMOR_MIN(
+            cluster->lease_ms / 3, RUMOR_MAX(cluster->spec->workers, SHORTEST_ASK_AGAIN_MS));
         return true;
     }
     Rumor__V1__JobSpec spec = *cluster->spec;

@@ -35,13 +35,18 @@ static bool caller_wants_stop(const rumor_control *control)
     return !on_control_thread && options->should_stop && options->should_stop(options->context);
 }
 
+static int64_t pause_after(uint32_t attempts)
+{
+    return (int64_t)FIRST_PAUSE_MS << RUMOR_MIN(attempts, 10);
+}
+
 bool rumor_control_back_off(rumor_control *control, uint32_t *attempt)
 {
     int64_t longest_ms = LONGEST_PAUSE_MS;
     if (control->seat.spec) {
         longest_ms = RUMOR_MIN(longest_ms, rumor_control_call_timeout_ms(control) / 4);
     }
-    int64_t pause_ms = RUMOR_MIN((int64_t)FIRST_PAUSE_MS << RUMOR_MIN(*attempt, 10), longest_ms);
+    int64_t pause_ms = RUMOR_MIN(pause_after(*attempt), longest_ms);
     uint64_t seed = (uint64_t)(rumor_now_seconds() * 1e9) ^ (uint64_t)getpid();
     int64_t deadline_ms =
         rumor_now_ms() + pause_ms / 2 + rumor_random_below(&seed, (uint32_t)pause_ms / 2 + 1);
@@ -158,7 +163,9 @@ rumor_status rumor_control_join(rumor_control *control, rumor_arena *arena,
                 return RUMOR_OK;
             }
             rumor_error_set(&problem, RUMOR_TIMEOUT, "the other workers have not come");
-            attempt = RUMOR_MIN(attempt, 3);
+            while (attempt > 0 && pause_after(attempt) > (*out)->ask_again_ms) {
+                attempt--;
+            }
         } else if (status == RUMOR_PRECONDITION && spec) {
             /* Dropped again before the answer arrived, and an id is never reused. */
             RUMOR_TRY(take_new_id(control, previous_id, err));

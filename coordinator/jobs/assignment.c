@@ -259,6 +259,8 @@ static void add_facts(struct builder *builder, Rumor__V1__Assignment *out)
     out->index = epoch->seat_of[builder->rank];
     out->live = epoch->replica_count * builder->cluster->shard_count;
     out->leader = epoch->leader;
+    out->host_workers =
+        rumor_roster_host_workers(builder->cluster, builder->cluster->members[builder->rank]);
     out->finishing_models = record->finishing_models;
     out->grid = checked(builder, rumor_message_copy(builder->arena, record->grid));
 

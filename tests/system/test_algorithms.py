@@ -169,6 +169,20 @@ def test_two_runs_give_identical_bits(small_job, train, name):
     assert first == second
 
 
+def test_the_order_of_joining_changes_no_bit(coordinator, small_job, tmp_path):
+    """The products are large enough for OpenBLAS to share them out among threads."""
+    data = write_blobs(tmp_path / "wide", features=784)
+    models = []
+    for name, ranks in (("up", (0, 1)), ("down", (1, 0))):
+        spec = small_job(name, steps=20, data=data, model=mlp(hidden=256))
+        coordinator.create(spec | {"train": {"steps": 20, "batch": 64}})
+        for rank in ranks:
+            coordinator.start_worker(name, rank).wait_for_log("trains on")
+        coordinator.wait_for_state(name, "succeeded")
+        models.append((tmp_path / name / "model.safetensors").read_bytes())
+    assert models[0] == models[1]
+
+
 @pytest.mark.parametrize(
     "fields",
     [case(4, staleness=4), case(3, IRREGULAR, staleness=8, wire="bf16", outer=SLOWMO)],

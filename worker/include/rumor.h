@@ -126,7 +126,7 @@ typedef struct {
     uint32_t round;
     uint32_t is_leader;
     uint32_t heals;        /* rises whenever the tensors were replaced by someone else's */
-    uint32_t host_workers; /* workers of this job that share the machine */
+    uint32_t host_workers; /* workers of this job on the machine; all of them once joined */
     double lr_scale;
 } rumor_worker_info;
 

@@ -146,6 +146,18 @@ rumor_status rumor_executor_create(const rumor_executor_options *options, rumor_
     return RUMOR_OK;
 }
 
+rumor_status rumor_executor_set_threads(rumor_executor *executor, uint32_t threads,
+                                        rumor_error *err)
+{
+    rumor_machine *machine = &executor->machine;
+    if (!machine->device->is_host) {
+        return RUMOR_OK;
+    }
+    rumor_model_kernels_close(machine->kernels);
+    return rumor_model_kernels_open(machine->device, threads, machine->stream, &machine->kernels,
+                                    err);
+}
+
 void rumor_executor_destroy(rumor_executor *executor)
 {
     if (!executor) {

@@ -24,6 +24,9 @@ typedef struct {
 rumor_status rumor_executor_create(const rumor_executor_options *options, rumor_executor **out,
                                    rumor_error *err);
 /* Accepts NULL. */
+/* For matrix products on the CPU. */
+rumor_status rumor_executor_set_threads(rumor_executor *executor, uint32_t threads,
+                                        rumor_error *err);
 void rumor_executor_destroy(rumor_executor *executor);
 
 /* Compute a step's gradients from its batch of `samples`, and leave them with the optimizer. All

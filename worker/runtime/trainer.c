@@ -89,6 +89,13 @@ static rumor_status load_data(rumor_trainer *self, rumor_error *err)
     return self->samples ? RUMOR_OK : rumor_fail_memory(err, "a batch");
 }
 
+static uint32_t thread_share(const rumor_trainer *self)
+{
+    rumor_worker_info info = {.size = sizeof info};
+    rumor_worker_get_info(self->worker, &info);
+    return rumor_thread_share(info.host_workers);
+}
+
 static rumor_status prepare(rumor_trainer *self, rumor_error *err)
 {
     if (!self->spec->model) {
@@ -101,9 +108,7 @@ static rumor_status prepare(rumor_trainer *self, rumor_error *err)
     RUMOR_TRY(rumor_device_open(rumor_worker_device(self->worker), &self->device, err));
     RUMOR_TRY(self->device.ops->create_stream(&self->device, &self->stream, err));
 
-    rumor_worker_info info = {.size = sizeof info};
-    rumor_worker_get_info(self->worker, &info);
-    uint32_t threads = rumor_thread_share(info.host_workers);
+    uint32_t threads = thread_share(self);
     RUMOR_TRY(rumor_weights_create(&self->arena, &self->device, self->spec, self->plan, threads,
                                    &self->weights, err));
     rumor_executor_options options = {self->worker, self->plan, &self->weights, self->stream,
@@ -193,6 +198,9 @@ rumor_status rumor_trainer_run(rumor_trainer *trainer, rumor_error *err)
     rumor_worker_expect(worker, train->steps, trainer->plan->shard == 0 ? train->batch : 0);
     const rumor_hooks hooks = {.size = sizeof hooks, .context = trainer, .evaluate = evaluate};
     RUMOR_TRY(rumor_worker_join(worker, trainer->weights.optimizer, &hooks, trainer->stream, err));
+    /* Only now are all of the machine's workers known, and the count decides a product's rounding.
+     */
+    RUMOR_TRY(rumor_executor_set_threads(trainer->executor, thread_share(trainer), err));
     for (;;) {
         uint32_t step;
         RUMOR_TRY(rumor_worker_next(worker, trainer->stream, &step, err));

@@ -167,6 +167,7 @@ const rumor_grid *rumor_worker_grid(const rumor_worker *worker)
 void rumor_worker_get_info(const rumor_worker *worker, rumor_worker_info *info)
 {
     const rumor_origin *origin = &worker->origin;
+    const Rumor__V1__Assignment *assignment = worker->epoch.assignment;
     rumor_worker_info known = {
         .size = info->size,
         .rank = origin->rank,
@@ -179,7 +180,8 @@ void rumor_worker_get_info(const rumor_worker *worker, rumor_worker_info *info)
         .round = worker->state.progress.round,
         .is_leader = worker->is_leader,
         .heals = worker->heals,
-        .host_workers = worker->seat->host_workers,
+        .host_workers =
+            RUMOR_MAX(worker->seat->host_workers, assignment ? assignment->host_workers : 0),
         .lr_scale = worker->lr_scale,
     };
     memcpy(info, &known, RUMOR_MIN(info->size, sizeof known));

@@ -78,11 +78,18 @@ typedef struct {
     uint32_t skipped_steps;
 } rumor_scalars;
 
+/* The host may read a report while a kernel writes it. CUDA code relies on `volatile`. */
+#ifdef __cplusplus
+#define RUMOR_REPORTED
+#else
+#define RUMOR_REPORTED _Atomic
+#endif
+
 /* Host memory that the device writes, a word at a time. */
 typedef struct {
-    uint32_t non_finite;
-    uint32_t skipped_steps;
-    float disagreement;
+    RUMOR_REPORTED uint32_t non_finite;
+    RUMOR_REPORTED uint32_t skipped_steps;
+    RUMOR_REPORTED float disagreement;
 } rumor_report;
 
 /* The part of a pass that is fixed when the optimizer is made. Pointers are to device memory. */

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import json
+import signal
 import sys
 import time
 from dataclasses import dataclass
@@ -109,6 +110,8 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=1, help="of the faults; their timing varies")
     parser.add_argument("--steps", type=int, help="by default, what suits this machine's speed")
     options = parser.parse_args()
+    # So that being terminated also ends the children.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
 
     with bench.scratch() as processes:
         coordinator = Coordinator(processes)

@@ -4,6 +4,8 @@ import socket
 
 import pytest
 
+from support.jobs import mlp
+
 ENDLESS = 1_000_000_000
 NAME = "small"
 
@@ -35,6 +37,12 @@ def keeps_mixing(coordinator, ranks):
 
 def events(coordinator, kind):
     return [event for event in coordinator.events(NAME) if event["kind"] == kind]
+
+
+def pipeline():
+    model = mlp()
+    model["ops"][2]["stage"] = 1
+    return {"model": model, "grid": {"axes": ["data", "pipe"], "dims": [2, 2]}}
 
 
 def pids(coordinator):
@@ -72,8 +80,13 @@ def test_a_frozen_worker_is_dropped_and_heals_when_it_wakes(coordinator, launch)
 
 
 @pytest.mark.gpu
-def test_a_group_sits_out_until_its_rank_is_filled(coordinator, launch):
-    workers = launch(4, sync={"group": {"size": 2}})
+@pytest.mark.parametrize(
+    "node",
+    [{"sync": {"group": {"size": 2}}}, pipeline()],
+    ids=["group", "pipeline"],
+)
+def test_a_node_sits_out_until_its_rank_is_filled(coordinator, launch, node):
+    workers = launch(4, **node)
     workers[1].kill()
     keeps_mixing(coordinator, [2, 3])
     coordinator.start_worker(NAME)

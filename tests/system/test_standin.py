@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 from support.processes import BUILD
 
 LONG = 1_000_000
-SLOW_ABORT_MS = 3000
+SLOW_ABORT_MS = 6000
 
 
 @pytest.fixture(autouse=True)

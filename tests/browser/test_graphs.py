@@ -1,51 +1,13 @@
 """The peer graph and the verdicts, on workers that only talk and so can report any figures."""
 
-import http.client
-import json
 import re
 
 import pytest
+from crowd import Crowd
 
-from support.protocol import Talker, start_talkers
+from support.protocol import start_talkers
 
 MARKUP = "<img src=x onerror=alert(1)>"
-
-
-def report(talker, rate, wait, loss=1.0, disagreement=0.004):
-    """Two heartbeats that show those rates. An unknown version has each answered at once."""
-    for _ in range(2):
-        seconds = 10 * talker.standing["sequence"]
-        talker.standing["progress"] = {"step": int(rate * seconds)}
-        totals = {"seconds": seconds, "steps": int(rate * seconds), "waitSeconds": wait * seconds}
-        values = [{"name": "loss", "value": loss}, {"name": MARKUP, "value": 1}]
-        metrics = {"epoch": 1, "disagreement": disagreement, "values": values, **totals}
-        talker.call("Heartbeat", knownVersion=0, metrics=metrics)
-
-
-def start_crowd(coordinator, workers):
-    """As start_talkers, but without a thread for each: none waits for its first entry's answer."""
-    coordinator.create({"name": "talk", "workers": workers, "timeouts": {"leaseSeconds": 3600}})
-    talkers = [Talker(coordinator, "talk", rank) for rank in range(workers)]
-    for talker in talkers:
-        talker.join()
-        talker.call("Declare", layout={})
-        talker.standing["activity"] = "ACTIVITY_TRAINING"
-        talker.call("Report")
-    for talker in talkers:
-        talker.standing |= {"seenEpoch": 1, "sequence": talker.standing["sequence"] + 1}
-        entry = {
-            "identity": talker.identity,
-            "standing": talker.standing,
-            "epoch": 1,
-            "address": "a",
-        }
-        connection = http.client.HTTPConnection("127.0.0.1", coordinator.port)
-        headers = {"Content-Type": "application/json"}
-        connection.request("POST", "/rumor.v1.Coordinator/EnterEpoch", json.dumps(entry), headers)
-        connection.close()
-    for talker in talkers:
-        talker.enter(1)
-    return talkers
 
 
 def edges(dashboard):
@@ -92,23 +54,29 @@ def test_rounds_can_be_stepped_played_and_shared(coordinator, dashboard):
     ids=["waited-for", "falls-behind", "most", "passes-it-on", "pair", "slow-links", "healthy"],
 )
 def test_the_slow_worker_is_the_one_that_does_not_wait(coordinator, dashboard, paces, verdict):
-    for talker, pace in zip(start_talkers(coordinator, len(paces)), paces, strict=True):
-        report(talker, *pace)
+    Crowd(coordinator, len(paces)).report(lambda rank: paces[rank])
     dashboard.open(coordinator, "/jobs/talk")
     dashboard.sees(".verdict[aria-label=Pace]", re.compile(verdict))
 
 
 def test_says_when_replicas_part_and_keeps_their_words_as_text(coordinator, dashboard):
-    talkers = start_talkers(coordinator, 3)
+    crowd = Crowd(coordinator, 3)
     agreement = ".verdict[aria-label=Agreement]"
-    report(talkers[0], 10, 0)
-    dashboard.open(coordinator, "/jobs/talk?rank=0")
+
+    def report(loss, disagreement):
+        """Rank 1's figures. The others are well."""
+        values = [{"name": "loss", "value": loss}, {"name": MARKUP, "value": 1}]
+        figures = {"disagreement": disagreement, "values": values}
+        crowd.report(lambda _: (10, 0), lambda rank: figures if rank == 1 else {})
+
+    report(1.0, 0.004)
+    dashboard.open(coordinator, "/jobs/talk?rank=1")
     dashboard.sees(agreement, "Replicas agree")
     dashboard.sees(".inspector", MARKUP)
-    report(talkers[1], 10, 0, disagreement=0.4)
+    report(1.0, 0.4)
     dashboard.sees(agreement, "Replicas disagreeThe furthest, rank 1, is 40%")
-    report(talkers[1], 10, 0, loss="NaN")
-    talkers[2].call("Leave", reason=MARKUP)
+    report("NaN", 0.4)
+    crowd.lose(2, MARKUP)
     dashboard.sees(agreement, "Rank 1 has diverged")
     dashboard.sees(".verdict[aria-label=Workers]", MARKUP)
     dashboard.sees(".details", MARKUP)
@@ -116,10 +84,9 @@ def test_says_when_replicas_part_and_keeps_their_words_as_text(coordinator, dash
 
 
 def test_a_thousand_nodes_show_their_trouble_and_one_nodes_edges(coordinator, dashboard):
-    talkers = start_crowd(coordinator, 1024)
-    for talker in talkers:
-        report(talker, 10, 0.02 if talker.rank == 700 else 0.6)
-    talkers[77].call("Leave", reason="its host is being drained")
+    crowd = Crowd(coordinator, 1024)
+    crowd.report(lambda rank: (10, 0.02 if rank == 700 else 0.6))
+    crowd.lose(77, "its host is being drained")
     dashboard.open(coordinator, "/jobs/talk")
     dashboard.sees(".verdicts", re.compile("Rank 77 is lost.*Rank 700 is slow"))
     dashboard.sees(".panel", re.compile("on 1,023 nodes.*edges of node 700"))

@@ -38,7 +38,7 @@ def test_the_form_previews_blames_fields_and_creates(coordinator, dashboard):
     dashboard.click("Resize…")
     dashboard.page.locator("#size").fill("7")
     dashboard.click("Resize")
-    dashboard.sees("dialog[open] .problem", "7")
+    dashboard.sees("dialog[open] .problem", "multiple of 2")
     dashboard.page.locator("#size").fill("16")
     dashboard.click("Resize")
     dashboard.counts(".graph .node", 8)

@@ -1,6 +1,6 @@
 // The three answers that someone on call wants first: who died, who is slow, do replicas agree.
 import { html } from "../dom.js";
-import { clock, count, counted, figure, finePercent, percent } from "../format.js";
+import { clock, count, figure, finePercent, percent } from "../format.js";
 import { rankLink, rankLinks } from "../widgets.js";
 import { hasEnded, quantile } from "./health.js";
 

@@ -9,7 +9,7 @@ import os
 import subprocess
 import sys
 
-HUB = "10.0.0.254"
+_HUB = "10.0.0.254"
 _CLONE_NEWNET = 0x40000000
 _MARK = "RUMOR_BENCH_ISOLATED"
 _UNSHARE = ["unshare", "--map-root-user", "--net"]
@@ -28,7 +28,6 @@ def isolate() -> None:
     """Start this program again in the bridge's namespace, or end it as skipped."""
     if _MARK in os.environ:
         _run("ip link set lo up", "ip link add name hub type bridge")
-        _run(f"ip address add {HUB}/24 dev hub", "ip link set hub up")
         return
     os.environ["PATH"] += ":/usr/sbin:/sbin"
     probe = subprocess.run([*_UNSHARE, "true"], capture_output=True, text=True, timeout=60)
@@ -37,6 +36,13 @@ def isolate() -> None:
         sys.exit()
     environment = os.environ | {_MARK: "1", "no_proxy": "*"}
     os.execvpe(_UNSHARE[0], [*_UNSHARE, sys.executable, *sys.argv], environment)
+
+
+def renew_bridge() -> str:
+    """Return its address. An earlier run's namespaces linger, and would answer for the new ones."""
+    _run("ip link delete hub", "ip link add name hub address 02:00:00:00:00:fe type bridge")
+    _run(f"ip address add {_HUB}/24 dev hub", "ip link set hub up")
+    return _HUB
 
 
 def plug_in(rank: int, bytes_a_second: float) -> None:

@@ -94,7 +94,7 @@ def train(method: Method, task: Task, link_bytes_a_second: float | None = None) 
         return _train_rank(method, task, rank, meet)
 
     with bench.scratch() as processes:
-        host = links.HUB if link_bytes_a_second else "127.0.0.1"
+        host = links.renew_bridge() if link_bytes_a_second else "127.0.0.1"
         method.serve(processes, task.workers, task.device, host)
         records = run_ranks(task.workers, body)
     timed = [record.step_ends[_UNTIMED_STEPS - 1 :] for record in records]

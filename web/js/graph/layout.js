@@ -70,7 +70,7 @@ export function curve({ spot, radius, columns }, { src, dst }) {
     x: (from.x + to.x) / 2 - bend * (to.y - from.y),
     y: (from.y + to.y) / 2 + bend * (to.x - from.x),
   };
-  const gap = columns ? 0 : radius + 3;
+  const gap = columns ? radius : radius + 3;
   const size = radius >= 14 ? 9 : 6;
   const start = towards(from, control, gap);
   const tip = towards(to, control, gap);

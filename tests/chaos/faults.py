@@ -83,10 +83,14 @@ def change_graph(job: Victims) -> Fault:
 
 def shrink(job: Victims) -> Fault:
     ranks = list(range(job.size // 2, job.size))
-    if job.can_spare(ranks):
+    if not job.can_spare(ranks):
+        return
+    reply = job.coordinator.request("PATCH", f"/v1/jobs/{job.name}", {"workers": job.size // 2})
+    if b"would discard the last copy" not in reply.body:
+        assert reply.status == 200, reply.body
         job.dismissed.update(job.workers[rank] for rank in ranks)
-        job.coordinator.patch(job.name, workers=job.size // 2)
         yield ranks
+        # Refused if the job has ended meanwhile.
         job.coordinator.request("PATCH", f"/v1/jobs/{job.name}", {"workers": job.size})
 
 

@@ -142,3 +142,14 @@ def test_a_wrong_address_is_named_and_the_others_go_on(coordinator, small_job):
     links = events(coordinator, "link")
     assert links
     assert all(len(event["ranks"]) == 2 and 2 in event["ranks"] for event in links)
+
+
+def test_a_worker_that_is_dropped_during_its_first_join_tries_again(coordinator, small_job):
+    coordinator.create(small_job(workers=2, steps=ENDLESS, timeouts={"leaseSeconds": 1.5}))
+    early = coordinator.start_worker(NAME)
+    coordinator.wait_for(NAME, lambda _: coordinator.workers(NAME), "the first worker")
+    early.freeze()
+    coordinator.wait_for(NAME, lambda _: events(coordinator, "lost"), "its lease to run out")
+    early.thaw()
+    coordinator.start_worker(NAME)
+    keeps_mixing(coordinator, [0, 1])

@@ -166,8 +166,8 @@ rumor_status rumor_control_join(rumor_control *control, rumor_arena *arena,
             while (attempt > 0 && pause_after(attempt) > (*out)->ask_again_ms) {
                 attempt--;
             }
-        } else if (status == RUMOR_PRECONDITION && spec) {
-            /* Dropped again before the answer arrived, and an id is never reused. */
+        } else if (status == RUMOR_PRECONDITION) {
+            /* Dropped before the answer arrived, and an id is never reused. */
             RUMOR_TRY(take_new_id(control, previous_id, err));
         } else if ((rumor_is_unanswered(status) && status != RUMOR_EXHAUSTED) ||
                    /* A coordinator that has only just come up may not have the job yet. */

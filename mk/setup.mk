@@ -7,6 +7,8 @@ JOBS ?= $(shell nproc)
 VENV ?= $(BUILD)/venv
 PYTHON ?= python3
 export JOBS VENV
+# Packages are installed uncompiled, so that only what is imported gets compiled, and only once.
+unexport PYTHONDONTWRITEBYTECODE
 
 install_deps = $(if $(filter 0,$(INSTALL_DEPS)),,@deploy/install-deps $(1))
 PARALLEL = --no-print-directory $(if $(filter -j%,$(MAKEFLAGS)),,-j$(JOBS))

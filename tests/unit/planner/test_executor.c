@@ -102,6 +102,15 @@ rumor_status rumor_worker_wait(rumor_worker *worker, rumor_ticket ticket, rumor_
     return is_done ? RUMOR_OK : rumor_fail(err, RUMOR_TIMEOUT, "a batch never finished");
 }
 
+/* These transfers cannot be aborted, so there is nothing to confirm. */
+rumor_status rumor_worker_confirm(rumor_worker *worker, void *stream, rumor_error *err)
+{
+    (void)worker;
+    (void)stream;
+    (void)err;
+    return RUMOR_OK;
+}
+
 static rumor_status read_gradients(rumor_worker *worker, rumor_error *err)
 {
     rumor_device *device = &worker->device;

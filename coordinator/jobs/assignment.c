@@ -259,8 +259,6 @@ static void add_facts(struct builder *builder, Rumor__V1__Assignment *out)
     out->index = epoch->seat_of[builder->rank];
     out->live = epoch->replica_count * builder->cluster->shard_count;
     out->leader = epoch->leader;
-    out->host_workers =
-        rumor_roster_host_workers(builder->cluster, builder->cluster->members[builder->rank]);
     out->finishing_models = record->finishing_models;
     out->grid = checked(builder, rumor_message_copy(builder->arena, record->grid));
 
@@ -327,4 +325,12 @@ rumor_status rumor_cluster_assignment(const rumor_cluster *cluster, const char *
         return RUMOR_OK;
     }
     return build(cluster, member->record.rank, arena, out, err);
+}
+
+uint32_t rumor_cluster_host_workers(const rumor_cluster *cluster, const char *worker_id)
+{
+    struct member *member;
+    return rumor_roster_get(cluster, worker_id, &member, NULL) == RUMOR_OK
+               ? rumor_roster_host_workers(cluster, member)
+               : 0;
 }

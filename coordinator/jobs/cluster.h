@@ -84,6 +84,8 @@ rumor_status rumor_cluster_directive(const rumor_cluster *cluster, const char *w
 rumor_status rumor_cluster_assignment(const rumor_cluster *cluster, const char *worker_id,
                                       uint32_t epoch, rumor_arena *arena,
                                       Rumor__V1__Assignment **out, rumor_error *err);
+/* The workers on that one's host, itself included. */
+uint32_t rumor_cluster_host_workers(const rumor_cluster *cluster, const char *worker_id);
 /* The longest that a long poll may be held: a third of the lease. */
 int64_t rumor_cluster_poll_ms(const rumor_cluster *cluster);
 

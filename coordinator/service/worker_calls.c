@@ -148,6 +148,8 @@ static void answer_entry(const rumor_job *job, rumor_call *call, bool due)
     if (response) {
         response->directive = directive;
         response->assignment = assignment;
+        response->host_workers =
+            rumor_cluster_host_workers(job->cluster, request->identity->worker_id);
         call->response = response;
     }
 }

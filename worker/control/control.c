@@ -26,8 +26,7 @@ static rumor_status take_seat(rumor_control *control, const Rumor__V1__JoinRespo
     rumor_seat *seat = &control->seat;
     (void)snprintf(control->job_id, sizeof control->job_id, "%s", joined->job_id);
     seat->rank = joined->rank;
-    seat->host_workers =
-        settings->local_workers > 0 ? (uint32_t)settings->local_workers : joined->host_workers;
+    control->host_workers = joined->host_workers;
     seat->spec = joined->spec ? rumor_message_copy(&control->arena, joined->spec) : NULL;
     if (!seat->spec) {
         return rumor_fail_memory(err, "the job");

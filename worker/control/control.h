@@ -16,7 +16,6 @@ typedef struct rumor_control rumor_control;
 /* What the first join settled. It never changes. */
 typedef struct {
     uint32_t rank;
-    uint32_t host_workers;
     const Rumor__V1__JobSpec *spec;
     rumor_device device;
     rumor_link *link;
@@ -34,6 +33,9 @@ rumor_status rumor_control_open(const rumor_worker_options *options, rumor_contr
 /* Accepts NULL. */
 void rumor_control_close(rumor_control *control);
 const rumor_seat *rumor_control_seat(const rumor_control *control);
+
+/* The job's workers on this machine: all of them, once an epoch has been entered. */
+uint32_t rumor_control_host_workers(rumor_control *control);
 
 /* Tell the caller's log. */
 void rumor_control_say(rumor_control *control, const char *format, ...)

@@ -100,6 +100,7 @@ static rumor_status enter(rumor_control *control, next_call *call, rumor_arena *
     RUMOR_TRY(rumor_client_call(control->client, "EnterEpoch", &request,
                                 rumor_control_call_timeout_ms(control), arena, &response, err));
     *directive = response->directive;
+    atomic_store(&control->host_workers, response->host_workers);
     return response->assignment ? open_link(control, response->assignment, err) : RUMOR_OK;
 }
 

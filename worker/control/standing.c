@@ -286,3 +286,9 @@ rumor_meter *rumor_control_meter(rumor_control *control)
 {
     return control->meter;
 }
+
+uint32_t rumor_control_host_workers(rumor_control *control)
+{
+    int64_t stated = control->settings.local_workers;
+    return stated > 0 ? (uint32_t)stated : atomic_load(&control->host_workers);
+}

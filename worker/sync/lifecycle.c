@@ -167,7 +167,6 @@ const rumor_grid *rumor_worker_grid(const rumor_worker *worker)
 void rumor_worker_get_info(const rumor_worker *worker, rumor_worker_info *info)
 {
     const rumor_origin *origin = &worker->origin;
-    const Rumor__V1__Assignment *assignment = worker->epoch.assignment;
     rumor_worker_info known = {
         .size = info->size,
         .rank = origin->rank,
@@ -180,8 +179,7 @@ void rumor_worker_get_info(const rumor_worker *worker, rumor_worker_info *info)
         .round = worker->state.progress.round,
         .is_leader = worker->is_leader,
         .heals = worker->heals,
-        .host_workers =
-            RUMOR_MAX(worker->seat->host_workers, assignment ? assignment->host_workers : 0),
+        .host_workers = rumor_control_host_workers(worker->control),
         .lr_scale = worker->lr_scale,
     };
     memcpy(info, &known, RUMOR_MIN(info->size, sizeof known));

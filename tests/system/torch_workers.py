@@ -18,6 +18,8 @@ SAMPLES, BATCH = 4096, 8
 def main(folder, rank, environment, script, options):
     os.chdir(folder)
     os.environ.update(environment, RUMOR_RANK=str(rank))
+    # A shell has its background jobs ignore Ctrl-C.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     torch.set_num_threads(1)
     torch.save(globals()[script](**options), f"result-{os.getpid()}.pt")
 

@@ -74,7 +74,7 @@ static void a_newer_struct_is_accepted_while_its_new_fields_are_zero(void **unus
 {
     (void)unused;
     uint32_t known[2] = {0};
-    uint32_t newer[3] = {sizeof newer, 7, 0};
+    static uint32_t newer[3] = {sizeof newer, 7, 0};
     ASSERT_OK(rumor_sized_read(known, sizeof known, newer, "options", &err));
     assert_int_equal(known[1], 7);
     newer[2] = 1;

@@ -6,8 +6,10 @@ FUZZ ?= $(patsubst tests/fuzz/fuzz_%.c,%,$(sort $(wildcard tests/fuzz/fuzz_*.c))
 FUZZ_SECONDS ?= 300
 FUZZ_SEED ?= 0
 FUZZ_CC ?= clang
+# For a short run, -O0 saves more in compiling than it costs.
+FUZZ_OPTIMIZATION ?= -O1
 # Unlike gcc, clang does not announce its sanitizer. Warnings are the main build's business.
-FUZZ_CFLAGS := -O1 -g -D__SANITIZE_ADDRESS__ -w
+FUZZ_CFLAGS := $(FUZZ_OPTIMIZATION) -g -D__SANITIZE_ADDRESS__ -w
 
 .PHONY: fuzz
 fuzz:

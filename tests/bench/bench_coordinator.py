@@ -157,6 +157,8 @@ def tcp_store_seconds(workers: int) -> float:
 def main() -> None:
     quick = bench.is_quick(__doc__)
     few, many, repeats, busy_seconds = (30, 300, 1, 1) if quick else (1000, 10000, 3, 15)
+    # TCPStore would spend time on a warning for each client.
+    os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     rounds = [(run(few), run(many, busy_seconds), tcp_store_seconds(few)) for _ in range(repeats)]

@@ -176,8 +176,8 @@ def test_sigterm_saves_and_another_job_goes_on_from_there(job):
 def test_ctrl_c_ends_a_wait_for_the_others(job):
     job.create()
     worker = job.start(0, "misbehave", how="")
-    job.coordinator.wait_for(
-        "job", lambda j: "rank 0" not in j["reason"] and job.coordinator.workers("job"), "rank 0"
-    )
+    # Rank 0 is named too, as missing or loading, until it is inside `join`.
+    alone = "waiting for workers: rank 1 is missing"
+    job.coordinator.wait_for("job", lambda found: found["reason"] == alone, "rank 0 to wait")
     os.kill(worker.pid, signal.SIGINT)
     assert job.result(worker) == "KeyboardInterrupt()"

@@ -1,6 +1,8 @@
 """The coordinator under thousands of simulated workers, each on a loopback connection of its own.
 
-The workers share the machine's cores with the coordinator, so its own CPU time is shown too.
+The workers share the machine's cores with the coordinator. So that they leave it a core, growth is
+measured with plain sockets on one thread. Beside TCPStore, both sides have a thread and their real
+client for each worker.
 """
 
 import itertools
@@ -14,12 +16,13 @@ import time
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
+from typing import Literal
 
 from support import bench
 from support.cluster import Coordinator
 from support.processes import BUILD, Process, wait_until
 
-WORKERS_A_PROCESS = 500
+STORE_CLIENTS_A_PROCESS = 500
 LEASE_SECONDS = 5
 PATIENCE = 300
 
@@ -68,27 +71,22 @@ class Run:
     lost: int
 
 
-def run(workers: int, busy_seconds: float = 0) -> Run:
+def run(workers: int, clients: Literal["sockets", "threads"], busy_seconds: float = 0) -> Run:
     """Bring the workers up, and then create jobs for `busy_seconds`."""
     with bench.scratch() as processes:
         coordinator = Coordinator(processes)
         cpu_before, kib_before = usage(coordinator.process)
         timeouts = {"leaseSeconds": LEASE_SECONDS}
         coordinator.create({"name": "swarm", "workers": workers, "timeouts": timeouts})
-        command = [BUILD / "tests/bench/bench_coordinator", coordinator.url, "swarm"]
-        swarms = [
-            processes.start([*command, first, min(WORKERS_A_PROCESS, workers - first)])
-            for first in range(0, workers, WORKERS_A_PROCESS)
-        ]
-        for swarm in swarms:
-            wait_for_output(swarm, "ready")
+        program = BUILD / "tests/bench/bench_coordinator"
+        swarm = processes.start([program, clients, coordinator.port, "swarm", workers])
+        wait_for_output(swarm, "ready")
         start = time.monotonic()
-        for swarm in swarms:
-            swarm.signal(signal.SIGUSR1)
-        ups = [wait_for_output(swarm, r"up (\S+) (\d+)\n") for swarm in swarms]
+        swarm.signal(signal.SIGUSR1)
+        up = wait_for_output(swarm, r"up (\S+) (\d+)\n")
         cpu_after, _ = usage(coordinator.process)
         graph = coordinator.call("GET", "/v1/jobs/swarm/topology?node=0")
-        assert sum(int(up[2]) for up in ups) == graph["edges"], "every edge was handed out"
+        assert int(up[2]) == graph["edges"], "every edge was handed out"
         wait_until(
             lambda: coordinator.job("swarm")["progress"]["live"] == workers, "all to be live"
         )
@@ -101,7 +99,7 @@ def run(workers: int, busy_seconds: float = 0) -> Run:
             coordinator.call("DELETE", f"/v1/jobs/job-{created}")
             created += 1
         return Run(
-            seconds=max(float(up[1]) for up in ups) - start,
+            seconds=float(up[1]) - start,
             cpu_seconds=cpu_after - cpu_before,
             kib_a_worker=(kib_after - kib_before) / workers,
             jobs_created=created,
@@ -140,8 +138,8 @@ def tcp_store_seconds(workers: int) -> float:
     server = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     context = multiprocessing.get_context("spawn")
     shares = [
-        range(first, min(first + WORKERS_A_PROCESS, workers))
-        for first in range(0, workers, WORKERS_A_PROCESS)
+        range(first, min(first + STORE_CLIENTS_A_PROCESS, workers))
+        for first in range(0, workers, STORE_CLIENTS_A_PROCESS)
     ]
     start, finished = context.Barrier(len(shares) + 1), context.Queue()
     for ranks in shares:
@@ -157,18 +155,28 @@ def tcp_store_seconds(workers: int) -> float:
 def main() -> None:
     quick = bench.is_quick(__doc__)
     few, many, repeats, busy_seconds = (30, 300, 1, 1) if quick else (1000, 10000, 3, 15)
-    # TCPStore would spend time on a warning for each client.
+    # Each client of TCPStore looks up its address's name, which can take seconds to fail, and then
+    # warns. Without attempts the resolver asks no name server.
+    os.environ["RES_OPTIONS"] = "attempts:0"
     os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    rounds = [(run(few), run(many, busy_seconds), tcp_store_seconds(few)) for _ in range(repeats)]
-    small, large, store = zip(*rounds, strict=True)
+    rounds = [
+        (
+            run(few, "sockets"),
+            run(many, "sockets", busy_seconds),
+            run(few, "threads"),
+            tcp_store_seconds(few),
+        )
+        for _ in range(repeats)
+    ]
+    small, large, real, store = zip(*rounds, strict=True)
 
     def figure(runs: tuple[Run, ...], field: str) -> bench.Figure:
         return bench.Figure([getattr(each, field) for each in runs])
 
     growth = figure(large, "seconds") / figure(small, "seconds")
-    against_store = figure(small, "seconds") / bench.Figure(store)
+    against_store = figure(real, "seconds") / bench.Figure(store)
     memory = figure(large, "kib_a_worker")
     lost = sum(each.lost for each in large)
     created = sum(each.jobs_created for each in large)
@@ -181,6 +189,7 @@ def main() -> None:
             [f"{many:,} workers, seconds", figure(large, "seconds"), ""],
             ["of which the coordinator's CPU", figure(large, "cpu_seconds"), ""],
             ["Time for 10 times the workers", growth, bench.at_most(growth.median, 12)],
+            [f"{few:,} workers with the real client, seconds", figure(real, "seconds"), ""],
             [f"{few:,} clients of TCPStore, seconds", bench.Figure(store), ""],
             ["Time against TCPStore", against_store, bench.at_most(against_store.median, 1)],
             ["Peak KiB of the coordinator a worker", memory, bench.at_most(memory.median, 64)],

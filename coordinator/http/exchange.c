@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "common/clock.h"
 #include "coordinator/http/reply.h"
 #include "coordinator/http/request.h"
 
@@ -13,14 +14,37 @@ enum {
     /* A refused body is read to its end, since closing on unread bytes would reset the connection
      * before the client has seen why. Past this, it is closed anyway. */
     MAX_DISCARDED_BYTES = 8 * RUMOR_MAX_BODY_BYTES,
+    /* libmicrohttpd walks all suspended connections whenever it resumes any. A pause of a
+     * millisecond for each so many keeps that a small share of the loop's time at any size. */
+    SUSPENDED_PER_MS = 500,
 };
+
+int64_t rumor_exchanges_due_ms(const rumor_site *site)
+{
+    return STAILQ_EMPTY(&site->answered) ? INT64_MAX : site->next_resume_ms;
+}
+
+void rumor_exchanges_resume(rumor_site *site)
+{
+    int64_t now_ms = rumor_now_ms();
+    if (now_ms < rumor_exchanges_due_ms(site)) {
+        return;
+    }
+    const rumor_exchange *exchange;
+    STAILQ_FOREACH(exchange, &site->answered, link)
+    {
+        MHD_resume_connection(exchange->connection);
+        site->suspended--;
+    }
+    STAILQ_INIT(&site->answered);
+    site->next_resume_ms = now_ms + (int64_t)(site->suspended / SUSPENDED_PER_MS);
+}
 
 static void become_ready(void *context)
 {
     rumor_exchange *exchange = context;
     if (exchange->phase == RUMOR_SUSPENDED) {
-        MHD_resume_connection(exchange->connection);
-        exchange->site->resumed = true;
+        STAILQ_INSERT_TAIL(&exchange->site->answered, exchange, link);
     }
     exchange->phase = RUMOR_READY;
 }
@@ -170,6 +194,7 @@ enum MHD_Result rumor_exchange_step(void *site, struct MHD_Connection *connectio
     }
     /* A suspended connection is never closed under us, so the exchange outlives its call. */
     exchange->phase = RUMOR_SUSPENDED;
+    exchange->site->suspended++;
     MHD_suspend_connection(connection);
     return MHD_YES;
 }

@@ -18,13 +18,15 @@ typedef struct {
     size_t connections;
     size_t max_connections;
     size_t exchanges;
-    size_t buffered_bytes; /* of request bodies */
-    bool resumed;          /* a suspended connection is ready to go on */
+    size_t buffered_bytes;                  /* of request bodies */
+    size_t suspended;                       /* those in `answered` too */
+    STAILQ_HEAD(, rumor_exchange) answered; /* suspended, and ready to go on */
+    int64_t next_resume_ms;
     int64_t next_refusal_log_ms;
     uint64_t replies[RUMOR_HTTP_STATUS_LIMIT];
 } rumor_site;
 
-typedef struct {
+typedef struct rumor_exchange {
     rumor_call call; /* first, so that the service's callback finds the rest */
     rumor_site *site;
     struct MHD_Connection *connection;
@@ -37,7 +39,13 @@ typedef struct {
     unsigned http_status; /* 0: the one that goes with call.err.code */
     enum { RUMOR_RECEIVING, RUMOR_WORKING, RUMOR_SUSPENDED, RUMOR_READY } phase;
     rumor_task task;
+    STAILQ_ENTRY(rumor_exchange) link;
 } rumor_exchange;
+
+/* When the answered exchanges may go on, or INT64_MAX while there are none. */
+int64_t rumor_exchanges_due_ms(const rumor_site *site);
+/* Let them, if it is time. MHD_run must follow. */
+void rumor_exchanges_resume(rumor_site *site);
 
 /* libmicrohttpd's access handler and completion callback. `site` is a rumor_site. */
 enum MHD_Result rumor_exchange_step(void *site, struct MHD_Connection *connection, const char *path,

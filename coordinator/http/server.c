@@ -48,7 +48,7 @@ struct rumor_server {
 static int64_t turn(rumor_server *server, int64_t deadline_ms)
 {
     rumor_site *site = &server->site;
-    int64_t wait_ms = site->resumed ? 0 : deadline_ms - rumor_now_ms();
+    int64_t wait_ms = RUMOR_MIN(deadline_ms, rumor_exchanges_due_ms(site)) - rumor_now_ms();
     MHD_UNSIGNED_LONG_LONG daemon_wait_ms;
     if (MHD_get_timeout(server->daemon, &daemon_wait_ms) == MHD_YES) {
         wait_ms = RUMOR_MIN(wait_ms, (int64_t)daemon_wait_ms);
@@ -62,7 +62,7 @@ static int64_t turn(rumor_server *server, int64_t deadline_ms)
     if (fds[0].revents) {
         rumor_lanes_collect(site->lanes);
     }
-    site->resumed = false;
+    rumor_exchanges_resume(site);
     MHD_run(server->daemon);
     return rumor_service_advance(site->service);
 }
@@ -79,7 +79,7 @@ static void *run_loop(void *argument)
     int64_t drained_ms = rumor_now_ms() + DRAIN_MS;
     deadline_ms = 0;
     /* libmicrohttpd cannot stop while a connection is suspended. */
-    while (!rumor_service_idle(site->service) || site->resumed ||
+    while (!rumor_service_idle(site->service) || site->suspended > 0 ||
            (site->exchanges > 0 && rumor_now_ms() < drained_ms)) {
         deadline_ms = turn(server, deadline_ms);
     }
@@ -226,6 +226,7 @@ rumor_status rumor_server_start(const rumor_server_options *options, rumor_serve
         return rumor_fail_memory(err, "the coordinator");
     }
     server->listener.fd = -1;
+    STAILQ_INIT(&server->site.answered);
     rumor_status status = build(server, options, err);
     if (status != RUMOR_OK) {
         rumor_server_stop(server);

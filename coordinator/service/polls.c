@@ -8,8 +8,8 @@ enum {
     /* Small jobs report this often, so that their progress is live. Larger ones are held a
      * millisecond for each worker, which makes a thousand heartbeats a second. */
     SHORTEST_HOLD_MS = 250,
-    /* Polls fall due together this many times in one hold, since libmicrohttpd walks all suspended
-     * connections whenever it resumes any. */
+    /* Polls fall due together this many times in one hold, since each batch of answers costs a walk
+     * over all waiting connections. */
     ROUNDS_A_HOLD = 16,
 };
 

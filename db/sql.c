@@ -226,7 +226,7 @@ rumor_status rumor_sql_list(rumor_sql *sql, const rumor_sql_query *query, rumor_
     RUMOR_TRY(finish(sql, statement, step, err));
     if (step == SQLITE_ROW) {
         return rumor_fail(err, RUMOR_IO, "database %s: cannot read a %s; the file may be damaged",
-                          sql->path, reader.type->short_name);
+                          sql->path, reader.type ? reader.type->short_name : "row");
     }
     return RUMOR_OK;
 }

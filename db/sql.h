@@ -69,7 +69,7 @@ rumor_status rumor_sql_integer(rumor_sql *sql, const rumor_sql_query *query, int
 typedef struct rumor_sql_reader {
     rumor_arena *arena;
     void *(*read)(const struct rumor_sql_reader *reader, sqlite3_stmt *row);
-    const ProtobufCMessageDescriptor *type;
+    const ProtobufCMessageDescriptor *type; /* NULL when the item is no message */
 } rumor_sql_reader;
 
 /* Reads the first column as a message of this type. */

@@ -200,6 +200,17 @@ static void removing_a_job_removes_its_history(void **state)
     close_store(store);
 }
 
+static void an_id_that_cannot_be_read_is_an_error(void **state)
+{
+    (void)state;
+    rumor_store *store = open_with_job(NULL);
+    ASSERT_OK(rumor_sql_script(
+        store, "DROP TABLE coordinator; CREATE TABLE coordinator AS SELECT NULL AS id", &err));
+    const char *id;
+    ASSERT_FAILS(rumor_store_read_id(store, &arena, &id, &err), RUMOR_IO, "may be damaged");
+    close_store(store);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -209,6 +220,7 @@ int main(void)
         cmocka_unit_test(thinning_keeps_the_whole_span_its_means_and_the_newest_points),
         IN_FOLDER(a_full_disk_commits_nothing_and_passes),
         cmocka_unit_test(removing_a_job_removes_its_history),
+        cmocka_unit_test(an_id_that_cannot_be_read_is_an_error),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

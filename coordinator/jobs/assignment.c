@@ -326,11 +326,3 @@ rumor_status rumor_cluster_assignment(const rumor_cluster *cluster, const char *
     }
     return build(cluster, member->record.rank, arena, out, err);
 }
-
-uint32_t rumor_cluster_host_workers(const rumor_cluster *cluster, const char *worker_id)
-{
-    struct member *member;
-    return rumor_roster_get(cluster, worker_id, &member, NULL) == RUMOR_OK
-               ? rumor_roster_host_workers(cluster, member)
-               : 0;
-}

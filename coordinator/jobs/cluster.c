@@ -244,7 +244,7 @@ rumor_status rumor_cluster_update(rumor_cluster *cluster, const Rumor__V1__JobSp
     const Rumor__V1__JobSpec *old = cluster->spec;
     if (rumor_cluster_has_ended(cluster)) {
         return rumor_fail(err, RUMOR_PRECONDITION, "job %s has ended (%s)", old->name,
-                          rumor_words_phase(cluster->record.phase));
+                          rumor_cluster_state(cluster));
     }
     char change[REASON_BYTES];
     if (spec->workers != old->workers) {

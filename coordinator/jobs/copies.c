@@ -187,15 +187,14 @@ static void take_stock(struct plan *plan)
         uint32_t rank = record->seats[i]->rank;
         plan->entered[rank] = rumor_holding_of(cluster->members[rank]);
     }
-    for (uint32_t shard = 0; shard < plan->shard_count; shard++) {
-        if (record->from_checkpoint) {
+    if (record->from_checkpoint) {
+        cluster->record.origin_epoch = record->number;
+        for (uint32_t shard = 0; shard < plan->shard_count; shard++) {
             choose_restorers(plan, shard);
-            cluster->record.origin_epoch = record->number;
         }
     }
     for (size_t i = 0; i < record->n_seats; i++) {
         uint32_t rank = record->seats[i]->rank;
-
         plan->contents[rank] = (struct content){.holding = plan->entered[rank], .origin = rank};
     }
     for (uint32_t shard = 0; shard < plan->shard_count; shard++) {
@@ -306,7 +305,6 @@ static void unify_keepers(struct plan *plan)
     }
     /* No node is whole, so one is put together from each shard's best. */
     uint32_t seed = 0;
-
     for (uint32_t unit = 0; unit < plan->unit_count; unit++) {
         if (plan->epoch->nodes[unit] == node_of_rank(plan->cluster, plan->best[0])) {
             seed = unit;
@@ -370,8 +368,7 @@ static void heal_visitors(struct plan *plan, uint32_t shard)
     spread(plan, whole_scope(plan, shard), 0);
 }
 
-/* The source of one own group's tensors: its best holder, else its lowest rank at the job's start.
- */
+/* Who gives an own group its tensors: its best holder, or its lowest rank at the job's start. */
 static uint32_t own_source(const struct plan *plan, uint32_t shard,
                            const Rumor__V1__GroupSpec *spec, uint32_t group)
 {

@@ -9,6 +9,8 @@ enum {
     MOST_BOOTSTRAP_BYTES = 4096,
     /* A burst of losses in a large job makes a few epochs, not one for each. */
     SEATS_PER_MS = 50,
+    /* Aborting the old transport can take seconds, however short the job's own timeouts are. */
+    SHORTEST_ENTRY_MS = 30000,
 };
 
 static bool index_seats(rumor_cluster *cluster, struct epoch *epoch)
@@ -57,7 +59,6 @@ static bool index_copies(struct epoch *epoch)
     }
     for (size_t i = 0; i < record->n_seats; i++) {
         struct attendance *attendance = &epoch->attendance[i];
-
         attendance->copies = room;
         room += attendance->copy_count;
         attendance->copy_count = 0;
@@ -342,8 +343,7 @@ int64_t rumor_epoch_deadline(const rumor_cluster *cluster)
     if (!epoch_is_open(cluster) || cluster->epoch.record->assigned) {
         return RUMOR_NEVER;
     }
-    /* Aborting the old transport can take seconds, however short the job's own timeouts are. */
-    return cluster->epoch.opened_ms + RUMOR_MAX(cluster->stall_ms, (int64_t)30000);
+    return cluster->epoch.opened_ms + RUMOR_MAX(cluster->stall_ms, (int64_t)SHORTEST_ENTRY_MS);
 }
 
 void rumor_epoch_advance(rumor_cluster *cluster)

@@ -5,8 +5,11 @@
 
 #include "coordinator/jobs/holders.h"
 
-/* A holder's last words may still be on their way when its replacement first asks. */
-enum { LAST_WORDS_MS = 250 };
+enum {
+    /* A holder's last words may still be on their way when its replacement first asks. */
+    LAST_WORDS_MS = 250,
+    SHORTEST_ASK_AGAIN_MS = 160,
+};
 
 static rumor_status check_request(const Rumor__V1__JoinRequest *request, rumor_error *err)
 {
@@ -222,16 +225,15 @@ static rumor_status admit_or_refuse(rumor_cluster *cluster, const Rumor__V1__Joi
     return rumor_fail(err, status, "%s", refusal.message);
 }
 
-enum { SHORTEST_ASK_AGAIN_MS = 160 };
-
 static bool welcome(const rumor_cluster *cluster, const struct member *member, rumor_arena *arena,
                     Rumor__V1__JoinResponse *response)
 {
     response->settled = member->record.settled;
     if (!response->settled) {
         /* A millisecond for each worker keeps the coordinator's load the same at any size. */
-        response->ask_again_ms = (uint32_t)RUMOR_MIN(
-            cluster->lease_ms / 3, RUMOR_MAX(cluster->spec->workers, SHORTEST_ASK_AGAIN_MS));
+        response->ask_again_ms =
+            (uint32_t)RUMOR_MIN(rumor_cluster_poll_ms(cluster),
+                                RUMOR_MAX(cluster->spec->workers, SHORTEST_ASK_AGAIN_MS));
         return true;
     }
     Rumor__V1__JobSpec spec = *cluster->spec;
@@ -256,7 +258,7 @@ static bool turn_away(const rumor_cluster *cluster, rumor_arena *arena,
                       Rumor__V1__JoinResponse *response)
 {
     if (rumor_cluster_has_ended(cluster)) {
-        response->ended = rumor_arena_strdup(arena, rumor_words_phase(cluster->record.phase));
+        response->ended = rumor_arena_strdup(arena, rumor_cluster_state(cluster));
         response->reason = rumor_arena_strdup(arena, cluster->reason);
         response->mean_epoch = cluster->record.mean_epoch;
     } else {

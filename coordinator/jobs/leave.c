@@ -114,8 +114,7 @@ static bool must_save_first(rumor_cluster *cluster, struct member *member)
     return member->record.has_save_case;
 }
 
-/* A worker that was dropped, and leaves before it has joined again, may still have the last copy.
- */
+/* A dropped worker that leaves before it has joined again may still have the last copy. */
 static void answer_dropped(const rumor_cluster *cluster, const Rumor__V1__LeaveRequest *request,
                            Rumor__V1__LeaveResponse *response)
 {

@@ -10,7 +10,11 @@ bool rumor_cluster_has_ended(const rumor_cluster *cluster)
 
 const char *rumor_cluster_state(const rumor_cluster *cluster)
 {
-    return rumor_words_phase(cluster->record.phase);
+    static const char *const names[] = {
+        [PENDING] = "pending",     [RUNNING] = "running", [PAUSED] = "paused",
+        [SUCCEEDED] = "succeeded", [FAILED] = "failed",   [CANCELLED] = "cancelled",
+    };
+    return names[cluster->record.phase];
 }
 
 static void end_job(rumor_cluster *cluster)
@@ -39,7 +43,7 @@ void rumor_phase_set(rumor_cluster *cluster, Rumor__V1__JobPhase phase, const ch
     }
     cluster->record.phase = phase;
     cluster->patience_ms = phase == PAUSED ? cluster->now_ms + cluster->join_ms : RUMOR_NEVER;
-    const char *name = rumor_words_phase(phase);
+    const char *name = rumor_cluster_state(cluster);
     const char *verb = phase == RUNNING || phase == PAUSED ? "is "
                        : phase == CANCELLED                ? "was "
                                                            : "";
@@ -56,7 +60,7 @@ rumor_status rumor_cluster_cancel(rumor_cluster *cluster, rumor_error *err)
     rumor_phase_set(cluster, CANCELLED, "%s", "");
     if (cluster->record.phase != CANCELLED) {
         return rumor_fail(err, RUMOR_PRECONDITION, "job %s has already %s", cluster->spec->name,
-                          rumor_words_phase(cluster->record.phase));
+                          rumor_cluster_state(cluster));
     }
     return RUMOR_OK;
 }

@@ -64,7 +64,6 @@ struct member {
 struct attendance {
     bool entered;
     bool done;
-
     uint32_t copy_count;
     uint32_t *copies; /* indices into the record's */
 };
@@ -242,7 +241,6 @@ void rumor_words_format(char text[REASON_BYTES], const char *format, ...) PRINTF
 const char *rumor_words_obstacle(const rumor_cluster *cluster, const struct member *member);
 /* The ranks that have an obstacle, such as "ranks 0-2, 5 missing; rank 3 loading". */
 void rumor_words_absentees(const rumor_cluster *cluster, char text[REASON_BYTES]);
-const char *rumor_words_phase(Rumor__V1__JobPhase phase);
 
 /* roster.c */
 

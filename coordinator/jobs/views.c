@@ -82,6 +82,12 @@ rumor_status rumor_cluster_directive(const rumor_cluster *cluster, const char *w
     return RUMOR_OK;
 }
 
+uint32_t rumor_cluster_host_workers(const rumor_cluster *cluster, const char *worker_id)
+{
+    const struct member *member = rumor_roster_find(cluster, worker_id);
+    return member ? rumor_roster_host_workers(cluster, member) : 0;
+}
+
 int64_t rumor_cluster_poll_ms(const rumor_cluster *cluster)
 {
     return cluster->lease_ms / 3;
@@ -96,7 +102,7 @@ static bool has_trained(const struct member *member)
 rumor_status rumor_cluster_describe(const rumor_cluster *cluster, rumor_arena *arena,
                                     Rumor__V1__Job *job, rumor_error *err)
 {
-    job->state = rumor_arena_strdup(arena, rumor_words_phase(cluster->record.phase));
+    job->state = rumor_arena_strdup(arena, rumor_cluster_state(cluster));
     job->epoch = cluster->record.epoch;
     job->reason = rumor_arena_strdup(arena, cluster->reason);
     job->backend = rumor_arena_strdup(arena, cluster->backend);

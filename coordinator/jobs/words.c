@@ -100,12 +100,3 @@ void rumor_words_absentees(const rumor_cluster *cluster, char text[REASON_BYTES]
         append_ranks(cluster, obstacle, text);
     }
 }
-
-const char *rumor_words_phase(Rumor__V1__JobPhase phase)
-{
-    static const char *const names[] = {
-        [PENDING] = "pending",     [RUNNING] = "running", [PAUSED] = "paused",
-        [SUCCEEDED] = "succeeded", [FAILED] = "failed",   [CANCELLED] = "cancelled",
-    };
-    return names[phase];
-}

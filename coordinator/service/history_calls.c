@@ -1,5 +1,4 @@
 /* The methods that read a job's past from the store: events, epochs and metrics. */
-
 #include "common/macros.h"
 #include "coordinator/service/methods.h"
 #include "coordinator/service/paging.h"

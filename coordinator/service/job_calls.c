@@ -1,5 +1,4 @@
 /* The methods with which people create, change and look at jobs. */
-
 #include "common/macros.h"
 #include "coordinator/service/commit.h"
 #include "coordinator/service/job.h"

@@ -3,9 +3,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+enum { LARGEST_PAGE = 1000 };
+
 uint32_t rumor_page_size(uint32_t asked)
 {
-    return asked == 0 || asked > RUMOR_LARGEST_PAGE ? RUMOR_LARGEST_PAGE : asked;
+    return asked == 0 || asked > LARGEST_PAGE ? LARGEST_PAGE : asked;
 }
 
 rumor_status rumor_page_token_read(const char *token, int64_t *number, rumor_error *err)

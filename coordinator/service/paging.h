@@ -7,8 +7,6 @@
 #include "common/arena.h"
 #include "common/error.h"
 
-enum { RUMOR_LARGEST_PAGE = 1000 };
-
 /* 0, and anything above the largest, is the largest. */
 uint32_t rumor_page_size(uint32_t asked);
 

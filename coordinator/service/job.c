@@ -323,8 +323,9 @@ static Rumor__V1__Epoch *summarize(const rumor_job *job, const Rumor__V1__EpochR
     epoch->time = rumor_unix_seconds();
     epoch->purpose = purposes[record->purpose];
     epoch->graph = record->topology->graph;
-    epoch->nodes =
-        mixing / rumor_shard_count(record->grid) / job->blueprint->spec->sync->group->size;
+    /* Rounded up, since one replica publishes for its whole node. */
+    uint32_t node_ranks = rumor_shard_count(record->grid) * job->blueprint->spec->sync->group->size;
+    epoch->nodes = (mixing + node_ranks - 1) / node_ranks;
     epoch->members = (uint32_t)record->n_seats;
     return epoch;
 }

@@ -193,6 +193,14 @@ def test_the_topology_shows_each_epoch_with_its_traffic(coordinator, rumor):
     assert [(e["number"], e["nodes"], e["members"]) for e in epochs] == [(1, 3, 6), (2, 2, 4)]
 
 
+def test_a_replica_that_publishes_for_its_group_counts_as_a_node(coordinator, small_job):
+    coordinator.launch(small_job(workers=2, sync={"group": {"size": 2}}))
+    coordinator.wait_for_state("small", "succeeded")
+    last = coordinator.call("GET", "/v1/jobs/small/epochs")["epochs"][-1]
+    assert (last["purpose"], last["nodes"], last["members"]) == ("publish", 1, 1)
+    assert coordinator.call("GET", "/v1/jobs/small/topology")["nodes"] == 1
+
+
 def test_a_large_topology_comes_in_parts(coordinator):
     coordinator.create({"name": "a", "workers": 8192})
     part = coordinator.call("GET", "/v1/jobs/a/topology")

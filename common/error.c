@@ -2,19 +2,9 @@
 
 #include <stdarg.h>
 #include <stdio.h>
-#include <string.h>
 
 #include "common/macros.h"
-
-/* A message that was cut short may end inside a character, which JSON would refuse. */
-static void drop_last_character(char *message)
-{
-    size_t length = strlen(message);
-    while (length > 0 && ((unsigned char)message[length - 1] & 0xC0U) == 0x80U) {
-        length--;
-    }
-    message[length > 0 ? length - 1 : 0] = '\0';
-}
+#include "common/utf8.h"
 
 void rumor_error_set(rumor_error *err, rumor_status code, const char *format, ...)
 {
@@ -28,7 +18,8 @@ void rumor_error_set(rumor_error *err, rumor_status code, const char *format, ..
     int length = vsnprintf(fresh.message, sizeof fresh.message, format, arguments);
     va_end(arguments);
     if (length >= (int)sizeof fresh.message) {
-        drop_last_character(fresh.message);
+        /* Its last character may be incomplete, which JSON would refuse. */
+        fresh.message[rumor_utf8_character_start(fresh.message, sizeof fresh.message - 2)] = '\0';
     }
     *err = fresh;
 }

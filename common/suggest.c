@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "common/macros.h"
+#include "common/utf8.h"
 
 enum { LONGEST_WORD = 64, MOST_LISTED = 24 };
 
@@ -63,11 +64,7 @@ static const char *name_at(const void *rows, size_t stride, size_t index)
 /* How much of `word` to quote: all of a short one, and whole characters of a long one. */
 static int quoted_length(const char *word)
 {
-    size_t length = strnlen(word, LONGEST_WORD);
-    while (length > 0 && ((unsigned char)word[length] & 0xC0U) == 0x80U) {
-        length--;
-    }
-    return (int)length;
+    return (int)rumor_utf8_character_start(word, strnlen(word, LONGEST_WORD));
 }
 
 rumor_status rumor_choose(const char *path, const char *what, const char *word, const void *rows,

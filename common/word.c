@@ -2,12 +2,13 @@
 
 #include <string.h>
 
+#include "common/utf8.h"
+
 rumor_status rumor_word_trim(const char *source, char *text, size_t size, const char **word,
                              rumor_error *err)
 {
-    static const char mark[] = "\xEF\xBB\xBF";
     static const char space[] = " \t\r\n";
-    char *start = text + (strncmp(text, mark, strlen(mark)) == 0 ? strlen(mark) : 0);
+    char *start = text + rumor_utf8_mark_size(text, size);
     start += strspn(start, space);
     char *end = start;
     while (*end > ' ' && *end <= '~') {

@@ -3,6 +3,7 @@
 #include <assert.h>
 #include <string.h>
 
+#include "common/utf8.h"
 #include "proto/fields.h"
 #include "proto/json.h"
 
@@ -58,9 +59,7 @@ static rumor_status check_text(const rumor_field_path *path, wire text, rumor_er
     if (memchr(text.next, '\0', text.left)) {
         return rumor_refuse_at(path, err, "the text holds a NUL character");
     }
-    json_t *checked = json_stringn((const char *)text.next, text.left);
-    bool is_utf8 = checked != NULL;
-    json_decref(checked);
+    bool is_utf8 = rumor_utf8_is_valid((const char *)text.next, text.left);
     return is_utf8 ? RUMOR_OK : rumor_refuse_at(path, err, "the text is not UTF-8");
 }
 

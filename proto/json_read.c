@@ -8,6 +8,7 @@
 
 #include "common/macros.h"
 #include "common/suggest.h"
+#include "common/utf8.h"
 #include "proto/base64.h"
 #include "proto/fields.h"
 #include "proto/json.h"
@@ -333,9 +334,7 @@ static rumor_status refuse_syntax(const char *text, size_t size, json_error_t *p
         return rumor_fail(err, RUMOR_INVALID, "not JSON in UTF-8; if it is UTF-16, convert it");
     }
     /* Jansson quotes the input, and may stop inside a character. */
-    for (char *c = problem->text; *c; c++) {
-        *c = (char)((unsigned char)*c < 0x80U ? *c : '?');
-    }
+    rumor_utf8_keep_ascii(problem->text);
     const char *cause = problem->text;
     const char *near = strstr(cause, "near '");
     const char *hint = "";
@@ -351,8 +350,7 @@ static rumor_status refuse_syntax(const char *text, size_t size, json_error_t *p
 rumor_status rumor_json_parse(rumor_arena *arena, const ProtobufCMessageDescriptor *type,
                               const char *text, size_t size, void *out, rumor_error *err)
 {
-    static const char byte_order_mark[] = "\xEF\xBB\xBF";
-    size_t skipped = size >= 3 && memcmp(text, byte_order_mark, 3) == 0 ? 3 : 0;
+    size_t skipped = rumor_utf8_mark_size(text, size);
     json_error_t problem;
     json_t *json = json_loadb(size ? text + skipped : "", size - skipped,
                               JSON_REJECT_DUPLICATES | JSON_DECODE_ANY, &problem);

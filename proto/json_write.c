@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/utf8.h"
 #include "proto/base64.h"
 #include "proto/fields.h"
 #include "proto/json.h"
@@ -14,9 +15,7 @@ static json_t *write_text(const char *text)
     json_t *json = json_string(text ? text : "");
     char *ascii = json || !text ? NULL : strdup(text);
     if (ascii) {
-        for (char *c = ascii; *c; c++) {
-            *c = (char)((unsigned char)*c < 0x80U ? *c : '?');
-        }
+        rumor_utf8_keep_ascii(ascii);
         json = json_string(ascii);
         free(ascii);
     }

@@ -1,11 +1,11 @@
 /* `rumor grid`: the ranks and groups of a process grid, offline. */
-#include <jansson.h>
 #include <stdio.h>
 #include <string.h>
 
 #include "common/grid_message.h"
 #include "common/log.h"
 #include "common/macros.h"
+#include "common/utf8.h"
 #include "coordinator/cli/commands.h"
 #include "coordinator/cli/flags.h"
 #include "coordinator/plan/peers/peers.h"
@@ -60,11 +60,9 @@ static rumor_status read_spec(rumor_arena *arena, const struct request *request,
     }
     RUMOR_TRY(split(arena, request->axes, &spec->axes, &spec->n_axes, err));
     for (size_t i = 0; i < spec->n_axes; i++) {
-        json_t *name = json_string(spec->axes[i]);
-        if (!name) {
+        if (!rumor_utf8_is_valid(spec->axes[i], strlen(spec->axes[i]))) {
             return rumor_fail(err, RUMOR_INVALID, "--axes: name %zu is not UTF-8", i + 1);
         }
-        json_decref(name);
     }
     if (request->dims) {
         RUMOR_TRY(read_dims(arena, request->dims, spec, err));

@@ -12,6 +12,7 @@
 #include "common/files.h"
 #include "common/formats/array.h"
 #include "common/macros.h"
+#include "common/utf8.h"
 #include "coordinator/cli/yaml.h"
 #include "proto/json.h"
 
@@ -39,7 +40,7 @@ static rumor_status decode(rumor_arena *scratch, const char **text, size_t *size
     } else {
         end = mempcpy(copy, *text, *size);
     }
-    *text = copy + (strncmp(copy, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0);
+    *text = copy + rumor_utf8_mark_size(copy, (size_t)(end - copy));
     *size = (size_t)(end - *text);
     return RUMOR_OK;
 }
@@ -141,9 +142,7 @@ rumor_status rumor_path_resolve(rumor_arena *arena, const char *folder, const ch
         return rumor_fail_memory(err, "a path");
     }
     drop_idle_parts(*out);
-    json_t *text = json_string(*out);
-    bool is_utf8 = text != NULL;
-    json_decref(text);
+    bool is_utf8 = rumor_utf8_is_valid(*out, strlen(*out));
     return is_utf8 ? RUMOR_OK : rumor_fail(err, RUMOR_INVALID, "the path %s is not UTF-8", *out);
 }
 

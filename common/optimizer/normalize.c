@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "common/defaults.h"
 #include "common/macros.h"
 #include "common/optimizer/program.h"
 #include "common/suggest.h"
@@ -75,15 +76,11 @@ static bool fill_defaults(rumor_arena *arena, optimizer_spec *spec, const rumor_
     default_word(&spec->decay, kind->decoupled ? "decoupled" : "l2");
     default_word(&spec->reduction, "mean");
     default_word(&spec->state_type, "fp32");
-    if (kind->options & RUMOR_HAS_BIAS_CORRECTION && !spec->has_bias_correction_case) {
-        spec->has_bias_correction_case =
-            RUMOR__V1__OPTIMIZER_SPEC__HAS_BIAS_CORRECTION_BIAS_CORRECTION;
-        spec->bias_correction = true;
+    if (kind->options & RUMOR_HAS_BIAS_CORRECTION) {
+        RUMOR_DEFAULT_FIELD(spec, bias_correction, true);
     }
-    if (kind->options & RUMOR_HAS_INITIAL_VALUE && !spec->has_initial_accumulator_value_case) {
-        spec->has_initial_accumulator_value_case =
-            RUMOR__V1__OPTIMIZER_SPEC__HAS_INITIAL_ACCUMULATOR_VALUE_INITIAL_ACCUMULATOR_VALUE;
-        spec->initial_accumulator_value = 0;
+    if (kind->options & RUMOR_HAS_INITIAL_VALUE) {
+        RUMOR_DEFAULT_FIELD(spec, initial_accumulator_value, 0);
     }
     for (rumor_hyper hyper = RUMOR_LR; hyper < RUMOR_HYPER_COUNT; hyper++) {
         double value = 0;
@@ -100,10 +97,7 @@ static bool fill_defaults(rumor_arena *arena, optimizer_spec *spec, const rumor_
 
 static rumor_status normalize_loss_scale(optimizer_spec *spec, rumor_error *err)
 {
-    if (!spec->has_loss_scale_case) {
-        spec->has_loss_scale_case = RUMOR__V1__OPTIMIZER_SPEC__HAS_LOSS_SCALE_LOSS_SCALE;
-        spec->loss_scale = spec->dynamic_loss_scale ? FIRST_DYNAMIC_SCALE : 1;
-    }
+    RUMOR_DEFAULT_FIELD(spec, loss_scale, spec->dynamic_loss_scale ? FIRST_DYNAMIC_SCALE : 1);
     if (!(spec->loss_scale >= RUMOR_MIN_LOSS_SCALE && spec->loss_scale <= RUMOR_MAX_LOSS_SCALE)) {
         return rumor_fail(err, RUMOR_INVALID,
                           "optimizer.lossScale: must be from 2^-32 to 2^64, not %g",
@@ -115,11 +109,7 @@ static rumor_status normalize_loss_scale(optimizer_spec *spec, rumor_error *err)
                                 "optimizer.growthInterval: needs dynamicLossScale")
                    : RUMOR_OK;
     }
-    if (!spec->has_growth_interval_case) {
-        spec->has_growth_interval_case =
-            RUMOR__V1__OPTIMIZER_SPEC__HAS_GROWTH_INTERVAL_GROWTH_INTERVAL;
-        spec->growth_interval = GROWTH_INTERVAL;
-    }
+    RUMOR_DEFAULT_FIELD(spec, growth_interval, GROWTH_INTERVAL);
     if (spec->growth_interval == 0) {
         return rumor_fail(err, RUMOR_INVALID, "optimizer.growthInterval: must be at least 1");
     }
@@ -129,14 +119,8 @@ static rumor_status normalize_loss_scale(optimizer_spec *spec, rumor_error *err)
 static rumor_status normalize_own_group(const char *prefix, const optimizer_spec *spec,
                                         Rumor__V1__GroupSpec *group, rumor_error *err)
 {
-    if (!group->has_size_case) {
-        group->has_size_case = RUMOR__V1__GROUP_SPEC__HAS_SIZE_SIZE;
-        group->size = 1;
-    }
-    if (!group->has_stride_case) {
-        group->has_stride_case = RUMOR__V1__GROUP_SPEC__HAS_STRIDE_STRIDE;
-        group->stride = 1;
-    }
+    RUMOR_DEFAULT_FIELD(group, size, 1);
+    RUMOR_DEFAULT_FIELD(group, stride, 1);
     if (group->size == 0 || group->stride == 0) {
         return rumor_fail(err, RUMOR_INVALID, "%s.group.%s: must be at least 1", prefix,
                           group->size == 0 ? "size" : "stride");

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/defaults.h"
 #include "common/files.h"
 #include "common/macros.h"
 #include "coordinator/cli/commands.h"
@@ -53,8 +54,7 @@ static rumor_status create_schedule(rumor_arena *arena, const struct request *re
                                     rumor_schedule **out, rumor_error *err)
 {
     Rumor__V1__TopologySpec spec = RUMOR__V1__TOPOLOGY_SPEC__INIT;
-    spec.has_peers_case = RUMOR__V1__TOPOLOGY_SPEC__HAS_PEERS_PEERS;
-    spec.peers = request->peers;
+    RUMOR_SET_FIELD(&spec, peers, request->peers);
     spec.graph = (char *)request->graph;
     uint32_t nodes = request->nodes;
     if (request->file) {

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "common/defaults.h"
 #include "common/grid_message.h"
 #include "common/optimizer/optimizer.h"
 #include "common/placement.h"
@@ -33,7 +34,7 @@ static rumor_status normalize_size(rumor_arena *arena, Rumor__V1__JobSpec *spec,
         return rumor_fail(err, RUMOR_INVALID, "workers: required, and at least 1");
     }
     RUMOR_TRY(rumor_spec_range("workers", spec->workers, 1, RUMOR_MAX_WORKERS, err));
-    RUMOR_SPEC_DEFAULT(spec, min_workers, 1);
+    RUMOR_DEFAULT_FIELD(spec, min_workers, 1);
     RUMOR_TRY(rumor_spec_range("minWorkers", spec->min_workers, 1, spec->workers, err));
     RUMOR_TRY(
         rumor_spec_ensure(arena, (void *)&spec->grid, &rumor__v1__grid_spec__descriptor, err));
@@ -46,9 +47,9 @@ static rumor_status normalize_timeouts(rumor_arena *arena, Rumor__V1__JobSpec *s
     RUMOR_TRY(
         rumor_spec_ensure(arena, (void *)&spec->timeouts, &rumor__v1__timeouts__descriptor, err));
     Rumor__V1__Timeouts *limits = spec->timeouts;
-    RUMOR_SPEC_DEFAULT(limits, lease_seconds, 5);
-    RUMOR_SPEC_DEFAULT(limits, join_seconds, 600);
-    RUMOR_SPEC_DEFAULT(limits, stall_seconds, 300);
+    RUMOR_DEFAULT_FIELD(limits, lease_seconds, 5);
+    RUMOR_DEFAULT_FIELD(limits, join_seconds, 600);
+    RUMOR_DEFAULT_FIELD(limits, stall_seconds, 300);
     RUMOR_TRY(
         rumor_spec_range("timeouts.leaseSeconds", limits->lease_seconds, 0.1, HOUR_SECONDS, err));
     RUMOR_TRY(
@@ -139,15 +140,15 @@ static rumor_status normalize_data(Rumor__V1__DataSpec *data, rumor_error *err)
     }
     RUMOR_TRY(check_files("data.train.x", "data.train.y", data->train, err));
     RUMOR_TRY(data->test ? check_files("data.test.x", "data.test.y", data->test, err) : RUMOR_OK);
-    RUMOR_SPEC_DEFAULT(data, scale, 1);
-    RUMOR_SPEC_DEFAULT(data, shuffle, true);
+    RUMOR_DEFAULT_FIELD(data, scale, 1);
+    RUMOR_DEFAULT_FIELD(data, shuffle, true);
     RUMOR_TRY(rumor_spec_range("data.features", data->features, 0, INT32_MAX, err));
     return rumor_spec_range("data.scale", data->scale, -FLT_MAX, FLT_MAX, err);
 }
 
 static rumor_status normalize_train(Rumor__V1__TrainSpec *train, bool declared, rumor_error *err)
 {
-    RUMOR_SPEC_DEFAULT(train, micro_batches, 1);
+    RUMOR_DEFAULT_FIELD(train, micro_batches, 1);
     if (declared && (train->steps == 0 || train->batch == 0)) {
         return rumor_fail(err, RUMOR_INVALID, "train.%s: required, and at least 1",
                           train->steps == 0 ? "steps" : "batch");
@@ -186,7 +187,7 @@ static rumor_status normalize_training(rumor_arena *arena, Rumor__V1__JobSpec *s
     RUMOR_TRY(spec->optimizer ? normalize_optimizer(arena, spec, err) : RUMOR_OK);
     RUMOR_TRY(spec->data ? normalize_data(spec->data, err) : RUMOR_OK);
     RUMOR_TRY(spec->train ? normalize_train(spec->train, spec->model, err) : RUMOR_OK);
-    RUMOR_SPEC_DEFAULT(spec, lr_scale, 1);
+    RUMOR_DEFAULT_FIELD(spec, lr_scale, 1);
     return rumor_spec_range("lrScale", spec->lr_scale, 0, 1e6, err);
 }
 
@@ -253,7 +254,7 @@ rumor_status rumor_spec_update(rumor_arena *arena, const Rumor__V1__JobSpec *spe
         return rumor_fail_memory(err, "the job");
     }
     if (changes->has_lr_scale_case) {
-        RUMOR_SPEC_SET(copy, lr_scale, changes->lr_scale);
+        RUMOR_SET_FIELD(copy, lr_scale, changes->lr_scale);
     }
     if (changes->has_workers_case && changes->workers != spec->workers) {
         RUMOR_TRY(resize(copy, changes->workers, err));

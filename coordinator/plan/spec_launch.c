@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "common/defaults.h"
 #include "common/macros.h"
 #include "coordinator/plan/spec_parts.h"
 
@@ -91,7 +92,7 @@ static rumor_status check_resources(const Rumor__V1__ResourcesSpec *resources, r
 static rumor_status check_pod(const Rumor__V1__JobSpec *spec, rumor_error *err)
 {
     Rumor__V1__KubernetesSpec *pod = spec->launch->kubernetes;
-    RUMOR_SPEC_DEFAULT(pod, retries, DEFAULT_RETRIES);
+    RUMOR_DEFAULT_FIELD(pod, retries, DEFAULT_RETRIES);
     if (!*pod->image || strpbrk(pod->image, " \t\r\n")) {
         return rumor_fail(err, RUMOR_INVALID, "image: required, without spaces");
     }

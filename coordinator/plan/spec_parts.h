@@ -6,15 +6,6 @@
 
 #include "coordinator/plan/spec.h"
 
-/* Give a value to a field that has a `oneof has_FIELD`. The case is the field's number. */
-#define RUMOR_SPEC_SET(message, field, value)                                                      \
-    ((message)->has_##field##_case =                                                               \
-         protobuf_c_message_descriptor_get_field_by_name((message)->base.descriptor, #field)->id,  \
-     (message)->field = (value))
-
-#define RUMOR_SPEC_DEFAULT(message, field, value)                                                  \
-    ((message)->has_##field##_case ? (void)0 : (void)RUMOR_SPEC_SET(message, field, value))
-
 /* Create the message that `slot` points to, if it is absent. */
 rumor_status rumor_spec_ensure(rumor_arena *arena, void *slot,
                                const ProtobufCMessageDescriptor *type, rumor_error *err);

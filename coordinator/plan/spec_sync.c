@@ -1,6 +1,7 @@
 /* A job's `sync`: its defaults, and the combinations that cannot work. */
 #include <string.h>
 
+#include "common/defaults.h"
 #include "common/dtype.h"
 #include "common/placement.h"
 #include "common/suggest.h"
@@ -48,8 +49,8 @@ static rumor_status normalize_group(rumor_arena *arena, Rumor__V1__JobSpec *spec
     /* GPUs behind one network card should send one model through it, not one each. */
     bool by_pod = !sync->group->has_stride_case && sync->staleness <= 1 &&
                   strcmp(sync->algorithm, "allreduce") != 0;
-    RUMOR_SPEC_DEFAULT(sync->group, size, by_pod ? replicas_in_pod(spec) : 1);
-    RUMOR_SPEC_DEFAULT(sync->group, stride, 1);
+    RUMOR_DEFAULT_FIELD(sync->group, size, by_pod ? replicas_in_pod(spec) : 1);
+    RUMOR_DEFAULT_FIELD(sync->group, stride, 1);
     return rumor_spec_check_group("sync.group", sync->group, spec, err);
 }
 
@@ -67,9 +68,9 @@ static rumor_status normalize_outer(const Rumor__V1__SyncSpec *sync, rumor_error
     RUMOR_TRY(RUMOR_CHOOSE("sync.outer.kind", "outer step", outer->kind, kinds, &kind, err));
     /* DiLoCo: many local steps, and an outer step at every mean. */
     bool diloco = kind == NESTEROV && sync->every > 1 && strcmp(sync->algorithm, "average") == 0;
-    RUMOR_SPEC_DEFAULT(outer, every, diloco ? 1 : OUTER_ROUNDS);
-    RUMOR_SPEC_DEFAULT(outer, momentum, kinds[kind].momentum);
-    RUMOR_SPEC_DEFAULT(outer, lr, kinds[kind].lr);
+    RUMOR_DEFAULT_FIELD(outer, every, diloco ? 1 : OUTER_ROUNDS);
+    RUMOR_DEFAULT_FIELD(outer, momentum, kinds[kind].momentum);
+    RUMOR_DEFAULT_FIELD(outer, lr, kinds[kind].lr);
     RUMOR_TRY(rumor_spec_range("sync.outer.every", outer->every, 1, MOST_STEPS, err));
     RUMOR_TRY(rumor_spec_range("sync.outer.momentum", outer->momentum, 0, 0.9999, err));
     return rumor_spec_range("sync.outer.lr", outer->lr, 1e-6, 1000, err);
@@ -127,8 +128,8 @@ rumor_status rumor_spec_normalize_sync(rumor_arena *arena, Rumor__V1__JobSpec *s
     Rumor__V1__SyncSpec *sync = spec->sync;
     sync->algorithm = *sync->algorithm ? sync->algorithm : "gossip";
     sync->wire = *sync->wire ? sync->wire : "fp32";
-    RUMOR_SPEC_DEFAULT(sync, every, 1);
-    RUMOR_SPEC_DEFAULT(sync, staleness, 1);
+    RUMOR_DEFAULT_FIELD(sync, every, 1);
+    RUMOR_DEFAULT_FIELD(sync, staleness, 1);
 
     size_t algorithm;
     rumor_dtype wire;

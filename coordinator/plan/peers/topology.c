@@ -1,5 +1,6 @@
 /* The graphs by name: which requests are valid, and what a job gets once its graph stops fitting.
  */
+#include "common/defaults.h"
 #include "common/macros.h"
 #include "common/suggest.h"
 #include "coordinator/plan/peers/family.h"
@@ -42,10 +43,7 @@ rumor_status rumor_topology_normalize(rumor_arena *arena, Rumor__V1__TopologySpe
             return rumor_fail_memory(err, "a topology");
         }
     }
-    if (spec->has_peers_case == RUMOR__V1__TOPOLOGY_SPEC__HAS_PEERS__NOT_SET) {
-        spec->has_peers_case = RUMOR__V1__TOPOLOGY_SPEC__HAS_PEERS_PEERS;
-        spec->peers = 1;
-    }
+    RUMOR_DEFAULT_FIELD(spec, peers, 1);
     const struct graph *graph;
     RUMOR_TRY(find_graph(spec->graph, &graph, err));
     if (spec->peers == 0) {

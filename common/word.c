@@ -1,16 +1,19 @@
 #include "common/word.h"
 
+#include <stdlib.h>
 #include <string.h>
 
+#include "common/files.h"
 #include "common/utf8.h"
 
-rumor_status rumor_word_trim(const char *source, char *text, size_t size, const char **word,
-                             rumor_error *err)
+/* A file may hold a NUL before its `size`, which is refused. */
+static rumor_status trim(rumor_arena *arena, const char *source, const char *text, size_t size,
+                         const char **word, rumor_error *err)
 {
     static const char space[] = " \t\r\n";
-    char *start = text + rumor_utf8_mark_size(text, size);
+    const char *start = text + rumor_utf8_mark_size(text, size);
     start += strspn(start, space);
-    char *end = start;
+    const char *end = start;
     while (*end > ' ' && *end <= '~') {
         end++;
     }
@@ -18,7 +21,23 @@ rumor_status rumor_word_trim(const char *source, char *text, size_t size, const 
         return rumor_fail(err, RUMOR_INVALID,
                           "%s must hold one token of printable ASCII without spaces", source);
     }
-    *end = '\0';
-    *word = start;
-    return RUMOR_OK;
+    *word = rumor_arena_printf(arena, "%.*s", (int)(end - start), start);
+    return *word ? RUMOR_OK : rumor_fail_memory(err, "a token");
+}
+
+rumor_status rumor_word_copy(rumor_arena *arena, const char *source, const char *text,
+                             const char **word, rumor_error *err)
+{
+    return trim(arena, source, text, strlen(text), word, err);
+}
+
+rumor_status rumor_word_read(rumor_arena *arena, const char *path, size_t limit, const char **word,
+                             rumor_error *err)
+{
+    char *text;
+    size_t size;
+    RUMOR_TRY(rumor_file_read(path, limit, &text, &size, err));
+    rumor_status status = trim(arena, path, text, size, word, err);
+    free(text);
+    return status;
 }

@@ -4,10 +4,15 @@
 
 #include <stddef.h>
 
+#include "common/arena.h"
 #include "common/error.h"
 
-/* Cut off, in place, what an editor or `echo` puts around it. `source` starts the error. */
-rumor_status rumor_word_trim(const char *source, char *text, size_t size, const char **word,
+/* A copy without what an editor or `echo` puts around it. `source` starts the error. */
+rumor_status rumor_word_copy(rumor_arena *arena, const char *source, const char *text,
+                             const char **word, rumor_error *err);
+
+/* The same for a file of at most `limit` bytes. */
+rumor_status rumor_word_read(rumor_arena *arena, const char *path, size_t limit, const char **word,
                              rumor_error *err);
 
 #endif

@@ -11,6 +11,7 @@
 #include <strings.h>
 
 #include "common/macros.h"
+#include "common/word.h"
 #include "proto/codes.h"
 #include "proto/json.h"
 
@@ -120,12 +121,8 @@ static rumor_status set_headers(rumor_client *client, const char *token, rumor_e
     RUMOR_TRY(add_header(client, "Connect-Protocol-Version: 1", err));
     RUMOR_TRY(add_header(client, "Expect:", err));
     if (token && *token) {
-        /* A token that came from a file may still have its line's end. */
-        size_t length = strcspn(token, "\r\n");
-        if (token[length + strspn(token + length, "\r\n")] != '\0') {
-            return rumor_fail(err, RUMOR_INVALID, "the token has several lines");
-        }
-        char *header = rumor_arena_printf(arena, "Authorization: Bearer %.*s", (int)length, token);
+        RUMOR_TRY(rumor_word_copy(arena, "RUMOR_TOKEN", token, &token, err));
+        char *header = rumor_arena_printf(arena, "Authorization: Bearer %s", token);
         RUMOR_TRY(add_header(client, header, err));
     }
     curl_easy_setopt(client->easy, CURLOPT_HTTPHEADER, client->headers);

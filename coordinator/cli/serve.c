@@ -2,9 +2,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
-#include "common/files.h"
 #include "common/log.h"
 #include "common/macros.h"
 #include "common/word.h"
@@ -15,21 +13,16 @@
 
 enum { MAX_TOKEN_BYTES = 4096 };
 
-/* The caller frees *text, into which *token points. Both stay NULL when there is no token. */
-static rumor_status read_token(const char *file, char **text, const char **token, rumor_error *err)
+/* *token stays NULL when there is none. */
+static rumor_status read_token(rumor_arena *arena, const char *file, const char **token,
+                               rumor_error *err)
 {
     if (file) {
-        size_t size;
-        RUMOR_TRY(rumor_file_read(file, MAX_TOKEN_BYTES, text, &size, err));
-        return rumor_word_trim(file, *text, size, token, err);
+        return rumor_word_read(arena, file, MAX_TOKEN_BYTES, token, err);
     }
     const char *variable = getenv("RUMOR_TOKEN");
-    if (!variable || !variable[0]) {
-        return RUMOR_OK;
-    }
-    *text = strdup(variable);
-    return *text ? rumor_word_trim("RUMOR_TOKEN", *text, strlen(*text), token, err)
-                 : rumor_fail_memory(err, "the admin token");
+    return variable && *variable ? rumor_word_copy(arena, "RUMOR_TOKEN", variable, token, err)
+                                 : RUMOR_OK;
 }
 
 static rumor_status check_advertise(const rumor_server_options *options, rumor_error *err)
@@ -116,11 +109,11 @@ int rumor_command_serve(int argc, char **argv)
     rumor_log_set_level(verbose ? RUMOR_LOG_DEBUG : RUMOR_LOG_INFO);
 
     rumor_error err;
-    char *token_text = NULL;
-    rumor_status status = read_token(token_file, &token_text, &options.admin_token, &err);
+    rumor_arena arena = {0};
+    rumor_status status = read_token(&arena, token_file, &options.admin_token, &err);
     if (status == RUMOR_OK) {
         status = serve(&options, &err);
     }
-    free(token_text);
+    rumor_arena_free(&arena);
     return rumor_cli_exit(status, &err);
 }

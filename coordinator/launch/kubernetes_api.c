@@ -41,18 +41,6 @@ typedef struct {
     json_t *body; /* or NULL */
 } api_request;
 
-static rumor_status read_word(rumor_arena *arena, const char *path, char **out, rumor_error *err)
-{
-    char *text;
-    size_t size;
-    const char *word;
-    RUMOR_TRY(rumor_file_read(path, LARGEST_FILE_BYTES, &text, &size, err));
-    rumor_status status = rumor_word_trim(path, text, size, &word, err);
-    *out = status == RUMOR_OK ? rumor_arena_strdup(arena, word) : NULL;
-    free(text);
-    return *out || status != RUMOR_OK ? status : rumor_fail_memory(err, "a token");
-}
-
 /* NULL when memory runs out. */
 static char *escape(rumor_kube *api, rumor_arena *arena, const char *text)
 {
@@ -87,9 +75,10 @@ static rumor_status read_account(rumor_kube *api, const char *account, rumor_err
     free(text);
     curl_easy_setopt(api->easy, CURLOPT_CAINFO, ca_file);
     curl_easy_setopt(api->easy, CURLOPT_CAPATH, NULL);
-    RUMOR_TRY(read_word(arena, api->token_file, &text, err));
-    RUMOR_TRY(read_word(arena, namespace_file, &text, err));
-    api->namespace = escape(api, arena, text);
+    const char *word;
+    RUMOR_TRY(rumor_word_read(arena, api->token_file, LARGEST_FILE_BYTES, &word, err));
+    RUMOR_TRY(rumor_word_read(arena, namespace_file, LARGEST_FILE_BYTES, &word, err));
+    api->namespace = escape(api, arena, word);
     return api->namespace ? RUMOR_OK : rumor_fail_memory(err, "a Kubernetes client");
 }
 
@@ -236,8 +225,8 @@ static rumor_status address(rumor_kube *api, rumor_arena *arena, const api_reque
                             rumor_error *err)
 {
     /* Read each time, since the kubelet replaces it before it expires. */
-    char *token;
-    RUMOR_TRY(read_word(arena, api->token_file, &token, err));
+    const char *token;
+    RUMOR_TRY(rumor_word_read(arena, api->token_file, LARGEST_FILE_BYTES, &token, err));
     char *url = rumor_arena_printf(arena, "%s/%s/namespaces/%s/%s%s%s%s", api->url,
                                    kinds[request->kind].group, api->namespace,
                                    kinds[request->kind].plural, request->name ? "/" : "",

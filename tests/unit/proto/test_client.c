@@ -1,11 +1,5 @@
 /* The RPC client, against a server on loopback that gives prepared answers. */
-#include <setjmp.h>
-#include <stdarg.h>
-#include <stddef.h>
-#include <stdint.h>
-
 #include <arpa/inet.h>
-#include <cmocka.h>
 #include <rumor/v1/coordinator.pb-c.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -75,7 +69,9 @@ static void open_server(server *s)
     assert_int_equal(bind(s->listener, (struct sockaddr *)&address, size), 0);
     assert_int_equal(getsockname(s->listener, (struct sockaddr *)&address, &size), 0);
     snprintf(s->url, sizeof s->url, "127.0.0.1:%u/", ntohs(address.sin_port));
-    assert_int_equal(rumor_client_create(s->url, "secret\r\n", NULL, &s->client, NULL), RUMOR_OK);
+    static const char as_an_editor_saves_it[] = "\xEF\xBB\xBFsecret \r\n";
+    assert_int_equal(rumor_client_create(s->url, as_an_editor_saves_it, NULL, &s->client, NULL),
+                     RUMOR_OK);
 }
 
 static void start_server(server *s)

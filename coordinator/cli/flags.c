@@ -10,6 +10,7 @@
 #include "common/log.h"
 #include "common/suggest.h"
 #include "coordinator/cli/commands.h"
+#include "coordinator/plan/plan.h"
 #include "proto/json.h"
 
 enum { MOST_FLAGS = 40, OPERAND = 1, FIRST_FLAG = 256, HELP_COLUMN = 28 };
@@ -197,9 +198,24 @@ int rumor_cli_exit(rumor_status status, const rumor_error *err)
     return RUMOR_EXIT_OK;
 }
 
+int rumor_cli_main(const rumor_usage *usage, int argc, char **argv, rumor_cli_work *work,
+                   void *request)
+{
+    int exit_status;
+    if (!rumor_flags_parse(usage, argc, argv, &exit_status)) {
+        return exit_status;
+    }
+    rumor_arena arena = {0};
+    rumor_error err;
+    rumor_status status = work(&arena, request, &err);
+    rumor_arena_free(&arena);
+    return rumor_cli_exit(status, &err);
+}
+
 rumor_status rumor_cli_print_json(const void *message, rumor_error *err)
 {
-    char *text = rumor_json_print(message, true);
+    bool is_plan = ((const ProtobufCMessage *)message)->descriptor == &rumor__v1__plan__descriptor;
+    char *text = is_plan ? rumor_plan_print_json(message, true) : rumor_json_print(message, true);
     if (!text) {
         return rumor_fail_memory(err, "the JSON output");
     }

@@ -6,6 +6,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "common/arena.h"
 #include "common/error.h"
 
 /* Exactly one of `on`, `text` and `count` is set. A flag that is not given leaves it alone. */
@@ -36,6 +37,12 @@ typedef struct {
  * has been reported. */
 bool rumor_flags_parse(const rumor_usage *usage, int argc, char **argv, int *exit_status);
 
+/* All of a subcommand: read the flags, which fill `request`, then do its work with an arena that
+ * lasts as long. Returns the exit status. */
+typedef rumor_status rumor_cli_work(rumor_arena *arena, void *request, rumor_error *err);
+int rumor_cli_main(const rumor_usage *usage, int argc, char **argv, rumor_cli_work *work,
+                   void *request);
+
 /* A whole number from 0 to 2^32 - 1, in decimal. `what` starts the error, as in "--dims". */
 rumor_status rumor_flags_count(const char *what, const char *text, uint32_t *out, rumor_error *err);
 
@@ -43,7 +50,7 @@ rumor_status rumor_flags_count(const char *what, const char *text, uint32_t *out
  * are refusals, status 2. Success becomes failure if standard output could not be written. */
 int rumor_cli_exit(rumor_status status, const rumor_error *err);
 
-/* A message as one JSON document on standard output. */
+/* A message as one JSON document on standard output. A very large plan is abridged. */
 rumor_status rumor_cli_print_json(const void *message, rumor_error *err);
 
 #endif

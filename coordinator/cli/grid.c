@@ -121,8 +121,9 @@ static rumor_status show(rumor_arena *arena, const rumor_grid *grid, bool json, 
     return RUMOR_OK;
 }
 
-static rumor_status run(rumor_arena *arena, const struct request *request, rumor_error *err)
+static rumor_status run(rumor_arena *arena, void *context, rumor_error *err)
 {
+    const struct request *request = context;
     Rumor__V1__GridSpec spec = RUMOR__V1__GRID_SPEC__INIT;
     rumor_grid *grid;
     RUMOR_TRY(read_spec(arena, request, &spec, err));
@@ -149,13 +150,5 @@ int rumor_command_grid(int argc, char **argv)
         .flags = flags,
         .flag_count = RUMOR_COUNT(flags),
     };
-    int exit_status;
-    if (!rumor_flags_parse(&usage, argc, argv, &exit_status)) {
-        return exit_status;
-    }
-    rumor_arena arena = {0};
-    rumor_error err;
-    rumor_status status = run(&arena, &request, &err);
-    rumor_arena_free(&arena);
-    return rumor_cli_exit(status, &err);
+    return rumor_cli_main(&usage, argc, argv, run, &request);
 }

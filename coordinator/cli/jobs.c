@@ -6,6 +6,7 @@
 #include "common/macros.h"
 #include "coordinator/cli/commands.h"
 #include "coordinator/cli/remote.h"
+#include "coordinator/plan/lists.h"
 
 enum { PAGE_SIZE = 100 };
 
@@ -17,16 +18,14 @@ static rumor_status fetch_all(rumor_remote *remote, Rumor__V1__ListJobsResponse 
     do {
         Rumor__V1__ListJobsResponse *page = NULL;
         RUMOR_TRY(rumor_remote_call(remote, "ListJobs", &request, (void *)&page, err));
-        Rumor__V1__Job **jobs =
-            RUMOR_NEW(&remote->arena, Rumor__V1__Job *, all->n_jobs + page->n_jobs);
-        if (!jobs) {
-            return rumor_fail_memory(err, "the list of jobs");
+        for (size_t i = 0; i < page->n_jobs; i++) {
+            Rumor__V1__Job **added =
+                rumor_append(&remote->arena, &all->jobs, &all->n_jobs, sizeof *added);
+            if (!added) {
+                return rumor_fail_memory(err, "the list of jobs");
+            }
+            *added = page->jobs[i];
         }
-        for (size_t i = 0; i < all->n_jobs + page->n_jobs; i++) {
-            jobs[i] = i < all->n_jobs ? all->jobs[i] : page->jobs[i - all->n_jobs];
-        }
-        all->jobs = jobs;
-        all->n_jobs += page->n_jobs;
         request.page_token = page->next_page_token;
     } while (*request.page_token);
     return RUMOR_OK;

@@ -1,8 +1,6 @@
 /* `rumor plan`: check a job and show its plan, offline. */
 #include "coordinator/plan/plan.h"
 
-#include <stdlib.h>
-
 #include "common/macros.h"
 #include "coordinator/cli/commands.h"
 #include "coordinator/cli/flags.h"
@@ -15,19 +13,9 @@ struct request {
     bool dot;
 };
 
-static rumor_status print_json(const Rumor__V1__Plan *plan, rumor_error *err)
+static rumor_status show_plan(rumor_arena *arena, void *context, rumor_error *err)
 {
-    char *text = rumor_plan_print_json(plan, true);
-    if (!text) {
-        return rumor_fail_memory(err, "the JSON output");
-    }
-    puts(text);
-    free(text);
-    return RUMOR_OK;
-}
-
-static rumor_status show_plan(rumor_arena *arena, const struct request *request, rumor_error *err)
-{
+    const struct request *request = context;
     if (request->json && request->dot) {
         return rumor_fail(err, RUMOR_INVALID, "give either --json or --dot");
     }
@@ -37,7 +25,7 @@ static rumor_status show_plan(rumor_arena *arena, const struct request *request,
     RUMOR_TRY(rumor_spec_normalize(arena, spec, err));
     RUMOR_TRY(rumor_plan_create(arena, spec, &plan, err));
     if (request->json) {
-        return print_json(plan, err);
+        return rumor_cli_print_json(plan, err);
     }
     if (request->dot) {
         rumor_plan_write_dot(plan, stdout);
@@ -64,13 +52,5 @@ int rumor_command_plan(int argc, char **argv)
         .operand_name = "JOB",
         .operand = &request.path,
     };
-    int exit_status;
-    if (!rumor_flags_parse(&usage, argc, argv, &exit_status)) {
-        return exit_status;
-    }
-    rumor_arena arena = {0};
-    rumor_error err;
-    rumor_status status = show_plan(&arena, &request, &err);
-    rumor_arena_free(&arena);
-    return rumor_cli_exit(status, &err);
+    return rumor_cli_main(&usage, argc, argv, show_plan, &request);
 }

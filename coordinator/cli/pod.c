@@ -31,13 +31,6 @@ static rumor_status read_environment(rumor_local_options *options, rumor_error *
     return RUMOR_OK;
 }
 
-static void signal_all(const rumor_local *local, uint32_t workers, int signal_number)
-{
-    for (uint32_t i = 0; i < workers; i++) {
-        rumor_local_signal(local, i, signal_number);
-    }
-}
-
 /* Returns the status of the first worker that failed, or 0. */
 static int supervise(rumor_local *local, const rumor_local_options *options,
                      const sigset_t *signals)
@@ -59,7 +52,7 @@ static int supervise(rumor_local *local, const rumor_local_options *options,
         }
         if (!stopping && (first_failure || received == SIGTERM || received == SIGINT)) {
             stopping = true;
-            signal_all(local, options->workers, SIGTERM);
+            rumor_local_signal_all(local, SIGTERM);
         }
     }
     return first_failure;
@@ -67,7 +60,7 @@ static int supervise(rumor_local *local, const rumor_local_options *options,
 
 static rumor_status run(rumor_local_options *options, int *exit_status, rumor_error *err)
 {
-    if (!options->command || !options->command[0]) {
+    if (!options->command) {
         return rumor_fail(err, RUMOR_INVALID, "give the workers' command after --");
     }
     if (options->workers == 0 || options->workers > RUMOR_MAX_LOCAL_WORKERS) {

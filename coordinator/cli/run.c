@@ -138,8 +138,9 @@ static rumor_status find_worker(rumor_arena *arena, char **path, rumor_error *er
     return *path ? RUMOR_OK : rumor_fail_memory(err, "a path");
 }
 
-static rumor_status run(rumor_arena *arena, const request *asked, rumor_error *err)
+static rumor_status run(rumor_arena *arena, void *context, rumor_error *err)
 {
+    const request *asked = context;
     Rumor__V1__JobSpec *spec = NULL;
     char *worker[2] = {NULL};
     RUMOR_TRY(make_job(arena, asked, &spec, err));
@@ -190,13 +191,5 @@ int rumor_command_run(int argc, char **argv)
         .operand = &asked.path,
         .command = &asked.command,
     };
-    int exit_status;
-    if (!rumor_flags_parse(&usage, argc, argv, &exit_status)) {
-        return exit_status;
-    }
-    rumor_arena arena = {0};
-    rumor_error err;
-    rumor_status status = run(&arena, &asked, &err);
-    rumor_arena_free(&arena);
-    return rumor_cli_exit(status, &err);
+    return rumor_cli_main(&usage, argc, argv, run, &asked);
 }

@@ -13,6 +13,12 @@
 
 enum { MAX_TOKEN_BYTES = 4096 };
 
+struct request {
+    rumor_server_options options;
+    const char *token_file;
+    bool verbose;
+};
+
 /* *token stays NULL when there is none. */
 static rumor_status read_token(rumor_arena *arena, const char *file, const char **token,
                                rumor_error *err)
@@ -42,8 +48,12 @@ static rumor_status check_advertise(const rumor_server_options *options, rumor_e
     return status == RUMOR_OK ? status : rumor_fail_within(err, status, "--advertise");
 }
 
-static rumor_status serve(const rumor_server_options *options, rumor_error *err)
+static rumor_status serve(rumor_arena *arena, void *context, rumor_error *err)
 {
+    struct request *request = context;
+    rumor_server_options *options = &request->options;
+    rumor_log_set_level(request->verbose ? RUMOR_LOG_DEBUG : RUMOR_LOG_INFO);
+    RUMOR_TRY(read_token(arena, request->token_file, &options->admin_token, err));
     RUMOR_TRY(check_advertise(options, err));
     sigset_t stops;
     sigemptyset(&stops);
@@ -67,33 +77,32 @@ static rumor_status serve(const rumor_server_options *options, rumor_error *err)
 
 int rumor_command_serve(int argc, char **argv)
 {
-    rumor_server_options options = {
-        .listen = "127.0.0.1:7460",
-        .db_path = "rumor.db",
-        .kubernetes_account = "/var/run/secrets/kubernetes.io/serviceaccount",
-    };
-    const char *token_file = NULL;
-    bool verbose = false;
+    struct request request = {0};
+    rumor_server_options *options = &request.options;
+    options->listen = "127.0.0.1:7460";
+    options->db_path = "rumor.db";
+    options->kubernetes_account = "/var/run/secrets/kubernetes.io/serviceaccount";
     const rumor_flag flags[] = {
         {"listen", "HOST:PORT", "where to listen; port 0 takes a free one (127.0.0.1:7460)",
-         .text = &options.listen},
+         .text = &options->listen},
         {"db", "FILE", "the database, made if it is not there (rumor.db)",
-         .text = &options.db_path},
-        {"token-file", "FILE", "holds the admin token (else $RUMOR_TOKEN)", .text = &token_file},
+         .text = &options->db_path},
+        {"token-file", "FILE", "holds the admin token (else $RUMOR_TOKEN)",
+         .text = &request.token_file},
         {"tls-cert", "FILE", "serve HTTPS with this PEM certificate chain",
-         .text = &options.tls_cert},
-        {"tls-key", "FILE", "its PEM private key", .text = &options.tls_key},
+         .text = &options->tls_cert},
+        {"tls-key", "FILE", "its PEM private key", .text = &options->tls_key},
         {"advertise", "URL", "where pods reach this coordinator (where it listens)",
-         .text = &options.advertise},
+         .text = &options->advertise},
         {"kubernetes", "URL", "start jobs' pods through this API server; needs --advertise",
-         .text = &options.kubernetes},
+         .text = &options->kubernetes},
         {"kubernetes-account", "DIR", "holds token, ca.crt and namespace (the pod's own account)",
-         .text = &options.kubernetes_account},
+         .text = &options->kubernetes_account},
         {"max-jobs", "N", "the most jobs kept, ended ones included (10000)",
-         .count = &options.max_jobs},
+         .count = &options->max_jobs},
         {"idle-seconds", "N", "close a connection that is silent this long (60)",
-         .count = &options.idle_seconds},
-        {"verbose", NULL, "also log every refused request", .on = &verbose},
+         .count = &options->idle_seconds},
+        {"verbose", NULL, "also log every refused request", .on = &request.verbose},
     };
     const rumor_usage usage = {
         .synopsis = "[options]",
@@ -102,18 +111,5 @@ int rumor_command_serve(int argc, char **argv)
         .flags = flags,
         .flag_count = RUMOR_COUNT(flags),
     };
-    int exit_status;
-    if (!rumor_flags_parse(&usage, argc, argv, &exit_status)) {
-        return exit_status;
-    }
-    rumor_log_set_level(verbose ? RUMOR_LOG_DEBUG : RUMOR_LOG_INFO);
-
-    rumor_error err;
-    rumor_arena arena = {0};
-    rumor_status status = read_token(&arena, token_file, &options.admin_token, &err);
-    if (status == RUMOR_OK) {
-        status = serve(&options, &err);
-    }
-    rumor_arena_free(&arena);
-    return rumor_cli_exit(status, &err);
+    return rumor_cli_main(&usage, argc, argv, serve, &request);
 }

@@ -308,9 +308,7 @@ static void stop_workers(supervisor *s)
     if (s->interrupted_ms && rumor_local_count_running(s->local) > 0) {
         rumor_progress_say(&s->progress, "Stopping the workers; press Ctrl-C again to kill them");
     }
-    for (uint32_t rank = 0; rank < RUMOR_MAX_LOCAL_WORKERS; rank++) {
-        rumor_local_signal(s->local, rank, SIGTERM);
-    }
+    rumor_local_signal_all(s->local, SIGTERM);
     wait_for_workers(s, stop_deadline_ms(s), true);
     for (uint32_t rank = 0; rank < RUMOR_MAX_LOCAL_WORKERS; rank++) {
         if (rumor_local_is_running(s->local, rank)) {

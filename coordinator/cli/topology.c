@@ -181,8 +181,9 @@ static rumor_status print_dot(const struct view *view, rumor_error *err)
     return RUMOR_OK;
 }
 
-static rumor_status run(rumor_arena *arena, const struct request *request, rumor_error *err)
+static rumor_status run(rumor_arena *arena, void *context, rumor_error *err)
 {
+    const struct request *request = context;
     if (request->json && request->dot) {
         return rumor_fail(err, RUMOR_INVALID, "give either --json or --dot");
     }
@@ -225,13 +226,5 @@ int rumor_command_topology(int argc, char **argv)
         .flags = flags,
         .flag_count = RUMOR_COUNT(flags),
     };
-    int exit_status;
-    if (!rumor_flags_parse(&usage, argc, argv, &exit_status)) {
-        return exit_status;
-    }
-    rumor_arena arena = {0};
-    rumor_error err;
-    rumor_status status = run(&arena, &request, &err);
-    rumor_arena_free(&arena);
-    return rumor_cli_exit(status, &err);
+    return rumor_cli_main(&usage, argc, argv, run, &request);
 }

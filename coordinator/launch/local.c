@@ -27,13 +27,6 @@ static rumor_status fail_to_start(const char *what, rumor_error *err)
     return rumor_fail(err, RUMOR_EXHAUSTED, "cannot start %s: %s", what, strerror(errno));
 }
 
-static void signal_all(const rumor_local *local, int signal_number)
-{
-    for (uint32_t rank = 0; rank < RUMOR_MAX_LOCAL_WORKERS; rank++) {
-        rumor_local_signal(local, rank, signal_number);
-    }
-}
-
 /* PR_SET_PDEATHSIG would reach the workers but not their children. In a session of its own, the
  * guard is spared by whatever is sent to our process group. */
 static _Noreturn void guard(const rumor_local *local, int lifeline)
@@ -46,7 +39,7 @@ static _Noreturn void guard(const rumor_local *local, int lifeline)
     char nothing;
     while (read(lifeline, &nothing, 1) < 0 && errno == EINTR) {
     }
-    signal_all(local, SIGKILL);
+    rumor_local_signal_all(local, SIGKILL);
     _exit(0);
 }
 
@@ -96,7 +89,7 @@ void rumor_local_destroy(rumor_local *local)
     if (!local) {
         return;
     }
-    signal_all(local, SIGKILL);
+    rumor_local_signal_all(local, SIGKILL);
     for (uint32_t rank = 0; rank < RUMOR_MAX_LOCAL_WORKERS; rank++) {
         collect(local, rank);
     }
@@ -239,6 +232,13 @@ void rumor_local_signal(const rumor_local *local, uint32_t rank, int signal_numb
     if (pid > 0) {
         kill(-pid, signal_number);
         kill(-pid, SIGCONT);
+    }
+}
+
+void rumor_local_signal_all(const rumor_local *local, int signal_number)
+{
+    for (uint32_t rank = 0; rank < RUMOR_MAX_LOCAL_WORKERS; rank++) {
+        rumor_local_signal(local, rank, signal_number);
     }
 }
 

@@ -37,6 +37,7 @@ uint32_t rumor_local_count_running(const rumor_local *local);
 
 /* To the worker and its descendants, if it runs. A frozen worker is woken to get it. */
 void rumor_local_signal(const rumor_local *local, uint32_t rank, int signal_number);
+void rumor_local_signal_all(const rumor_local *local, int signal_number);
 
 typedef struct {
     uint32_t rank;

@@ -46,6 +46,8 @@ static _Noreturn void guard(const rumor_local *local, int lifeline)
 rumor_status rumor_local_create(rumor_local **out, rumor_error *err)
 {
     *out = NULL;
+    /* A parent may have left it ignored, and then no worker's end could be collected. */
+    signal(SIGCHLD, SIG_DFL);
     rumor_local *local =
         mmap(NULL, sizeof *local, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (local == MAP_FAILED) {

@@ -167,6 +167,11 @@ def test_one_workers_failure_ends_its_pod(processes):
     assert "rank 7 ended with status 7" in pod.stderr
 
 
+def test_a_pod_ends_although_its_parent_ignored_sigchld(processes):
+    command = ["env", "--ignore-signal=CHLD", *pod_command("exit 7")]
+    processes.run(command, env=POD_ENV, expect=7)
+
+
 def test_a_pod_passes_sigterm_on(processes):
     script = "trap 'echo left; exit 0' TERM; echo ready; while :; do sleep 1; done"
     pod = processes.start(pod_command(script), env=POD_ENV)

@@ -51,12 +51,26 @@ static rumor_status read_stream(FILE *file, const char *path, size_t limit, char
     }
 }
 
+/* Opening standard input anew is refused for a socket, and for another user's pipe. */
+static FILE *open_to_read(const char *path)
+{
+    if (strcmp(path, "/dev/stdin") != 0) {
+        return fopen(path, "rbe");
+    }
+    int copy = fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0);
+    FILE *file = copy >= 0 ? fdopen(copy, "rb") : NULL;
+    if (copy >= 0 && !file) {
+        close(copy);
+    }
+    return file;
+}
+
 rumor_status rumor_file_read(const char *path, size_t limit, char **bytes, size_t *size,
                              rumor_error *err)
 {
     *bytes = NULL;
     *size = 0;
-    FILE *file = fopen(path, "rbe");
+    FILE *file = open_to_read(path);
     if (!file) {
         return rumor_file_fail("open", path, err);
     }

@@ -2,6 +2,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include "common/files.h"
@@ -47,6 +48,18 @@ static void a_pipe_can_be_read(void **state)
     char path[32];
     snprintf(path, sizeof path, "/dev/fd/%d", ends[0]);
     expect_text(path, "piped");
+    close(ends[0]);
+}
+
+static void standard_input_may_be_a_socket(void **state)
+{
+    (void)state;
+    int ends[2];
+    assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM, 0, ends), 0);
+    assert_int_equal(write(ends[1], "sent", 4), 4);
+    close(ends[1]);
+    assert_int_equal(dup2(ends[0], STDIN_FILENO), STDIN_FILENO);
+    expect_text("/dev/stdin", "sent");
     close(ends[0]);
 }
 
@@ -96,6 +109,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(reading_stops_at_the_limit),
         cmocka_unit_test(a_pipe_can_be_read),
+        cmocka_unit_test(standard_input_may_be_a_socket),
         cmocka_unit_test(replacing_makes_the_folders),
         cmocka_unit_test(a_failed_write_leaves_the_old_file_and_nothing_else),
         cmocka_unit_test(removing_a_folder_follows_no_links),

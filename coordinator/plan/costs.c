@@ -83,19 +83,38 @@ static double sent_bytes(const Rumor__V1__RankPlan *rank, Rumor__V1__Transfer *c
     return values * sizeof(float);
 }
 
+static double count_values(const Rumor__V1__Weight *weight)
+{
+    return (double)weight->shape[0] * (weight->n_shape > 1 ? weight->shape[1] : 1);
+}
+
 static double count_parameters(const Rumor__V1__RankPlan *rank, bool only_replicated)
 {
     double parameters = 0;
     for (size_t i = 0; i < rank->n_weights; i++) {
         const Rumor__V1__Weight *weight = rank->weights[i];
         if (weight->replicated || !only_replicated) {
-            parameters += (double)weight->shape[0] * (weight->n_shape > 1 ? weight->shape[1] : 1);
+            parameters += count_values(weight);
         }
     }
     return parameters;
 }
 
-static void count_traffic(const Rumor__V1__JobSpec *job, const Rumor__V1__SyncTraffic *sync,
+/* What one rank, with its likes in its group, sends to other nodes. */
+static double bytes_between_nodes(const Rumor__V1__JobSpec *job, const Rumor__V1__SyncTraffic *sync,
+                                  const Rumor__V1__RankPlan *rank)
+{
+    double bytes = 0;
+    for (size_t i = 0; i < rank->n_weights; i++) {
+        const Rumor__V1__Weight *weight = rank->weights[i];
+        const Rumor__V1__GroupSpec *own = rumor_optimizer_own_group(job->optimizer, weight->name);
+        bytes += count_values(weight) *
+                 (own ? allreduce_bytes(own->size) * job->sync->group->size : sync->between_nodes);
+    }
+    return bytes;
+}
+
+static void count_traffic(const Rumor__V1__JobSpec *job, Rumor__V1__Plan *plan,
                           const Rumor__V1__RankPlan *rank)
 {
     Rumor__V1__RankTraffic *traffic = rank->traffic;
@@ -109,9 +128,14 @@ static void count_traffic(const Rumor__V1__JobSpec *job, const Rumor__V1__SyncTr
     traffic->boxing *= job->train->micro_batches;
     traffic->replicated =
         count_parameters(rank, true) * allreduce_bytes(rumor_axis_size(job->grid, "model"));
-    traffic->sync = count_parameters(rank, false) *
-                    (sync->between_nodes / job->sync->group->size + sync->within_group);
+    const Rumor__V1__SyncTraffic *sync = plan->bytes_per_parameter;
+    double parameters = count_parameters(rank, false);
+    double between_nodes = bytes_between_nodes(job, sync, rank);
+    traffic->sync = between_nodes / job->sync->group->size + parameters * sync->within_group;
     traffic->total = traffic->boxing + traffic->replicated + traffic->sync;
+    /* Each `model` rank exchanges its own copy of a replicated weight. */
+    plan->node_bytes += between_nodes;
+    plan->allreduce_bytes += parameters * sync->allreduce;
 }
 
 static void count_memory(const struct sync_shape *sync, const Rumor__V1__OptimizerPlan *optimizer,
@@ -178,12 +202,7 @@ rumor_status rumor_plan_add_costs(rumor_arena *arena, rumor_arena *scratch,
             return rumor_fail_memory(err, "a plan's costs");
         }
         count_memory(&sync, plan->optimizer, rank);
-        count_traffic(spec, plan->bytes_per_parameter, rank);
-        /* Each `model` rank exchanges its own copy of a replicated weight. */
-        plan->node_bytes +=
-            count_parameters(rank, false) * plan->bytes_per_parameter->between_nodes;
-        plan->allreduce_bytes +=
-            count_parameters(rank, false) * plan->bytes_per_parameter->allreduce;
+        count_traffic(spec, plan, rank);
     }
     return RUMOR_OK;
 }

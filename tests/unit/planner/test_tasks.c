@@ -168,6 +168,20 @@ static void bytes_between_nodes_follow_the_algorithm(void **state)
     }
 }
 
+static void a_weight_with_its_own_group_is_sent_only_there(void **state)
+{
+    static const char more[] =
+        "\"sync\": {\"algorithm\": \"allreduce\"}, \"optimizer\": {\"overrides\": ["
+        "{\"match\": \"a.weight\", \"group\": {\"size\": 1}},"
+        "{\"match\": \"c.weight\", \"group\": {\"size\": 2}}]}";
+    const Rumor__V1__Plan *plan =
+        test_plan(*state, &(test_job){.ops = MLP, .replicas = 8, .more = more});
+    enum { C_WEIGHT = 4 * 8, BIASES = 8 + 4 };
+    assert_int_equal(plan->node_bytes, 4 * C_WEIGHT + 7 * BIASES);
+    assert_int_equal(plan->ranks[0]->traffic->sync, plan->node_bytes);
+    assert_int_equal(plan->allreduce_bytes, 7 * plan->parameters);
+}
+
 static void a_job_without_a_model_has_only_its_traffic(void **state)
 {
     Rumor__V1__JobSpec *spec = test_spec(*state, &(test_job){.ops = MLP, .replicas = 2});
@@ -224,6 +238,7 @@ int main(void)
         ARENA_TEST(gradients_share_the_scratch_area),
         ARENA_TEST(a_rank_holds_only_its_shard),
         ARENA_TEST(bytes_between_nodes_follow_the_algorithm),
+        ARENA_TEST(a_weight_with_its_own_group_is_sent_only_there),
         ARENA_TEST(json_abridges_a_very_large_plan),
         ARENA_TEST(a_job_without_a_model_has_only_its_traffic),
     };

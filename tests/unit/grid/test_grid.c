@@ -1,13 +1,8 @@
 /* The queries of the process grid, and a job's way of writing one. */
-#include <setjmp.h>
-#include <stdarg.h>
-#include <string.h>
-
-#include <cmocka.h>
-
 #include "common/grid_message.h"
 #include "common/macros.h"
 #include "proto/json.h"
+#include "tests/unit/check.h"
 
 #define NAMES(...) ((const char *const[]){__VA_ARGS__})
 #define NUMBERS(...) ((const uint32_t[]){__VA_ARGS__})
@@ -22,12 +17,7 @@
         assert_memory_equal(ranks, NUMBERS(__VA_ARGS__), count * sizeof *ranks);                   \
     } while (0)
 
-#define ASSERT_REFUSED(call, words)                                                                \
-    do {                                                                                           \
-        rumor_error err;                                                                           \
-        assert_int_equal(call, RUMOR_INVALID);                                                     \
-        assert_non_null(strstr(err.message, words));                                               \
-    } while (0)
+#define ASSERT_REFUSED(call, words) ASSERT_FAILS(call, RUMOR_INVALID, words)
 
 enum { ROOM = 12 };
 
@@ -65,23 +55,23 @@ static void ranks_are_row_major(void **state)
 {
     (void)state;
     uint32_t coord[3];
-    uint32_t got;
+    uint32_t found;
     for (uint32_t rank = 0; rank < 12; rank++) {
         assert_int_equal(rumor_grid_coord(grid, rank, coord, NULL), RUMOR_OK);
         assert_memory_equal(coord, NUMBERS(rank / 4, rank / 2 % 2, rank % 2), sizeof coord);
         assert_int_equal(rumor_grid_rank(grid, NAMES("model", "pipe", "data"),
-                                         NUMBERS(coord[2], coord[0], coord[1]), 3, &got, NULL),
+                                         NUMBERS(coord[2], coord[0], coord[1]), 3, &found, NULL),
                          RUMOR_OK);
-        assert_int_equal(got, rank);
+        assert_int_equal(found, rank);
     }
     ASSERT_REFUSED(rumor_grid_coord(grid, 12, coord, &err), "rank 12 is out of range");
-    ASSERT_REFUSED(rumor_grid_rank(flat, NAMES("row"), NUMBERS(1), 1, &got, &err),
+    ASSERT_REFUSED(rumor_grid_rank(flat, NAMES("row"), NUMBERS(1), 1, &found, &err),
                    "'column' is missing");
-    ASSERT_REFUSED(rumor_grid_rank(flat, NAMES("row", "column"), NUMBERS(2, 0), 2, &got, &err),
+    ASSERT_REFUSED(rumor_grid_rank(flat, NAMES("row", "column"), NUMBERS(2, 0), 2, &found, &err),
                    "index 2 is out of range");
-    ASSERT_REFUSED(rumor_grid_rank(flat, NAMES("row", "row"), NUMBERS(0, 0), 2, &got, &err),
+    ASSERT_REFUSED(rumor_grid_rank(flat, NAMES("row", "row"), NUMBERS(0, 0), 2, &found, &err),
                    "twice");
-    ASSERT_REFUSED(rumor_grid_rank(flat, NAMES("row", "col"), NUMBERS(0, 0), 2, &got, &err),
+    ASSERT_REFUSED(rumor_grid_rank(flat, NAMES("row", "col"), NUMBERS(0, 0), 2, &found, &err),
                    "no axis 'col'");
 }
 
@@ -181,16 +171,17 @@ static void a_rank_sees_its_pipeline(void **state)
 static void a_rank_finds_its_like_at_another_stage(void **state)
 {
     (void)state;
-    uint32_t got;
-    assert_int_equal(rumor_grid_stage_rank(grid, 3, 2, NULL, NULL, 0, &got, NULL), RUMOR_OK);
-    assert_int_equal(got, 11);
-    assert_int_equal(rumor_grid_stage_rank(grid, 3, 1, NAMES("data"), NUMBERS(0), 1, &got, NULL),
+    uint32_t found;
+    assert_int_equal(rumor_grid_stage_rank(grid, 3, 2, NULL, NULL, 0, &found, NULL), RUMOR_OK);
+    assert_int_equal(found, 11);
+    assert_int_equal(rumor_grid_stage_rank(grid, 3, 1, NAMES("data"), NUMBERS(0), 1, &found, NULL),
                      RUMOR_OK);
-    assert_int_equal(got, 5);
-    assert_int_equal(rumor_grid_stage_rank(flat, 7, 0, NULL, NULL, 0, &got, NULL), RUMOR_OK);
-    assert_int_equal(got, 7);
-    ASSERT_REFUSED(rumor_grid_stage_rank(flat, 7, 1, NULL, NULL, 0, &got, &err), "'pipe' has 0 to");
-    ASSERT_REFUSED(rumor_grid_stage_rank(grid, 3, 1, NAMES("pipe"), NUMBERS(0), 1, &got, &err),
+    assert_int_equal(found, 5);
+    assert_int_equal(rumor_grid_stage_rank(flat, 7, 0, NULL, NULL, 0, &found, NULL), RUMOR_OK);
+    assert_int_equal(found, 7);
+    ASSERT_REFUSED(rumor_grid_stage_rank(flat, 7, 1, NULL, NULL, 0, &found, &err),
+                   "'pipe' has 0 to");
+    ASSERT_REFUSED(rumor_grid_stage_rank(grid, 3, 1, NAMES("pipe"), NUMBERS(0), 1, &found, &err),
                    "by the stage");
 }
 

@@ -2,15 +2,11 @@
 #ifndef RUMOR_TESTS_UNIT_PEERS_SCHEDULES_H
 #define RUMOR_TESTS_UNIT_PEERS_SCHEDULES_H
 
-#include <setjmp.h>
-#include <stdarg.h>
 #include <stdbool.h>
-#include <stddef.h>
-
-#include <cmocka.h>
 
 #include "common/macros.h"
 #include "coordinator/plan/peers/peers.h"
+#include "tests/unit/check.h"
 
 /* A topology as a job would write it, not yet normalised. */
 Rumor__V1__TopologySpec *topology_from(rumor_arena *arena, const char *json);

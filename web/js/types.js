@@ -2,10 +2,9 @@
 
 /**
  * @typedef {{axes: string[], dims: number[]}} Grid
- * @typedef {{name: string, workers: number, minWorkers: number, grid: Grid, model?: object,
- *   topology: {graph: string}, sync: {algorithm: string, every: number, wire: string}}} Spec
- * @typedef {{step: number, live: number, loss?: number, stepsPerSecond: number,
- *   samplesPerSecond: number, sentBytesPerSecond: number, waitShare: number,
+ * @typedef {{workers: number, grid: Grid, sync: {algorithm: string}, model?: object,
+ *   launch?: object}} Spec
+ * @typedef {{step: number, live: number, loss?: number, stepsPerSecond: number, waitShare: number,
  *   disagreement: number}} Figures
  * @typedef {Figures & {time: number, epoch: number}} Point
  * @typedef {{name: string, state: string, reason: string, backend: string, createTime: number,

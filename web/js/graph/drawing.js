@@ -32,9 +32,9 @@ function describe({ number, ranks, status, isPassive, seat }) {
 
 /** The shapes of a node around (0, 0). @param {Partial<GraphNode>} node @param {number} r */
 export function glyph({ status, isPassive, ranks }, r) {
-  const shape = (kind, shift) =>
+  const shape = (shift) =>
     svg("rect", {
-      class: kind,
+      class: "body",
       x: shift - r,
       y: -shift - r,
       width: 2 * r,
@@ -43,8 +43,8 @@ export function glyph({ status, isPassive, ranks }, r) {
     });
   const arm = r / 2.8;
   return [
-    ranks?.length > 1 && shape("body stack", r / 4),
-    shape("body", 0),
+    ranks?.length > 1 && shape(r / 4),
+    shape(0),
     status === "lost" &&
       svg("path", {
         class: "cross",
@@ -174,12 +174,8 @@ function drawEdges(edges, layout, selected, seconds) {
 export function drawGraph({ nodes, edges, layout, selected, seconds }) {
   const drawn = nodes.map((node) => drawNode(node, layout, node.number === selected));
   return [
-    svg("g", { class: layout.columns ? "rows" : "ring" }, drawn),
-    svg(
-      "g",
-      { class: layout.columns ? "edges over" : "edges" },
-      drawEdges(edges, layout, selected, seconds),
-    ),
+    svg("g", { class: layout.columns && "rows" }, drawn),
+    svg("g", { class: layout.columns && "over" }, drawEdges(edges, layout, selected, seconds)),
     svg("g", {}, (layout.columns ? rowCaptions : ringCaptions)(nodes, layout)),
   ];
 }

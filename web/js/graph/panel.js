@@ -22,7 +22,7 @@ const KEYS_HELP =
 /** @param {import("./model.js").GraphNode[]} nodes @param {boolean} hasTraffic */
 function legend(nodes, hasTraffic) {
   const icon = (...shapes) =>
-    svg("svg", { viewBox: "-10 -10 20 20", width: 18, height: 18, class: "ring" }, shapes);
+    svg("svg", { viewBox: "-10 -10 20 20", width: 18, height: 18 }, shapes);
   const key = (label, node) =>
     html(
       "li",

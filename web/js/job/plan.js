@@ -72,7 +72,7 @@ export function planView({ plan }) {
       html("h3", {}, `Stage ${stage}`),
       html("ol", { class: "chains" }, cards),
     ]),
-    plan.chains.length === 0 &&
+    plan.ranks.length === 0 &&
       note("This job declares no model, so it has no chains: its workers run your own loop."),
     plan.chains.length > MOST_CHAINS &&
       note(`The first ${MOST_CHAINS} of ${count(plan.chains.length)} chains.`),

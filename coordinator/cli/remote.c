@@ -125,7 +125,10 @@ bool rumor_job_has_ended(const Rumor__V1__Job *job)
 static void print_result(const Rumor__V1__JobSpec *spec, const Rumor__V1__Result *result)
 {
     printf("  steps         %u\n", result->steps);
-    if ((spec->model && spec->data && spec->data->test) || result->loss != 0) {
+    if (spec->model && !(spec->data && spec->data->test)) {
+        printf("  loss          %.4f on data.train\n", result->loss);
+        printf("  accuracy      %.2f%% on data.train\n", 100 * result->accuracy);
+    } else if (spec->model || result->loss != 0) {
         printf("  test loss     %.4f\n", result->loss);
         printf("  test accuracy %.2f%%\n", 100 * result->accuracy);
     }

@@ -147,6 +147,16 @@ def test_too_few_workers_with_no_restart_left_end_the_run(processes, small_job):
     assert "minWorkers is 2" in run.end(1)["reason"]
 
 
+def test_scores_on_the_training_data_are_not_called_test_scores(rumor, small_job, tmp_path):
+    spec = small_job(workers=1)
+    del spec["data"]["test"]
+    path = tmp_path / "job.json"
+    path.write_text(json.dumps(spec))
+    printed = rumor("run", path).stdout
+    assert re.search(r"accuracy +[\d.]+% on data.train", printed)
+    assert "test accuracy" not in printed
+
+
 def test_kill_one_strikes_once_halfway_and_the_job_succeeds(rumor):
     loop = BUILD / "tests/system/paced_loop"
     result = rumor("run", "-n", 3, "--device", "cpu", "--kill-one", "--json", "--", loop)

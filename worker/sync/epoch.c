@@ -26,6 +26,17 @@ rumor_status rumor_epoch_adopt_grid(rumor_worker *worker, const Rumor__V1__GridS
     return RUMOR_OK;
 }
 
+void rumor_epoch_plan_round(rumor_worker *worker)
+{
+    uint32_t every = worker->method.every;
+    worker->epoch.next_round_step = (worker->state.progress.step / every + 1) * every;
+}
+
+static bool trains(const Rumor__V1__Assignment *assignment)
+{
+    return assignment->mixes && assignment->purpose == RUMOR__V1__PURPOSE__PURPOSE_TRAIN;
+}
+
 /* Steps taken alone and checkpoints are unknown to the coordinator. Going on from the highest step
  * keeps everyone on one schedule, with rounds and checkpoints at the same steps. */
 static rumor_status agree_on_start(rumor_worker *worker, void *stream, rumor_error *err)
@@ -44,8 +55,7 @@ static rumor_status agree_on_start(rumor_worker *worker, void *stream, rumor_err
                                .round = (uint32_t)highest[1]};
     RUMOR_TRY(rumor_sync_commit(worker, progress, err));
     state->round_pending = highest[2] != 0;
-    worker->epoch.next_round_step =
-        (progress.step / worker->method.every + 1) * worker->method.every;
+    rumor_epoch_plan_round(worker);
     return RUMOR_OK;
 }
 
@@ -86,7 +96,6 @@ static rumor_status enter(rumor_worker *worker, uint32_t number, void *stream, r
     worker->finish.mean_epoch = 0;
     worker->origin.live = assignment->live;
     worker->is_leader = assignment->mixes && assignment->leader == worker->seat->rank;
-    bool trains = assignment->mixes && assignment->purpose == RUMOR__V1__PURPOSE__PURPOSE_TRAIN;
     worker->solo_steps_left = 0;
     RUMOR_TRY(rumor_epoch_adopt_grid(worker, assignment->grid, err));
     RUMOR_TRY(rumor_gossip_begin_epoch(worker, err));
@@ -98,7 +107,7 @@ static rumor_status enter(rumor_worker *worker, uint32_t number, void *stream, r
     }
     worker->holding = worker->has_held = true;
     epoch->is_ready = true;
-    if (!trains) {
+    if (!trains(assignment)) {
         return RUMOR_OK;
     }
     worker->has_mixed = true;
@@ -122,12 +131,11 @@ static bool has_work(const rumor_worker *worker, const rumor_view *view)
         return true;
     }
     if (epoch->is_ready && view->up_epoch == epoch->number) {
-        return epoch->assignment->purpose == RUMOR__V1__PURPOSE__PURPOSE_TRAIN &&
-               epoch->assignment->mixes && !epoch->job_is_idle;
+        return trains(epoch->assignment) && !epoch->job_is_idle;
     }
-    bool needs_peers = worker->method.shares_gradients || worker->method.is_sharded ||
-                       worker->calls_collectives || worker->finish.has_finished;
-    return !needs_peers && worker->solo_steps_left > 0 && !view->paused;
+    bool steps_alone =
+        !worker->method.needs_peers && !worker->calls_collectives && !worker->finish.has_finished;
+    return steps_alone && worker->solo_steps_left > 0 && !view->paused;
 }
 
 /* Whoever has waited in vain, for workers or for the coordinator, may have the last copy. */

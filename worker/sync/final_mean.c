@@ -5,7 +5,6 @@
 
 #include "common/dtype.h"
 #include "common/macros.h"
-#include "common/placement.h"
 #include "worker/sync/worker.h"
 
 enum { CHUNK = 1 << 16 };
@@ -44,8 +43,7 @@ static rumor_status divide(rumor_worker *worker, const rumor_flat_range *range, 
         }
         RUMOR_TRY(copy_now(worker, worker->flat + begin, host, bytes, stream, err));
     }
-    if (!range->replicated ||
-        rumor_axis_index(worker->seat->spec->grid, "model", worker->seat->rank) == 0) {
+    if (!range->replicated || worker->method.counts_replicated) {
         norms->distance += found.distance;
         norms->mean += found.mean;
     }

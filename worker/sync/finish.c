@@ -5,8 +5,7 @@
 rumor_status rumor_finish_keep_model(rumor_worker *worker, void *stream, rumor_error *err)
 {
     rumor_finish *finish = &worker->finish;
-    rumor_engine_stats stats;
-    RUMOR_TRY(rumor_heal_check(worker, true, stream, &stats, err));
+    RUMOR_TRY(rumor_heal_check(worker, stream, err));
     RUMOR_TRY(rumor_sync_need_flat(worker, &finish->model, err));
     finish->weight = worker->state.weight;
     return rumor_engine_export(worker->state.optimizer, finish->model, finish->weight, stream, err);

@@ -167,11 +167,9 @@ rumor_status rumor_gossip_post(rumor_worker *worker, void *stream, rumor_error *
     }
     const Rumor__V1__Team *group = worker->epoch.assignment->group;
     for (size_t i = 0; group->size > 1 && i < round->n_receives; i++) {
-        rumor_status status = rumor_link_allgather(
-            worker->seat->link, worker->epoch.number, group, gossip->inboxes[i],
-            worker->state.layout->flat_count, rumor_dtype_size(worker->method.wire), stream,
-            &gossip->ticket, err);
-        RUMOR_TRY(rumor_sync_checked(worker, status, err));
+        RUMOR_TRY(rumor_sync_gather(worker, gossip->inboxes[i],
+                                    rumor_dtype_size(worker->method.wire), stream, &gossip->ticket,
+                                    err));
     }
     gossip->in_flight = true;
     gossip->steps_in_flight = 0;

@@ -64,13 +64,8 @@ static rumor_status withdraw(rumor_worker *worker, rumor_error *err)
     return rumor_sync_interrupt(worker, err);
 }
 
-rumor_status rumor_heal_check(rumor_worker *worker, bool wait, void *stream,
-                              rumor_engine_stats *stats, rumor_error *err)
+rumor_status rumor_heal_discard(rumor_worker *worker, rumor_error *err)
 {
-    RUMOR_TRY(rumor_engine_read_stats(worker->state.optimizer, wait, stream, stats, err));
-    if (!stats->non_finite) {
-        return RUMOR_OK;
-    }
     if (worker->holding) {
         uint32_t step = worker->state.progress.step;
         bool is_soon = step < (uint64_t)worker->last_lost_step + HEALTHY_STEPS;
@@ -88,6 +83,13 @@ rumor_status rumor_heal_check(rumor_worker *worker, bool wait, void *stream,
         rumor_control_lose_state(worker->control);
     }
     return withdraw(worker, err);
+}
+
+rumor_status rumor_heal_check(rumor_worker *worker, void *stream, rumor_error *err)
+{
+    rumor_engine_stats stats;
+    RUMOR_TRY(rumor_engine_read_stats(worker->state.optimizer, true, stream, &stats, err));
+    return stats.non_finite ? rumor_heal_discard(worker, err) : RUMOR_OK;
 }
 
 rumor_status rumor_heal_commit_state(rumor_worker *worker, rumor_progress progress,
@@ -126,8 +128,7 @@ static rumor_scope scope_of(const rumor_worker *worker, const Rumor__V1__Copy *c
 static rumor_status donate(rumor_worker *worker, const Rumor__V1__Copy *copy, void *stream,
                            rumor_error *err)
 {
-    rumor_engine_stats stats;
-    RUMOR_TRY(rumor_heal_check(worker, true, stream, &stats, err));
+    RUMOR_TRY(rumor_heal_check(worker, stream, err));
     rumor_capture capture = {.scope = scope_of(worker, copy)};
     rumor_safetensors image;
     RUMOR_TRY(rumor_state_capture(&worker->state, &capture, stream, &image, err));
@@ -148,9 +149,8 @@ static rumor_status take_whole(rumor_worker *worker, rumor_scope scope,
         /* A newcomer still lacks the tensors of its own replica groups. */
         RUMOR_TRY(rumor_sync_commit(worker, progress, err));
     }
-    const Rumor__V1__CheckpointSpec *saving = worker->seat->spec->checkpoint;
-    if (saving && saving->every > 0 && progress.step > 0) {
-        worker->checkpoint_period = (progress.step - 1) / saving->every;
+    if (progress.step > 0) {
+        worker->checkpoint_period = rumor_saving_period(worker, progress.step - 1);
     }
     return RUMOR_OK;
 }
@@ -167,8 +167,7 @@ static rumor_status adopt(rumor_worker *worker, rumor_scope scope, const rumor_s
         RUMOR_TRY(take_whole(worker, scope, image, theirs, err));
     } else {
         /* Loading would hide that the rest of the state has gone bad. */
-        rumor_engine_stats stats;
-        RUMOR_TRY(rumor_heal_check(worker, true, stream, &stats, err));
+        RUMOR_TRY(rumor_heal_check(worker, stream, err));
         rumor_progress progress = state->progress;
         progress.outer_steps = missed_outer_step ? theirs.outer_steps : progress.outer_steps;
         RUMOR_TRY(rumor_sync_commit(worker, progress, err));

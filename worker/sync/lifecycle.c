@@ -19,9 +19,9 @@ void rumor_worker_options_init(rumor_worker_options *options)
         .size = sizeof *options, .rank = -1, .connect_seconds = CONNECT_SECONDS};
 }
 
-static rumor_status read_method(const Rumor__V1__JobSpec *spec, rumor_method *method,
-                                rumor_error *err)
+static rumor_status read_method(const rumor_seat *seat, rumor_method *method, rumor_error *err)
 {
+    const Rumor__V1__JobSpec *spec = seat->spec;
     const Rumor__V1__SyncSpec *sync = spec->sync;
     if (strcmp(sync->algorithm, "allreduce") == 0) {
         method->algorithm = RUMOR_ALLREDUCE;
@@ -35,6 +35,8 @@ static rumor_status read_method(const Rumor__V1__JobSpec *spec, rumor_method *me
     method->staleness = sync->staleness;
     method->shares_gradients = method->algorithm == RUMOR_ALLREDUCE || sync->group->size > 1;
     method->is_sharded = rumor_shard_count(spec->grid) > 1;
+    method->needs_peers = method->shares_gradients || method->is_sharded;
+    method->counts_replicated = rumor_axis_index(spec->grid, "model", seat->rank) == 0;
     if (sync->outer) {
         method->outer_every = sync->outer->every;
         method->outer = (rumor_outer){.nesterov = strcmp(sync->outer->kind, "nesterov") == 0,
@@ -78,7 +80,7 @@ static rumor_status start(rumor_worker *worker, rumor_error *err)
     if (!worker->job_json) {
         return rumor_fail_memory(err, "the job's text");
     }
-    RUMOR_TRY(read_method(spec, &worker->method, err));
+    RUMOR_TRY(read_method(worker->seat, &worker->method, err));
     return find_origin(worker, err);
 }
 

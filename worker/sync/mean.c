@@ -40,18 +40,14 @@ static rumor_status sum_models(rumor_worker *worker, node_sums *sums, double *in
     }
     RUMOR_TRY(rumor_sync_reduce(worker, group, &parts[2], 1, stream, err));
     rumor_ticket ticket = 0;
-    rumor_status status =
-        rumor_link_allgather(worker->seat->link, worker->epoch.number, group, worker->flat, count,
-                             sizeof(float), stream, &ticket, err);
-    RUMOR_TRY(rumor_sync_checked(worker, status, err));
+    RUMOR_TRY(rumor_sync_gather(worker, worker->flat, sizeof(float), stream, &ticket, err));
     return rumor_sync_wait(worker, ticket, err);
 }
 
 rumor_status rumor_mean_round(rumor_worker *worker, void *stream, rumor_error *err)
 {
     rumor_state *state = &worker->state;
-    rumor_engine_stats stats;
-    RUMOR_TRY(rumor_heal_check(worker, true, stream, &stats, err));
+    RUMOR_TRY(rumor_heal_check(worker, stream, err));
     node_sums sums = {state->weight, !worker->epoch.node_is_idle};
     rumor_outer outer = worker->method.outer;
     if (!worker->finish.has_finished && state->progress.step > 0) {

@@ -36,13 +36,12 @@ static rumor_status sum_rows(rumor_worker *worker, const rumor_engine_tensor *en
 }
 
 static rumor_status gather_tensor(rumor_worker *worker, const rumor_engine_tensor *entry,
-                                  rumor_arena *arena, rumor_group_values *out, void *stream,
-                                  rumor_error *err)
+                                  rumor_group_values *out, void *stream, rumor_error *err)
 {
     uint32_t group_size = worker->state.layout->own_groups[entry->own_group]->size;
     out->groups = worker->origin.replicas / group_size;
-    out->values = RUMOR_NEW(arena, float, out->groups * entry->count);
-    double *filled = RUMOR_NEW(arena, double, out->groups);
+    out->values = RUMOR_NEW(&worker->arena, float, out->groups * entry->count);
+    double *filled = RUMOR_NEW(&worker->arena, double, out->groups);
     if (!out->values || !filled) {
         return rumor_fail_memory(err, "every replica group's tensors");
     }
@@ -69,7 +68,7 @@ rumor_status rumor_own_groups_gather(rumor_worker *worker, void *stream, rumor_e
     for (size_t t = 0; t < layout->tensor_count; t++) {
         const rumor_engine_tensor *entry = &layout->tensors[t];
         if (entry->own_group != RUMOR_COMMON_GROUP && entry->tensor.role == RUMOR_TRAINABLE) {
-            RUMOR_TRY(gather_tensor(worker, entry, &worker->arena, &grouped[t], stream, err));
+            RUMOR_TRY(gather_tensor(worker, entry, &grouped[t], stream, err));
         }
     }
     worker->finish.grouped = grouped;

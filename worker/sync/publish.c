@@ -1,5 +1,4 @@
 /* The leader's replica scores the final model, and the leader writes it. */
-
 #include "common/placement.h"
 #include "worker/sync/worker.h"
 

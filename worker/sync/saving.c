@@ -8,10 +8,10 @@ static const char *output_of(const rumor_worker *worker)
     return *output ? output : NULL;
 }
 
-static uint32_t period_of(const rumor_worker *worker)
+uint32_t rumor_saving_period(const rumor_worker *worker, uint32_t step)
 {
     const Rumor__V1__CheckpointSpec *saving = worker->seat->spec->checkpoint;
-    return saving && saving->every > 0 ? worker->state.progress.step / saving->every : 0;
+    return saving && saving->every > 0 ? step / saving->every : 0;
 }
 
 /* The reader whose files a whole replica group loads. */
@@ -62,7 +62,7 @@ static rumor_status restore(rumor_worker *worker, const rumor_checkpoint *found,
     progress.outer_steps = rumor_checkpoint_progress(found, &first).outer_steps;
     RUMOR_TRY(rumor_heal_commit_state(worker, progress, err));
     worker->heals++;
-    worker->checkpoint_period = period_of(worker);
+    worker->checkpoint_period = rumor_saving_period(worker, progress.step);
 
     rumor_scope all = {.kind = RUMOR_SCOPE_ALL};
     rumor_status status =
@@ -99,8 +99,7 @@ rumor_status rumor_saving_restore(rumor_worker *worker, uint32_t step, void *str
 static rumor_status save(rumor_worker *worker, uint32_t step, bool parting, void *stream,
                          rumor_error *err)
 {
-    rumor_engine_stats stats;
-    RUMOR_TRY(rumor_heal_check(worker, true, stream, &stats, err));
+    RUMOR_TRY(rumor_heal_check(worker, stream, err));
     rumor_origin origin = worker->origin;
     origin.parting = parting;
     return rumor_checkpoint_save(&worker->writer, &worker->state, &origin, step, worker->is_leader,
@@ -109,7 +108,7 @@ static rumor_status save(rumor_worker *worker, uint32_t step, bool parting, void
 
 rumor_status rumor_saving_periodic(rumor_worker *worker, void *stream, rumor_error *err)
 {
-    uint32_t period = period_of(worker);
+    uint32_t period = rumor_saving_period(worker, worker->state.progress.step);
     if (period <= worker->checkpoint_period || rumor_epoch_is_visiting(worker)) {
         return RUMOR_OK;
     }

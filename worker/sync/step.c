@@ -1,12 +1,6 @@
 /* One training step: share gradients, update and mix in one pass, and start the next round. */
 #include "common/macros.h"
-#include "common/placement.h"
 #include "worker/sync/worker.h"
-
-static bool needs_peers(const rumor_worker *worker)
-{
-    return worker->method.shares_gradients || worker->method.is_sharded;
-}
 
 static rumor_status agree_over_replica(void *context, float *values, size_t count, void *stream,
                                        rumor_error *err)
@@ -19,21 +13,20 @@ static rumor_status agree_over_replica(void *context, float *values, size_t coun
 
 static rumor_update describe_update(rumor_worker *worker)
 {
-    const rumor_seat *seat = worker->seat;
     return (rumor_update){
         .step = worker->state.progress.step,
         .lr_scale = worker->lr_scale,
         .delta_scale = 1 / RUMOR_MAX(worker->state.weight, 0.5),
         .agree = worker->method.is_sharded ? agree_over_replica : NULL,
         .context = worker,
-        .counts_replicated = rumor_axis_index(seat->spec->grid, "model", seat->rank) == 0,
+        .counts_replicated = worker->method.counts_replicated,
     };
 }
 
 /* A worker that can step alone takes no notice of an epoch's end. */
 static rumor_status unless_alone(const rumor_worker *worker, rumor_status status)
 {
-    return status == RUMOR_INTERRUPTED && !needs_peers(worker) ? RUMOR_OK : status;
+    return status == RUMOR_INTERRUPTED && !worker->method.needs_peers ? RUMOR_OK : status;
 }
 
 static rumor_status collect_round(rumor_worker *worker, bool *has_arrived, rumor_error *err)
@@ -65,7 +58,7 @@ static rumor_status commit_step(rumor_worker *worker, bool *mixes, rumor_error *
         }
         progress.round += *mixes || worker->method.algorithm == RUMOR_ALLREDUCE;
         rumor_status status = rumor_sync_commit(worker, progress, err);
-        if (status == RUMOR_OK || needs_peers(worker)) {
+        if (status == RUMOR_OK || worker->method.needs_peers) {
             return status;
         }
     }
@@ -78,8 +71,7 @@ static rumor_status commit_step(rumor_worker *worker, bool *mixes, rumor_error *
 /* With the snapshot in the outbox, unless the round is a mean. */
 static rumor_status run_round(rumor_worker *worker, void *stream, rumor_error *err)
 {
-    uint32_t every = worker->method.every;
-    worker->epoch.next_round_step = (worker->state.progress.step / every + 1) * every;
+    rumor_epoch_plan_round(worker);
     worker->state.round_pending = true;
     if (rumor_mean_is_next(worker)) {
         return rumor_mean_round(worker, stream, err);
@@ -151,7 +143,11 @@ rumor_status rumor_step_try(rumor_worker *worker, void *stream, rumor_error *err
     rumor_engine_stats stats = {0};
     rumor_status status = apply_step(worker, &update, mixes, stream, err);
     if (status == RUMOR_OK) {
-        status = rumor_heal_check(worker, false, stream, &stats, err);
+        /* Not waited for, so a GPU's bad weights may be noticed a few steps late. */
+        status = rumor_engine_read_stats(worker->state.optimizer, false, stream, &stats, err);
+    }
+    if (status == RUMOR_OK && stats.non_finite) {
+        status = rumor_heal_discard(worker, err);
     }
     if (!worker->finish.has_finished) {
         double rate = rumor_engine_rate(worker->state.optimizer, update.step, update.lr_scale);

@@ -97,6 +97,15 @@ rumor_status rumor_sync_reduce(rumor_worker *worker, const Rumor__V1__Team *team
     return rumor_sync_wait(worker, ticket, err);
 }
 
+rumor_status rumor_sync_gather(rumor_worker *worker, void *flat, size_t element_bytes, void *stream,
+                               rumor_ticket *ticket, rumor_error *err)
+{
+    rumor_status status = rumor_link_allgather(
+        worker->seat->link, worker->epoch.number, worker->epoch.assignment->group, flat,
+        worker->state.layout->flat_count, element_bytes, stream, ticket, err);
+    return rumor_sync_checked(worker, status, err);
+}
+
 rumor_status rumor_sync_commit(rumor_worker *worker, rumor_progress progress, rumor_error *err)
 {
     if (!rumor_control_commit(worker->control, worker->epoch.number, progress)) {

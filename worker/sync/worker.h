@@ -22,8 +22,10 @@ typedef struct {
     rumor_dtype wire;
     uint32_t outer_every; /* 0: no outer steps */
     rumor_outer outer;
-    bool shares_gradients; /* with other replicas, at every step */
-    bool is_sharded;       /* a replica has several ranks */
+    bool shares_gradients;  /* with other replicas, at every step */
+    bool is_sharded;        /* a replica has several ranks */
+    bool needs_peers;       /* for either reason, no step can be taken alone */
+    bool counts_replicated; /* this rank counts its stage's replicated tensors in norms */
 } rumor_method;
 
 /* The last epoch that the training thread entered. */
@@ -142,6 +144,9 @@ rumor_status rumor_sync_wait(rumor_worker *worker, rumor_ticket ticket, rumor_er
 rumor_status rumor_sync_reduce(rumor_worker *worker, const Rumor__V1__Team *team,
                                const rumor_reduce_part *parts, size_t count, void *stream,
                                rumor_error *err);
+/* An all-gather of a flat buffer over this worker's group. */
+rumor_status rumor_sync_gather(rumor_worker *worker, void *flat, size_t element_bytes, void *stream,
+                               rumor_ticket *ticket, rumor_error *err);
 /* Commit progress and make it the state's. */
 rumor_status rumor_sync_commit(rumor_worker *worker, rumor_progress progress, rumor_error *err);
 /* Allocate a flat fp32 buffer unless *flat is one. */
@@ -153,6 +158,8 @@ rumor_status rumor_sync_need_flat(rumor_worker *worker, float **flat, rumor_erro
 rumor_status rumor_epoch_await(rumor_worker *worker, void *stream, rumor_error *err);
 /* A visitor has healed, and takes one step that only warms it up before it mixes. */
 bool rumor_epoch_is_visiting(const rumor_worker *worker);
+/* The next round is due at the first multiple of `every` after the current step. */
+void rumor_epoch_plan_round(rumor_worker *worker);
 rumor_status rumor_epoch_adopt_grid(rumor_worker *worker, const Rumor__V1__GridSpec *spec,
                                     rumor_error *err);
 
@@ -163,9 +170,10 @@ rumor_status rumor_heal(rumor_worker *worker, void *stream, rumor_error *err);
 /* Before loading a whole state, which this worker then holds. */
 rumor_status rumor_heal_commit_state(rumor_worker *worker, rumor_progress progress,
                                      rumor_error *err);
-/* Give up a state that is not finite. Without `wait`, it may be noticed a few steps late. */
-rumor_status rumor_heal_check(rumor_worker *worker, bool wait, void *stream,
-                              rumor_engine_stats *stats, rumor_error *err);
+/* Give up a state that is not finite. */
+rumor_status rumor_heal_discard(rumor_worker *worker, rumor_error *err);
+/* Wait for the stream, and do so if the state is such. */
+rumor_status rumor_heal_check(rumor_worker *worker, void *stream, rumor_error *err);
 rumor_status rumor_image_send(rumor_worker *worker, uint32_t peer, const rumor_safetensors *image,
                               rumor_error *err);
 rumor_status rumor_image_receive(rumor_worker *worker, uint32_t peer, rumor_safetensors *image,
@@ -173,6 +181,8 @@ rumor_status rumor_image_receive(rumor_worker *worker, uint32_t peer, rumor_safe
 
 /* saving.c */
 
+/* How many periodic checkpoints fall due up to this step. */
+uint32_t rumor_saving_period(const rumor_worker *worker, uint32_t step);
 rumor_status rumor_saving_restore(rumor_worker *worker, uint32_t step, void *stream,
                                   rumor_error *err);
 rumor_status rumor_saving_periodic(rumor_worker *worker, void *stream, rumor_error *err);

@@ -88,6 +88,13 @@ rumor_status rumor_device_open(const char *name, rumor_device *out, rumor_error 
     return open_gpu(ordinal, out, err);
 }
 
+rumor_status rumor_device_copy_now(rumor_device *device, void *to, const void *from, size_t bytes,
+                                   void *stream, rumor_error *err)
+{
+    RUMOR_TRY(device->ops->copy(device, to, from, bytes, stream, err));
+    return device->ops->synchronize(device, stream, err);
+}
+
 uint32_t rumor_thread_share(uint32_t host_workers)
 {
     int threads = parse_count(getenv("RUMOR_THREADS"));

@@ -10,7 +10,8 @@
 
 typedef struct rumor_device rumor_device;
 
-/* Any thread may call these; each selects the device itself. A NULL stream is the default one. */
+/* Any thread may call these; each selects the device itself. A NULL stream is the default one, and
+ * any size may be 0. */
 struct rumor_device_ops {
     /* Zeroed on return and aligned to 256 bytes. `release` accepts NULL. */
     rumor_status (*allocate)(rumor_device *device, size_t bytes, void **out, rumor_error *err);
@@ -45,6 +46,10 @@ struct rumor_device {
     int ordinal;
     char name[16]; /* "cpu" or "cuda:N" */
 };
+
+/* Copy, and wait for the stream. */
+rumor_status rumor_device_copy_now(rumor_device *device, void *to, const void *from, size_t bytes,
+                                   void *stream, rumor_error *err);
 
 /* The usable GPUs. With none, `why` (may be NULL) says what is missing. */
 int rumor_cuda_device_count(rumor_error *why);

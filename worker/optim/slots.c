@@ -175,22 +175,12 @@ static rumor_status find_slot(const rumor_optimizer *optimizer, int32_t tensor, 
     return rumor_fail(err, RUMOR_NOT_FOUND, "%s has no slot '%s'", slots.owner, name);
 }
 
-static rumor_status copy_and_wait(rumor_optimizer *optimizer, void *to, const void *from,
-                                  size_t bytes, void *stream, rumor_error *err)
-{
-    rumor_device *device = &optimizer->layout.device;
-    if (bytes > 0) {
-        RUMOR_TRY(device->ops->copy(device, to, from, bytes, stream, err));
-    }
-    return device->ops->synchronize(device, stream, err);
-}
-
 rumor_status rumor_optimizer_read_slot(rumor_optimizer *optimizer, int32_t tensor, const char *name,
                                        void *to, size_t bytes, void *stream, rumor_error *err)
 {
     void *data = NULL;
     RUMOR_TRY(find_slot(optimizer, tensor, name, bytes, &data, err));
-    return copy_and_wait(optimizer, to, data, bytes, stream, err);
+    return rumor_device_copy_now(&optimizer->layout.device, to, data, bytes, stream, err);
 }
 
 rumor_status rumor_optimizer_write_slot(rumor_optimizer *optimizer, int32_t tensor,
@@ -200,5 +190,5 @@ rumor_status rumor_optimizer_write_slot(rumor_optimizer *optimizer, int32_t tens
     void *data = NULL;
     RUMOR_TRY(find_slot(optimizer, tensor, name, bytes, &data, err));
     optimizer->masters_unsettled = true;
-    return copy_and_wait(optimizer, data, from, bytes, stream, err);
+    return rumor_device_copy_now(&optimizer->layout.device, data, from, bytes, stream, err);
 }

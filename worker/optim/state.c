@@ -12,7 +12,7 @@ rumor_status rumor_state_allocate(rumor_optimizer *optimizer, size_t count, size
 {
     rumor_device *device = &optimizer->layout.device;
     void **block = &optimizer->blocks[optimizer->block_count];
-    rumor_status status = device->ops->allocate(device, RUMOR_MAX(count, 1) * size, block, err);
+    rumor_status status = device->ops->allocate(device, count * size, block, err);
     if (status != RUMOR_OK) {
         return rumor_fail_within(err, status, "the optimizer's state");
     }
@@ -24,11 +24,9 @@ rumor_status rumor_state_allocate(rumor_optimizer *optimizer, size_t count, size
 static rumor_status allocate_copy(rumor_optimizer *optimizer, const void *host, size_t count,
                                   size_t size, void *out, rumor_error *err)
 {
-    rumor_device *device = &optimizer->layout.device;
     RUMOR_TRY(rumor_state_allocate(optimizer, count, size, out, err));
     void *copy = optimizer->blocks[optimizer->block_count - 1];
-    RUMOR_TRY(device->ops->copy(device, copy, host, count * size, NULL, err));
-    return device->ops->synchronize(device, NULL, err);
+    return rumor_device_copy_now(&optimizer->layout.device, copy, host, count * size, NULL, err);
 }
 
 static bool needs_master(const rumor_optimizer *optimizer, const rumor_part *part)

@@ -56,7 +56,7 @@ rumor_status rumor_engine_gather(rumor_optimizer *optimizer, bool idle, float *f
     if (!any) {
         rumor_device *device = &optimizer->layout.device;
         size_t bytes = optimizer->layout.flat_count * sizeof *flat;
-        return bytes > 0 ? device->ops->zero(device, flat, bytes, stream, err) : RUMOR_OK;
+        return device->ops->zero(device, flat, bytes, stream, err);
     }
     rumor_pass pass = rumor_pass_new(optimizer, RUMOR_PASS_GATHER);
     pass.gradients = optimizer->accumulators;
@@ -160,11 +160,9 @@ static rumor_status measure_trust(rumor_optimizer *optimizer, const rumor_update
     rumor_device *device = &optimizer->layout.device;
     uint32_t first = rumor_whole_segment(optimizer) + 1;
     rumor_sums *split = optimizer->tables.totals + first;
-    if (optimizer->split_tensors > 0) {
-        /* This rank adds nothing for the split tensors of other stages. */
-        RUMOR_TRY(device->ops->zero(device, split, optimizer->split_tensors * sizeof *split, stream,
-                                    err));
-    }
+    /* This rank adds nothing for the split tensors of other stages. */
+    RUMOR_TRY(
+        device->ops->zero(device, split, optimizer->split_tensors * sizeof *split, stream, err));
     RUMOR_TRY(prepare(optimizer, pass, stream, err));
     RUMOR_TRY(sweep_and_sum(optimizer, pass, first, optimizer->tables.part_count, stream, err));
     return agree(update, split, optimizer->split_tensors, stream, err);

@@ -141,11 +141,8 @@ static rumor_status load_entry(loader *load, const rumor_state_entry *entry, boo
         if (reorders) {
             rumor_reorder(tensor, entry->count, element_bytes, ordered, target.values, false);
         }
-        rumor_device *device = load->state->device;
-        status = device->ops->copy(device, entry->data, ordered, bytes, load->stream, err);
-        if (status == RUMOR_OK) {
-            status = device->ops->synchronize(device, load->stream, err);
-        }
+        status = rumor_device_copy_now(load->state->device, entry->data, ordered, bytes,
+                                       load->stream, err);
     }
     free(target.values);
     return status;

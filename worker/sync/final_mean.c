@@ -14,34 +14,27 @@ typedef struct {
     double mean;     /* squared */
 } square_norms;
 
-static rumor_status copy_now(rumor_worker *worker, void *to, const void *from, size_t bytes,
-                             void *stream, rumor_error *err)
-{
-    rumor_device *device = &worker->device;
-    RUMOR_TRY(device->ops->copy(device, to, from, bytes, stream, err));
-    return device->ops->synchronize(device, stream, err);
-}
-
 /* Turn a range of `flat` from a sum into a mean. `host` has room for two chunks. */
 static rumor_status divide(rumor_worker *worker, const rumor_flat_range *range, double total_weight,
                            float *host, square_norms *norms, void *stream, rumor_error *err)
 {
     const rumor_finish *finish = &worker->finish;
+    rumor_device *device = &worker->device;
     float *own = host + CHUNK;
     square_norms found = {0};
     for (size_t done = 0; done < range->count; done += CHUNK) {
         size_t begin = range->begin + done;
         size_t count = RUMOR_MIN(range->count - done, CHUNK);
         size_t bytes = count * sizeof(float);
-        RUMOR_TRY(copy_now(worker, host, worker->flat + begin, bytes, stream, err));
-        RUMOR_TRY(copy_now(worker, own, finish->model + begin, bytes, stream, err));
+        RUMOR_TRY(rumor_device_copy_now(device, host, worker->flat + begin, bytes, stream, err));
+        RUMOR_TRY(rumor_device_copy_now(device, own, finish->model + begin, bytes, stream, err));
         for (size_t i = 0; i < count; i++) {
             host[i] = (float)(host[i] / total_weight);
             double difference = own[i] / finish->weight - host[i];
             found.distance += difference * difference;
             found.mean += (double)host[i] * host[i];
         }
-        RUMOR_TRY(copy_now(worker, worker->flat + begin, host, bytes, stream, err));
+        RUMOR_TRY(rumor_device_copy_now(device, worker->flat + begin, host, bytes, stream, err));
     }
     if (!range->replicated || worker->method.counts_replicated) {
         norms->distance += found.distance;
@@ -94,6 +87,7 @@ static rumor_status move_buffers(rumor_worker *worker, bool to_tensors, void *ho
                                  rumor_error *err)
 {
     const rumor_engine_layout *layout = worker->state.layout;
+    rumor_device *device = &worker->device;
     double *values = worker->finish.buffers;
     for (size_t t = 0; t < layout->tensor_count; t++) {
         const rumor_engine_tensor *entry = &layout->tensors[t];
@@ -104,9 +98,9 @@ static rumor_status move_buffers(rumor_worker *worker, bool to_tensors, void *ho
             char *data = (char *)entry->tensor.data + done * rumor_dtype_size(dtype);
             if (to_tensors) {
                 rumor_dtype_convert(host, dtype, values, RUMOR_FP64, count);
-                RUMOR_TRY(copy_now(worker, data, host, bytes, stream, err));
+                RUMOR_TRY(rumor_device_copy_now(device, data, host, bytes, stream, err));
             } else {
-                RUMOR_TRY(copy_now(worker, host, data, bytes, stream, err));
+                RUMOR_TRY(rumor_device_copy_now(device, host, data, bytes, stream, err));
                 rumor_dtype_convert(values, RUMOR_FP64, host, dtype, count);
             }
             values += count;

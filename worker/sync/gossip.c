@@ -23,8 +23,7 @@ static rumor_status fit_box(rumor_worker *worker, void **box, bool is_needed, ru
         device->ops->release(device, *box);
         *box = NULL;
     }
-    size_t bytes =
-        RUMOR_MAX(worker->state.layout->flat_count, 1) * rumor_dtype_size(worker->method.wire);
+    size_t bytes = worker->state.layout->flat_count * rumor_dtype_size(worker->method.wire);
     return is_needed && !*box ? device->ops->allocate(device, bytes, box, err) : RUMOR_OK;
 }
 

@@ -22,8 +22,8 @@ static rumor_status sum_rows(rumor_worker *worker, const rumor_engine_tensor *en
     const rumor_reduce_part parts[] = {{RUMOR_SUM_FLOATS, table, out->groups * entry->count},
                                        {RUMOR_SUM_HOST_DOUBLES, filled, out->groups}};
     RUMOR_TRY(rumor_sync_reduce(worker, assignment->replicas, parts, 2, stream, err));
-    RUMOR_TRY(device->ops->copy(device, out->values, table, out->groups * row_bytes, stream, err));
-    RUMOR_TRY(device->ops->synchronize(device, stream, err));
+    RUMOR_TRY(
+        rumor_device_copy_now(device, out->values, table, out->groups * row_bytes, stream, err));
     for (uint32_t row = 0; row < out->groups; row++) {
         if (filled[row] == 0) {
             rumor_control_warn(worker->control, "a replica group has no live member; the model "
@@ -47,8 +47,8 @@ static rumor_status gather_tensor(rumor_worker *worker, const rumor_engine_tenso
     }
     rumor_device *device = &worker->device;
     void *table = NULL;
-    RUMOR_TRY(device->ops->allocate(device, (out->groups * entry->count + 1) * sizeof(float),
-                                    &table, err));
+    RUMOR_TRY(
+        device->ops->allocate(device, out->groups * entry->count * sizeof(float), &table, err));
     rumor_status status = sum_rows(worker, entry, table, filled, out, stream, err);
     device->ops->release(device, table);
     return status;

@@ -1,6 +1,5 @@
 /* Transfers in the current epoch, and waiting for them under a deadline. */
 #include "common/clock.h"
-#include "common/macros.h"
 #include "worker/sync/worker.h"
 
 enum { SLICE_MS = 100, STOP_GRACE_SECONDS = 1 };
@@ -117,7 +116,7 @@ rumor_status rumor_sync_commit(rumor_worker *worker, rumor_progress progress, ru
 
 rumor_status rumor_sync_need_flat(rumor_worker *worker, float **flat, rumor_error *err)
 {
-    size_t bytes = RUMOR_MAX(worker->state.layout->flat_count, 1) * sizeof(float);
+    size_t bytes = worker->state.layout->flat_count * sizeof(float);
     return *flat ? RUMOR_OK
                  : worker->device.ops->allocate(&worker->device, bytes, (void **)flat, err);
 }

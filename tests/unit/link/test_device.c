@@ -25,6 +25,12 @@ static void memory_comes_zeroed_and_aligned(member *self)
     device_release(self, NULL);
 }
 
+static void no_bytes_need_no_address(member *self)
+{
+    device_copy(self, NULL, NULL, 0);
+    MUST(self->device.ops->zero(&self->device, NULL, 0, NULL, &self->err));
+}
+
 static void too_much_memory_is_an_error_that_passes(member *self)
 {
     void *memory = &memory;
@@ -139,6 +145,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         ON_RANKS(memory_comes_zeroed_and_aligned, 1),
+        ON_RANKS(no_bytes_need_no_address, 1),
         ON_RANKS(too_much_memory_is_an_error_that_passes, 1),
         ON_RANKS(a_stream_runs_its_work_in_order, 1),
         ON_RANKS(add_touches_exactly_its_slice, 1),

@@ -21,8 +21,7 @@ void device_release(member *self, void *memory)
 
 void device_copy(member *self, void *to, const void *from, size_t bytes)
 {
-    MUST(self->device.ops->copy(&self->device, to, from, bytes, NULL, &self->err));
-    MUST(self->device.ops->synchronize(&self->device, NULL, &self->err));
+    MUST(rumor_device_copy_now(&self->device, to, from, bytes, NULL, &self->err));
 }
 
 static void *make_pattern(size_t bytes, uint64_t seed)

@@ -35,8 +35,7 @@ char *rig_json(rumor_arena *arena, const char *quoted)
 
 static void copy(rig *r, void *to, const void *from, size_t bytes)
 {
-    MUST(r->device.ops->copy(&r->device, to, from, bytes, NULL, &rig_error));
-    MUST(r->device.ops->synchronize(&r->device, NULL, &rig_error));
+    MUST(rumor_device_copy_now(&r->device, to, from, bytes, NULL, &rig_error));
 }
 
 void *rig_array(rig *r, rumor_dtype type, size_t count, size_t misalignment)

@@ -5,7 +5,7 @@ rumor_status rumor_model_kernels_open(const rumor_device *device, uint32_t threa
 {
     *out = NULL;
     const struct rumor_model_ops *ops =
-        device->is_host ? &rumor_cpu_model_ops : rumor_cuda_table("rumor_cuda_model_ops");
+        device->is_host ? &rumor_cpu_model_ops : rumor_cuda_table(RUMOR_CUDA_MODEL_SYMBOL);
     if (!ops) {
         return rumor_fail(err, RUMOR_DEVICE, "librumor-cuda.so has no model kernels for %s",
                           device->name);

@@ -126,6 +126,7 @@ struct rumor_model_ops {
 
 extern const struct rumor_model_ops rumor_cpu_model_ops;
 /* In librumor-cuda.so. */
+#define RUMOR_CUDA_MODEL_SYMBOL "rumor_cuda_model_ops"
 RUMOR_API extern const struct rumor_model_ops rumor_cuda_model_ops;
 
 /* The start of each backend's own state. */

@@ -53,37 +53,35 @@ static rumor_status submit(rumor_link *link, uint32_t epoch, rumor_batch *batch,
     return status;
 }
 
-static rumor_status fill_batch(rumor_link *link, const rumor_transfer *transfers, size_t count,
-                               rumor_batch **batch, rumor_error *err)
+static rumor_status post_transfers(rumor_link *link, uint32_t epoch,
+                                   const rumor_transfer *transfers, size_t count,
+                                   bool wants_confirmation, void *stream, rumor_ticket *ticket,
+                                   rumor_error *err)
 {
-    RUMOR_TRY(take_batch(link, count, batch, err));
-    for (size_t i = 0; i < count; i++) {
-        (*batch)->operations[i] = (rumor_operation){.transfer = transfers[i]};
+    *ticket = 0;
+    rumor_batch *batch = NULL;
+    rumor_status status = take_batch(link, count, &batch, err);
+    if (status == RUMOR_OK) {
+        for (size_t i = 0; i < count; i++) {
+            batch->operations[i] = (rumor_operation){.transfer = transfers[i]};
+        }
+        batch->count = count;
+        batch->wants_confirmation = wants_confirmation;
     }
-    (*batch)->count = count;
-    return RUMOR_OK;
+    return submit(link, epoch, batch, status, stream, ticket, err);
 }
 
 rumor_status rumor_link_post(rumor_link *link, uint32_t epoch, const rumor_transfer *transfers,
                              size_t count, void *stream, rumor_ticket *ticket, rumor_error *err)
 {
-    *ticket = 0;
-    rumor_batch *batch = NULL;
-    rumor_status status = fill_batch(link, transfers, count, &batch, err);
-    return submit(link, epoch, batch, status, stream, ticket, err);
+    return post_transfers(link, epoch, transfers, count, false, stream, ticket, err);
 }
 
 rumor_status rumor_link_post_confirmed(rumor_link *link, uint32_t epoch,
                                        const rumor_transfer *transfers, size_t count, void *stream,
                                        rumor_ticket *ticket, rumor_error *err)
 {
-    *ticket = 0;
-    rumor_batch *batch = NULL;
-    rumor_status status = fill_batch(link, transfers, count, &batch, err);
-    if (status == RUMOR_OK) {
-        batch->wants_confirmation = true;
-    }
-    return submit(link, epoch, batch, status, stream, ticket, err);
+    return post_transfers(link, epoch, transfers, count, true, stream, ticket, err);
 }
 
 static rumor_status post_collective(rumor_link *link, uint32_t epoch, const Rumor__V1__Team *team,

@@ -28,8 +28,8 @@ static rumor_status fill(rumor_roster *roster, const Rumor__V1__Assignment *assi
 {
     size_t count = assignment->n_peers;
     roster->assignment = rumor_message_copy(&roster->arena, assignment);
-    roster->sent = RUMOR_NEW(&roster->arena, uint64_t, count + 1);
-    roster->received = RUMOR_NEW(&roster->arena, uint64_t, count + 1);
+    roster->sent = RUMOR_NEW(&roster->arena, uint64_t, count);
+    roster->received = RUMOR_NEW(&roster->arena, uint64_t, count);
     if (!roster->assignment || !roster->sent || !roster->received) {
         return rumor_fail_memory(err, "the list of peers");
     }

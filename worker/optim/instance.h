@@ -84,10 +84,10 @@ rumor_status rumor_tensor_check_address(const rumor_engine_tensor *tensor, const
 rumor_status rumor_layout_build(rumor_optimizer *optimizer, rumor_error *err);
 
 /* Zeroed device memory that the optimizer owns. `out` points to the caller's pointer. */
-rumor_status rumor_state_allocate(rumor_optimizer *optimizer, size_t count, size_t size, void *out,
-                                  rumor_error *err);
+rumor_status rumor_memory_allocate(rumor_optimizer *optimizer, size_t count, size_t size, void *out,
+                                   rumor_error *err);
 /* Allocate the device's tables and the state, and give them their first values. */
-rumor_status rumor_state_create(rumor_optimizer *optimizer, rumor_error *err);
+rumor_status rumor_memory_create(rumor_optimizer *optimizer, rumor_error *err);
 rumor_status rumor_slots_list(rumor_optimizer *optimizer, rumor_error *err);
 
 /* Turn a kernel's result into a status. */

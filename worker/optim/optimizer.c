@@ -87,7 +87,7 @@ static rumor_status build(rumor_optimizer *optimizer, const rumor_optimizer_opti
     RUMOR_TRY(rumor_tensors_adopt(optimizer, options, err));
     RUMOR_TRY(rumor_layout_build(optimizer, err));
     RUMOR_TRY(open_kernels(optimizer, options->threads, err));
-    RUMOR_TRY(rumor_state_create(optimizer, err));
+    RUMOR_TRY(rumor_memory_create(optimizer, err));
     return rumor_slots_list(optimizer, err);
 }
 

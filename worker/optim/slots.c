@@ -84,7 +84,7 @@ rumor_status rumor_engine_add_outer(rumor_optimizer *optimizer, rumor_error *err
         return RUMOR_OK;
     }
     size_t count = optimizer->layout.flat_count;
-    RUMOR_TRY(rumor_state_allocate(optimizer, 2 * count, sizeof(float), &optimizer->anchor, err));
+    RUMOR_TRY(rumor_memory_allocate(optimizer, 2 * count, sizeof(float), &optimizer->anchor, err));
     optimizer->outer_momentum = optimizer->anchor + count;
     for (uint32_t i = 0; i < optimizer->tables.part_count; i++) {
         add_flat_entry(optimizer, RUMOR_STATE_OUTER, i, "outer_anchor", RUMOR_FP32,

@@ -26,9 +26,8 @@ static rumor_status list(const char *folder, const char *pattern, rumor_arena *a
     struct dirent **entries = NULL;
     int count = folder ? scandir(folder, &entries, NULL, by_falling_number) : 0;
     if (count < 0) {
-        return errno == ENOENT || errno == ENOTDIR
-                   ? RUMOR_OK
-                   : rumor_fail(err, RUMOR_IO, "cannot list %s: %m", folder);
+        return errno == ENOENT || errno == ENOTDIR ? RUMOR_OK
+                                                   : rumor_file_fail("list", folder, err);
     }
     out->paths = RUMOR_NEW(arena, const char *, (size_t)count);
     bool allocated = folder && out->paths;

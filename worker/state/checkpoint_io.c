@@ -60,8 +60,7 @@ rumor_status rumor_checkpoint_flush(rumor_checkpoint_writer *writer, rumor_error
     struct timespec deadline = {.tv_sec = (time_t)(rumor_unix_seconds() + patience_seconds) + 1};
     if (pthread_timedjoin_np(writer->thread, NULL, &deadline) != 0) {
         return rumor_fail(err, RUMOR_TIMEOUT,
-                          "waited %.0f s for the disk under %s to take "
-                          "checkpoint %u",
+                          "waited %.0f s for the disk under %s to take checkpoint %u",
                           patience_seconds, writer->output, writer->step);
     }
     writer->is_busy = false;

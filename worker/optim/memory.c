@@ -7,8 +7,8 @@
 #include "common/macros.h"
 #include "worker/optim/instance.h"
 
-rumor_status rumor_state_allocate(rumor_optimizer *optimizer, size_t count, size_t size, void *out,
-                                  rumor_error *err)
+rumor_status rumor_memory_allocate(rumor_optimizer *optimizer, size_t count, size_t size, void *out,
+                                   rumor_error *err)
 {
     rumor_device *device = &optimizer->layout.device;
     void **block = &optimizer->blocks[optimizer->block_count];
@@ -24,7 +24,7 @@ rumor_status rumor_state_allocate(rumor_optimizer *optimizer, size_t count, size
 static rumor_status allocate_copy(rumor_optimizer *optimizer, const void *host, size_t count,
                                   size_t size, void *out, rumor_error *err)
 {
-    RUMOR_TRY(rumor_state_allocate(optimizer, count, size, out, err));
+    RUMOR_TRY(rumor_memory_allocate(optimizer, count, size, out, err));
     void *copy = optimizer->blocks[optimizer->block_count - 1];
     return rumor_device_copy_now(&optimizer->layout.device, copy, host, count * size, NULL, err);
 }
@@ -42,7 +42,7 @@ static rumor_status create_masters(rumor_optimizer *optimizer, rumor_error *err)
         }
     }
     float *next = NULL;
-    RUMOR_TRY(rumor_state_allocate(optimizer, optimizer->master_count, sizeof *next, &next, err));
+    RUMOR_TRY(rumor_memory_allocate(optimizer, optimizer->master_count, sizeof *next, &next, err));
     for (uint32_t i = 0; i < optimizer->tables.part_count; i++) {
         if (needs_master(optimizer, &optimizer->parts[i])) {
             optimizer->parts[i].master = next;
@@ -59,21 +59,21 @@ static rumor_status create_values(rumor_optimizer *optimizer, rumor_error *err)
     for (size_t i = 0; i < RUMOR_MOMENT_COUNT; i++) {
         tables->moment_types[i] = optimizer->program.moment_types[i];
         if (optimizer->program.has_moment[i]) {
-            RUMOR_TRY(rumor_state_allocate(optimizer, count,
-                                           rumor_dtype_size(tables->moment_types[i]),
-                                           &tables->moments[i], err));
+            RUMOR_TRY(rumor_memory_allocate(optimizer, count,
+                                            rumor_dtype_size(tables->moment_types[i]),
+                                            &tables->moments[i], err));
         }
     }
     if (optimizer->micro_batches > 1) {
         RUMOR_TRY(
-            rumor_state_allocate(optimizer, count, sizeof(float), &optimizer->accumulators, err));
+            rumor_memory_allocate(optimizer, count, sizeof(float), &optimizer->accumulators, err));
     }
     RUMOR_TRY(create_masters(optimizer, err));
     rumor_scalars scalars = {.loss_scale = (float)optimizer->spec->loss_scale,
                              .gradient_norm = NAN};
     RUMOR_TRY(allocate_copy(optimizer, &scalars, 1, sizeof scalars, &tables->scalars, err));
-    return rumor_state_allocate(optimizer, tables->part_count, sizeof *tables->steps,
-                                &tables->steps, err);
+    return rumor_memory_allocate(optimizer, tables->part_count, sizeof *tables->steps,
+                                 &tables->steps, err);
 }
 
 static void describe_chunks(const rumor_optimizer *optimizer, uint32_t *chunk_parts,
@@ -140,14 +140,14 @@ static rumor_status create_tables(rumor_optimizer *optimizer, rumor_error *err)
     };
     for (size_t i = 0; i < RUMOR_COUNT(zeroed); i++) {
         RUMOR_TRY(
-            rumor_state_allocate(optimizer, zeroed[i].count, zeroed[i].size, zeroed[i].out, err));
+            rumor_memory_allocate(optimizer, zeroed[i].count, zeroed[i].size, zeroed[i].out, err));
     }
     RUMOR_TRY(create_chunk_tables(optimizer, segments, err));
     return allocate_copy(optimizer, optimizer->parts, parts, sizeof *tables->parts, &tables->parts,
                          err);
 }
 
-rumor_status rumor_state_create(rumor_optimizer *optimizer, rumor_error *err)
+rumor_status rumor_memory_create(rumor_optimizer *optimizer, rumor_error *err)
 {
     RUMOR_TRY(create_values(optimizer, err));
     RUMOR_TRY(create_tables(optimizer, err));

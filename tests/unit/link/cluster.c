@@ -82,7 +82,6 @@ static void note_change(void *context)
 {
     member *self = context;
     pthread_mutex_lock(&self->mutex);
-    self->changes++;
     pthread_cond_broadcast(&self->changed);
     pthread_mutex_unlock(&self->mutex);
 }

@@ -20,7 +20,6 @@ typedef struct {
     uint32_t meetings;
     pthread_mutex_t mutex;
     pthread_cond_t changed;
-    unsigned changes;
 } member;
 
 /* A call that takes &self->err must succeed. */

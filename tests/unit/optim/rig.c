@@ -8,16 +8,6 @@
 
 enum { MARGIN = 256, MARGIN_BYTE = 0x5A };
 
-rumor_error rig_error;
-
-void expect_refusal(rumor_status status, rumor_status want, const char *words)
-{
-    if (status != want || !strstr(rig_error.message, words)) {
-        fail_msg("wanted %s with \"%s\"; got %s: %s", rumor_status_name(want), words,
-                 rumor_status_name(status), status == RUMOR_OK ? "" : rig_error.message);
-    }
-}
-
 static const char *device_name(void)
 {
     const char *name = getenv("RUMOR_TEST_DEVICE");
@@ -35,7 +25,7 @@ char *rig_json(rumor_arena *arena, const char *quoted)
 
 static void copy(rig *r, void *to, const void *from, size_t bytes)
 {
-    MUST(rumor_device_copy_now(&r->device, to, from, bytes, NULL, &rig_error));
+    ASSERT_OK(rumor_device_copy_now(&r->device, to, from, bytes, NULL, &err));
 }
 
 void *rig_array(rig *r, rumor_dtype type, size_t count, size_t misalignment)
@@ -44,7 +34,7 @@ void *rig_array(rig *r, rumor_dtype type, size_t count, size_t misalignment)
     size_t begin = MARGIN + misalignment * rumor_dtype_size(type);
     size_t end = begin + count * rumor_dtype_size(type);
     void *block = NULL;
-    MUST(r->device.ops->allocate(&r->device, end + MARGIN, &block, &rig_error));
+    ASSERT_OK(r->device.ops->allocate(&r->device, end + MARGIN, &block, &err));
     char margin[MARGIN];
     memset(margin, MARGIN_BYTE, sizeof margin);
     copy(r, (char *)block + begin - MARGIN, margin, MARGIN);
@@ -67,7 +57,7 @@ void *rig_at(const rig *r, void *flat, rumor_dtype type, size_t tensor)
 
 void rig_open(rig *r)
 {
-    MUST(rumor_device_open(device_name(), &r->device, &rig_error));
+    ASSERT_OK(rumor_device_open(device_name(), &r->device, &err));
     r->options.size = sizeof r->options;
     r->options.device = device_name();
     r->options.description = rig_json(&r->arena, r->description);
@@ -83,8 +73,8 @@ void rig_open(rig *r)
         tensor->shape = &r->sizes[i];
         tensor->dims = 1;
     }
-    MUST(rumor_optimizer_create(&r->options, &r->optimizer, &rig_error));
-    MUST(rumor_optimizer_bind(r->optimizer, NULL, r->gradients, &rig_error));
+    ASSERT_OK(rumor_optimizer_create(&r->options, &r->optimizer, &err));
+    ASSERT_OK(rumor_optimizer_bind(r->optimizer, NULL, r->gradients, &err));
     r->layout = rumor_engine_describe(r->optimizer);
 }
 
@@ -141,8 +131,7 @@ double *rig_slot(rig *r, int32_t tensor, const char *name)
             return rig_get(r, entry.data, entry.dtype, entry.count);
         }
     }
-    fail_msg("tensor %d has no slot '%s'", tensor, name);
-    abort();
+    FAIL("tensor %d has no slot '%s'", tensor, name);
 }
 
 void rig_set_weight(rig *r, size_t tensor, double value)
@@ -157,21 +146,21 @@ void rig_set_gradient(rig *r, size_t tensor, double value)
 
 void rig_step(rig *r)
 {
-    MUST(rumor_optimizer_step(r->optimizer, NULL, &rig_error));
+    ASSERT_OK(rumor_optimizer_step(r->optimizer, NULL, &err));
 }
 
 void rig_update(rig *r, const rumor_update *update, const rumor_mix *mix)
 {
     if (update) {
-        MUST(rumor_engine_measure(r->optimizer, update, NULL, &rig_error));
+        ASSERT_OK(rumor_engine_measure(r->optimizer, update, NULL, &err));
     }
-    MUST(rumor_engine_apply(r->optimizer, update, mix, NULL, &rig_error));
+    ASSERT_OK(rumor_engine_apply(r->optimizer, update, mix, NULL, &err));
 }
 
 rumor_engine_stats rig_stats(rig *r)
 {
     rumor_engine_stats stats;
-    MUST(rumor_engine_read_stats(r->optimizer, true, NULL, &stats, &rig_error));
+    ASSERT_OK(rumor_engine_read_stats(r->optimizer, true, NULL, &stats, &err));
     return stats;
 }
 

@@ -3,15 +3,10 @@
 #define RUMOR_TESTS_UNIT_OPTIM_RIG_H
 
 #include <math.h>
-#include <setjmp.h>
-#include <stdarg.h>
-#include <stddef.h>
-#include <stdint.h>
-
-#include <cmocka.h>
 
 #include "common/arena.h"
 #include "common/macros.h"
+#include "tests/unit/check.h"
 #include "worker/optim/engine.h"
 
 enum { RIG_TENSORS = 6, RIG_ARRAYS = 64 };
@@ -37,18 +32,6 @@ typedef struct {
     } arrays[RIG_ARRAYS];
     size_t array_count;
 } rig;
-
-extern rumor_error rig_error;
-
-#define MUST(call)                                                                                 \
-    do {                                                                                           \
-        if ((call) != RUMOR_OK) {                                                                  \
-            fail_msg("%s: %s", #call, rig_error.message);                                          \
-        }                                                                                          \
-    } while (0)
-
-/* Check a status, and that rig_error's message has the given words. */
-void expect_refusal(rumor_status status, rumor_status want, const char *words);
 
 char *rig_json(rumor_arena *arena, const char *quoted);
 

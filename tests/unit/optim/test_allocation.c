@@ -46,12 +46,11 @@ static void the_fullest_step_allocates_nothing(void **state)
     int before = allocations;
     assert_true(before > 0);
 
-    MUST(rumor_optimizer_tune(r.optimizer, 0, &(rumor_hyperparameter){"lr", 1}, 1, &rig_error));
-    MUST(rumor_optimizer_accumulate(r.optimizer, NULL, &rig_error));
-    MUST(
-        rumor_optimizer_bind(r.optimizer, r.weights, (void *[]){r.gradients[0], NULL}, &rig_error));
-    MUST(rumor_optimizer_accumulate(r.optimizer, NULL, &rig_error));
-    MUST(rumor_engine_gather(r.optimizer, false, flat, present, NULL, &rig_error));
+    ASSERT_OK(rumor_optimizer_tune(r.optimizer, 0, &(rumor_hyperparameter){"lr", 1}, 1, &err));
+    ASSERT_OK(rumor_optimizer_accumulate(r.optimizer, NULL, &err));
+    ASSERT_OK(rumor_optimizer_bind(r.optimizer, r.weights, (void *[]){r.gradients[0], NULL}, &err));
+    ASSERT_OK(rumor_optimizer_accumulate(r.optimizer, NULL, &err));
+    ASSERT_OK(rumor_engine_gather(r.optimizer, false, flat, present, NULL, &err));
     rig_update(&r, &update, &mix);
     assert_false(rig_stats(&r).non_finite);
 

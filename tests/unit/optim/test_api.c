@@ -40,10 +40,10 @@ static void a_step_follows_weights_and_gradients_that_moved(void **state)
     void *odd = (char *)gradient + 1;
     rig_fill(&r, weight, RUMOR_FP16, 10, SIZE);
     rig_fill(&r, gradient, RUMOR_FP16, 3, SIZE);
-    expect_refusal(rumor_optimizer_bind(r.optimizer, &weight, &odd, &rig_error), RUMOR_INVALID,
-                   "tensor 't0': its gradient");
+    ASSERT_FAILS(rumor_optimizer_bind(r.optimizer, &weight, &odd, &err), RUMOR_INVALID,
+                 "tensor 't0': its gradient");
     assert_ptr_equal(rumor_engine_state(r.optimizer, 0).data, r.weights[0]);
-    MUST(rumor_optimizer_bind(r.optimizer, &weight, &gradient, &rig_error));
+    ASSERT_OK(rumor_optimizer_bind(r.optimizer, &weight, &gradient, &err));
     rig_step(&r);
     assert_near(rig_get(&r, weight, RUMOR_FP16, SIZE)[LAST], 7);
     assert_near(rig_weights(&r, 0)[LAST], -1);
@@ -76,12 +76,12 @@ static void thousands_of_tensors_move_at_every_step(void **state)
     r.options.tensor_count = COUNT;
     r.options.description = rig_json(&r.arena, "{'kind':'sgd','lr':1}");
     rumor_optimizer_destroy(r.optimizer);
-    MUST(rumor_optimizer_create(&r.options, &r.optimizer, &rig_error));
+    ASSERT_OK(rumor_optimizer_create(&r.options, &r.optimizer, &err));
     for (int step = 0; step < STEPS; step++) {
         for (int i = 0; i < COUNT; i++) {
             gradients[i] = values + i + step;
         }
-        MUST(rumor_optimizer_bind(r.optimizer, NULL, gradients, &rig_error));
+        ASSERT_OK(rumor_optimizer_bind(r.optimizer, NULL, gradients, &err));
         rig_step(&r);
     }
     const double *got = rig_get(&r, weights, RUMOR_FP32, COUNT);
@@ -111,11 +111,11 @@ static void tuning_changes_one_group_or_nothing(void **state)
     };
     for (size_t i = 0; i < RUMOR_COUNT(refused); i++) {
         rumor_hyperparameter changes[] = {{"lr", 100}, refused[i].change};
-        expect_refusal(rumor_optimizer_tune(r.optimizer, 0, changes, 2, &rig_error),
-                       refused[i].status, refused[i].words);
+        ASSERT_FAILS(rumor_optimizer_tune(r.optimizer, 0, changes, 2, &err), refused[i].status,
+                     refused[i].words);
     }
     rumor_hyperparameter changes[] = {{"lr", 2}, {"weightDecay", 0.25}, {"momentum", 0}};
-    MUST(rumor_optimizer_tune(r.optimizer, 7, changes, 3, &rig_error));
+    ASSERT_OK(rumor_optimizer_tune(r.optimizer, 7, changes, 3, &err));
     for (size_t i = 0; i < 2; i++) {
         rig_set_weight(&r, i, 8);
         rig_set_gradient(&r, i, 1);
@@ -192,12 +192,12 @@ static void accumulation_out_of_turn_is_refused(void **state)
     rig r = {.description = "{'kind':'sgd','lr':1}", .options = {.micro_batches = 2}, .sizes = {1}};
     rig_open(&r);
     rig_set_gradient(&r, 0, -3);
-    expect_refusal(rumor_optimizer_step(r.optimizer, NULL, &rig_error), RUMOR_PRECONDITION,
-                   "rumor_optimizer_accumulate");
-    MUST(rumor_optimizer_accumulate(r.optimizer, NULL, &rig_error));
-    MUST(rumor_optimizer_accumulate(r.optimizer, NULL, &rig_error));
-    expect_refusal(rumor_optimizer_accumulate(r.optimizer, NULL, &rig_error), RUMOR_PRECONDITION,
-                   "all 2 micro-batches");
+    ASSERT_FAILS(rumor_optimizer_step(r.optimizer, NULL, &err), RUMOR_PRECONDITION,
+                 "rumor_optimizer_accumulate");
+    ASSERT_OK(rumor_optimizer_accumulate(r.optimizer, NULL, &err));
+    ASSERT_OK(rumor_optimizer_accumulate(r.optimizer, NULL, &err));
+    ASSERT_FAILS(rumor_optimizer_accumulate(r.optimizer, NULL, &err), RUMOR_PRECONDITION,
+                 "all 2 micro-batches");
     rig_step(&r);
     assert_near(rig_weights(&r, 0)[0], 3);
     rig_close(&r);
@@ -217,7 +217,7 @@ static void slots_are_listed_and_copied_by_name(void **state)
                                {0, RUMOR_INT64, "step", 1}};
     rumor_slot slot = {.size = sizeof slot};
     for (uint32_t i = 0; i < RUMOR_COUNT(want); i++) {
-        MUST(rumor_optimizer_get_slot(r.optimizer, 1, i, &slot, &rig_error));
+        ASSERT_OK(rumor_optimizer_get_slot(r.optimizer, 1, i, &slot, &err));
         assert_string_equal(slot.name, want[i].name);
         assert_true(slot.dtype == want[i].dtype && slot.count == want[i].count);
     }
@@ -226,14 +226,14 @@ static void slots_are_listed_and_copied_by_name(void **state)
     assert_int_equal(rumor_optimizer_get_slot(r.optimizer, 2, 0, &slot, NULL), RUMOR_INVALID);
 
     float mean[2] = {10, 20};
-    expect_refusal(rumor_optimizer_write_slot(r.optimizer, 1, "exp_avg", mean, 4, NULL, &rig_error),
-                   RUMOR_INVALID, "exp_avg of t1 holds 2 values of fp32, not 4 bytes");
-    expect_refusal(rumor_optimizer_write_slot(r.optimizer, 1, "sum", mean, 8, NULL, &rig_error),
-                   RUMOR_NOT_FOUND, "t1 has no slot 'sum'");
-    MUST(rumor_optimizer_write_slot(r.optimizer, 1, "exp_avg", mean, 8, NULL, &rig_error));
+    ASSERT_FAILS(rumor_optimizer_write_slot(r.optimizer, 1, "exp_avg", mean, 4, NULL, &err),
+                 RUMOR_INVALID, "exp_avg of t1 holds 2 values of fp32, not 4 bytes");
+    ASSERT_FAILS(rumor_optimizer_write_slot(r.optimizer, 1, "sum", mean, 8, NULL, &err),
+                 RUMOR_NOT_FOUND, "t1 has no slot 'sum'");
+    ASSERT_OK(rumor_optimizer_write_slot(r.optimizer, 1, "exp_avg", mean, 8, NULL, &err));
     rig_set_gradient(&r, 1, 0x1p20);
     rig_step(&r);
-    MUST(rumor_optimizer_read_slot(r.optimizer, 1, "exp_avg", mean, 8, NULL, &rig_error));
+    ASSERT_OK(rumor_optimizer_read_slot(r.optimizer, 1, "exp_avg", mean, 8, NULL, &err));
     assert_near(mean[1], 18 + 0.1 * 0x1p20);
     assert_near(rig_slot(&r, 1, "exp_avg_sq")[1], 65504);
     rig_close(&r);
@@ -273,8 +273,8 @@ static void bad_tensors_are_refused_by_name(void **state)
         rumor_optimizer *optimizer = NULL;
         tensors[1] = cases[i].second;
         tensors[1].size = sizeof *tensors;
-        expect_refusal(rumor_optimizer_create(&options, &optimizer, &rig_error), RUMOR_INVALID,
-                       cases[i].words);
+        ASSERT_FAILS(rumor_optimizer_create(&options, &optimizer, &err), RUMOR_INVALID,
+                     cases[i].words);
         assert_null(optimizer);
     }
 }
@@ -297,18 +297,17 @@ static void bad_options_are_refused_and_no_tensors_is_fine(void **state)
     for (size_t i = 0; i < RUMOR_COUNT(cases); i++) {
         rumor_optimizer_options options = cases[i].options;
         options.size = sizeof options;
-        expect_refusal(rumor_optimizer_create(&options, &optimizer, &rig_error), RUMOR_INVALID,
-                       cases[i].words);
+        ASSERT_FAILS(rumor_optimizer_create(&options, &optimizer, &err), RUMOR_INVALID,
+                     cases[i].words);
     }
     rumor_optimizer_options empty = {.size = sizeof empty,
                                      .description = "{\"kind\": \"lamb\", \"clipNorm\": 1}"};
     setenv("RUMOR_SIMD", "mmx", 1);
-    expect_refusal(rumor_optimizer_create(&empty, &optimizer, &rig_error), RUMOR_DEVICE,
-                   "RUMOR_SIMD");
+    ASSERT_FAILS(rumor_optimizer_create(&empty, &optimizer, &err), RUMOR_DEVICE, "RUMOR_SIMD");
     unsetenv("RUMOR_SIMD");
     empty.device = getenv("RUMOR_TEST_DEVICE");
-    MUST(rumor_optimizer_create(&empty, &optimizer, &rig_error));
-    MUST(rumor_optimizer_step(optimizer, NULL, &rig_error));
+    ASSERT_OK(rumor_optimizer_create(&empty, &optimizer, &err));
+    ASSERT_OK(rumor_optimizer_step(optimizer, NULL, &err));
     rumor_optimizer_destroy(optimizer);
 }
 

@@ -90,16 +90,16 @@ static void gathering_repeats_and_carries_the_callers_overflow(void **state)
     rig_fill(&r, flat, RUMOR_FP32, 5, r.layout->flat_count);
     rig_put(&r, scaler, RUMOR_FP32, (const double[]){4, 0}, 2);
     rumor_optimizer_set_scaler(r.optimizer, scaler, scaler + 1);
-    MUST(rumor_optimizer_bind(r.optimizer, NULL, (void *[]){r.gradients[0], NULL}, &rig_error));
+    ASSERT_OK(rumor_optimizer_bind(r.optimizer, NULL, (void *[]){r.gradients[0], NULL}, &err));
     for (int idle = 0; idle < 2; idle++) {
-        MUST(rumor_engine_gather(r.optimizer, idle, flat, present, NULL, &rig_error));
+        ASSERT_OK(rumor_engine_gather(r.optimizer, idle, flat, present, NULL, &err));
         assert_near(rig_get(&r, flat, RUMOR_FP32, SIZE)[LAST], idle ? 0 : 2);
         assert_near(rig_get(&r, rig_at(&r, flat, RUMOR_FP32, 1), RUMOR_FP32, SIZE)[LAST], 0);
         assert_true(present[0] == !idle && present[1] == 0);
     }
 
     rig_put(&r, scaler, RUMOR_FP32, (const double[]){4, 1}, 2);
-    MUST(rumor_engine_gather(r.optimizer, false, flat, present, NULL, &rig_error));
+    ASSERT_OK(rumor_engine_gather(r.optimizer, false, flat, present, NULL, &err));
     rig_put(&r, scaler, RUMOR_FP32, (const double[]){4, 0}, 2); /* as on another replica */
     rumor_update update = plain_update;
     update.reduced = flat;
@@ -127,7 +127,7 @@ static void a_non_finite_weight_is_reported_until_the_state_is_restored(void **s
     rig_set_gradient(&r, 0, 1);
     rig_step(&r);
     assert_true(rig_stats(&r).non_finite);
-    MUST(rumor_engine_restored(r.optimizer, false, NULL, &rig_error));
+    ASSERT_OK(rumor_engine_restored(r.optimizer, false, NULL, &err));
     rig_step(&r);
     assert_false(rig_stats(&r).non_finite);
     rig_close(&r);
@@ -202,8 +202,7 @@ static void half_a_split_tensor_steps_as_the_whole_does(void **state)
         rig_set_weight(r, 0, 1);
         rig_set_gradient(r, 0, 2);
     }
-    assert_int_equal(rumor_engine_measure(half.optimizer, &update, NULL, &rig_error),
-                     RUMOR_INTERRUPTED);
+    assert_int_equal(rumor_engine_measure(half.optimizer, &update, NULL, NULL), RUMOR_INTERRUPTED);
     other.answer = RUMOR_OK;
     for (int step = 0; step < 2; step++) {
         rig_step(&whole);
@@ -256,13 +255,13 @@ static void outer_steps_follow_their_formulas(void **state)
         rig r = {.description = "{}", .sizes = {SIZE}, .tensors = {{.dtype = RUMOR_BF16}}};
         rig_open(&r);
         float *sums = rig_flat(&r, RUMOR_FP32);
-        MUST(rumor_engine_add_outer(r.optimizer, &rig_error));
+        ASSERT_OK(rumor_engine_add_outer(r.optimizer, &err));
         rig_set_weight(&r, 0, 8);
-        MUST(rumor_engine_export(r.optimizer, rumor_engine_anchor(r.optimizer), 0.5, NULL,
-                                 &rig_error));
+        ASSERT_OK(
+            rumor_engine_export(r.optimizer, rumor_engine_anchor(r.optimizer), 0.5, NULL, &err));
         for (int sum = 6; sum > 0; sum -= 4) {
             rig_fill(&r, sums, RUMOR_FP32, sum, SIZE);
-            MUST(rumor_engine_outer(r.optimizer, &cases[i].outer, sums, 0.5, NULL, &rig_error));
+            ASSERT_OK(rumor_engine_outer(r.optimizer, &cases[i].outer, sums, 0.5, NULL, &err));
         }
         assert_near(rig_weights(&r, 0)[LAST], cases[i].anchor);
         assert_near(rig_slot(&r, 0, "outer_anchor")[LAST], cases[i].anchor);
@@ -278,11 +277,11 @@ static void importing_writes_masters_and_weights(void **state)
     rig_open(&r);
     float *flat = rig_flat(&r, RUMOR_FP32);
     rig_fill(&r, flat, RUMOR_FP32, 2.002, SIZE);
-    MUST(rumor_engine_import(r.optimizer, flat, 0.5, NULL, &rig_error));
+    ASSERT_OK(rumor_engine_import(r.optimizer, flat, 0.5, NULL, &err));
     assert_near(rig_weights(&r, 0)[LAST], 1);
     for (int from_weights = 0; from_weights < 2; from_weights++) {
-        MUST(rumor_engine_restored(r.optimizer, from_weights, NULL, &rig_error));
-        MUST(rumor_engine_export(r.optimizer, flat, 1, NULL, &rig_error));
+        ASSERT_OK(rumor_engine_restored(r.optimizer, from_weights, NULL, &err));
+        ASSERT_OK(rumor_engine_export(r.optimizer, flat, 1, NULL, &err));
         assert_near(rig_get(&r, flat, RUMOR_FP32, SIZE)[LAST], from_weights ? 1 : 1.001);
     }
     rig_close(&r);
@@ -291,8 +290,8 @@ static void importing_writes_masters_and_weights(void **state)
 static void micro_batches_then_step(rig *r, double gradient)
 {
     rig_set_gradient(r, 0, gradient);
-    MUST(rumor_optimizer_accumulate(r->optimizer, NULL, &rig_error));
-    MUST(rumor_optimizer_accumulate(r->optimizer, NULL, &rig_error));
+    ASSERT_OK(rumor_optimizer_accumulate(r->optimizer, NULL, &err));
+    ASSERT_OK(rumor_optimizer_accumulate(r->optimizer, NULL, &err));
     rig_step(r);
 }
 
@@ -312,13 +311,13 @@ static void a_copy_of_the_entries_goes_on_with_the_same_bits(void **state)
         micro_batches_then_step(&donor, step);
     }
     rig_set_gradient(&newcomer, 0, INFINITY);
-    MUST(rumor_optimizer_accumulate(newcomer.optimizer, NULL, &rig_error));
+    ASSERT_OK(rumor_optimizer_accumulate(newcomer.optimizer, NULL, &err));
     for (size_t i = 0; i < rumor_engine_state_count(donor.optimizer); i++) {
         rumor_state_entry from = rumor_engine_state(donor.optimizer, i);
         rig_put(&newcomer, rumor_engine_state(newcomer.optimizer, i).data, from.dtype,
                 rig_get(&donor, from.data, from.dtype, from.count), from.count);
     }
-    MUST(rumor_engine_restored(newcomer.optimizer, false, NULL, &rig_error));
+    ASSERT_OK(rumor_engine_restored(newcomer.optimizer, false, NULL, &err));
     for (int step = 0; step < 2; step++) {
         micro_batches_then_step(&donor, -1);
         micro_batches_then_step(&newcomer, -1);

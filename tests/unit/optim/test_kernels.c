@@ -94,10 +94,11 @@ static void start(trial *t)
     rig_open(r);
     Rumor__V1__OptimizerSpec *spec = NULL;
     Rumor__V1__OptimizerPlan *plan = NULL;
-    MUST(rumor_json_parse(&r->arena, &rumor__v1__optimizer_spec__descriptor, r->options.description,
-                          strlen(r->options.description), &spec, &rig_error));
-    MUST(rumor_optimizer_normalize(&r->arena, spec, &rig_error));
-    MUST(rumor_optimizer_lower(&r->arena, spec, &t->setting, &plan, &rig_error));
+    ASSERT_OK(rumor_json_parse(&r->arena, &rumor__v1__optimizer_spec__descriptor,
+                               r->options.description, strlen(r->options.description), &spec,
+                               &err));
+    ASSERT_OK(rumor_optimizer_normalize(&r->arena, spec, &err));
+    ASSERT_OK(rumor_optimizer_lower(&r->arena, spec, &t->setting, &plan, &err));
     t->reference = (reference_step){.spec = spec,
                                     .plan = plan,
                                     .tensors = t->tensors,
@@ -128,7 +129,7 @@ static void copy_state(trial *t)
 {
     rig *r = &t->rig;
     const Rumor__V1__OptimizerPlan *plan = t->reference.plan;
-    MUST(rumor_engine_export(r->optimizer, t->reduced, 1, NULL, &rig_error));
+    ASSERT_OK(rumor_engine_export(r->optimizer, t->reduced, 1, NULL, &err));
     for (int32_t i = 0; i < TENSORS; i++) {
         reference_tensor *tensor = &t->tensors[i];
         *tensor = (reference_tensor){
@@ -164,8 +165,8 @@ static void feed_gradients(trial *t)
                                overflows ? INFINITY : 0);
             }
         }
-        MUST(rumor_optimizer_bind(r->optimizer, NULL, bound, &rig_error));
-        MUST(rumor_optimizer_accumulate(r->optimizer, NULL, &rig_error));
+        ASSERT_OK(rumor_optimizer_bind(r->optimizer, NULL, bound, &err));
+        ASSERT_OK(rumor_optimizer_accumulate(r->optimizer, NULL, &err));
     }
 }
 
@@ -173,7 +174,7 @@ static void feed_gradients(trial *t)
 static void add_other_replicas(trial *t)
 {
     rig *r = &t->rig;
-    MUST(rumor_engine_gather(r->optimizer, false, t->reduced, t->present, NULL, &rig_error));
+    ASSERT_OK(rumor_engine_gather(r->optimizer, false, t->reduced, t->present, NULL, &err));
     for (size_t i = 0; i < TENSORS; i++) {
         if (pick(t, 2)) {
             double *sum = get_flat(t, t->reduced, RUMOR_FP32, i);
@@ -214,7 +215,7 @@ static void compare_state(trial *t)
         for (size_t slot = 0; slot < plan->n_slots; slot++) {
             const char *name = plan->slots[slot]->name;
             rumor_dtype type = RUMOR_FP32;
-            MUST(rumor_dtype_parse("slot", plan->slots[slot]->type, &type, &rig_error));
+            ASSERT_OK(rumor_dtype_parse("slot", plan->slots[slot]->type, &type, &err));
             compare(t, name, i, rig_slot(r, i, name),
                     strcmp(name, "master") == 0 ? want->weight : want->slots[slot], type);
         }

@@ -7,12 +7,13 @@
 
 static rumor_arena arena;
 
-static rumor_status normalize(const char *quoted, Rumor__V1__OptimizerSpec **spec)
+static rumor_status normalize(const char *quoted, Rumor__V1__OptimizerSpec **spec,
+                              rumor_error *problem)
 {
     const char *json = rig_json(&arena, quoted);
-    MUST(rumor_json_parse(&arena, &rumor__v1__optimizer_spec__descriptor, json, strlen(json), spec,
-                          &rig_error));
-    return rumor_optimizer_normalize(&arena, *spec, &rig_error);
+    ASSERT_OK(rumor_json_parse(&arena, &rumor__v1__optimizer_spec__descriptor, json, strlen(json),
+                               spec, &err));
+    return rumor_optimizer_normalize(&arena, *spec, problem);
 }
 
 static void bad_descriptions_are_refused_by_path(void **state)
@@ -53,7 +54,7 @@ static void bad_descriptions_are_refused_by_path(void **state)
     };
     for (size_t i = 0; i < RUMOR_COUNT(cases); i++) {
         Rumor__V1__OptimizerSpec *spec = NULL;
-        expect_refusal(normalize(cases[i][0], &spec), RUMOR_INVALID, cases[i][1]);
+        ASSERT_FAILS(normalize(cases[i][0], &spec, &err), RUMOR_INVALID, cases[i][1]);
     }
 }
 
@@ -73,9 +74,9 @@ static void a_printed_description_reads_back_the_same(void **state)
     };
     for (size_t i = 0; i < RUMOR_COUNT(cases); i++) {
         Rumor__V1__OptimizerSpec *spec = NULL;
-        MUST(normalize(cases[i], &spec));
+        ASSERT_OK(normalize(cases[i], &spec, &err));
         char *once = rumor_json_print(spec, false);
-        MUST(normalize(once, &spec));
+        ASSERT_OK(normalize(once, &spec, &err));
         char *twice = rumor_json_print(spec, false);
         assert_string_equal(once, twice);
         free(twice);
@@ -147,8 +148,8 @@ static void stages_fuse_into_the_fewest_passes(void **state)
     for (size_t i = 0; i < RUMOR_COUNT(cases); i++) {
         Rumor__V1__OptimizerSpec *spec = NULL;
         Rumor__V1__OptimizerPlan *plan = NULL;
-        MUST(normalize(cases[i].description, &spec));
-        MUST(rumor_optimizer_lower(&arena, spec, &cases[i].setting, &plan, &rig_error));
+        ASSERT_OK(normalize(cases[i].description, &spec, &err));
+        ASSERT_OK(rumor_optimizer_lower(&arena, spec, &cases[i].setting, &plan, &err));
         assert_string_equal(spell(plan), cases[i].passes);
         assert_int_equal(plan->state_bytes, cases[i].state_bytes);
     }
@@ -158,9 +159,9 @@ static void a_later_override_wins_field_by_field(void **state)
 {
     (void)state;
     Rumor__V1__OptimizerSpec *spec = NULL;
-    MUST(normalize("{'lr':1,'overrides':[{'match':'*.bias','lr':2,'weightDecay':0,'group':{}},"
-                   "{'match':'fc2.*','lr':3}]}",
-                   &spec));
+    ASSERT_OK(normalize("{'lr':1,'overrides':[{'match':'*.bias','lr':2,'weightDecay':0,'group':{}},"
+                        "{'match':'fc2.*','lr':3}]}",
+                        &spec, &err));
     assert_near(rumor_program_hypers(spec, "fc1.weight").of[RUMOR_LR], 1);
     assert_near(rumor_program_hypers(spec, "fc1.bias").of[RUMOR_LR], 2);
     assert_near(rumor_program_hypers(spec, "fc2.bias").of[RUMOR_LR], 3);

@@ -1,5 +1,8 @@
 /* The few calls that the training thread makes itself, on a connection of their own. */
+#include <string.h>
+
 #include "common/clock.h"
+#include "common/utf8.h"
 #include "worker/control/shared.h"
 
 enum { PARTING_TIMEOUT_MS = 2000 };
@@ -93,14 +96,21 @@ rumor_status rumor_control_fetch_plan(rumor_control *control, uint32_t features,
                               control->settings.job);
 }
 
+/* A reason may be the caller's own text, and the coordinator refuses a call that is not UTF-8. */
+static char *fit_reason(const char *reason, rumor_error *room)
+{
+    rumor_error_set(room, RUMOR_OK, "%s", reason);
+    if (!rumor_utf8_is_valid(room->message, strlen(room->message))) {
+        rumor_utf8_keep_ascii(room->message);
+    }
+    return room->message;
+}
+
 void rumor_control_fail_job(rumor_control *control, const char *reason)
 {
-    /* Passing through an error cuts the text to a size and a form that the coordinator accepts. */
-    rumor_error fatal;
-    rumor_error_set(&fatal, RUMOR_ABORTED, "%s",
-                    reason && *reason ? reason : "no reason was given");
+    rumor_error room;
     Rumor__V1__ReportRequest request = RUMOR__V1__REPORT_REQUEST__INIT;
-    request.fatal = fatal.message;
+    request.fatal = fit_reason(reason && *reason ? reason : "no reason was given", &room);
     rumor_arena arena = {0};
     Rumor__V1__DirectiveResponse *response = NULL;
     own_call call = {"Report", &request, &request.identity, &request.standing};
@@ -119,8 +129,9 @@ bool rumor_control_leave(rumor_control *control, const char *reason, bool can_sa
     if (is_out) {
         return false;
     }
+    rumor_error room;
     Rumor__V1__LeaveRequest request = RUMOR__V1__LEAVE_REQUEST__INIT;
-    request.reason = (char *)reason;
+    request.reason = fit_reason(reason, &room);
     request.can_save = can_save;
     rumor_arena arena = {0};
     Rumor__V1__LeaveResponse *response = NULL;

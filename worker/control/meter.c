@@ -1,11 +1,11 @@
 #include "worker/control/meter.h"
 
-#include <jansson.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "common/clock.h"
+#include "common/utf8.h"
 
 enum { MAX_VALUES = 32, MAX_NAME_BYTES = 63 };
 
@@ -104,10 +104,7 @@ static rumor_status add_name(rumor_meter *meter, const char *name, rumor_error *
 {
     size_t length = strlen(name);
     /* The coordinator would refuse every heartbeat that carried other text. */
-    json_t *as_utf8 = json_string(name);
-    bool is_utf8 = as_utf8 != NULL;
-    json_decref(as_utf8);
-    if (length == 0 || length > MAX_NAME_BYTES || !is_utf8) {
+    if (length == 0 || length > MAX_NAME_BYTES || !rumor_utf8_is_valid(name, length)) {
         return rumor_fail(err, RUMOR_INVALID, "a logged name must be 1 to %d bytes of UTF-8",
                           MAX_NAME_BYTES);
     }

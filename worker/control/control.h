@@ -37,6 +37,11 @@ const rumor_seat *rumor_control_seat(const rumor_control *control);
 /* The job's workers on this machine: all of them, once an epoch has been entered. */
 uint32_t rumor_control_host_workers(rumor_control *control);
 
+/* From any thread or a signal handler. */
+void rumor_control_request_stop(rumor_control *control);
+/* Whether that was called, or the caller's `should_stop` has ever said so. Asks it again. */
+bool rumor_control_should_stop(rumor_control *control);
+
 /* Tell the caller's log. */
 void rumor_control_say(rumor_control *control, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
@@ -64,6 +69,7 @@ typedef struct {
     uint32_t mean_epoch;
     bool paused; /* now, or when the job failed */
     bool leads;
+    bool stop_requested;
     bool wants_save;
     uint32_t save_step;
     double lr_scale;

@@ -28,11 +28,10 @@ int64_t rumor_control_call_timeout_ms(const rumor_control *control)
                 : FIRST_TIMEOUT_MS;
 }
 
-static bool caller_wants_stop(const rumor_control *control)
+static bool caller_wants_stop(rumor_control *control)
 {
-    const rumor_worker_options *options = control->options;
     bool on_control_thread = control->has_thread && pthread_equal(control->thread, pthread_self());
-    return !on_control_thread && options->should_stop && options->should_stop(options->context);
+    return !on_control_thread && rumor_control_should_stop(control);
 }
 
 static int64_t pause_after(uint32_t attempts)

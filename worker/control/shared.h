@@ -24,6 +24,7 @@ struct rumor_control {
     pthread_t thread;
     bool has_thread;
 
+    atomic_bool stop_requested;
     _Atomic uint32_t host_workers;
     _Atomic int64_t outside_since_ms; /* 0 while the training thread is in the library */
 

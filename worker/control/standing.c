@@ -81,6 +81,20 @@ void rumor_control_warn(rumor_control *control, const char *message)
     report_and_unlock(control);
 }
 
+void rumor_control_request_stop(rumor_control *control)
+{
+    atomic_store(&control->stop_requested, true);
+}
+
+bool rumor_control_should_stop(rumor_control *control)
+{
+    const rumor_worker_options *options = control->options;
+    if (options->should_stop && options->should_stop(options->context)) {
+        rumor_control_request_stop(control);
+    }
+    return atomic_load(&control->stop_requested);
+}
+
 rumor_view rumor_control_look(rumor_control *control)
 {
     pthread_mutex_lock(&control->mutex);
@@ -92,6 +106,7 @@ rumor_view rumor_control_look(rumor_control *control)
         .mean_epoch = control->mean_epoch,
         .paused = control->paused,
         .leads = control->leads,
+        .stop_requested = atomic_load(&control->stop_requested),
         .wants_save = control->wants_save,
         .save_step = control->save_step,
         .lr_scale = control->lr_scale,

@@ -158,7 +158,7 @@ static rumor_status sleep_on(rumor_worker *worker, const rumor_view *view, void 
         worker->next_offer_ms = rumor_now_ms() + OFFER_MS;
         RUMOR_TRY(rumor_checkpoint_offer(worker->control, err));
     }
-    if (!rumor_sync_should_stop(worker)) {
+    if (!rumor_control_should_stop(worker->control)) {
         rumor_control_await(worker->control, view, SLICE_MS);
     }
     return RUMOR_OK;
@@ -182,7 +182,7 @@ rumor_status rumor_epoch_await(rumor_worker *worker, void *stream, rumor_error *
         if (view.wants_save) {
             RUMOR_TRY(rumor_saving_parting(worker, view.save_step, stream, err));
         }
-        if (atomic_load(&worker->stop_requested)) {
+        if (view.stop_requested) {
             return rumor_saving_leave(worker, stream, err);
         }
         if (view.up_epoch != 0 && view.up_epoch != worker->epoch.number) {

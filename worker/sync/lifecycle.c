@@ -189,7 +189,7 @@ void rumor_worker_get_info(const rumor_worker *worker, rumor_worker_info *info)
 
 void rumor_worker_request_stop(rumor_worker *worker)
 {
-    atomic_store(&worker->stop_requested, true);
+    rumor_control_request_stop(worker->control);
 }
 
 void rumor_worker_fail(rumor_worker *worker, const char *reason)

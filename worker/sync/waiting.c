@@ -4,15 +4,6 @@
 
 enum { SLICE_MS = 100, STOP_GRACE_SECONDS = 1 };
 
-bool rumor_sync_should_stop(rumor_worker *worker)
-{
-    const rumor_worker_options *options = &worker->options;
-    if (options->should_stop && options->should_stop(options->context)) {
-        atomic_store(&worker->stop_requested, true);
-    }
-    return atomic_load(&worker->stop_requested);
-}
-
 rumor_status rumor_sync_interrupt(rumor_worker *worker, rumor_error *err)
 {
     worker->epoch.is_ready = false;
@@ -73,7 +64,8 @@ rumor_status rumor_sync_wait(rumor_worker *worker, rumor_ticket ticket, rumor_er
         if (status != RUMOR_TIMEOUT || has_given_up) {
             continue;
         }
-        bool is_stopping = rumor_sync_should_stop(worker) && waited_seconds > STOP_GRACE_SECONDS;
+        bool is_stopping =
+            rumor_control_should_stop(worker->control) && waited_seconds > STOP_GRACE_SECONDS;
         has_given_up = is_stopping || waited_seconds > patience_seconds(worker);
         if (has_given_up) {
             give_up(worker, pending, waited_seconds, is_stopping);

@@ -6,7 +6,6 @@
 #ifndef RUMOR_WORKER_SYNC_WORKER_H
 #define RUMOR_WORKER_SYNC_WORKER_H
 
-#include <stdatomic.h>
 #include <sys/types.h>
 
 #include "worker/control/meter.h"
@@ -88,7 +87,6 @@ typedef struct rumor_grid_version {
 struct rumor_worker {
     rumor_worker_options options;
     pid_t pid;
-    atomic_bool stop_requested;
     uint32_t call_depth;
     rumor_error end; /* once set, every call returns it */
 
@@ -131,7 +129,6 @@ struct rumor_worker {
 
 /* waiting.c: transfers in the current epoch. */
 
-bool rumor_sync_should_stop(rumor_worker *worker);
 /* Note that the epoch is over, and return RUMOR_INTERRUPTED. */
 rumor_status rumor_sync_interrupt(rumor_worker *worker, rumor_error *err);
 /* Pass on the status of a link call, noting the same. */

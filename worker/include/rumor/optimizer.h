@@ -1,7 +1,8 @@
 /* The fused optimizer. It works alone or inside a job. Include <rumor.h> instead of this file.
  *
  * One thread at a time may use an optimizer. `stream` is the caller's cudaStream_t, on which the
- * work is queued in order; on the CPU it is ignored and the work is done on return. */
+ * work is queued in order; on the CPU it is ignored and the work is done on return. A call may
+ * leave the optimizer's GPU as the calling thread's current device. */
 #ifndef RUMOR_OPTIMIZER_H
 #define RUMOR_OPTIMIZER_H
 

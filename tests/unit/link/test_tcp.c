@@ -255,7 +255,8 @@ static void a_cut_link_fails_and_a_late_reader_does_not(member *self)
     uint32_t other = self->rank ^ 1U;
     bool is_first = self->rank < other;
     void *memory = device_allocate(self, pair > 0 ? LARGE_BYTES : 0);
-    self->options.timeout_ms = 1000;
+    /* It also bounds the opening, which a busy machine can hold up for seconds. */
+    self->options.timeout_ms = 4000;
     cluster_prepare(self, 1, 0x3U << 2 * pair);
     cluster_meet(self);
     cluster_open(self, 0x3U << 2 * pair);

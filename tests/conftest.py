@@ -7,6 +7,7 @@ import pytest
 
 from support import cluster, jobs
 from support.processes import ROOT, RUMOR, Processes
+from support.proxy import Proxy
 from support.scripted import ScriptedJob
 
 
@@ -57,6 +58,13 @@ def shared():
     if not folder.is_dir():
         pytest.skip("no conformance cases beside the checkout")
     return folder
+
+
+@pytest.fixture
+def proxy():
+    """For a worker to be `behind`."""
+    with Proxy() as started:
+        yield started
 
 
 @pytest.fixture

@@ -2,27 +2,22 @@
 
 import re
 
-from support.processes import BUILD
-
 WORKERS, PACE, AGREEMENT = (
     f".verdict[aria-label={topic}]" for topic in ("Workers", "Pace", "Agreement")
 )
 
 
-def start_loop(coordinator, rank, step_ms):
-    env = {"RUMOR_COORDINATOR": coordinator.url, "RUMOR_JOB": "live", "RUMOR_RANK": rank}
-    command = [BUILD / "tests/system/scripted_loop", "steps=1000000", f"pace={step_ms}"]
-    return coordinator.processes.start(command, f"loop{rank}", env)
-
-
-def test_names_the_straggler_and_the_dead_and_shows_the_recovery(coordinator, dashboard):
-    coordinator.create({"name": "live", "workers": 4, "device": "cpu"})
+def test_names_the_straggler_and_the_dead_and_shows_the_recovery(
+    coordinator, scripted_job, dashboard
+):
+    job = scripted_job(4, "pace=10", name="live", device="cpu")
     dashboard.open(coordinator)
     dashboard.click("live", "link")
     dashboard.sees(WORKERS, "0 of 4 live")
     dashboard.counts(".graph [data-state=missing].node", 4)
 
-    loops = [start_loop(coordinator, rank, 150 if rank == 2 else 10) for rank in range(4)]
+    straggler = job.start(2, "pace=150")
+    job.start_rest()
     dashboard.sees(WORKERS, "4 of 4 live")
     dashboard.sees(PACE, "Rank 2 is slow")
     dashboard.sees(AGREEMENT, re.compile(r"The furthest, rank \d, is [\d.]+"))
@@ -30,18 +25,18 @@ def test_names_the_straggler_and_the_dead_and_shows_the_recovery(coordinator, da
     dashboard.page.wait_for_function("() => Object.keys(Chart.instances).length >= 3")
     dashboard.photograph("4-slow")
 
-    dashboard.page.locator(".graph .node[data-state=slow]").click()
-    dashboard.sees(".inspector", re.compile(rf"Rank 2slow.*Process{loops[2].pid}"))
+    dashboard.page.locator(".graph .node[data-state=slow][data-rank='2']").click()
+    dashboard.sees(".inspector", re.compile(rf"Rank 2slow.*Process{straggler.pid}"))
     dashboard.sees(".inspector table", re.compile(r"to rank \d0\.5[\d.]+ k?B[\d.]+ m?s"))
     dashboard.photograph("4-worker")
     dashboard.page.keyboard.press("Escape")
 
-    loops[2].kill()
+    job.kill(2)
     dashboard.sees(WORKERS, "Rank 2 is lost")
     dashboard.sees(".graph .node[data-state=lost]", "Rank 2")
     dashboard.sees(".panel", "on 3 nodes")
     dashboard.counts(".graph .edge[data-edge*='2']", 0)
-    assert dashboard.page.locator(".graph .edge[data-edge='3>0']").count() == 1
+    dashboard.counts(".graph .edge[data-edge='3>0']", 1)
     dashboard.counts(".details .badge[data-state=lost]", 1)
     dashboard.page.emulate_media(color_scheme="dark")
     dashboard.photograph("4-lost-dark")
@@ -51,7 +46,7 @@ def test_names_the_straggler_and_the_dead_and_shows_the_recovery(coordinator, da
     dashboard.counts(".graph .node[data-state=lost]", 0)
     dashboard.page.go_back()
 
-    start_loop(coordinator, 2, 10)
+    job.start(2)
     dashboard.sees(WORKERS, "4 of 4 liveThe last loss was rank 2")
     dashboard.click("Cancel…")
     dashboard.click("Cancel the job")

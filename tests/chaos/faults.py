@@ -95,7 +95,7 @@ def shrink(job: Victims) -> Fault:
 
 
 def end_all(job: Victims) -> Fault:
-    if any(event["kind"] == "checkpoint" for event in job.coordinator.events(job.name)):
+    if job.coordinator.events(job.name, "checkpoint"):
         job.send(list(range(job.size)), job.random.choice([signal.SIGKILL, signal.SIGTERM]))
         yield []
 

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
-from control_plane import ControlPlane, Namespace, free_ports
+from control_plane import ControlPlane, Namespace
 from kubelet import Kubelet
 
 from support.cluster import Coordinator
@@ -15,15 +15,11 @@ class Launcher(Coordinator):
     """A coordinator that launches, with nothing but the chart's service account."""
 
     def __init__(self, processes, namespace):
-        self._port = free_ports(1)[0]
+        port = processes.port()
         self.account = namespace.write_account(processes.folder / "account")
         flags = ["--kubernetes", namespace.plane.url, "--kubernetes-account", self.account]
-        flags += ["--advertise", f"http://127.0.0.1:{self._port}"]
-        super().__init__(processes, *flags, token="admin")
-
-    def start(self):
-        self.port = self._port
-        super().start()
+        flags += ["--advertise", f"http://127.0.0.1:{port}"]
+        super().__init__(processes, *flags, token="admin", port=port)
 
 
 @pytest.fixture(scope="session")

@@ -29,8 +29,7 @@ def training_job(gate):
 
 
 def events(coordinator, name, kind, words=""):
-    found = coordinator.events(name)
-    return [e["message"] for e in found if e["kind"] == kind and words in e["message"]]
+    return [e["message"] for e in coordinator.events(name, kind) if words in e["message"]]
 
 
 def wait_for_event(coordinator, name, kind, words=""):

@@ -12,6 +12,10 @@ from support.processes import RUMOR, TIMEOUT, WORKER, Process, Processes, wait_u
 
 Json = Any
 FINAL_STATES = ("succeeded", "failed", "cancelled")
+# For a job's timeout that a test waits out. A process on a busy machine can stand still for 3 s.
+SAFE_SECONDS = 4
+# Only for tests that also pass when such a worker is dropped by mistake and comes back.
+SHORT_LEASE = {"leaseSeconds": 1.5}
 
 
 @dataclass
@@ -35,12 +39,13 @@ class Coordinator:
         token: str = "",
         db: Path | None = None,
         host: str = "127.0.0.1",
+        port: int | None = None,
     ) -> None:
         self.processes = processes
         self.db = db or processes.folder / f"coordinator-{len(processes.started)}.db"
         self.token = token
         self.host = host
-        self.port = 0
+        self.port = port or processes.port(host)
         self._flags = flags
         self.start()
 
@@ -48,8 +53,7 @@ class Coordinator:
         command = [RUMOR, "serve", "--listen", f"{self.host}:{self.port}", "--db", self.db]
         env = {"RUMOR_TOKEN": self.token} if self.token else {}
         self.process = self.processes.start([*command, *self._flags], "coordinator", env)
-        match = self.process.wait_for_log(r"listening on (https?://[\d.]+:(\d+))\D")
-        self.url, self.port = match[1], int(match[2])
+        self.url = self.process.wait_for_log(r"listening on (https?://[\d.]+:\d+)\D")[1]
 
     def restart(self) -> None:
         """As after a crash."""
@@ -89,11 +93,18 @@ class Coordinator:
     def workers(self, name: str) -> Json:
         return self.call("GET", f"/v1/jobs/{name}/workers")["workers"]
 
-    def events(self, name: str) -> Json:
+    def events(self, name: str, kind: str | None = None) -> Json:
         pages = [self.call("GET", f"/v1/jobs/{name}/events")]
         while token := pages[-1].get("nextPageToken"):
             pages.append(self.call("GET", f"/v1/jobs/{name}/events?pageToken={token}"))
-        return [event for page in pages for event in page["events"]]
+        return [e for page in pages for e in page["events"] if kind in (None, e["kind"])]
+
+    def await_events(self, name: str, kind: str, count: int = 1) -> Json:
+        wait_until(lambda: len(self.events(name, kind)) >= count, f"{count} '{kind}' events")
+        return self.events(name, kind)
+
+    def lost_ranks(self, name: str) -> list[int]:
+        return sorted(rank for event in self.events(name, "lost") for rank in event["ranks"])
 
     def start_worker(
         self, name: str, rank: int | None = None, env: Mapping[str, object] | None = None
@@ -127,6 +138,9 @@ class Coordinator:
 
     def wait_for_state(self, name: str, state: str, timeout: float = TIMEOUT) -> Json:
         return self.wait_for(name, lambda job: job["state"] == state, f"state {state}", timeout)
+
+    def wait_for_reason(self, name: str, reason: str) -> Json:
+        return self.wait_for(name, lambda job: job["reason"] == reason, f"the reason '{reason}'")
 
     def wait_for_step(self, name: str, step: int, active: int, timeout: float = TIMEOUT) -> Json:
         """Return the job once exactly `active` workers are active, each at `step` or beyond."""

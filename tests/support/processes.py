@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import signal
+import socket
 import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -39,6 +40,14 @@ def wait_until(condition: Callable[[], T | None], what: str, timeout: float = TI
         time.sleep(pause)
         pause = min(pause * 1.5, 0.05)
     return value
+
+
+def reserve_port(host: str = "127.0.0.1") -> socket.socket:
+    """While it is open, a child can listen on its port, and nobody is given that port by chance."""
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind((host, 0))
+    return reservation
 
 
 class Process:
@@ -139,6 +148,7 @@ class Processes(contextlib.AbstractContextManager["Processes"]):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.started: list[Process] = []
+        self._reservations: list[socket.socket] = []
         self._logs = folder / "logs"
         self._logs.mkdir(parents=True, exist_ok=True)
 
@@ -175,6 +185,11 @@ class Processes(contextlib.AbstractContextManager["Processes"]):
         wait_until(lambda: not process.family(), f"what {process.name} left behind to end", 5)
         return process
 
+    def port(self, host: str = "127.0.0.1") -> int:
+        """A port for a child to listen on, which stays free while that child is down."""
+        self._reservations.append(reserve_port(host))
+        return int(self._reservations[-1].getsockname()[1])
+
     def logs(self, lines: int = 40) -> str:
         """The end of each program's output."""
         parts = []
@@ -186,6 +201,8 @@ class Processes(contextlib.AbstractContextManager["Processes"]):
     def __exit__(self, *failure: object) -> None:
         for process in reversed(self.started):
             process.kill_family()
+        for reservation in self._reservations:
+            reservation.close()
         for log in sorted(self._logs.iterdir()):
             text = log.read_text(errors="replace")
             if report := _SANITIZER_REPORT.search(text):

@@ -6,6 +6,8 @@ import socket
 import threading
 from dataclasses import dataclass
 
+from support.processes import reserve_port
+
 
 @dataclass
 class Flow:
@@ -41,9 +43,8 @@ class Proxy(contextlib.AbstractContextManager["Proxy"]):
         self.limit = math.inf  # of each flow of the connections to come
         self.inward: list[Flow] = []
         self.outward: list[Flow] = []
-        self._reserved = socket.socket()
-        self._reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._reserved.bind(("127.0.0.1", 0))
+        self._reserved = reserve_port()
+        self._flows_change = threading.Lock()
         self.target = target or self._reserved.getsockname()[1]
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
@@ -61,10 +62,12 @@ class Proxy(contextlib.AbstractContextManager["Proxy"]):
         except OSError:
             caller.close()
             return
-        for flows, source, sink in ((self.inward, caller, callee), (self.outward, callee, caller)):
-            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            flows.append(Flow(source, sink, self.limit))
-            threading.Thread(target=flows[-1].pump, daemon=True).start()
+        directions = ((self.inward, caller, callee), (self.outward, callee, caller))
+        with self._flows_change:
+            for flows, source, sink in directions:
+                sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                flows.append(Flow(source, sink, self.limit))
+                threading.Thread(target=flows[-1].pump, daemon=True).start()
 
     @property
     def is_stuck(self) -> bool:
@@ -72,8 +75,9 @@ class Proxy(contextlib.AbstractContextManager["Proxy"]):
 
     def cut(self) -> None:
         """End the connections that are open now."""
-        for flow in self.inward + self.outward:
-            _hang_up(flow.source)
+        with self._flows_change:
+            for flow in self.inward + self.outward:
+                _hang_up(flow.source)
 
     def block(self) -> None:
         """The same, and new ones hear nothing until `unblock`."""

@@ -8,6 +8,7 @@ from support.cluster import Coordinator, Json
 from support.processes import BUILD, DEVICE, Process, wait_until
 from support.proxy import Proxy
 
+SCRIPTED_LOOP = BUILD / "tests/system/scripted_loop"
 ALGORITHMS: dict[str, Json] = {
     "gossip": {},
     "synchronous": {"staleness": 0, "every": 3},
@@ -55,7 +56,7 @@ class ScriptedJob:
 
     def start(self, rank: int, *words: str, env: Mapping[str, object] | None = None) -> Process:
         seat = {"RUMOR_COORDINATOR": self.url, "RUMOR_JOB": self.name, "RUMOR_RANK": rank}
-        command = [BUILD / "tests/system/scripted_loop", *self._words, *words]
+        command = [SCRIPTED_LOOP, *self._words, *words]
         self.workers[rank] = self.coordinator.processes.start(
             command, f"{self.name}{rank}", {**seat, **(env or {})}
         )
@@ -74,6 +75,16 @@ class ScriptedJob:
 
     def all_held(self, point: str) -> list[Process]:
         return [held(worker, point) for worker in self.workers.values()]
+
+    def connects(self) -> None:
+        """Wait until exactly `workers`, held or not, have their links in the job's epoch."""
+
+        def connected(job: Json) -> bool:
+            listed = self.coordinator.workers(self.name)
+            epochs = {w["rank"]: w["epoch"] for w in listed if w["state"] != "lost"}
+            return epochs == dict.fromkeys(self.workers, job["epoch"])
+
+        self.coordinator.wait_for(self.name, connected, f"links on ranks {list(self.workers)}")
 
     def mixes(self, ranks: Iterable[int] | None = None, rounds: int = 3) -> None:
         """Wait until exactly these ranks (all, by default) complete more rounds in one epoch."""
@@ -107,12 +118,11 @@ class ScriptedJob:
             worker.signal(signal.SIGUSR2)
         return self.succeeds()
 
-    def events(self, kind: str) -> list[Json]:
-        return [event for event in self.coordinator.events(self.name) if event["kind"] == kind]
+    def events(self, kind: str) -> Json:
+        return self.coordinator.events(self.name, kind)
 
-    def await_events(self, kind: str, count: int = 1) -> list[Json]:
-        wait_until(lambda: len(self.events(kind)) >= count, f"{count} events of the kind {kind}")
-        return self.events(kind)
+    def await_events(self, kind: str, count: int = 1) -> Json:
+        return self.coordinator.await_events(self.name, kind, count)
 
     def lost_ranks(self) -> list[int]:
-        return sorted(rank for event in self.events("lost") for rank in event["ranks"])
+        return self.coordinator.lost_ranks(self.name)

@@ -204,6 +204,7 @@ static rumor_status train(script *loop, rumor_error *err)
 {
     uint32_t steps = number(loop, "steps", "1000000");
     RUMOR_TRY(build(loop, steps, err));
+    rumor_worker_expect(loop->worker, steps, 1);
     pass_point(loop, "load");
     rumor_hooks hooks = {.size = sizeof hooks,
                          .context = loop,

@@ -139,14 +139,17 @@ def test_a_body_is_taken_up_to_its_limit(coordinator):
         assert unsent.recv(100).startswith(b"HTTP/1.1 429")
 
 
-def test_jobs_and_idle_connections_are_limited(processes):
-    coordinator = Coordinator(processes, "--max-jobs", 1, "--idle-seconds", 1)
+def test_jobs_are_limited(processes):
+    coordinator = Coordinator(processes, "--max-jobs", 1)
     coordinator.create({"name": "a", "workers": 1})
     reply = coordinator.request("POST", "/v1/jobs", {"name": "b", "workers": 1})
     assert (reply.status, "--max-jobs" in reply.json["message"]) == (429, True)
     coordinator.call("DELETE", "/v1/jobs/a")
     coordinator.create({"name": "b", "workers": 1})
-    with connect(coordinator) as idle:
+
+
+def test_an_idle_connection_is_closed(processes):
+    with connect(Coordinator(processes, "--idle-seconds", 1)) as idle:
         assert idle.recv(1) == b""
 
 

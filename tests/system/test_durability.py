@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import resource
+import signal
 import socket
 import sqlite3
 import time
@@ -50,12 +51,14 @@ def test_whatever_was_acknowledged_before_a_crash_is_there(coordinator):
                 (created if number % 3 else deleted).add(name)
                 Talker(coordinator, "talk", number).join()
                 joined.add(number)
+                # From here, so that the jobs fit on one page however late the main thread is.
+                if len(joined) > 40:
+                    coordinator.process.signal(signal.SIGKILL)
 
     with ThreadPoolExecutor(8) as pool:
-        lanes = pool.map(work, range(8))
-        wait_until(lambda: len(joined) > 40, "some acknowledgements")
-        coordinator.process.kill()
-        list(lanes)
+        list(pool.map(work, range(8)))
+    assert len(joined) > 40
+    coordinator.process.wait()
     coordinator.start()
     names = {job["name"] for job in coordinator.call("GET", "/v1/jobs")["jobs"]}
     assert created <= names

@@ -1,4 +1,4 @@
-"""Each example trains under `rumor run`, through the loss of a worker."""
+"""The examples as programs. test_torch_job.py trains the PyTorch ones through a loss."""
 
 import json
 import sys
@@ -6,51 +6,38 @@ import sys
 import pytest
 
 from support import binding
-from support.processes import BUILD, DEVICE, ROOT
-
-pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture
-def train(rumor):
-    def run(*command, device=DEVICE):
-        # With both workers required, the job cannot end before the replacement has started.
-        flags = ["-n", 2, "--min-workers", 2, "--device", device, "--kill-one", "--json"]
-        done = rumor("run", *flags, "--", *command, env=binding.ENV, timeout=240)
-        _, _, after_kill = done.stderr.partition("worker 1 was ended by signal 9")
-        assert "rank 1 heals from rank 0" in after_kill
-        job = json.loads(done.stdout)
-        assert job["state"] == "succeeded"
-        return job["result"]
-
-    return run
+from support.processes import BUILD, DEVICE, ROOT, wait_until
+from support.scripted import behind
 
 
-@pytest.fixture
-def torch():
+@pytest.mark.gpu
+def test_rumor_run_trains_a_pytorch_script(rumor, tmp_path):
     binding.require()
-    return pytest.importorskip("torch")
+    pytest.importorskip("torch")
+    script = [sys.executable, ROOT / "examples/gpt.py", "--steps", 3, "--width", 8, "--save", "pt"]
+    flags = ["-n", 1, "--device", DEVICE, "--json"]
+    job = json.loads(rumor("run", *flags, "--", *script, env=binding.ENV, timeout=240).stdout)
+    assert (job["state"], job["result"]["steps"]) == ("succeeded", 3)
+    assert (tmp_path / "pt").exists()
 
 
-def test_gpt_learns_more_than_the_frequency_of_letters(train, torch, tmp_path):
-    options = ["--steps", 400, "--width", 32, "--layers", 1, "--context", 16, "--save", "gpt.pt"]
-    result = train(sys.executable, ROOT / "examples/gpt.py", *options)
-    assert result["steps"] == 400
-    # Frequencies alone give about 3.2.
-    assert 1 < result["loss"] < 2.6
-    assert torch.load(tmp_path / "gpt.pt")["positions"].shape == (16, 32)
+def test_regression_finds_the_weights_through_a_loss(coordinator, processes, proxy):
+    steps, model_bytes = 2000, 64 * 4
 
+    def start(rank, **env):
+        env |= {"RUMOR_COORDINATOR": coordinator.url, "RUMOR_JOB": "fit", "RUMOR_RANK": rank}
+        return processes.start([BUILD / "examples/regression", steps], env=env)
 
-def test_cnn_classifies_with_its_batchnorm_statistics(train, torch, tmp_path):
-    options = ["--steps", 200, "--channels", 4, "--save", "cnn.pt"]
-    result = train(sys.executable, ROOT / "examples/cnn.py", *options)
-    assert result["steps"] == 200
-    assert result["accuracy"] > 0.75
-    assert torch.load(tmp_path / "cnn.pt")["0.1.num_batches_tracked"] >= 200
-
-
-def test_regression_finds_the_weights(train):
-    result = train(BUILD / "examples/regression", 20_000, device="cpu")
-    assert result["steps"] == 20_000
+    # With both workers required, the job cannot end before the replacement has started.
+    coordinator.create({"name": "fit", "workers": 2, "minWorkers": 2, "device": "cpu"})
+    proxy.limit = steps // 2 * model_bytes
+    survivor, victim = start(0), start(1, **behind(proxy))
+    wait_until(lambda: proxy.is_stuck, "the middle of the job")
+    victim.kill()
+    replacement = start(1)
+    result = coordinator.wait_for_state("fit", "succeeded")["result"]
+    assert (survivor.wait(), replacement.wait()) == (0, 0)
+    assert coordinator.events("fit", "heal")[0]["message"] == "rank 1 heals from rank 0"
+    assert result["steps"] == steps
     # Its targets have a variance of about 10, and no noise.
     assert 0 < result["loss"] < 1e-4

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from support.cluster import SAFE_SECONDS, SHORT_LEASE
 from support.processes import wait_until
 from support.scripted import ALGORITHMS, held, release, trace
 
@@ -65,7 +66,8 @@ def test_a_full_disk_costs_only_that_checkpoint(saving_job, tmp_path):
 
 
 def test_a_running_job_that_loses_every_worker_goes_back_to_its_checkpoint(saving_job, tmp_path):
-    job = saving_job("job", workers=2, timeouts={"leaseSeconds": 1.5})
+    # Or the first replacement could finish the job before the second has started.
+    job = saving_job("job", workers=2, minWorkers=2, timeouts=SHORT_LEASE)
     job.start_rest("step=25").all_held("step=25")
     wait_until(lambda: len(files(tmp_path, 20)) == 2, "the checkpoint")
     job.kill(0, 1)
@@ -104,8 +106,9 @@ def assert_next_job_starts_where_it_stopped(scripted_job, worker, output):
 
 def test_a_dropped_worker_with_the_last_copy_saves_on_sigterm(scripted_job, tmp_path):
     output = str(tmp_path / "out")
-    job = scripted_job(1, output=output, timeouts={"stallSeconds": 0.5})
-    worker = job.start(0, "step=5")
+    # That is also how long it waits for the disk.
+    job = scripted_job(1, output=output, timeouts={"stallSeconds": SAFE_SECONDS})
+    worker = held(job.start(0, "step=5"), "step=5")
     job.await_events("lost")
     worker.signal(signal.SIGTERM)
     release(worker)
@@ -115,7 +118,7 @@ def test_a_dropped_worker_with_the_last_copy_saves_on_sigterm(scripted_job, tmp_
 @pytest.mark.parametrize("missing", ["worker", "coordinator"])
 def test_a_worker_that_waits_in_vain_saves(scripted_job, coordinator, tmp_path, missing):
     output = str(tmp_path / "out")
-    job = scripted_job(2, output=output, minWorkers=2, timeouts={"joinSeconds": 3})
+    job = scripted_job(2, output=output, minWorkers=2, timeouts={"joinSeconds": SAFE_SECONDS})
     job.start_rest().mixes()
     if missing == "coordinator":
         coordinator.process.kill()

@@ -4,20 +4,13 @@ import time
 
 import pytest
 
+from support.cluster import SAFE_SECONDS, SHORT_LEASE
 from support.processes import wait_until
 from support.proxy import Proxy
 from support.scripted import ALGORITHMS, behind, held, release, trace
 
-LEASE = 1.5
-SHORT = {"leaseSeconds": LEASE}
 SIZE = 30_000
 HALF_A_MODEL = SIZE * 4 // 2
-
-
-@pytest.fixture
-def proxy():
-    with Proxy() as started:
-        yield started
 
 
 @pytest.fixture
@@ -28,9 +21,12 @@ def gateway(coordinator):
 
 @pytest.fixture
 def remote_job(scripted_job, gateway):
-    job = scripted_job(3, timeouts=SHORT)
-    job.url = f"http://127.0.0.1:{gateway.port}"
-    return job
+    def start(**fields):
+        job = scripted_job(3, **fields)
+        job.url = f"http://127.0.0.1:{gateway.port}"
+        return job.start_rest()
+
+    return start
 
 
 def test_the_donor_is_killed_halfway_through_a_transfer(scripted_job, proxy):
@@ -70,12 +66,12 @@ def test_a_kill_during_the_final_mean(scripted_job, proxy, algorithm):
     job = scripted_job(3, f"size={SIZE}", "steps=8", "finish=0", sync=ALGORITHMS[algorithm])
     job.start(1, env=behind(proxy))
     workers = job.start_rest().all_held("finish=0")
+    losses = [trace(job.workers[rank])[-1]["loss"] for rank in (1, 2)]
     proxy.limit = HALF_A_MODEL // 2
     release(*workers)
     wait_until(lambda: proxy.is_stuck, "a part of the mean")
     proxy.unblock()
     job.kill(0)
-    losses = [trace(worker)[-1]["loss"] for worker in job.workers.values()]
     assert job.succeeds()["loss"] < min(losses)
 
 
@@ -112,7 +108,7 @@ def test_a_collective_that_ends_on_only_some_ranks_leaves_identical_bits(
 
 
 def test_a_blocked_pair_is_named_and_the_job_goes_on(scripted_job, proxy):
-    job = scripted_job(3, timeouts=SHORT)
+    job = scripted_job(3, timeouts={"leaseSeconds": SAFE_SECONDS})
     job.start(1, env=behind(proxy))
     job.start_rest().mixes()
     proxy.block()
@@ -129,11 +125,11 @@ def test_a_blocked_pair_is_named_and_the_job_goes_on(scripted_job, proxy):
 def test_rounds_go_on_while_the_coordinator_is_down_for_longer_than_a_lease(
     scripted_job, coordinator
 ):
-    job = scripted_job(3, timeouts=SHORT).start_rest()
+    job = scripted_job(3, timeouts={"leaseSeconds": SAFE_SECONDS}).start_rest()
     job.mixes()
     coordinator.process.kill()
     for _ in range(3):
-        time.sleep(LEASE / 2.5)
+        time.sleep(SAFE_SECONDS / 2.5)
         job.mixes()
     coordinator.start()
     for worker in job.workers.values():
@@ -145,32 +141,34 @@ def test_rounds_go_on_while_the_coordinator_is_down_for_longer_than_a_lease(
 
 @pytest.mark.gpu
 def test_workers_that_are_all_cut_off_rejoin_with_their_state(remote_job, gateway):
-    remote_job.start_rest().mixes(rounds=60)
+    job = remote_job(timeouts=SHORT_LEASE)
+    job.mixes(rounds=60)
     gateway.block()
-    remote_job.await_events("lost", 3)
-    time.sleep(LEASE)
-    remote_job.mixes()
+    job.await_events("lost", 3)
+    time.sleep(SHORT_LEASE["leaseSeconds"])
+    job.mixes()
     gateway.unblock()
-    remote_job.await_events("joined", 6)
-    wait_until(lambda: all(trace(w)[-1]["epoch"] > 1 for w in remote_job.workers.values()), "all")
-    remote_job.mixes()
-    remote_job.finish()
-    for worker in remote_job.workers.values():
+    job.await_events("joined", 6)
+    wait_until(lambda: all(trace(w)[-1]["epoch"] > 1 for w in job.workers.values()), "all")
+    job.mixes()
+    job.finish()
+    for worker in job.workers.values():
         steps = [line["step"] for line in trace(worker)]
         assert steps == sorted(steps)
         assert max(line["loss"] for line in trace(worker)[60:]) < 1e-3
 
 
 def test_long_polls_that_are_cut_cost_nothing(remote_job, gateway):
-    remote_job.start_rest().mixes()
+    job = remote_job()
+    job.mixes()
     for _ in range(5):
         expected = len(gateway.inward) + 3
         gateway.cut()
         wait_until(lambda count=expected: len(gateway.inward) >= count, "new connections")
-        remote_job.mixes()
-    remote_job.finish()
-    assert remote_job.lost_ranks() == []
-    assert {line["epoch"] for line in trace(remote_job.workers[0])[:-1]} == {1}
+        job.mixes()
+    job.finish()
+    assert job.lost_ranks() == []
+    assert {line["epoch"] for line in trace(job.workers[0])[:-1]} == {1}
 
 
 def test_workers_may_start_before_their_coordinator(scripted_job, coordinator):

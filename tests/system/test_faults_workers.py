@@ -5,24 +5,21 @@ import time
 
 import pytest
 
+from support.cluster import SAFE_SECONDS, SHORT_LEASE
 from support.processes import wait_until
 from support.scripted import ALGORITHMS, held, release, trace
 
 pytestmark = pytest.mark.gpu
 
-LEASE = 1.5
-SHORT = {"leaseSeconds": LEASE}
-
 
 @pytest.mark.parametrize("victims", [[2], [0, 3], [0, 1, 2]], ids=str)
 def test_survivors_finish_and_their_loss_keeps_falling(scripted_job, victims):
-    job = scripted_job(4, "steps=60", timeouts=SHORT)
-    for rank in victims:
-        job.start(rank, "step=10")
-    job.start_rest()
-    for rank in victims:
-        held(job.workers[rank], "step=10")
+    """All are held, since mixing with one that took fewer steps alone would raise a loss."""
+    job = scripted_job(4, "steps=60", "step=10")
+    job.start_rest().all_held("step=10")
     job.kill(*victims)
+    job.connects()
+    release(*job.workers.values())
     assert job.succeeds()["step"] == 60
     assert job.lost_ranks() == victims
     for worker in job.workers.values():
@@ -32,7 +29,7 @@ def test_survivors_finish_and_their_loss_keeps_falling(scripted_job, victims):
 
 
 def test_a_frozen_workers_stale_model_is_never_mixed(scripted_job):
-    job = scripted_job(3, timeouts=SHORT)
+    job = scripted_job(3, timeouts=SHORT_LEASE)
     sleeper = job.start(0, "step=2")
     job.start_rest()
     held(sleeper, "step=2").freeze()
@@ -85,7 +82,7 @@ def test_eight_join_four_whose_steps_are_far_faster_than_a_transfer(scripted_job
 
 @pytest.mark.parametrize("victim", ["donor", "newcomer"])
 def test_a_kill_while_an_epoch_does_its_copies(scripted_job, victim):
-    job = scripted_job(3, timeouts=SHORT)
+    job = scripted_job(3)
     donors = [job.start(rank, "save=1") for rank in (0, 1)]
     job.start_rest().mixes(rounds=60)
     job.kill(2)
@@ -101,7 +98,7 @@ def test_a_kill_while_an_epoch_does_its_copies(scripted_job, victim):
 
 
 def test_the_leader_is_killed_while_it_evaluates(scripted_job, tmp_path):
-    job = scripted_job(3, "steps=10", timeouts=SHORT, output=str(tmp_path / "out"))
+    job = scripted_job(3, "steps=10", timeouts=SHORT_LEASE, output=str(tmp_path / "out"))
     leader = job.start(0, "evaluate=0")
     job.start_rest()
     held(leader, "evaluate=0")
@@ -111,7 +108,7 @@ def test_the_leader_is_killed_while_it_evaluates(scripted_job, tmp_path):
 
 
 def test_a_worker_that_dies_before_the_first_epoch_is_replaced(scripted_job):
-    job = scripted_job(2, "steps=10", timeouts=SHORT)
+    job = scripted_job(2, "steps=10", timeouts={"leaseSeconds": SAFE_SECONDS})
     held(job.start(0, "load=0"), "load=0")
     job.kill(0)
     assert job.start_rest().succeeds()["live"] in (1, 2)
@@ -120,10 +117,12 @@ def test_a_worker_that_dies_before_the_first_epoch_is_replaced(scripted_job):
 
 
 def test_late_and_loading_workers_are_named_and_not_dropped(scripted_job, coordinator, rumor):
-    job = scripted_job(3, "steps=10", timeouts=SHORT | {"stallSeconds": 1})
+    timeouts = {"leaseSeconds": SAFE_SECONDS, "stallSeconds": SAFE_SECONDS}
+    job = scripted_job(3, "steps=10", timeouts=timeouts)
     job.start(0)
     loader = held(job.start(1, "load=0"), "load=0")
-    time.sleep(LEASE * 1.2)
+    coordinator.wait_for_reason("job", "waiting for workers: rank 2 is missing; rank 1 is loading")
+    time.sleep(SAFE_SECONDS * 1.1)
     status = rumor("status", "job", "--coordinator", coordinator.url).stdout
     assert "rank 1 is loading" in status
     assert "rank 2 is missing" in status
@@ -134,7 +133,7 @@ def test_late_and_loading_workers_are_named_and_not_dropped(scripted_job, coordi
 
 @pytest.mark.parametrize("algorithm", ["gossip", "allreduce"])
 def test_a_stalled_worker_is_dropped_and_those_who_wait_for_it_are_not(scripted_job, algorithm):
-    job = scripted_job(3, sync=ALGORITHMS[algorithm], timeouts=SHORT | {"stallSeconds": 1})
+    job = scripted_job(3, sync=ALGORITHMS[algorithm], timeouts={"stallSeconds": SAFE_SECONDS})
     stuck = job.start(1, "step=5")
     job.start_rest().mixes([0, 2], rounds=20)
     release(stuck)

@@ -4,6 +4,7 @@ import socket
 
 import pytest
 
+from support.cluster import SHORT_LEASE
 from support.jobs import mlp
 
 ENDLESS = 1_000_000_000
@@ -35,10 +36,6 @@ def keeps_mixing(coordinator, ranks):
     coordinator.wait_for(NAME, mixing, f"rounds on ranks {ranks}")
 
 
-def events(coordinator, kind):
-    return [event for event in coordinator.events(NAME) if event["kind"] == kind]
-
-
 def pipeline():
     model = mlp()
     model["ops"][2]["stage"] = 1
@@ -64,19 +61,19 @@ def test_survivors_keep_their_processes_down_to_the_last(coordinator, launch, sy
     workers[3].kill()
     keeps_mixing(coordinator, [2])
     assert pids(coordinator) == before
-    assert {(0,), (1,), (3,)} <= {tuple(event["ranks"]) for event in events(coordinator, "lost")}
+    assert {0, 1, 3} <= set(coordinator.lost_ranks(NAME))
 
 
 @pytest.mark.gpu
 def test_a_frozen_worker_is_dropped_and_heals_when_it_wakes(coordinator, launch):
-    workers = launch(3, timeouts={"leaseSeconds": 2})
+    workers = launch(3, timeouts=SHORT_LEASE)
     workers[1].freeze()
     keeps_mixing(coordinator, [0, 2])
     assert coordinator.workers(NAME)[1]["state"] == "lost"
     coordinator.wait_for_step(NAME, coordinator.job(NAME)["progress"]["step"] + 20, active=2)
     workers[1].thaw()
     keeps_mixing(coordinator, [0, 1, 2])
-    assert any("rank 1 heals" in event["message"] for event in events(coordinator, "heal"))
+    assert any("rank 1 heals" in event["message"] for event in coordinator.events(NAME, "heal"))
 
 
 @pytest.mark.gpu
@@ -131,25 +128,26 @@ def test_a_loss_while_the_coordinator_is_down_is_repaired_on_its_return(coordina
 
 
 def test_a_wrong_address_is_named_and_the_others_go_on(coordinator, small_job):
-    coordinator.create(small_job(workers=3, steps=ENDLESS, timeouts={"leaseSeconds": 2}))
+    coordinator.create(small_job(workers=3, steps=ENDLESS))
     coordinator.start_worker(NAME, 0)
     coordinator.start_worker(NAME, 1)
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{deaf.getsockname()[1]}"
         coordinator.start_worker(NAME, 2, env={"RUMOR_ADVERTISE": address})
+        coordinator.await_events(NAME, "benched")
         keeps_mixing(coordinator, [0, 1])
-    links = events(coordinator, "link")
+    links = coordinator.events(NAME, "link")
     assert links
     assert all(len(event["ranks"]) == 2 and 2 in event["ranks"] for event in links)
 
 
 def test_a_worker_that_is_dropped_during_its_first_join_tries_again(coordinator, small_job):
-    coordinator.create(small_job(workers=2, steps=ENDLESS, timeouts={"leaseSeconds": 1.5}))
+    coordinator.create(small_job(workers=2, steps=ENDLESS, timeouts=SHORT_LEASE))
     early = coordinator.start_worker(NAME)
     coordinator.wait_for(NAME, lambda _: coordinator.workers(NAME), "the first worker")
     early.freeze()
-    coordinator.wait_for(NAME, lambda _: events(coordinator, "lost"), "its lease to run out")
+    coordinator.await_events(NAME, "lost")
     early.thaw()
     coordinator.start_worker(NAME)
     keeps_mixing(coordinator, [0, 1])

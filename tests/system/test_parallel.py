@@ -263,13 +263,15 @@ def test_the_hybrid_example_survives_a_lost_worker(coordinator, rumor, tmp_path)
     submitted = rumor("submit", example, "--coordinator", coordinator.url, "--json")
     spec = json.loads(submitted.stdout)["spec"]
     spec |= {"name": "faulty", "device": DEVICE, "output": str(tmp_path / "out")}
-    workers = coordinator.launch(spec)
+    spec["train"]["steps"] = 600
+    # With all required, the other replica cannot end the job before the replacement has started.
+    workers = coordinator.launch(spec | {"minWorkers": 8})
     coordinator.wait_for_step("faulty", 1, active=8)
     workers[5].kill()
     workers[5] = coordinator.start_worker("faulty", 5)
 
     result = coordinator.wait_for_state("faulty", "succeeded", timeout=240)["result"]
-    assert result["steps"] == 1000
+    assert result["steps"] == 600
     assert result["accuracy"] >= 0.85
     assert [worker.wait() for worker in workers] == [0] * 8
     assert [worker["state"] for worker in coordinator.workers("faulty")] == ["finished"] * 8

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from support.processes import BUILD, RUMOR, TIMEOUT, WORKER, wait_until
+from support.processes import RUMOR, TIMEOUT, WORKER, wait_until
+from support.scripted import SCRIPTED_LOOP
 
 FOREVER = 10**9
 # A worker with a child of its own, which says when it is there.
@@ -157,13 +158,16 @@ def test_scores_on_the_training_data_are_not_called_test_scores(rumor, small_job
     assert "test accuracy" not in printed
 
 
-def test_kill_one_strikes_once_halfway_and_the_job_succeeds(rumor):
-    loop = BUILD / "tests/system/paced_loop"
-    result = rumor("run", "-n", 3, "--device", "cpu", "--kill-one", "--json", "--", loop)
-    assert json.loads(result.stdout)["result"]["steps"] == 200
-    (step,) = re.findall(r"Killing worker 2 at about step (\d+)", result.stderr)
-    assert 100 <= int(step) < 200
-    assert "worker 2 was ended by signal 9" in result.stderr
+def test_kill_one_strikes_once_halfway_and_the_job_succeeds(processes):
+    # Rank 0 is held just past the middle, so the job cannot end before the strike.
+    script = 'test "$RUMOR_RANK" = 0 && hold=step=70; exec "$0" steps=120 pace=10 $hold'
+    spec = {"name": "struck", "workers": 3, "device": "cpu"}
+    run = Run(processes, spec, "--kill-one", "--", "sh", "-c", script, SCRIPTED_LOOP)
+    run.process.wait_for_log("worker 2 was ended by signal 9")
+    os.kill(run.call("/workers")["workers"][0]["pid"], signal.SIGUSR1)
+    assert run.end(0)["result"]["steps"] == 120
+    (step,) = re.findall(r"Killing worker 2 at about step (\d+)", run.process.stderr)
+    assert 60 <= int(step) < 120
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

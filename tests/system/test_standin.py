@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from support.cluster import SAFE_SECONDS
 from support.processes import BUILD
 
 LONG = 1_000_000
-SLOW_ABORT_MS = 6000
+SLOW_ABORT_MS = (SAFE_SECONDS + 1) * 1000
 
 
 @pytest.fixture(autouse=True)
@@ -57,9 +58,9 @@ def highest_step(coordinator):
 
 
 def test_a_slow_abort_costs_no_lease_and_a_newcomer_heals(coordinator, small_job):
-    coordinator.create(
-        small_job(workers=3, steps=LONG, device="cuda", timeouts={"leaseSeconds": 2})
-    )
+    # With all three required, no epoch of the survivors comes in between, to be aborted too.
+    limits = {"minWorkers": 3, "timeouts": {"leaseSeconds": SAFE_SECONDS}}
+    coordinator.create(small_job(workers=3, steps=LONG, device="cuda", **limits))
     slow = {"RUMOR_STANDIN_ABORT_MS": SLOW_ABORT_MS}
     workers = [
         coordinator.start_worker("small", rank, slow if rank == 1 else {}) for rank in range(3)
@@ -73,6 +74,5 @@ def test_a_slow_abort_costs_no_lease_and_a_newcomer_heals(coordinator, small_job
     )
     coordinator.wait_for_step("small", highest_step(coordinator) + 200, active=3)
 
-    lost = [event for event in coordinator.events("small") if event["kind"] == "lost"]
-    assert [event["ranks"] for event in lost] == [[0]]
+    assert coordinator.lost_ranks("small") == [0]
     assert [worker.returncode for worker in workers[1:]] == [None, None]

@@ -151,7 +151,7 @@ def test_a_slow_first_step_and_an_evaluation_stall_nobody(job):
 def test_an_exception_leaves_the_job_at_once(job, how, words):
     job.create(workers=1, timeouts={"leaseSeconds": 600})
     assert words in job.result(job.start(0, "misbehave", how=how))
-    assert "left" in [event["kind"] for event in job.coordinator.events("job")]
+    assert job.coordinator.events("job", "left")
 
 
 def test_sigterm_saves_and_another_job_goes_on_from_there(job):
@@ -177,7 +177,36 @@ def test_ctrl_c_ends_a_wait_for_the_others(job):
     job.create()
     worker = job.start(0, "misbehave", how="")
     # Rank 0 is named too, as missing or loading, until it is inside `join`.
-    alone = "waiting for workers: rank 1 is missing"
-    job.coordinator.wait_for("job", lambda found: found["reason"] == alone, "rank 0 to wait")
+    job.coordinator.wait_for_reason("job", "waiting for workers: rank 1 is missing")
     os.kill(worker.pid, signal.SIGINT)
     assert job.result(worker) == "KeyboardInterrupt()"
+
+
+def train_example_through_a_loss(job, command, steps):
+    # With both workers required, the job cannot end before the replacement has started.
+    job.create(minWorkers=2)
+    command += f" --steps {steps} --save model.pt"
+    survivor = job.start(0, "example", command=command)
+    victim = job.start(1, "example", command=command, dies_at=steps // 2)
+    wait_until(lambda: victim.exitcode is not None, "the middle of the job")
+    assert victim.exitcode == -signal.SIGKILL
+    job.result(job.start(1, "example", command=command))
+    job.result(survivor)
+    assert job.coordinator.events("job", "heal")[0]["message"] == "rank 1 heals from rank 0"
+    result = job.coordinator.wait_for_state("job", "succeeded")["result"]
+    assert result["steps"] == steps
+    return result, torch.load(job.folder / "model.pt")
+
+
+def test_the_gpt_example_learns_more_than_the_frequency_of_letters(job):
+    command = "gpt.py --width 32 --layers 1 --context 16"
+    result, saved = train_example_through_a_loss(job, command, 400)
+    # Frequencies alone give about 3.2.
+    assert 1 < result["loss"] < 2.6
+    assert saved["positions"].shape == (16, 32)
+
+
+def test_the_cnn_example_classifies_with_its_batchnorm_statistics(job):
+    result, saved = train_example_through_a_loss(job, "cnn.py --channels 4", 200)
+    assert result["accuracy"] > 0.75
+    assert saved["0.1.num_batches_tracked"] >= 200

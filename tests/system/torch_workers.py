@@ -1,7 +1,10 @@
 """Training scripts for test_torch_job.py. Each runs in a process of its own."""
 
+import multiprocessing
 import os
+import runpy
 import signal
+import sys
 from pathlib import Path
 
 import torch
@@ -9,7 +12,7 @@ from torch import nn
 
 import rumor
 import rumor.torch as rt
-from support.processes import wait_until
+from support.processes import ROOT, wait_until
 
 FOR_EVER = 10**8
 SAMPLES, BATCH = 4096, 8
@@ -133,6 +136,22 @@ def until_told(wrapped=False, hold_first_step=False, stop_after=None, overflow=F
         "leader": run.is_leader,
         "model": model.cpu().state_dict(),
     }
+
+
+def example(command, dies_at=None):
+    """Runs one of examples/ as it is. At the step `dies_at` its call of `log` kills it."""
+    log = rt.Run.log
+
+    def log_or_die(run, **figures):
+        if run.step == dies_at:
+            signal.raise_signal(signal.SIGKILL)
+        log(run, **figures)
+
+    rt.Run.log = log_or_die
+    # For its DataLoader, since this process has inherited another way.
+    multiprocessing.set_start_method("fork", force=True)
+    sys.argv = command.split()
+    runpy.run_path(str(ROOT / "examples" / sys.argv[0]), run_name="__main__")
 
 
 def misbehave(how):

@@ -72,7 +72,9 @@ void rumor_faults_link_failed(rumor_cluster *cluster, struct member *reporter,
 
     struct member *peer = named_peer(cluster, reporter, failure);
     bool ends_epoch = is_seated(cluster, reporter) && failure->epoch == cluster->record.epoch;
-    if (peer && peer->record.epoch == cluster->record.epoch &&
+    /* An epoch that ended for any other cause has told its members to hang up. */
+    bool is_suspicious = ends_epoch || failure->epoch == cluster->failed_link.epoch;
+    if (is_suspicious && peer && peer->record.epoch == cluster->record.epoch &&
         peer->failure_epoch < failure->epoch && peer->standing.seen_epoch <= failure->epoch) {
         int64_t deadline_ms = roll_call_end(cluster, SUSPECT_ROLL_CALL_MS);
         call(cluster, peer,

@@ -39,6 +39,26 @@ static void survivors_mix_again_after_the_short_roll_call(void **state)
     assert_true(sim_at(job, 1)->directive.leader);
 }
 
+static void hanging_up_for_a_planned_epoch_makes_nobody_a_suspect(void **state)
+{
+    (void)state;
+    job = sim_start("'workers': 2");
+    sim_process *reporter = sim_at(job, 0);
+    uint32_t epoch = reporter->epoch;
+    sim_at(job, 1)->frozen_ms = after(1000);
+    assert_int_equal(desk_update(&job->desk, "'workers': 2, 'topology': {'graph': 'ring'}"),
+                     RUMOR_OK);
+    sim_run(job, 100);
+    assert_int_equal(desk_job(&job->desk).epoch, epoch + 1);
+    reporter->failure.epoch = epoch;
+    reporter->failure.has_peer_case = RUMOR__V1__LINK_FAILURE__HAS_PEER_PEER;
+    reporter->failure.peer = 1;
+    reporter->standing.failure = &reporter->failure;
+    reporter->has_news = true;
+    sim_run_until_mixing(job, 2);
+    assert_int_equal(events("lost", ""), 0);
+}
+
 static void a_silent_loss_runs_out_its_lease(void **state)
 {
     (void)state;
@@ -339,6 +359,7 @@ int main(void)
 #define TEST(name) cmocka_unit_test_teardown(name, destroy_job)
     const struct CMUnitTest tests[] = {
         TEST(survivors_mix_again_after_the_short_roll_call),
+        TEST(hanging_up_for_a_planned_epoch_makes_nobody_a_suspect),
         TEST(a_silent_loss_runs_out_its_lease),
         TEST(a_frozen_worker_comes_back_and_heals),
         cmocka_unit_test(a_returning_holder_keeps_its_model_only_within_eight_rounds),

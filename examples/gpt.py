@@ -39,6 +39,9 @@ class Block(nn.Module):
         self.mlp = nn.Sequential(
             nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
+        # A block starts as the identity, which trains sooner and bears higher rates.
+        for parameter in (*self.projection.parameters(), *self.mlp[-1].parameters()):
+            nn.init.zeros_(parameter)
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
@@ -51,10 +54,10 @@ class GPT(nn.Module):
     def __init__(self, alphabet: int, context: int, width: int, layers: int) -> None:
         super().__init__()
         self.embedding = nn.Embedding(alphabet, width)
-        self.positions = nn.Parameter(0.02 * torch.randn(context, width))
+        self.positions = nn.Parameter(width**-0.5 * torch.randn(context, width))
         self.blocks = nn.Sequential(*(Block(width, heads=4) for _ in range(layers)))
         self.norm = nn.LayerNorm(width)
-        nn.init.normal_(self.embedding.weight, std=0.02)
+        nn.init.normal_(self.embedding.weight, std=width**-0.5)
 
     def forward(self, samples: Tensor) -> Tensor:
         """The loss of predicting each character from those before it."""
@@ -79,7 +82,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--save", type=Path, help="where to write the trained weights")
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--batch", type=int, default=8, help="of each worker")
-    parser.add_argument("--lr", type=float, default=0.008)
+    parser.add_argument("--lr", type=float, default=0.016)
     parser.add_argument("--context", type=int, default=32)
     parser.add_argument("--width", type=int, default=64, help="a multiple of 4")
     parser.add_argument("--layers", type=int, default=2)

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 # Long enough for four steps of the GPT on two cores, so padded workers do not crowd each other.
 PACE_SECONDS = 0.05
+# What bench_quality.py finds best for DDP on 4 workers. The example's own rate suits local moments.
+DDP_GPT_RATE = 0.008
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ def gpt_task(steps: int, validate: bool = False) -> Task:
         samples=len(text.train),
         batch=8,
         steps=steps,
-        lr=0.008,
+        lr=0.016,
         betas=(0.9, 0.99),
         max_grad_norm=1.0,
         validation_loss=functools.partial(gpt.validation_loss, text=text) if validate else None,

@@ -49,6 +49,11 @@ def _table(addresses: list[int]) -> bytes:
     return array.array("L", addresses).tobytes()
 
 
+def _destroy(handle: c_void_p, gpu: int) -> None:
+    with torch.cuda.device(gpu):
+        _abi.function("optimizer_destroy")(handle)
+
+
 class Engine:
     def __init__(self, entries: list[Entry], description: Mapping[str, Any]) -> None:
         self.entries = entries
@@ -67,9 +72,10 @@ class Engine:
             threads=torch.get_num_threads(),
         )
         self.handle = c_void_p()
-        _abi.call("optimizer_create", byref(options), byref(self.handle))
+        self._gpu = entries[0].tensor.get_device()
+        self.call_on_device("optimizer_create", byref(options), byref(self.handle))
         # At exit a worker may still be using it.
-        weakref.finalize(self, _abi.function("optimizer_destroy"), self.handle).atexit = False
+        weakref.finalize(self, _destroy, self.handle, self._gpu).atexit = False
 
         self.tensors = [entry.tensor for entry in entries]
         # These keep the bound memory alive, so that no other tensor can take its address.
@@ -79,7 +85,7 @@ class Engine:
         self._no_gradients = _table([0] * len(entries))
         self._gradients: list[torch.Tensor | None] = [None] * len(entries)
         self._frozen = [e for e in entries if e.role == _abi.Role.FROZEN]
-        self._tuned: dict[int, Mapping[str, float]] = {}
+        self._tuned: dict[int, dict[str, float]] = {}
         self._scaler: tuple[torch.Tensor | None, ...] = ()
 
     @property
@@ -87,6 +93,11 @@ class Engine:
         if self.device.type == "cuda":
             return int(torch.cuda.current_stream(self.device).cuda_stream)
         return None
+
+    def call_on_device(self, name: str, *arguments: Any) -> None:
+        """The library would leave this GPU as the thread's current one."""
+        with torch.cuda.device(self._gpu):
+            _abi.call(name, *arguments)
 
     def bind_weights(self, were_replaced: bool = False) -> None:
         """Follow tensors whose storage has moved."""
@@ -139,13 +150,12 @@ class Engine:
         self._gradients = []
 
     def tune(self, group: int, values: Mapping[str, float]) -> None:
-        before = self._tuned.get(group, {})
-        if before != values:
-            names = [name for name, value in values.items() if before.get(name) != value]
-            pairs = [_abi.Hyperparameter(name.encode(), values[name]) for name in names]
-            changes = (_abi.Hyperparameter * len(pairs))(*pairs)
-            _abi.call("optimizer_tune", self.handle, group, changes, len(pairs))
-            self._tuned[group] = values
+        tuned = self._tuned.setdefault(group, {})
+        for name, value in values.items():
+            if tuned.get(name) != value:
+                change = _abi.Hyperparameter(name.encode(), value)
+                _abi.call("optimizer_tune", self.handle, group, byref(change), 1)
+                tuned[name] = value
 
     def set_scaler(self, scale: torch.Tensor | None, found_inf: torch.Tensor | None) -> None:
         if scale is None and found_inf is None and not self._scaler:
@@ -170,7 +180,7 @@ class Engine:
 
     def _copy_slot(self, function: str, index: int, name: str, value: torch.Tensor) -> None:
         place = (ctypes.c_void_p(value.data_ptr()), value.nbytes)
-        _abi.call(function, self.handle, index, name.encode(), *place, self.stream)
+        self.call_on_device(function, self.handle, index, name.encode(), *place, self.stream)
 
     def read_state(self, index: int) -> dict[str, torch.Tensor]:
         """As torch.optim keeps it: nothing before a tensor's first update."""

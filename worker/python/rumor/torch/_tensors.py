@@ -74,7 +74,7 @@ class ModelTensors:
                 self._collect(child, prefix if key == "_orig_mod" else f"{prefix}{key}.")
 
     def check_parameters(self) -> None:
-        now = [table.get(key) for table, key in zip(self._tables, self._keys, strict=True)]
+        now = list(map(dict.get, self._tables, self._keys))
         if not all(map(operator.is_, now, self._held)):
             key = next(k for k, a, b in zip(self._keys, now, self._held, strict=True) if a is not b)
             raise Error(

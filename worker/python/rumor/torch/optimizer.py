@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from rumor import _abi
 from rumor.errors import Error
 from rumor.torch._engine import Engine
 from rumor.torch._tensors import Entry, grouped_entries
@@ -48,7 +47,7 @@ class Optimizer(torch.optim.Optimizer):
             raise Error(f"{what} must come before joining", "precondition")
 
     def _step_alone(self, engine: Engine) -> None:
-        _abi.call("optimizer_step", engine.handle, engine.stream)
+        engine.call_on_device("optimizer_step", engine.handle, engine.stream)
 
     def _take_step(self, step: Callable[[Engine], None]) -> None:
         engine = self._need_engine()
@@ -62,8 +61,10 @@ class Optimizer(torch.optim.Optimizer):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update, and within a job exchange with peers. A closure is evaluated once, first."""
-        with torch.enable_grad():
-            loss = closure() if closure else None
+        loss = None
+        if closure:
+            with torch.enable_grad():
+                loss = closure()
         if self._step_in_job:
             self._step_in_job()
         else:

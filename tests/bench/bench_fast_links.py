@@ -9,11 +9,12 @@ import functools
 from dataclasses import replace
 
 from rivals.methods import Alone, Method, Rumor
-from rivals.tasks import PACE_SECONDS, Task, gpt_task
-from rivals.training import quickest_ddp, setting, step_seconds, train
+from rivals.tasks import DDP_GPT_RATE, PACE_SECONDS, Task, gpt_task
+from rivals.training import Outcome, quickest_ddp, setting, step_seconds, train
 from support import bench
 
 TARGET = 2.8
+ALLREDUCE = "Rumor's allreduce"
 RUNS_AHEAD = "Rumor, staleness 8"
 
 
@@ -46,16 +47,18 @@ def one_slow_worker(task: Task, times: int) -> None:
 def even_workers(task: Task, times: int) -> None:
     methods = {
         "DDP": quickest_ddp(task),
-        "Rumor's allreduce": Rumor(algorithm="allreduce"),
+        ALLREDUCE: Rumor(algorithm="allreduce"),
         "Rumor's default gossip": Rumor(),
         "No communication (PyTorch's AdamW)": Alone(),
     }
-    runs = [
-        {name: train(method, replace(task, seed=seed)) for name, method in methods.items()}
-        for seed in range(times)
-    ]
-    steps = {name: bench.Figure([run[name].step_seconds for run in runs]) for name in methods}
-    losses = {name: bench.Figure([run[name].loss for run in runs]) for name in methods}
+
+    def run(name: str, seed: int) -> Outcome:
+        lr = DDP_GPT_RATE if name in ("DDP", ALLREDUCE) else task.lr
+        return train(methods[name], replace(task, seed=seed, lr=lr))
+
+    runs = [{name: run(name, seed) for name in methods} for seed in range(1, times + 1)]
+    steps = {name: bench.Figure([each[name].step_seconds for each in runs]) for name in methods}
+    losses = {name: bench.Figure([each[name].loss for each in runs]) for name in methods}
     bench.print_table(
         f"The GPT on fast links with even workers ({setting(task)}; {task.steps} steps)",
         ["Method", "ms a step", "Times as fast as DDP", "Validation loss against DDP's"],
@@ -70,7 +73,7 @@ def main() -> None:
     quick = bench.is_quick(__doc__)
     times = 1 if quick else 3
     one_slow_worker(gpt_task(6 if quick else 20), times)
-    even_workers(gpt_task(6 if quick else 120, validate=True), times)
+    even_workers(gpt_task(6 if quick else 600, validate=True), times)
 
 
 if __name__ == "__main__":

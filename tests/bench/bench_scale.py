@@ -7,7 +7,9 @@ import math
 import os
 import re
 from pathlib import Path
+from typing import Any
 
+import plots
 from support import bench
 from support.cluster import Coordinator
 from support.processes import BUILD
@@ -15,6 +17,7 @@ from support.processes import BUILD
 STEP_MICROSECONDS = 10_000
 # Allows for the round that is under way when a worker is asked.
 FLAT = 1.05
+MEASURES = ("kB sent a step", "Connections to peers", "Peak memory, MB")
 
 
 def peer_connections(pid: int, coordinator_port: int) -> int:
@@ -58,13 +61,24 @@ def main() -> None:
     limits = (FLAT, 3 * doublings, doublings)
     bench.print_table(
         "What each worker needs as a job grows (a model of 262 kB)",
-        ["Workers", "kB sent a step", "Connections to peers", "Peak memory, MB"],
+        ["Workers", *MEASURES],
         [
             *((workers, *row) for workers, row in figures.items()),
             (f"{sizes[-1]} against {sizes[0]}", *growth),
             ("Target: flat, logarithmic, logarithmic", *map(bench.at_most, growth, limits)),
         ],
     )
+
+    def draw(*panels: Any) -> None:
+        for column, axes in enumerate(panels):
+            medians = [row[column].median for row in figures.values()]
+            axes.plot(sizes, medians, marker="o")
+            axes.set(xscale="log", xlabel="Workers", ylim=(0, 1.15 * max(medians)))
+            axes.set_title(MEASURES[column], fontsize="medium")
+            axes.set_xticks(sizes, map(str, sizes))
+            axes.minorticks_off()
+
+    plots.record("A worker's bytes, connections and memory against the job's size", draw, panels=3)
 
 
 if __name__ == "__main__":

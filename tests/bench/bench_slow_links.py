@@ -3,32 +3,44 @@
 The rate is set so that DDP's step takes three times as long as one with no communication. The
 learning rate decays to the end of a run, so a method that falls short trains again from the start
 for more steps, and its time is interpolated between the last miss and the first hit.
+
+Rates and outer steps are each method's best on seed 0, which is therefore not measured.
 """
 
 import math
 from dataclasses import replace
+from typing import Any, NamedTuple
 
+import plots
 from rivals import links
 from rivals.methods import DDP, Alone, Method, Rumor
 from rivals.peers import DiLoCo, why_missing
-from rivals.tasks import Task, gpt_task
+from rivals.tasks import DDP_GPT_RATE, Task, gpt_task
 from rivals.training import Outcome, quickest_ddp, setting, step_seconds, train
 from support import bench
 
 TARGET = 2
 # In multiples of DDP's steps. A method that needs more has lost.
-LENGTHS = (1, 1.4, 2)
+LENGTHS = (1, 1.3, 1.7, 2.2)
 # Rounding alone moves a loss by this much.
 TOLERANCE = 1.001
-DILOCO = "torchft's DiLoCo, every 10"
-# Its outer rate and momentum: the paper's, and a calmer pair for short runs. The better is used.
-OUTER_SETTINGS = ((0.7, 0.9), (1, 0.5))
 RUMOR = "Rumor, bf16 wire"
+# In a run this short, the paper's outer momentum of 0.9 and streaming both end at a higher loss.
+DILOCOS = {
+    "torchft's DiLoCo, every 5": DiLoCo(5, outer_lr=0.5, outer_momentum=0.5),
+    "torchft's DiLoCo, every 10": DiLoCo(10, outer_lr=0.7, outer_momentum=0.5),
+}
+
+
+class Arrival(NamedTuple):
+    steps: float
+    seconds: float
+    step_seconds: float
 
 
 def calibrate(task: Task) -> tuple[float, float]:
     """The links' bytes a second, and the seconds of a step with no communication."""
-    compute = step_seconds(Alone(), task)
+    compute = bench.Figure([step_seconds(Alone(), task) for _ in range(3)]).median
     # A ring all-reduce sends this much. DDP hides some of it, so one trial corrects the guess.
     sent = 2 * (task.workers - 1) / task.workers * task.model_bytes
     guess = sent / (2 * compute)
@@ -36,8 +48,7 @@ def calibrate(task: Task) -> tuple[float, float]:
     return sent / max(2 * compute + shortfall, compute), compute
 
 
-def reach(method: Method, task: Task, rate: float, loss: float) -> tuple[float, float]:
-    """The seconds and steps that it takes to reach a loss, or infinity."""
+def reach(method: Method, task: Task, rate: float, loss: float) -> Arrival:
     missed: tuple[Outcome, int] | None = None
     for length in LENGTHS:
         steps = 10 * round(task.steps * length / 10)
@@ -47,64 +58,70 @@ def reach(method: Method, task: Task, rate: float, loss: float) -> tuple[float, 
             continue
         before, steps_before = missed or (outcome, steps)
         spare = max(0, loss - outcome.loss) / (before.loss - outcome.loss) if missed else 0
-        return (
-            outcome.seconds - spare * (outcome.seconds - before.seconds),
-            steps - spare * (steps - steps_before),
-        )
-    return math.inf, math.inf
+        share = 1 - spare * (1 - steps_before / steps)
+        return Arrival(share * steps, share * outcome.seconds, outcome.step_seconds)
+    return Arrival(math.inf, math.inf, outcome.step_seconds)
 
 
-def main() -> None:
-    steps, seeds = (10, 1) if bench.is_quick(__doc__) else (300, 3)
-    links.isolate()
-    task = gpt_task(steps, validate=True)
-    trial = replace(task, steps=min(steps, 40), validation_loss=None)
-    rate, compute = calibrate(trial)
-    ddp = quickest_ddp(trial, rate)
-    methods: dict[str, Method] = {
-        "DDP, bf16 compression": quickest_ddp(trial, rate, bf16=True),
-        RUMOR: Rumor(wire="bf16"),
+def report(title: str, arrivals: dict[str, list[Arrival]]) -> None:
+    figures = {
+        name: [*map(bench.Figure, zip(*runs, strict=True))] for name, runs in arrivals.items()
     }
-    if not (missing := why_missing(DiLoCo.MODULE)):
-        candidates = [DiLoCo(10, *outer) for outer in OUTER_SETTINGS]
-        methods[DILOCO] = min(candidates, key=lambda diloco: train(diloco, task, rate).loss)
-
-    # The example's rate suits local Adam moments. DDP may do better at half of it.
-    ddp_lr = min(
-        (task.lr, task.lr / 2), key=lambda lr: train(Alone(), replace(task.joined, lr=lr)).loss
-    )
-    goals, results = [], {name: [] for name in ("DDP", *methods)}
-    for seed in range(seeds):
-        goals.append(train(ddp, replace(task, seed=seed, lr=ddp_lr), rate))
-        results["DDP"].append((goals[-1].seconds, float(steps)))
-        for name, method in methods.items():
-            seeded = replace(task, seed=seed, lr=ddp_lr if isinstance(method, DDP) else task.lr)
-            results[name].append(reach(method, seeded, rate, goals[-1].loss))
-
-    seconds = {name: bench.Figure([s for s, _ in runs]) for name, runs in results.items()}
+    seconds = {name: taken for name, (_, taken, _) in figures.items()}
     speed = {name: seconds["DDP"] / taken for name, taken in seconds.items()}
     best_peer = max(ratio.median for name, ratio in speed.items() if name != RUMOR)
     target = (
         f"{bench.at_least(speed[RUMOR].median, TARGET)}; "
         f"ahead of the others: {'met' if speed[RUMOR].median > best_peer else 'MISSED'}"
     )
-    rows = [
-        (
-            name,
-            bench.Figure([taken for _, taken in runs]),
-            seconds[name],
-            speed[name],
-            target if name == RUMOR else "",
-        )
-        for name, runs in results.items()
-    ]
-    share = 1 - compute / bench.Figure([goal.step_seconds for goal in goals]).median
     bench.print_table(
+        title,
+        ["Method", "ms a step", "Steps", "Seconds", "Times as fast as DDP", "Target"],
+        [
+            (name, step * 1000, steps, taken, speed[name], target if name == RUMOR else "")
+            for name, (steps, taken, step) in figures.items()
+        ],
+    )
+
+    def draw(axes: Any) -> None:
+        for name, taken in seconds.items():
+            axes.barh(name, taken.median, color="C0" if name == RUMOR else "silver")
+            axes.plot(taken.values, [name] * len(taken.values), "k.")
+        axes.invert_yaxis()
+        axes.set(xlabel="Seconds to DDP's final validation loss (a dot for each seed)")
+
+    plots.record("Each method's time to DDP's final validation loss", draw)
+
+
+def main() -> None:
+    steps, seeds = (10, 1) if bench.is_quick(__doc__) else (600, 3)
+    links.isolate()
+    task = gpt_task(steps, validate=True)
+    trial = replace(task, steps=min(steps, 60), validation_loss=None)
+    rate, compute = calibrate(trial)
+    ddp = quickest_ddp(trial, rate)
+    methods: dict[str, Method] = {"DDP, bf16 compression": quickest_ddp(trial, rate, bf16=True)}
+    if missing := why_missing(DiLoCo.MODULE):
+        print(f"\ntorchft's DiLoCo {missing}")
+    else:
+        methods |= DILOCOS
+    methods[RUMOR] = Rumor(wire="bf16")
+
+    arrivals: dict[str, list[Arrival]] = {name: [] for name in ("DDP", *methods)}
+    for seed in range(1, seeds + 1):
+        local = replace(task, seed=seed)
+        shared = replace(local, lr=DDP_GPT_RATE)
+        goal = train(ddp, shared, rate)
+        arrivals["DDP"].append(Arrival(steps, goal.seconds, goal.step_seconds))
+        for name, method in methods.items():
+            tuned = shared if isinstance(method, DDP) else local
+            arrivals[name].append(reach(method, tuned, rate, goal.loss))
+
+    share = 1 - compute / bench.Figure([run.step_seconds for run in arrivals["DDP"]]).median
+    report(
         f"The GPT to DDP's final validation loss, on links of {8 * rate / 1e6:.0f} Mbit/s where "
-        f"DDP spends {share:.0%} of a step communicating ({setting(task)}; {seeds} seeds; "
-        f"inf: not within {LENGTHS[-1]} times DDP's steps)",
-        ["Method", "Steps", "Seconds", "Times as fast as DDP", "Target"],
-        rows + [(DILOCO, missing, "", "", "")] * bool(missing),
+        f"DDP spends {share:.0%} of a step communicating ({setting(task)}; {seeds} seeds)",
+        arrivals,
     )
 
 

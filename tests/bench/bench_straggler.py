@@ -46,15 +46,10 @@ def main() -> None:
         {name: functools.partial(samples_a_second, sync, steps) for name, sync in SETTINGS.items()},
         times,
     )
-    rows = []
-    for name, rate in rates.items():
-        ratio = rate / rates["allreduce"]
-        target = bench.at_least(ratio.median, TARGETS[name]) if name in TARGETS else ""
-        rows.append((name, rate, ratio, target))
     bench.print_table(
         "One of four workers four times slower (compute emulated by sleeping; the limit is 3.25)",
         ["Setting", "Samples a second", "Against allreduce", "Target"],
-        rows,
+        bench.ratio_rows(rates, "allreduce", TARGETS),
     )
 
 

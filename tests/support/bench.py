@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import math
 import statistics
 import tempfile
 import time
@@ -9,12 +10,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from support.page import section
 from support.processes import Processes
 
 
 @dataclass(frozen=True)
 class Figure:
-    """Repeated measurements. It formats as "median (least to most)"."""
+    """Repeated measurements. It formats as "median (least to most)", unless all are alike."""
 
     values: Sequence[float]
 
@@ -33,20 +35,25 @@ class Figure:
         return Figure([a / b for a, b in zip(self.values, other.values, strict=True)])
 
     def __str__(self) -> str:
-        return (
-            f"{_number(self.median)} ({_number(min(self.values))} to {_number(max(self.values))})"
-        )
+        least, most = _number(min(self.values)), _number(max(self.values))
+        return least if least == most else f"{_number(self.median)} ({least} to {most})"
 
 
 def _number(value: float) -> str:
+    if math.isinf(value):
+        return "never"
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
 def is_quick(description: str | None) -> bool:
     """Parse the command line that all benchmarks share."""
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--quick", action="store_true", help="small sizes, to see that it works")
-    return bool(parser.parse_args().quick)
+    modes = parser.add_mutually_exclusive_group()
+    modes.add_argument("--quick", action="store_true", help="small sizes, to see that it works")
+    modes.add_argument("--record", action="store_true", help="rewrite the performance page's part")
+    arguments = parser.parse_args()
+    section.is_recorded = arguments.record
+    return bool(arguments.quick)
 
 
 @contextlib.contextmanager
@@ -92,7 +99,9 @@ def ratio_rows(
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    print(f"\n### {title}\n")
+    lines = [f"{title}:", ""]
     for row in (header, ["---"] * len(header), *rows):
         cells = (_number(cell) if isinstance(cell, float) else str(cell) for cell in row)
-        print(f"| {' | '.join(cells)} |", flush=True)
+        lines.append(f"| {' | '.join(cells)} |")
+    print("", *lines, sep="\n", flush=True)
+    section.add("\n".join(lines))

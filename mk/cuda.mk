@@ -27,7 +27,7 @@ all: cuda
 ifdef CUDA_ABSENCE
 
 cuda:
-	@echo 'Building without the CUDA backend: $(CUDA_ABSENCE).'
+	@echo '$(if $(filter 1,$(CUDA)),Cannot build,Building without) the CUDA backend: $(CUDA_ABSENCE).'
 	@test '$(CUDA)' != 1
 
 else

@@ -41,12 +41,9 @@ int rumor_remote_main(const rumor_remote_command *command, int argc, char **argv
     }
     rumor_error err;
     rumor_status status =
-        rumor_client_create(remote.url, getenv("RUMOR_TOKEN"), NULL, &remote.client, &err);
+        rumor_client_create(remote.url, getenv("RUMOR_TOKEN"), &remote.client, &err);
     if (status == RUMOR_OK) {
         status = command->run(&remote, &err);
-    }
-    if (status == RUMOR_UNAUTHENTICATED && !getenv("RUMOR_TOKEN") && strstr(err.message, "token")) {
-        rumor_error_set(&err, status, "%s (set RUMOR_TOKEN)", err.message);
     }
     rumor_client_destroy(remote.client);
     rumor_arena_free(&remote.arena);
@@ -125,12 +122,15 @@ bool rumor_job_has_ended(const Rumor__V1__Job *job)
 static void print_result(const Rumor__V1__JobSpec *spec, const Rumor__V1__Result *result)
 {
     printf("  steps         %u\n", result->steps);
-    if (spec->model && !(spec->data && spec->data->test)) {
-        printf("  loss          %.4f on data.train\n", result->loss);
-        printf("  accuracy      %.2f%% on data.train\n", 100 * result->accuracy);
-    } else if (spec->model || result->loss != 0) {
-        printf("  test loss     %.4f\n", result->loss);
-        printf("  test accuracy %.2f%%\n", 100 * result->accuracy);
+    bool is_test = !spec->model || (spec->data && spec->data->test);
+    const char *remark = is_test ? "" : " on data.train";
+    if (spec->model || result->loss != 0) {
+        printf("  %-13s %.4f%s\n", is_test ? "test loss" : "loss", result->loss, remark);
+    }
+    /* A job that does not classify has none. */
+    if (result->accuracy != 0) {
+        printf("  %-13s %.2f%%%s\n", is_test ? "test accuracy" : "accuracy", 100 * result->accuracy,
+               remark);
     }
     printf("  disagreement  %.3g\n", result->disagreement);
     if (*spec->output) {

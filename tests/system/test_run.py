@@ -158,6 +158,13 @@ def test_scores_on_the_training_data_are_not_called_test_scores(rumor, small_job
     assert "test accuracy" not in printed
 
 
+def test_a_job_that_does_not_classify_shows_no_accuracy(rumor):
+    command = [BUILD / "examples/regression", 50]
+    printed = rumor("run", "-n", 1, "--device", "cpu", "--", *command).stdout
+    assert "test loss" in printed
+    assert "accuracy" not in printed
+
+
 def test_kill_one_strikes_once_halfway_and_the_job_succeeds(processes):
     # Rank 0 is held just past the middle, so the job cannot end before the strike.
     script = 'test "$RUMOR_RANK" = 0 && hold=step=70; exec "$0" steps=120 pace=10 $hold'

@@ -130,7 +130,7 @@ static rumor_status set_headers(rumor_client *client, const char *token, rumor_e
 }
 
 static rumor_status configure(rumor_client *client, const char *url, const char *token,
-                              const char *ca_file, rumor_error *err)
+                              rumor_error *err)
 {
     client->multi = curl_multi_init();
     client->easy = curl_easy_init();
@@ -143,7 +143,7 @@ static rumor_status configure(rumor_client *client, const char *url, const char 
     curl_easy_setopt(easy, CURLOPT_ERRORBUFFER, client->problem);
     curl_easy_setopt(easy, CURLOPT_OPENSOCKETFUNCTION, open_socket);
     curl_easy_setopt(easy, CURLOPT_WRITEFUNCTION, append_to_reply);
-    ca_file = ca_file ? ca_file : getenv("RUMOR_CA_FILE");
+    const char *ca_file = getenv("RUMOR_CA_FILE");
     if (ca_file && *ca_file) {
         curl_easy_setopt(easy, CURLOPT_CAINFO, ca_file);
         curl_easy_setopt(easy, CURLOPT_CAPATH, NULL);
@@ -152,8 +152,8 @@ static rumor_status configure(rumor_client *client, const char *url, const char 
     return set_headers(client, token, err);
 }
 
-rumor_status rumor_client_create(const char *url, const char *token, const char *ca_file,
-                                 rumor_client **out, rumor_error *err)
+rumor_status rumor_client_create(const char *url, const char *token, rumor_client **out,
+                                 rumor_error *err)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, start_curl);
@@ -162,7 +162,7 @@ rumor_status rumor_client_create(const char *url, const char *token, const char 
     if (!client) {
         return rumor_fail_memory(err, "a client");
     }
-    rumor_status status = configure(client, url, token, ca_file, err);
+    rumor_status status = configure(client, url, token, err);
     if (status != RUMOR_OK) {
         rumor_client_destroy(client);
         return status;

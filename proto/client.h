@@ -7,9 +7,9 @@
 
 typedef struct rumor_client rumor_client;
 
-/* Contacts nobody. `token` may be NULL; a NULL `ca_file` means $RUMOR_CA_FILE, or the system's. */
-rumor_status rumor_client_create(const char *url, const char *token, const char *ca_file,
-                                 rumor_client **out, rumor_error *err);
+/* Contacts nobody. `token` may be NULL. It trusts $RUMOR_CA_FILE, or else the system's. */
+rumor_status rumor_client_create(const char *url, const char *token, rumor_client **out,
+                                 rumor_error *err);
 void rumor_client_destroy(rumor_client *client);
 
 /* One attempt at a method of rumor.v1.Coordinator, from one thread at a time. `response` points to

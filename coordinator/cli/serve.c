@@ -43,7 +43,7 @@ static rumor_status check_advertise(const rumor_server_options *options, rumor_e
     }
     /* Whatever a worker would refuse. */
     rumor_client *client;
-    rumor_status status = rumor_client_create(url, NULL, NULL, &client, err);
+    rumor_status status = rumor_client_create(url, NULL, &client, err);
     rumor_client_destroy(client);
     return status == RUMOR_OK ? status : rumor_fail_within(err, status, "--advertise");
 }

@@ -5,6 +5,7 @@
 #include <zlib.h>
 
 #include "common/macros.h"
+#include "common/utf8.h"
 #include "coordinator/plan/plan.h"
 #include "proto/codes.h"
 #include "proto/json.h"
@@ -144,11 +145,7 @@ static json_t *as_string(const rumor_error *err)
         return string;
     }
     rumor_error ascii = *err;
-    for (char *c = ascii.message; *c; c++) {
-        if ((unsigned char)*c > '~') {
-            *c = '?';
-        }
-    }
+    rumor_utf8_keep_ascii(ascii.message);
     return json_string(ascii.message);
 }
 

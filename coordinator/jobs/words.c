@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "common/utf8.h"
 #include "coordinator/jobs/state.h"
 
 enum { MOST_RANGES = 6 };
@@ -13,14 +14,9 @@ static const char *const obstacle_names[OBSTACLES] = {
 
 void rumor_words_vformat(char *text, size_t size, const char *format, va_list arguments)
 {
-    if (vsnprintf(text, size, format, arguments) < (int)size) {
-        return;
+    if (vsnprintf(text, size, format, arguments) >= (int)size) {
+        text[rumor_utf8_character_start(text, size - 2)] = '\0';
     }
-    size_t end = size - 2;
-    while (end > 0 && ((unsigned char)text[end] & 0xC0) == 0x80) {
-        end--;
-    }
-    text[end] = '\0';
 }
 
 void rumor_words_format(char text[REASON_BYTES], const char *format, ...)

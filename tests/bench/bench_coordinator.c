@@ -246,8 +246,7 @@ static void run_threads(struct worker *workers)
     pthread_barrier_init(&swarm.start, NULL, swarm.count + 1);
     for (struct worker *worker = workers; worker < workers + swarm.count; worker++) {
         rumor_error err;
-        require(rumor_client_create(url, NULL, NULL, &worker->client, &err) == RUMOR_OK,
-                err.message);
+        require(rumor_client_create(url, NULL, &worker->client, &err) == RUMOR_OK, err.message);
         pthread_t thread;
         require(pthread_create(&thread, &small_stack, run_thread, worker) == 0,
                 "cannot start a thread");

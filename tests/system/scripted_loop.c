@@ -131,9 +131,7 @@ static rumor_status evaluate(void *context, rumor_evaluation *out, rumor_error *
 
 static rumor_status copy(script *loop, void *to, const void *from, rumor_error *err)
 {
-    rumor_device *device = &loop->device;
-    RUMOR_TRY(device->ops->copy(device, to, from, loop->size * sizeof(float), NULL, err));
-    return device->ops->synchronize(device, NULL, err);
+    return rumor_device_copy_now(&loop->device, to, from, loop->size * sizeof(float), NULL, err);
 }
 
 /* Leaves the weights in `host`. A loss of -1 stands for one that is not finite. */

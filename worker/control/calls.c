@@ -28,8 +28,8 @@ static rumor_status call_once(rumor_control *control, const own_call *call, int6
         return rumor_fail_memory(err, "a request");
     }
     rumor_client *client = NULL;
-    RUMOR_TRY(rumor_client_create(control->settings.coordinator, control->settings.token, NULL,
-                                  &client, err));
+    RUMOR_TRY(
+        rumor_client_create(control->settings.coordinator, control->settings.token, &client, err));
     rumor_status status =
         rumor_client_call(client, call->method, call->request, timeout_ms, arena, response, err);
     rumor_client_destroy(client);

@@ -61,8 +61,7 @@ static rumor_status start(rumor_control *control, rumor_arena *scratch, rumor_er
         return rumor_fail_memory(err, "a worker's figures");
     }
     RUMOR_TRY(rumor_settings_read(control->options, &control->arena, settings, err));
-    RUMOR_TRY(
-        rumor_client_create(settings->coordinator, settings->token, NULL, &control->client, err));
+    RUMOR_TRY(rumor_client_create(settings->coordinator, settings->token, &control->client, err));
     Rumor__V1__JoinResponse *joined = NULL;
     rumor_error problem;
     rumor_status status = rumor_control_join(control, scratch, &joined, &problem);

@@ -258,8 +258,8 @@ static rumor_status collect_sums(const rumor_machine *machine, struct totals *to
 {
     rumor_device *device = machine->device;
     rumor_loss_sums sums[RUMOR_LOSS_SUMS];
-    RUMOR_TRY(device->ops->copy(device, sums, machine->sums, sizeof sums, machine->stream, err));
-    RUMOR_TRY(device->ops->synchronize(device, machine->stream, err));
+    RUMOR_TRY(
+        rumor_device_copy_now(device, sums, machine->sums, sizeof sums, machine->stream, err));
     totals->loss += (double)sums[0].loss + sums[1].loss;
     totals->correct += sums[1].correct;
     return RUMOR_OK;

@@ -69,8 +69,7 @@ static rumor_status initialise(rumor_device *device, const Rumor__V1__Weight *we
                 (float)(weight->center + weight->spread * (2 * rumor_random_unit(&state) - 1));
         }
         RUMOR_TRY(
-            device->ops->copy(device, values + done, staging, part * sizeof(float), NULL, err));
-        RUMOR_TRY(device->ops->synchronize(device, NULL, err));
+            rumor_device_copy_now(device, values + done, staging, part * sizeof(float), NULL, err));
     }
     return RUMOR_OK;
 }

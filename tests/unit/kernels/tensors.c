@@ -42,8 +42,7 @@ int tensors_close(void **state)
 
 static void copy(float *to, const float *from, size_t count)
 {
-    ASSERT_OK(device.ops->copy(&device, to, from, count * sizeof *to, stream, &err));
-    ASSERT_OK(device.ops->synchronize(&device, stream, &err));
+    ASSERT_OK(rumor_device_copy_now(&device, to, from, count * sizeof *to, stream, &err));
 }
 
 void tensor_store(tensor values)

@@ -70,7 +70,7 @@ static void open_server(server *s)
     assert_int_equal(getsockname(s->listener, (struct sockaddr *)&address, &size), 0);
     snprintf(s->url, sizeof s->url, "127.0.0.1:%u/", ntohs(address.sin_port));
     static const char as_an_editor_saves_it[] = "\xEF\xBB\xBFsecret \r\n";
-    assert_int_equal(rumor_client_create(s->url, as_an_editor_saves_it, NULL, &s->client, NULL),
+    assert_int_equal(rumor_client_create(s->url, as_an_editor_saves_it, &s->client, NULL),
                      RUMOR_OK);
 }
 
@@ -195,10 +195,9 @@ static void bad_urls_and_tokens_are_refused(void **state)
                                        "http://localhost/#/jobs"};
     rumor_client *client = NULL;
     for (size_t i = 0; i < RUMOR_COUNT(urls); i++) {
-        assert_int_equal(rumor_client_create(urls[i], NULL, NULL, &client, NULL), RUMOR_INVALID);
+        assert_int_equal(rumor_client_create(urls[i], NULL, &client, NULL), RUMOR_INVALID);
     }
-    assert_int_equal(rumor_client_create("localhost", "a\nX: b", NULL, &client, NULL),
-                     RUMOR_INVALID);
+    assert_int_equal(rumor_client_create("localhost", "a\nX: b", &client, NULL), RUMOR_INVALID);
     assert_null(client);
 }
 

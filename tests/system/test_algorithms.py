@@ -208,6 +208,7 @@ def test_workers_that_run_ahead_still_converge(small_job, train, fields):
 )
 def test_each_algorithm_trains_the_demo(train, tmp_path, sync):
     job = json.loads((ROOT / "examples/fashion.json").read_text())
-    job["train"]["steps"] = 120
+    # A worker that falls behind then skips steps, and how many is up to the machine.
+    job["train"]["steps"] = 240 if sync.get("staleness", 1) > 1 else 120
     result, _ = train(job | {"sync": sync, "device": DEVICE, "output": str(tmp_path / "demo")})
     assert result["accuracy"] > 0.75

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from support.processes import RUMOR, TIMEOUT, WORKER, wait_until
+from support.processes import BUILD, RUMOR, TIMEOUT, WORKER, wait_until
 from support.scripted import SCRIPTED_LOOP
 
 FOREVER = 10**9

@@ -84,6 +84,9 @@ static void linear_matches(void **state)
 {
     (void)state;
     for_each_shape(check_linear);
+    /* The CPU cuts such products into slices. */
+    check_linear_of((struct shape){.rows = 64}, 960, 32);
+    check_linear_of((struct shape){.rows = 3}, 1921, 37);
 }
 
 static void plain_activation(rumor_activation kind, double x, double *y, double *slope)

@@ -16,13 +16,33 @@ RUMOR_INLINE void visit_whole_lanes(const rumor_pass *pass, rumor_pass_kind kind
     }
 }
 
+/* Adam with one peer's mix and the next snapshot. Its divisions take so long that the loop must be
+ * short for the processor to overlap them. In a copy of the pass, which no store can change, the
+ * compiler folds what is constant and keeps the rest in registers. */
+RUMOR_INLINE void visit_gossip_step(const rumor_pass *pass, rumor_dtype wire,
+                                    const rumor_span *span, rumor_lane_sums *banks)
+{
+    rumor_pass known = *pass;
+    known.mixes = known.snapshots = true;
+    known.inbox_count = 1;
+    known.wire = wire;
+    visit_whole_lanes(&known, RUMOR_PASS_WRITE, span, banks);
+}
+
 /* Only the passes of every step get a loop of their own. */
 RUMOR_INLINE void visit_span(const rumor_pass *pass, const rumor_span *span, rumor_lane_sums *banks)
 {
     if (pass->kind == RUMOR_PASS_WRITE && rumor_form_is_plain(&span->form, RUMOR_FP32)) {
         rumor_span plain = *span;
         plain.form = rumor_plain_form(RUMOR_FP32);
-        visit_whole_lanes(pass, RUMOR_PASS_WRITE, &plain, banks);
+        bool gossips = pass->mixes && pass->snapshots && pass->inbox_count == 1;
+        if (gossips && pass->wire == RUMOR_FP32) {
+            visit_gossip_step(pass, RUMOR_FP32, &plain, banks);
+        } else if (gossips && pass->wire == RUMOR_BF16) {
+            visit_gossip_step(pass, RUMOR_BF16, &plain, banks);
+        } else {
+            visit_whole_lanes(pass, RUMOR_PASS_WRITE, &plain, banks);
+        }
     } else if (pass->kind == RUMOR_PASS_NORM) {
         visit_whole_lanes(pass, RUMOR_PASS_NORM, span, banks);
     } else {

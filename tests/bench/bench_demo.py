@@ -68,7 +68,7 @@ def declared_rate(sync: Json, steps: int) -> float:
 
 def main() -> None:
     quick = bench.is_quick(__doc__)
-    task = torch_task(10 if quick else 200)
+    task = torch_task(10 if quick else 300)
     steps = 60 if quick else DEMO["train"]["steps"]
     rates = bench.repeat(
         {
@@ -76,8 +76,9 @@ def main() -> None:
             "PyTorch with rumor.torch (gossip)": functools.partial(torch_rate, Rumor(), task),
             "The demo with allreduce": lambda: declared_rate({"algorithm": "allreduce"}, steps),
             AS_IT_IS: lambda: declared_rate({}, steps),
+            "The demo with a bf16 wire": lambda: declared_rate({"wire": "bf16"}, steps),
         },
-        1 if quick else 3,
+        1 if quick else 7,
     )
     bench.print_table(
         f"The demo's job ({setting(task)})",

@@ -25,6 +25,7 @@ LENGTHS = (1, 1.3, 1.7, 2.2)
 # Rounding alone moves a loss by this much.
 TOLERANCE = 1.001
 RUMOR = "Rumor, bf16 wire"
+OURS = {"Rumor, fp32 wire": Rumor(), RUMOR: Rumor(wire="bf16")}
 # In a run this short, the paper's outer momentum of 0.9 and streaming both end at a higher loss.
 DILOCOS = {
     "torchft's DiLoCo, every 5": DiLoCo(5, outer_lr=0.5, outer_momentum=0.5),
@@ -38,14 +39,14 @@ class Arrival(NamedTuple):
     step_seconds: float
 
 
-def calibrate(task: Task) -> tuple[float, float]:
-    """The links' bytes a second, and the seconds of a step with no communication."""
+def calibrate(task: Task) -> float:
+    """The links' bytes a second."""
     compute = bench.Figure([step_seconds(Alone(), task) for _ in range(3)]).median
     # A ring all-reduce sends this much. DDP hides some of it, so one trial corrects the guess.
     sent = 2 * (task.workers - 1) / task.workers * task.model_bytes
     guess = sent / (2 * compute)
     shortfall = 3 * compute - step_seconds(quickest_ddp(task, guess), task, guess)
-    return sent / max(2 * compute + shortfall, compute), compute
+    return sent / max(2 * compute + shortfall, compute)
 
 
 def reach(method: Method, task: Task, rate: float, loss: float) -> Arrival:
@@ -69,7 +70,7 @@ def report(title: str, arrivals: dict[str, list[Arrival]]) -> None:
     }
     seconds = {name: taken for name, (_, taken, _) in figures.items()}
     speed = {name: seconds["DDP"] / taken for name, taken in seconds.items()}
-    best_peer = max(ratio.median for name, ratio in speed.items() if name != RUMOR)
+    best_peer = max(ratio.median for name, ratio in speed.items() if name not in OURS)
     target = (
         f"{bench.at_least(speed[RUMOR].median, TARGET)}; "
         f"ahead of the others: {'met' if speed[RUMOR].median > best_peer else 'MISSED'}"
@@ -85,7 +86,7 @@ def report(title: str, arrivals: dict[str, list[Arrival]]) -> None:
 
     def draw(axes: Any) -> None:
         for name, taken in seconds.items():
-            axes.barh(name, taken.median, color="C0" if name == RUMOR else "silver")
+            axes.barh(name, taken.median, color="C0" if name in OURS else "silver")
             axes.plot(taken.values, [name] * len(taken.values), "k.")
         axes.invert_yaxis()
         axes.set(xlabel="Seconds to DDP's final validation loss (a dot for each seed)")
@@ -97,30 +98,32 @@ def main() -> None:
     steps, seeds = (10, 1) if bench.is_quick(__doc__) else (600, 3)
     links.isolate()
     task = gpt_task(steps, validate=True)
-    trial = replace(task, steps=min(steps, 60), validation_loss=None)
-    rate, compute = calibrate(trial)
+    trial = replace(task, steps=min(steps, 100), validation_loss=None)
+    rate = calibrate(trial)
     ddp = quickest_ddp(trial, rate)
     methods: dict[str, Method] = {"DDP, bf16 compression": quickest_ddp(trial, rate, bf16=True)}
     if missing := why_missing(DiLoCo.MODULE):
         print(f"\ntorchft's DiLoCo {missing}")
     else:
         methods |= DILOCOS
-    methods[RUMOR] = Rumor(wire="bf16")
+    methods |= OURS
 
     arrivals: dict[str, list[Arrival]] = {name: [] for name in ("DDP", *methods)}
+    shares = []
     for seed in range(1, seeds + 1):
         local = replace(task, seed=seed)
         shared = replace(local, lr=DDP_GPT_RATE)
         goal = train(ddp, shared, rate)
+        shares.append(100 * (1 - step_seconds(Alone(), trial) / goal.step_seconds))
         arrivals["DDP"].append(Arrival(steps, goal.seconds, goal.step_seconds))
         for name, method in methods.items():
             tuned = shared if isinstance(method, DDP) else local
             arrivals[name].append(reach(method, tuned, rate, goal.loss))
 
-    share = 1 - compute / bench.Figure([run.step_seconds for run in arrivals["DDP"]]).median
     report(
         f"The GPT to DDP's final validation loss, on links of {8 * rate / 1e6:.0f} Mbit/s where "
-        f"DDP spends {share:.0%} of a step communicating ({setting(task)}; {seeds} seeds)",
+        f"DDP spends {bench.Figure(shares)} percent of a step communicating ({setting(task)}; "
+        f"{seeds} seeds)",
         arrivals,
     )
 

@@ -1,29 +1,24 @@
 """The GPT example on rate-limited links: the time to reach DDP's final validation loss.
 
-The rate is set so that DDP's step takes three times as long as one with no communication. The
-learning rate decays to the end of a run, so a method that falls short trains again from the start
-for more steps, and its time is interpolated between the last miss and the first hit.
+The rate is set so that DDP's step takes three times as long as one with no communication.
 
-Rates and outer steps are each method's best on seed 0, which is therefore not measured.
+The example's learning rate suits every method best, as far as a search on seed 0 can tell them
+apart. DiLoCo's outer steps were chosen on that seed too, so it is not measured.
 """
 
-import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import plots
 from rivals import links
-from rivals.methods import DDP, Alone, Method, Rumor
+from rivals.arrival import Arrival, reach
+from rivals.methods import Alone, Method, Rumor
 from rivals.peers import DiLoCo, why_missing
-from rivals.tasks import DDP_GPT_RATE, Task, gpt_task
-from rivals.training import Outcome, quickest_ddp, setting, step_seconds, train
+from rivals.tasks import Task, gpt_task
+from rivals.training import quickest_ddp, setting, step_seconds, train
 from support import bench
 
 TARGET = 2
-# In multiples of DDP's steps. A method that needs more has lost.
-LENGTHS = (1, 1.3, 1.7, 2.2)
-# Rounding alone moves a loss by this much.
-TOLERANCE = 1.001
 RUMOR = "Rumor, bf16 wire"
 OURS = {"Rumor, fp32 wire": Rumor(), RUMOR: Rumor(wire="bf16")}
 # In a run this short, the paper's outer momentum of 0.9 and streaming both end at a higher loss.
@@ -31,12 +26,6 @@ DILOCOS = {
     "torchft's DiLoCo, every 5": DiLoCo(5, outer_lr=0.5, outer_momentum=0.5),
     "torchft's DiLoCo, every 10": DiLoCo(10, outer_lr=0.7, outer_momentum=0.5),
 }
-
-
-class Arrival(NamedTuple):
-    steps: float
-    seconds: float
-    step_seconds: float
 
 
 def calibrate(task: Task) -> float:
@@ -47,21 +36,6 @@ def calibrate(task: Task) -> float:
     guess = sent / (2 * compute)
     shortfall = 3 * compute - step_seconds(quickest_ddp(task, guess), task, guess)
     return sent / max(2 * compute + shortfall, compute)
-
-
-def reach(method: Method, task: Task, rate: float, loss: float) -> Arrival:
-    missed: tuple[Outcome, int] | None = None
-    for length in LENGTHS:
-        steps = 10 * round(task.steps * length / 10)
-        outcome = train(method, replace(task, steps=steps), rate)
-        if outcome.loss > loss * TOLERANCE:
-            missed = outcome, steps
-            continue
-        before, steps_before = missed or (outcome, steps)
-        spare = max(0, loss - outcome.loss) / (before.loss - outcome.loss) if missed else 0
-        share = 1 - spare * (1 - steps_before / steps)
-        return Arrival(share * steps, share * outcome.seconds, outcome.step_seconds)
-    return Arrival(math.inf, math.inf, outcome.step_seconds)
 
 
 def report(title: str, arrivals: dict[str, list[Arrival]]) -> None:
@@ -111,14 +85,12 @@ def main() -> None:
     arrivals: dict[str, list[Arrival]] = {name: [] for name in ("DDP", *methods)}
     shares = []
     for seed in range(1, seeds + 1):
-        local = replace(task, seed=seed)
-        shared = replace(local, lr=DDP_GPT_RATE)
-        goal = train(ddp, shared, rate)
+        seeded = replace(task, seed=seed)
+        goal = train(ddp, seeded, rate)
         shares.append(100 * (1 - step_seconds(Alone(), trial) / goal.step_seconds))
         arrivals["DDP"].append(Arrival(steps, goal.seconds, goal.step_seconds))
         for name, method in methods.items():
-            tuned = shared if isinstance(method, DDP) else local
-            arrivals[name].append(reach(method, tuned, rate, goal.loss))
+            arrivals[name].append(reach(method, seeded, goal.loss, rate))
 
     report(
         f"The GPT to DDP's final validation loss, on links of {8 * rate / 1e6:.0f} Mbit/s where "

@@ -63,6 +63,8 @@ int main(int argc, char **argv)
     }
     rumor_worker_options options;
     rumor_worker_options_init(&options);
+    /* Looking for a GPU would load CUDA's libraries, whose memory would hide the worker's. */
+    options.device = "cpu";
     rumor_worker *worker = NULL;
     rumor_optimizer *optimizer = NULL;
     rumor_error err;

@@ -1,7 +1,7 @@
 """Samples a second when one of four workers is four times slower. Compute is emulated by sleeping.
 
-Waiting for the slow worker gives 4 batches in its step time. Not waiting gives 3 x 4 + 1, so the
-ratio cannot pass 3.25.
+Waiting for the slow worker gives 4 batches in its step time. Not waiting gives 3 x 4 + 1, for a
+ratio of about 3.25.
 """
 
 import functools
@@ -47,7 +47,7 @@ def main() -> None:
         times,
     )
     bench.print_table(
-        "One of four workers four times slower (compute emulated by sleeping; the limit is 3.25)",
+        "One of four workers four times slower (compute emulated by sleeping)",
         ["Setting", "Samples a second", "Against allreduce", "Target"],
         bench.ratio_rows(rates, "allreduce", TARGETS),
     )

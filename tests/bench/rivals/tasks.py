@@ -9,8 +9,6 @@ from torch import Tensor, nn
 
 # Long enough for four steps of the GPT on two cores, so padded workers do not crowd each other.
 PACE_SECONDS = 0.05
-# What bench_quality.py finds best for DDP on 4 workers. The example's own rate suits local moments.
-DDP_GPT_RATE = 0.008
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -25,6 +26,7 @@ _UNTIMED_STEPS = 3
 @dataclass
 class _Record:
     step_ends: list[float]
+    updates: list[float]
     seconds: float
     loss: float
 
@@ -35,6 +37,9 @@ class Outcome:
     seconds: float
     # The time in which the ranks together compute a batch for each of them, once they are warm.
     step_seconds: float
+    slowest_step_seconds: float
+    # The usual time in the optimizer's step, which holds any wait, on the rank that waits least.
+    update_seconds: float
     loss: float
 
 
@@ -66,21 +71,21 @@ def _train_rank(method: Method, task: Task, rank: int, meet: Callable[[], object
     pace = _Pace(model, task.pace_seconds[rank] if task.pace_seconds else 0)
     trainer = method.join(task, model, rank)
     meet()
-    start, step_ends = _now(task), []
+    start, step_ends, updates = _now(task), [], []
     for step in trainer.steps:
         pace.begin_step()
         position = Position(step, rank, task.workers)
         indices = sample_indices(position, task.samples, task.batch, task.seed, shuffle=True)
         trainer.optimizer.param_groups[0]["lr"] = task.lr * gpt.warmup_cosine(step, task.steps)
         trainer.model(task.batch_of(indices)).backward()
-        trainer.update()
+        updates.append(bench.seconds(trainer.update))
         trainer.optimizer.zero_grad()
         step_ends.append(_now(task))
     trainer.finish()
     seconds = _now(task) - start
     meet()
     validate = task.validation_loss if rank == 0 else None
-    return _Record(step_ends, seconds, validate(model) if validate else math.nan)
+    return _Record(step_ends, updates, seconds, validate(model) if validate else math.nan)
 
 
 def train(method: Method, task: Task, link_bytes_a_second: float | None = None) -> Outcome:
@@ -98,9 +103,14 @@ def train(method: Method, task: Task, link_bytes_a_second: float | None = None) 
         method.serve(processes, task.workers, task.device, host)
         records = run_ranks(task.workers, body)
     timed = [record.step_ends[_UNTIMED_STEPS - 1 :] for record in records]
-    batches_a_second = sum((len(ends) - 1) / (ends[-1] - ends[0]) for ends in timed)
-    seconds = max(record.seconds for record in records)
-    return Outcome(seconds, task.workers / batches_a_second, records[0].loss)
+    rates = [(len(ends) - 1) / (ends[-1] - ends[0]) for ends in timed]
+    return Outcome(
+        seconds=max(record.seconds for record in records),
+        step_seconds=task.workers / sum(rates),
+        slowest_step_seconds=1 / min(rates),
+        update_seconds=min(statistics.median(record.updates) for record in records),
+        loss=records[0].loss,
+    )
 
 
 def step_seconds(method: Method, task: Task, link_bytes_a_second: float | None = None) -> float:

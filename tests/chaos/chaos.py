@@ -20,7 +20,7 @@ WORKERS = 8
 PLANNED_FAULTS = 120
 LEAST_FAULTS = 100
 STORMY_SHARE = 0.8  # of the steps, so that the job also finishes if some faults come late
-CALM_SECONDS = 45  # how long the run without faults should last, to leave room for all of them
+CALM_SECONDS = 130  # how long the run without faults should last, to leave room for all of them
 HANG_SECONDS = 90
 MOST_POINTS = 1
 

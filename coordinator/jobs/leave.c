@@ -1,13 +1,20 @@
 /* Workers that leave on purpose, and the checkpoint that the last of them write. */
 #include "coordinator/jobs/holders.h"
 
-static bool stays_with_state(const struct member *member)
+/* A worker that died a moment ago still has its lease. So a leaver relies only on those that are
+ * heard from after it first asked, and waits this long for them. */
+enum { WAIT_FOR_STAYERS_MS = 1000 };
+#define ANY_TIME INT64_MIN
+
+static bool stays_with_state(const struct member *member, int64_t heard_after_ms)
 {
-    return rumor_holding_of(member).exists && !member->record.leaving;
+    return rumor_holding_of(member).exists && !member->record.leaving &&
+           member->heard_ms > heard_after_ms;
 }
 
 /* Whether a whole replica stays behind with state as recent as the leaver's. */
-static bool is_dispensable(const rumor_cluster *cluster, const struct member *leaver)
+static bool is_dispensable(const rumor_cluster *cluster, const struct member *leaver,
+                           int64_t heard_after_ms)
 {
     struct holding own = rumor_holding_of(leaver);
     for (uint32_t replica = 0; replica < cluster->replica_count; replica++) {
@@ -15,8 +22,9 @@ static bool is_dispensable(const rumor_cluster *cluster, const struct member *le
         for (uint32_t shard = 0; whole && shard < cluster->shard_count; shard++) {
             const struct member *member = member_at(cluster, replica, shard);
             struct holding holding = rumor_holding_of(member);
-            whole = stays_with_state(member) && (!rumor_holding_is_ahead(own, holding) ||
-                                                 rumor_holding_is_fit(cluster, holding, own));
+            whole = stays_with_state(member, heard_after_ms) &&
+                    (!rumor_holding_is_ahead(own, holding) ||
+                     rumor_holding_is_fit(cluster, holding, own));
         }
         if (whole) {
             return true;
@@ -26,24 +34,27 @@ static bool is_dispensable(const rumor_cluster *cluster, const struct member *le
 }
 
 static bool shares_own_group(const Rumor__V1__GroupSpec *group, const rumor_cluster *cluster,
-                             uint32_t rank)
+                             uint32_t rank, int64_t heard_after_ms)
 {
     const Rumor__V1__GridSpec *grid = cluster->spec->grid;
     uint32_t index = rumor_group_of(group, rumor_axis_index(grid, "data", rank));
     for (uint32_t place = 0; place < group->size; place++) {
         uint32_t replica = rumor_group_replica(group, index, place);
-        if (stays_with_state(member_at(cluster, replica, rumor_shard_of(grid, rank)))) {
+        if (stays_with_state(member_at(cluster, replica, rumor_shard_of(grid, rank)),
+                             heard_after_ms)) {
             return true;
         }
     }
     return false;
 }
 
-static bool takes_last_own_tensors(const rumor_cluster *cluster, uint32_t rank)
+static bool takes_last_own_tensors(const rumor_cluster *cluster, uint32_t rank,
+                                   int64_t heard_after_ms)
 {
     uint32_t shard = rumor_shard_of(cluster->spec->grid, rank);
     for (size_t i = 0; i < rumor_layouts_own_groups(cluster, shard); i++) {
-        if (!shares_own_group(cluster->layouts[shard]->layout->own_groups[i], cluster, rank)) {
+        if (!shares_own_group(cluster->layouts[shard]->layout->own_groups[i], cluster, rank,
+                              heard_after_ms)) {
             return true;
         }
     }
@@ -91,27 +102,42 @@ static void start_save(rumor_cluster *cluster, const struct member *leaver)
                         leaver->record.rank, step);
 }
 
-static bool is_stale(const rumor_cluster *cluster, const struct member *member)
+static bool is_stale(const rumor_cluster *cluster, const struct member *member,
+                     int64_t heard_after_ms)
 {
     uint32_t shard = rumor_shard_of(cluster->spec->grid, member->record.rank);
-    return !rumor_holding_is_fit(cluster, rumor_holding_of(member),
-                                 rumor_holding_of(rumor_holders_best(cluster, shard)));
+    const struct member *best = rumor_holders_best(cluster, shard);
+    return best->heard_ms > heard_after_ms &&
+           !rumor_holding_is_fit(cluster, rumor_holding_of(member), rumor_holding_of(best));
 }
 
-static bool must_save_first(rumor_cluster *cluster, struct member *member)
+static bool takes_last_state(const rumor_cluster *cluster, const struct member *leaver,
+                             int64_t heard_after_ms)
 {
-    if (!member->standing.holding) {
-        return false;
+    return (!is_dispensable(cluster, leaver, heard_after_ms) ||
+            takes_last_own_tensors(cluster, leaver->record.rank, heard_after_ms)) &&
+           !is_stale(cluster, leaver, heard_after_ms);
+}
+
+static void decide_on_saving(rumor_cluster *cluster, struct member *leaver,
+                             Rumor__V1__LeaveResponse *response)
+{
+    leaver->record.leaving = true;
+    if (!leaver->leaving_ms) {
+        leaver->leaving_ms = cluster->now_ms;
     }
-    member->record.leaving = true;
-    if (!member->record.has_save_case &&
-        (!is_dispensable(cluster, member) ||
-         takes_last_own_tensors(cluster, member->record.rank)) &&
-        !save_is_under_way(cluster) && !is_stale(cluster, member) &&
+    if (!save_is_under_way(cluster) && takes_last_state(cluster, leaver, leaver->leaving_ms) &&
         rumor_holders_missing_shard(cluster) == NO_RANK) {
-        start_save(cluster, member);
+        response->ask_again = cluster->now_ms < leaver->leaving_ms + WAIT_FOR_STAYERS_MS &&
+                              !takes_last_state(cluster, leaver, ANY_TIME);
+        if (!response->ask_again) {
+            start_save(cluster, leaver);
+        }
     }
-    return member->record.has_save_case;
+    if (leaver->record.has_save_case) {
+        response->save_first = true;
+        response->save_step = leaver->record.save_step;
+    }
 }
 
 /* A dropped worker that leaves before it has joined again may still have the last copy. */
@@ -144,9 +170,10 @@ rumor_status rumor_cluster_leave(rumor_cluster *cluster, const Rumor__V1__LeaveR
     if (rumor_cluster_has_ended(cluster) || !is_present(member)) {
         return RUMOR_OK;
     }
-    if (request->can_save && must_save_first(cluster, member)) {
-        (*out)->save_first = true;
-        (*out)->save_step = member->record.save_step;
+    if (request->can_save && member->standing.holding) {
+        decide_on_saving(cluster, member, *out);
+    }
+    if ((*out)->save_first || (*out)->ask_again) {
         rumor_journal_save(cluster, member);
         if (is_seated(cluster, member)) {
             rumor_epoch_close(cluster, "rank %u is leaving", member->record.rank);

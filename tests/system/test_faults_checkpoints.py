@@ -115,6 +115,18 @@ def test_a_dropped_worker_with_the_last_copy_saves_on_sigterm(scripted_job, tmp_
     assert_next_job_starts_where_it_stopped(scripted_job, worker, output)
 
 
+def test_sigterm_saves_when_the_other_holder_has_just_gone_silent(scripted_job, tmp_path):
+    output = str(tmp_path / "out")
+    job = scripted_job(2, output=output, timeouts={"leaseSeconds": 600})
+    worker = job.start(0, "step=5")
+    job.start_rest()
+    held(worker, "step=5")
+    job.workers[1].freeze()
+    worker.signal(signal.SIGTERM)
+    release(worker)
+    assert_next_job_starts_where_it_stopped(scripted_job, worker, output)
+
+
 @pytest.mark.parametrize("missing", ["worker", "coordinator"])
 def test_a_worker_that_waits_in_vain_saves(scripted_job, coordinator, tmp_path, missing):
     output = str(tmp_path / "out")

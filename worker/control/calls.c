@@ -5,7 +5,7 @@
 #include "common/utf8.h"
 #include "worker/control/shared.h"
 
-enum { PARTING_TIMEOUT_MS = 2000 };
+enum { PARTING_TIMEOUT_MS = 2000, ASK_AGAIN_MS = 25 };
 
 /* `identity` and `standing` (may be NULL) point into `request`, and are renewed at each attempt. */
 typedef struct {
@@ -118,6 +118,23 @@ void rumor_control_fail_job(rumor_control *control, const char *reason)
     rumor_arena_free(&arena);
 }
 
+static rumor_status ask_to_leave(rumor_control *control, Rumor__V1__LeaveRequest *request,
+                                 rumor_arena *arena, Rumor__V1__LeaveResponse **response)
+{
+    own_call call = {"Leave", request, &request->identity, &request->standing};
+    for (int64_t deadline_ms = rumor_now_ms() + PARTING_TIMEOUT_MS; rumor_now_ms() < deadline_ms;) {
+        rumor_status status = call_once(control, &call, PARTING_TIMEOUT_MS, arena, response, NULL);
+        rumor_control_drop_epoch(control);
+        if (status != RUMOR_OK || !(*response)->ask_again) {
+            return status;
+        }
+        pthread_mutex_lock(&control->mutex);
+        rumor_cond_wait_until(&control->changed, &control->mutex, rumor_now_ms() + ASK_AGAIN_MS);
+        pthread_mutex_unlock(&control->mutex);
+    }
+    return RUMOR_TIMEOUT;
+}
+
 bool rumor_control_leave(rumor_control *control, const char *reason, bool can_save,
                          uint32_t *save_step)
 {
@@ -135,8 +152,7 @@ bool rumor_control_leave(rumor_control *control, const char *reason, bool can_sa
     request.can_save = can_save;
     rumor_arena arena = {0};
     Rumor__V1__LeaveResponse *response = NULL;
-    own_call call = {"Leave", &request, &request.identity, &request.standing};
-    rumor_status status = call_once(control, &call, PARTING_TIMEOUT_MS, &arena, &response, NULL);
+    rumor_status status = ask_to_leave(control, &request, &arena, &response);
     /* With no answer it may be the last holder, for all it knows. */
     bool saves = can_save && (status != RUMOR_OK || response->save_first);
     if (status == RUMOR_OK && saves) {
@@ -147,6 +163,5 @@ bool rumor_control_leave(rumor_control *control, const char *reason, bool can_sa
     pthread_mutex_lock(&control->mutex);
     control->has_left = !saves || status != RUMOR_OK;
     pthread_mutex_unlock(&control->mutex);
-    rumor_control_drop_epoch(control);
     return saves;
 }

@@ -171,7 +171,7 @@ static void leave(sim *self, sim_process *process, Rumor__V1__Identity *identity
     request.can_save = self->checkpoint_every && process->standing.holding;
     Rumor__V1__LeaveResponse *response;
     process->epoch = 0;
-    if (!call(self, process, &request, arena, &response)) {
+    if (!call(self, process, &request, arena, &response) || response->ask_again) {
         return;
     }
     if (response->save_first) {

@@ -82,6 +82,33 @@ static void only_the_last_to_leave_saves(void **state)
     assert_int_equal(sim_at(job, 2)->assignment->restore_step, last->progress.step);
 }
 
+static void a_leaver_does_not_rely_on_workers_that_have_just_died(void **state)
+{
+    (void)state;
+    static const struct {
+        const char *fields;
+        uint32_t first_dead, last_dead;
+        bool saves;
+    } rows[] = {
+        {"'workers': 2", 1, 1, true}, {"'workers': 3", 1, 2, true}, {"'workers': 3", 1, 1, false},
+        {PIPELINES, 3, 3, true},      {PIPELINES, 1, 1, false},
+    };
+    for (size_t i = 0; i < 2 * RUMOR_COUNT(rows); i++) {
+        job = sim_start(rows[i / 2].fields);
+        job->checkpoint_every = UINT32_MAX;
+        job->silent_transport = i % 2;
+        for (uint32_t rank = rows[i / 2].first_dead; rank <= rows[i / 2].last_dead; rank++) {
+            sim_kill(job, rank);
+        }
+        sim_process *leaver = sim_at(job, 0);
+        leaver->stopping = true;
+        sim_run(job, 1200);
+        assert_string_equal(leaver->ending, "left");
+        assert_int_equal(job->checkpoint_step, rows[i / 2].saves ? leaver->progress.step : 0);
+        sim_destroy(job);
+    }
+}
+
 static void all_leaving_in_any_order_save_every_shard_at_one_step(void **state)
 {
     (void)state;
@@ -221,6 +248,7 @@ int main(void)
         TEST(removed_ranks_are_told_so),
         TEST(a_shrink_that_would_discard_the_last_copy_is_refused),
         TEST(only_the_last_to_leave_saves),
+        cmocka_unit_test(a_leaver_does_not_rely_on_workers_that_have_just_died),
         cmocka_unit_test(all_leaving_in_any_order_save_every_shard_at_one_step),
         TEST(a_rank_that_stays_saves_along_with_the_last_of_another_shard),
         TEST(a_finished_job_takes_the_mean_publishes_and_turns_latecomers_away),

@@ -1,5 +1,6 @@
 /* The few calls that the training thread makes itself, on a connection of their own. */
 #include <string.h>
+#include <time.h>
 
 #include "common/clock.h"
 #include "common/utf8.h"
@@ -128,9 +129,7 @@ static rumor_status ask_to_leave(rumor_control *control, Rumor__V1__LeaveRequest
         if (status != RUMOR_OK || !(*response)->ask_again) {
             return status;
         }
-        pthread_mutex_lock(&control->mutex);
-        rumor_cond_wait_until(&control->changed, &control->mutex, rumor_now_ms() + ASK_AGAIN_MS);
-        pthread_mutex_unlock(&control->mutex);
+        nanosleep(&(struct timespec){.tv_nsec = ASK_AGAIN_MS * 1000000L}, NULL);
     }
     return RUMOR_TIMEOUT;
 }

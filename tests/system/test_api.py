@@ -4,11 +4,12 @@ import gzip
 import http.client
 import json
 import re
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support.processes import wait_until
+from support.processes import BUILD, wait_until
 from support.protocol import Talker, enter_together, start_talkers
 
 CONNECT = "/rumor.v1.Coordinator/"
@@ -167,6 +168,19 @@ def test_long_polls_end_on_a_change_and_old_workers_stay_out(coordinator):
     coordinator.create({"name": "a", "workers": 1})
     assert refusal(talker.try_join()) == (404, "not_found")
     assert coordinator.workers("a") == []
+
+
+def test_so_many_long_polls_that_answers_are_paced_are_all_answered(coordinator, processes):
+    # Pacing starts at 500, and a process may be limited to 1,024 files.
+    workers = 900
+    coordinator.create({"name": "swarm", "workers": workers, "timeouts": {"leaseSeconds": 600}})
+    program = BUILD / "tests/bench/bench_coordinator"
+    swarm = processes.start([program, "sockets", coordinator.port, "swarm", workers])
+    wait_until(lambda: "ready" in swarm.stdout, "the simulated workers")
+    swarm.signal(signal.SIGUSR1)
+    up = wait_until(lambda: re.search(r"up \S+ (\d+)\n", swarm.stdout), "every worker's edges")
+    assert int(up[1]) == coordinator.call("GET", "/v1/jobs/swarm/topology?node=0")["edges"]
+    coordinator.wait_for("swarm", lambda job: job["progress"]["live"] == workers, "all to be live")
 
 
 def test_the_topology_shows_each_epoch_with_its_traffic(coordinator, rumor):

@@ -4,8 +4,8 @@ import time
 
 import pytest
 
-from support.cluster import SAFE_SECONDS, SHORT_LEASE
-from support.processes import wait_until
+from support.cluster import SAFE_SECONDS, SHORT_LEASE, Coordinator
+from support.processes import WORKER, wait_until
 from support.proxy import Proxy
 from support.scripted import ALGORITHMS, behind, held, release, trace
 
@@ -180,3 +180,25 @@ def test_workers_may_start_before_their_coordinator(scripted_job, coordinator):
     coordinator.start()
     scripted_job(2)
     job.succeeds()
+
+
+def test_a_worker_may_start_before_its_coordinators_name_exists(processes, small_job, tmp_path):
+    """The worker has files of its own for looking up names, so no name server is asked."""
+    unshare = ["unshare", "--map-root-user", "--mount"]
+    files = {"hosts": "", "nsswitch.conf": "hosts: files\n"}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    mounts = " && ".join(f"mount --bind {name} /etc/{name}" for name in files)
+    with_own_names = [*unshare, "sh", "-c", f'{mounts} && exec "$@"', "sh"]
+    if processes.run([*with_own_names, "true"], expect=None).returncode != 0:
+        pytest.skip("user namespaces are not allowed here")
+
+    coordinator = Coordinator(processes, token="a-token-for-any-host-name")
+    coordinator.create(small_job(workers=1))
+    url = f"http://coordinator.test:{coordinator.port}"
+    command = [*with_own_names, WORKER, "--coordinator", url, "--job", "small"]
+    worker = processes.start(command, env={"RUMOR_TOKEN": coordinator.token, "no_proxy": "*"})
+    worker.wait_for_log(r"waiting to join.*resolve host")
+    (tmp_path / "hosts").write_text("127.0.0.1 coordinator.test\n")
+    coordinator.wait_for_state("small", "succeeded")
+    assert worker.wait() == 0

@@ -3,13 +3,29 @@
 
 /* A worker that died a moment ago still has its lease. So a leaver relies only on those that are
  * heard from after it first asked, and waits this long for them. */
-enum { WAIT_FOR_STAYERS_MS = 1000 };
+enum { WAIT_FOR_OTHERS_MS = 1000 };
 #define ANY_TIME INT64_MIN
+
+static int64_t first_asked_ms(const rumor_cluster *cluster, const Rumor__V1__LeaveRequest *request)
+{
+    return cluster->now_ms - request->waited_ms;
+}
+
+static bool may_wait(const rumor_cluster *cluster, const Rumor__V1__LeaveRequest *request)
+{
+    /* A large job's polls are held a millisecond for each worker. */
+    int64_t hold_ms = RUMOR_MIN((int64_t)cluster->spec->workers, rumor_cluster_poll_ms(cluster));
+    return request->waited_ms < WAIT_FOR_OTHERS_MS + hold_ms;
+}
+
+static bool is_live_holder(const struct member *member, int64_t heard_after_ms)
+{
+    return rumor_holding_of(member).exists && member->heard_ms > heard_after_ms;
+}
 
 static bool stays_with_state(const struct member *member, int64_t heard_after_ms)
 {
-    return rumor_holding_of(member).exists && !member->record.leaving &&
-           member->heard_ms > heard_after_ms;
+    return is_live_holder(member, heard_after_ms) && !member->record.leaving;
 }
 
 /* Whether a whole replica stays behind with state as recent as the leaver's. */
@@ -79,16 +95,44 @@ static void ask_to_save(rumor_cluster *cluster, struct member *member, uint32_t 
     rumor_rank_set_add(&cluster->journal.woken, member->record.rank);
 }
 
-/* The leaver's own replica saves where it can, since its shards belong together. */
-static void start_save(rumor_cluster *cluster, const struct member *leaver)
+/* The leaver's own replica saves where it can, since its shards belong together. May be NULL. */
+static struct member *saver_of(const rumor_cluster *cluster, const struct member *leaver,
+                               uint32_t shard, int64_t heard_after_ms)
 {
     uint32_t own_replica = rumor_axis_index(cluster->spec->grid, "data", leaver->record.rank);
+    struct member *own = member_at(cluster, own_replica, shard);
+    if (own == leaver || is_live_holder(own, heard_after_ms)) {
+        return own;
+    }
+    struct member *best = NULL;
+    for (uint32_t replica = 0; replica < cluster->replica_count; replica++) {
+        struct member *member = member_at(cluster, replica, shard);
+        if (is_live_holder(member, heard_after_ms) &&
+            rumor_holding_is_ahead(rumor_holding_of(member), rumor_holding_of(best))) {
+            best = member;
+        }
+    }
+    return best;
+}
+
+static bool savers_are_heard(const rumor_cluster *cluster, const struct member *leaver,
+                             int64_t heard_after_ms)
+{
+    for (uint32_t shard = 0; shard < cluster->shard_count; shard++) {
+        if (saver_of(cluster, leaver, shard, heard_after_ms) !=
+            saver_of(cluster, leaver, shard, ANY_TIME)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static void start_save(rumor_cluster *cluster, const struct member *leaver, int64_t heard_after_ms)
+{
     uint32_t step = leaver->progress.step;
     for (uint32_t shard = 0; shard < cluster->shard_count; shard++) {
-        struct member *saver = member_at(cluster, own_replica, shard);
-        ask_to_save(cluster,
-                    rumor_holding_of(saver).exists ? saver : rumor_holders_best(cluster, shard),
-                    step);
+        struct member *saver = saver_of(cluster, leaver, shard, heard_after_ms);
+        ask_to_save(cluster, saver ? saver : saver_of(cluster, leaver, shard, ANY_TIME), step);
         bool all_differ = rumor_layouts_own_groups(cluster, shard) > 0;
         for (uint32_t replica = 0; all_differ && replica < cluster->replica_count; replica++) {
             if (rumor_holding_of(member_at(cluster, replica, shard)).exists) {
@@ -107,7 +151,9 @@ static bool is_stale(const rumor_cluster *cluster, const struct member *member,
 {
     uint32_t shard = rumor_shard_of(cluster->spec->grid, member->record.rank);
     const struct member *best = rumor_holders_best(cluster, shard);
-    return best->heard_ms > heard_after_ms &&
+    /* Old state is better than none, but must not be saved along with the newer state of others. */
+    bool saves_alone = cluster->shard_count == 1 && rumor_layouts_own_groups(cluster, shard) == 0;
+    return (!saves_alone || is_live_holder(best, heard_after_ms)) &&
            !rumor_holding_is_fit(cluster, rumor_holding_of(member), rumor_holding_of(best));
 }
 
@@ -119,19 +165,19 @@ static bool takes_last_state(const rumor_cluster *cluster, const struct member *
            !is_stale(cluster, leaver, heard_after_ms);
 }
 
-static void decide_on_saving(rumor_cluster *cluster, struct member *leaver,
-                             Rumor__V1__LeaveResponse *response)
+static void answer_holder(rumor_cluster *cluster, struct member *leaver,
+                          const Rumor__V1__LeaveRequest *request,
+                          Rumor__V1__LeaveResponse *response)
 {
+    int64_t asked_ms = first_asked_ms(cluster, request);
     leaver->record.leaving = true;
-    if (!leaver->leaving_ms) {
-        leaver->leaving_ms = cluster->now_ms;
-    }
-    if (!save_is_under_way(cluster) && takes_last_state(cluster, leaver, leaver->leaving_ms) &&
+    if (!save_is_under_way(cluster) && takes_last_state(cluster, leaver, asked_ms) &&
         rumor_holders_missing_shard(cluster) == NO_RANK) {
-        response->ask_again = cluster->now_ms < leaver->leaving_ms + WAIT_FOR_STAYERS_MS &&
-                              !takes_last_state(cluster, leaver, ANY_TIME);
+        bool is_certain = takes_last_state(cluster, leaver, ANY_TIME) &&
+                          savers_are_heard(cluster, leaver, asked_ms);
+        response->ask_again = !is_certain && may_wait(cluster, request);
         if (!response->ask_again) {
-            start_save(cluster, leaver);
+            start_save(cluster, leaver, asked_ms);
         }
     }
     if (leaver->record.has_save_case) {
@@ -140,14 +186,32 @@ static void decide_on_saving(rumor_cluster *cluster, struct member *leaver,
     }
 }
 
-/* A dropped worker that leaves before it has joined again may still have the last copy. */
-static void answer_dropped(const rumor_cluster *cluster, const Rumor__V1__LeaveRequest *request,
-                           Rumor__V1__LeaveResponse *response)
+static bool every_shard_stays(const rumor_cluster *cluster, int64_t heard_after_ms)
+{
+    for (uint32_t shard = 0; shard < cluster->shard_count; shard++) {
+        bool stays = false;
+        for (uint32_t replica = 0; !stays && replica < cluster->replica_count; replica++) {
+            stays = stays_with_state(member_at(cluster, replica, shard), heard_after_ms);
+        }
+        if (!stays) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* A worker that was dropped, or removed by a shrink, may still have the last copy. */
+static void answer_outsider(const rumor_cluster *cluster, const Rumor__V1__LeaveRequest *request,
+                            Rumor__V1__LeaveResponse *response)
 {
     const Rumor__V1__Progress *progress = request->standing ? request->standing->progress : NULL;
-    if (request->can_save && progress && !rumor_cluster_has_ended(cluster) &&
-        rumor_holders_missing_shard(cluster) != NO_RANK) {
-        response->save_first = true;
+    if (!request->can_save || !progress || rumor_cluster_has_ended(cluster)) {
+        return;
+    }
+    bool is_missing = rumor_holders_missing_shard(cluster) != NO_RANK;
+    if (is_missing || !every_shard_stays(cluster, first_asked_ms(cluster, request))) {
+        response->ask_again = !is_missing && may_wait(cluster, request);
+        response->save_first = !response->ask_again;
         response->save_step = progress->step;
     }
 }
@@ -163,7 +227,7 @@ rumor_status rumor_cluster_leave(rumor_cluster *cluster, const Rumor__V1__LeaveR
     struct member *member;
     const char *id = request->identity ? request->identity->worker_id : "";
     if (rumor_roster_hear(cluster, id, now_ms, &member, NULL) != RUMOR_OK) {
-        answer_dropped(cluster, request, *out);
+        answer_outsider(cluster, request, *out);
         return RUMOR_OK;
     }
     rumor_standing_absorb(cluster, member, request->standing);
@@ -171,7 +235,7 @@ rumor_status rumor_cluster_leave(rumor_cluster *cluster, const Rumor__V1__LeaveR
         return RUMOR_OK;
     }
     if (request->can_save && member->standing.holding) {
-        decide_on_saving(cluster, member, *out);
+        answer_holder(cluster, member, request, *out);
     }
     if ((*out)->save_first || (*out)->ask_again) {
         rumor_journal_save(cluster, member);

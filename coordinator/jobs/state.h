@@ -56,7 +56,6 @@ struct member {
     int64_t heard_ms;
     int64_t roll_call_ms; /* by when it must answer; 0 when it is not called */
     int64_t benched_ms;   /* until when it is kept out of epochs; 0 when it is not */
-    int64_t leaving_ms;   /* when it first asked to leave; 0 before that */
     uint32_t failure_epoch;
     struct strikes strikes;
 };

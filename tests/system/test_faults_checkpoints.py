@@ -104,12 +104,18 @@ def assert_next_job_starts_where_it_stopped(scripted_job, worker, output):
     assert following.succeeds()["step"] == trace(worker)[-1]["step"] + 1
 
 
-def test_a_dropped_worker_with_the_last_copy_saves_on_sigterm(scripted_job, tmp_path):
+@pytest.mark.parametrize("workers", [1, 2], ids=["alone", "the other has just died"])
+def test_a_dropped_worker_with_the_last_copy_saves_on_sigterm(scripted_job, tmp_path, workers):
     output = str(tmp_path / "out")
-    # That is also how long it waits for the disk.
-    job = scripted_job(1, output=output, timeouts={"stallSeconds": SAFE_SECONDS})
-    worker = held(job.start(0, "step=5"), "step=5")
+    # That stall is also how long it waits for the disk.
+    timeouts = {"stallSeconds": SAFE_SECONDS, "leaseSeconds": 600}
+    job = scripted_job(workers, output=output, timeouts=timeouts)
+    worker = job.start(0, "step=5")
+    job.start_rest()
+    held(worker, "step=5")
     job.await_events("lost")
+    for rank in range(1, workers):
+        job.workers[rank].freeze()
     worker.signal(signal.SIGTERM)
     release(worker)
     assert_next_job_starts_where_it_stopped(scripted_job, worker, output)
@@ -125,6 +131,41 @@ def test_sigterm_saves_when_the_other_holder_has_just_gone_silent(scripted_job, 
     worker.signal(signal.SIGTERM)
     release(worker)
     assert_next_job_starts_where_it_stopped(scripted_job, worker, output)
+
+
+def test_a_save_that_proved_needless_does_not_stand_in_for_the_next(scripted_job, tmp_path):
+    output = str(tmp_path / "out")
+    job = scripted_job(2, output=output, timeouts={"leaseSeconds": 600})
+    leaver = job.start(0, "step=5", "save=5")
+    stayer = job.start(1)
+    held(leaver, "step=5")
+    stayer.freeze()
+    leaver.signal(signal.SIGTERM)
+    release(leaver)
+    held(leaver, "save=5")
+    stayer.thaw()
+    job.mixes([1])
+    release(leaver)
+    leaver.wait()
+    job.mixes([1], rounds=20)
+    reached = trace(stayer)[-1]["step"]
+    stayer.terminate()
+    following = scripted_job(1, "steps=0", name="next", output=output).start_rest()
+    assert following.succeeds()["step"] >= reached
+
+
+def test_a_shrink_saves_when_the_worker_that_it_keeps_has_just_died(
+    scripted_job, coordinator, tmp_path
+):
+    job = scripted_job(2, output=str(tmp_path / "out"), timeouts={"leaseSeconds": 600})
+    job.start_rest().mixes(rounds=10)
+    job.workers[0].freeze()
+    coordinator.patch("job", workers=1)
+    removed = job.workers[1]
+    removed.wait()
+    assert "goes on without this worker" in removed.stderr
+    following = scripted_job(1, "steps=0", name="next", output=str(tmp_path / "out")).start_rest()
+    assert following.succeeds()["step"] >= trace(removed)[-1]["step"] >= 10
 
 
 @pytest.mark.parametrize("missing", ["worker", "coordinator"])

@@ -123,13 +123,16 @@ static rumor_status ask_to_leave(rumor_control *control, Rumor__V1__LeaveRequest
                                  rumor_arena *arena, Rumor__V1__LeaveResponse **response)
 {
     own_call call = {"Leave", request, &request->identity, &request->standing};
-    for (int64_t deadline_ms = rumor_now_ms() + PARTING_TIMEOUT_MS; rumor_now_ms() < deadline_ms;) {
+    int64_t start_ms = rumor_now_ms();
+    int64_t patience_ms = PARTING_TIMEOUT_MS + rumor_control_call_timeout_ms(control);
+    while (request->waited_ms < patience_ms) {
         rumor_status status = call_once(control, &call, PARTING_TIMEOUT_MS, arena, response, NULL);
         rumor_control_drop_epoch(control);
         if (status != RUMOR_OK || !(*response)->ask_again) {
             return status;
         }
         nanosleep(&(struct timespec){.tv_nsec = ASK_AGAIN_MS * 1000000L}, NULL);
+        request->waited_ms = (uint32_t)(rumor_now_ms() - start_ms);
     }
     return RUMOR_TIMEOUT;
 }
@@ -138,7 +141,8 @@ bool rumor_control_leave(rumor_control *control, const char *reason, bool can_sa
                          uint32_t *save_step)
 {
     pthread_mutex_lock(&control->mutex);
-    bool is_out = control->has_left || control->verdict.code != RUMOR_OK;
+    bool is_out = control->has_left ||
+                  (control->verdict.code != RUMOR_OK && !(control->was_removed && can_save));
     control->leaving = true;
     *save_step = control->progress.step;
     pthread_mutex_unlock(&control->mutex);

@@ -68,6 +68,7 @@ typedef struct {
     uint32_t up_epoch;    /* the epoch whose transport works now, or 0 */
     uint32_t mean_epoch;
     bool paused; /* now, or when the job failed */
+    bool was_removed;
     bool leads;
     bool stop_requested;
     bool wants_save;

@@ -156,6 +156,7 @@ rumor_status rumor_control_join(rumor_control *control, rumor_arena *arena,
         if (status == RUMOR_OK) {
             pthread_mutex_lock(&control->mutex);
             control->mean_epoch = (*out)->mean_epoch;
+            control->was_removed = strcmp((*out)->ended, "removed") == 0;
             pthread_mutex_unlock(&control->mutex);
             RUMOR_TRY(rumor_job_verdict(control, (*out)->ended, (*out)->reason, err));
             if ((*out)->settled) {

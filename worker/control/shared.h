@@ -48,6 +48,7 @@ struct rumor_control {
     bool in_long_poll;
     bool leaving;
     bool has_left;
+    bool was_removed; /* by a shrink */
     bool closing;
 
     uint32_t version;

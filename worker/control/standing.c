@@ -105,6 +105,7 @@ rumor_view rumor_control_look(rumor_control *control)
         .up_epoch = is_up ? control->epoch : 0,
         .mean_epoch = control->mean_epoch,
         .paused = control->paused,
+        .was_removed = control->was_removed,
         .leads = control->leads,
         .stop_requested = atomic_load(&control->stop_requested),
         .wants_save = control->wants_save,

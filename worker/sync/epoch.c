@@ -174,6 +174,9 @@ rumor_status rumor_epoch_await(rumor_worker *worker, void *stream, rumor_error *
         }
         if (view.verdict != RUMOR_OK) {
             worker->is_leader = view.leads;
+            if (view.was_removed) {
+                return rumor_saving_leave_removed(worker, stream, err);
+            }
             bool has_waited =
                 view.verdict == RUMOR_TIMEOUT || (view.verdict == RUMOR_ABORTED && view.paused);
             return has_waited ? give_up(worker, stream, err)

@@ -188,6 +188,8 @@ rumor_status rumor_saving_parting(rumor_worker *worker, uint32_t step, void *str
                                   rumor_error *err);
 /* Leave the job; RUMOR_CANCELLED when all went well. */
 rumor_status rumor_saving_leave(rumor_worker *worker, void *stream, rumor_error *err);
+/* The same after a shrink; RUMOR_ENDED when all went well. */
+rumor_status rumor_saving_leave_removed(rumor_worker *worker, void *stream, rumor_error *err);
 
 /* gradients.c */
 

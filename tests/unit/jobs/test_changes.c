@@ -124,9 +124,50 @@ static void all_leaving_in_any_order_save_every_shard_at_one_step(void **state)
             }
             sim_run(job, 1);
         }
+        sim_run(job, 100);
         assert_in_range(job->checkpoint_step, step - 1, step + 4);
         sim_destroy(job);
     }
+}
+
+static void a_dead_rank_is_not_chosen_to_save(void **state)
+{
+    (void)state;
+    for (uint32_t order = 0; order < 4 * 27; order++) {
+        job = sim_start(PIPELINES);
+        job->checkpoint_every = UINT32_MAX;
+        job->silent_transport = true;
+        uint32_t dead = order % 4;
+        uint32_t step = sim_at(job, dead)->progress.step;
+        sim_kill(job, dead);
+        const uint32_t turns[] = {order / 4 % 3, order / 12 % 3, order / 36};
+        for (uint32_t turn = 0; turn < 3; turn++) {
+            for (uint32_t i = 0; i < 3; i++) {
+                if (turns[i] == turn) {
+                    sim_at(job, (dead + 1 + i) % 4)->stopping = true;
+                }
+            }
+            sim_run(job, 300);
+        }
+        sim_run(job, 1200);
+        assert_true(job->checkpoint_step >= step - 1);
+        sim_destroy(job);
+    }
+}
+
+static void a_stale_shard_is_not_saved_with_newer_ones(void **state)
+{
+    (void)state;
+    job = sim_start(PIPELINES);
+    job->checkpoint_every = UINT32_MAX;
+    sim_kill(job, 1);
+    sim_run_until_mixing(job, 2);
+    sim_run(job, 2000);
+    sim_at(job, 2)->frozen_ms = job->desk.now_ms + 1500;
+    sim_at(job, 0)->stopping = true;
+    sim_run(job, 1500);
+    assert_null(sim_at(job, 0));
+    assert_int_equal(desk_count(&job->desk, "saving", ""), 0);
 }
 
 static void a_rank_that_stays_saves_along_with_the_last_of_another_shard(void **state)
@@ -250,6 +291,8 @@ int main(void)
         TEST(only_the_last_to_leave_saves),
         cmocka_unit_test(a_leaver_does_not_rely_on_workers_that_have_just_died),
         cmocka_unit_test(all_leaving_in_any_order_save_every_shard_at_one_step),
+        cmocka_unit_test(a_dead_rank_is_not_chosen_to_save),
+        TEST(a_stale_shard_is_not_saved_with_newer_ones),
         TEST(a_rank_that_stays_saves_along_with_the_last_of_another_shard),
         TEST(a_finished_job_takes_the_mean_publishes_and_turns_latecomers_away),
         TEST(the_mean_waits_for_a_worker_that_is_away),

@@ -21,6 +21,7 @@ PLANNED_FAULTS = 120
 LEAST_FAULTS = 100
 STORMY_SHARE = 0.8  # of the steps, so that the job also finishes if some faults come late
 CALM_SECONDS = 130  # how long the run without faults should last, to leave room for all of them
+MOST_DOUBLINGS = 2  # of the steps, when the job ends before enough faults have struck
 HANG_SECONDS = 90
 MOST_POINTS = 1
 
@@ -120,11 +121,16 @@ def main() -> int:
             trial = spec["train"]["steps"]
             _, seconds = run_calm(coordinator, variant(spec, "trial", trial, processes.folder))
             steps = max(trial, int(trial * CALM_SECONDS / seconds))
-        print(f"Seed {options.seed}, {steps} steps: first with faults, then without", flush=True)
-        stormy_spec = variant(spec, "stormy", steps, processes.folder)
-        with Victims(coordinator, stormy_spec, options.seed) as job:
-            struck = run_stormy(job, steps)
-        stormy = coordinator.wait_for_state(job.name, "succeeded")["result"]
+        lengths = [steps << n for n in range(1 if options.steps else 1 + MOST_DOUBLINGS)]
+        for steps in lengths:
+            print(f"Seed {options.seed}, {steps} steps with faults", flush=True)
+            stormy_spec = variant(spec, f"stormy-{steps}", steps, processes.folder)
+            with Victims(coordinator, stormy_spec, options.seed) as job:
+                struck = run_stormy(job, steps)
+            stormy = coordinator.wait_for_state(job.name, "succeeded")["result"]
+            print(f"It succeeded after {struck.total()} faults", flush=True)
+            if struck.total() >= LEAST_FAULTS:
+                break
         events = collections.Counter(event["kind"] for event in coordinator.events(job.name))
         calm, _ = run_calm(coordinator, variant(spec, "calm", steps, processes.folder))
 

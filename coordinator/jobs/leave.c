@@ -8,14 +8,16 @@ enum { WAIT_FOR_OTHERS_MS = 1000 };
 
 static int64_t first_asked_ms(const rumor_cluster *cluster, const Rumor__V1__LeaveRequest *request)
 {
-    return cluster->now_ms - request->waited_ms;
+    uint64_t stated_ms = request->first_asked_ms;
+    return stated_ms > 0 && stated_ms < (uint64_t)cluster->now_ms ? (int64_t)stated_ms
+                                                                  : cluster->now_ms;
 }
 
 static bool may_wait(const rumor_cluster *cluster, const Rumor__V1__LeaveRequest *request)
 {
     /* A large job's polls are held a millisecond for each worker. */
     int64_t hold_ms = RUMOR_MIN((int64_t)cluster->spec->workers, rumor_cluster_poll_ms(cluster));
-    return request->waited_ms < WAIT_FOR_OTHERS_MS + hold_ms;
+    return cluster->now_ms - first_asked_ms(cluster, request) < WAIT_FOR_OTHERS_MS + hold_ms;
 }
 
 static bool is_live_holder(const struct member *member, int64_t heard_after_ms)
@@ -226,7 +228,9 @@ rumor_status rumor_cluster_leave(rumor_cluster *cluster, const Rumor__V1__LeaveR
     }
     struct member *member;
     const char *id = request->identity ? request->identity->worker_id : "";
-    if (rumor_roster_hear(cluster, id, now_ms, &member, NULL) != RUMOR_OK) {
+    bool is_member = rumor_roster_hear(cluster, id, now_ms, &member, NULL) == RUMOR_OK;
+    (*out)->first_asked_ms = (uint64_t)first_asked_ms(cluster, request);
+    if (!is_member) {
         answer_outsider(cluster, request, *out);
         return RUMOR_OK;
     }

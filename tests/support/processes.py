@@ -113,7 +113,17 @@ class Process:
         return self.wait()
 
     def freeze(self) -> None:
+        """Return once every thread has stopped, which the signal alone does not promise."""
         self.signal(signal.SIGSTOP)
+
+        def stopped() -> bool:
+            states = []
+            for stat in Path(f"/proc/{self.pid}/task").glob("*/stat"):
+                with contextlib.suppress(OSError):
+                    states.append(stat.read_text().rpartition(")")[2].split()[0])
+            return set(states) <= {"T", "Z"}
+
+        wait_until(lambda: self.returncode is not None or stopped(), f"{self.name} to stop")
 
     def thaw(self) -> None:
         self.signal(signal.SIGCONT)

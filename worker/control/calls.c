@@ -123,16 +123,16 @@ static rumor_status ask_to_leave(rumor_control *control, Rumor__V1__LeaveRequest
                                  rumor_arena *arena, Rumor__V1__LeaveResponse **response)
 {
     own_call call = {"Leave", request, &request->identity, &request->standing};
-    int64_t start_ms = rumor_now_ms();
-    int64_t patience_ms = PARTING_TIMEOUT_MS + rumor_control_call_timeout_ms(control);
-    while (request->waited_ms < patience_ms) {
+    int64_t deadline_ms =
+        rumor_now_ms() + PARTING_TIMEOUT_MS + rumor_control_call_timeout_ms(control);
+    while (rumor_now_ms() < deadline_ms) {
         rumor_status status = call_once(control, &call, PARTING_TIMEOUT_MS, arena, response, NULL);
         rumor_control_drop_epoch(control);
         if (status != RUMOR_OK || !(*response)->ask_again) {
             return status;
         }
         nanosleep(&(struct timespec){.tv_nsec = ASK_AGAIN_MS * 1000000L}, NULL);
-        request->waited_ms = (uint32_t)(rumor_now_ms() - start_ms);
+        request->first_asked_ms = (*response)->first_asked_ms;
     }
     return RUMOR_TIMEOUT;
 }

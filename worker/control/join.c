@@ -94,12 +94,16 @@ static rumor_status take_new_id(rumor_control *control, char *previous_id, rumor
         return rumor_fail(err, RUMOR_IO, "cannot get random bytes for a worker's id: %m");
     }
     pthread_mutex_lock(&control->mutex);
-    memcpy(previous_id, control->worker_id, RUMOR_ID_BYTES);
-    (void)snprintf(control->worker_id, RUMOR_ID_BYTES, "%016" PRIx64 "%016" PRIx64, bits[0],
-                   bits[1]);
-    control->version = 0;
+    /* Leaving under the old id, it would count its new self as a holder that stays. */
+    bool leaving = control->leaving;
+    if (!leaving) {
+        memcpy(previous_id, control->worker_id, RUMOR_ID_BYTES);
+        (void)snprintf(control->worker_id, RUMOR_ID_BYTES, "%016" PRIx64 "%016" PRIx64, bits[0],
+                       bits[1]);
+        control->version = 0;
+    }
     pthread_mutex_unlock(&control->mutex);
-    return RUMOR_OK;
+    return leaving ? rumor_fail(err, RUMOR_CANCELLED, "this worker has left the job") : RUMOR_OK;
 }
 
 static rumor_status ask_for_rank(rumor_control *control, char *previous_id, rumor_arena *arena,

@@ -43,7 +43,7 @@ typedef struct {
     int64_t stuck_ms;
     int64_t aborting_ms;
     bool stopping;
-    int64_t first_leave_ms;
+    uint64_t first_asked_ms;
 
     Rumor__V1__Standing standing;
     Rumor__V1__Progress progress;

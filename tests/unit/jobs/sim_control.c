@@ -169,13 +169,14 @@ static void leave(sim *self, sim_process *process, Rumor__V1__Identity *identity
     request.standing = &process->standing;
     request.reason = "it was asked to stop";
     request.can_save = self->checkpoint_every && process->standing.holding;
-    if (!process->first_leave_ms) {
-        process->first_leave_ms = self->desk.now_ms;
-    }
-    request.waited_ms = (uint32_t)(self->desk.now_ms - process->first_leave_ms);
+    request.first_asked_ms = process->first_asked_ms;
     Rumor__V1__LeaveResponse *response;
     process->epoch = 0;
-    if (!call(self, process, &request, arena, &response) || response->ask_again) {
+    if (!call(self, process, &request, arena, &response)) {
+        return;
+    }
+    if (response->ask_again) {
+        process->first_asked_ms = response->first_asked_ms;
         return;
     }
     if (response->save_first) {

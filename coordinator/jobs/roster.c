@@ -215,8 +215,7 @@ void rumor_roster_drop(rumor_cluster *cluster, struct member *member, const char
     rumor_rank_set_add(&cluster->journal.woken, rank);
     rumor_journal_event(cluster, kind, rank, NO_RANK, "rank %u on %s (pid %u) %s%s: %s", rank,
                         member->host, member->record.pid, verb, kind, member->gone);
-    /* Its save counts as under way, and keeps others from saving, until another epoch is planned.
-     */
+    /* Its save keeps others from saving until another epoch is planned. */
     if (is_seated(cluster, member) || (member->record.has_save_case && epoch_is_open(cluster))) {
         rumor_epoch_close(cluster, "rank %u %s%s", rank, verb, kind);
     } else {

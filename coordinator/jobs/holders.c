@@ -63,16 +63,23 @@ bool rumor_holding_is_fit(const rumor_cluster *cluster, struct holding holding, 
            is_current_history(cluster, holding) == is_current_history(cluster, best);
 }
 
-struct member *rumor_holders_best(const rumor_cluster *cluster, uint32_t shard)
+struct member *rumor_holders_best_heard(const rumor_cluster *cluster, uint32_t shard,
+                                        int64_t heard_after_ms)
 {
     struct member *best = NULL;
     for (uint32_t replica = 0; replica < cluster->replica_count; replica++) {
         struct member *member = member_at(cluster, replica, shard);
-        if (rumor_holding_is_ahead(rumor_holding_of(member), rumor_holding_of(best))) {
+        if (rumor_holding_is_ahead(rumor_holding_of(member), rumor_holding_of(best)) &&
+            member->heard_ms > heard_after_ms) {
             best = member;
         }
     }
     return best;
+}
+
+struct member *rumor_holders_best(const rumor_cluster *cluster, uint32_t shard)
+{
+    return rumor_holders_best_heard(cluster, shard, ANY_TIME);
 }
 
 uint32_t rumor_holders_missing_shard(const rumor_cluster *cluster)

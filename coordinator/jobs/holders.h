@@ -30,6 +30,9 @@ bool rumor_holding_is_fit(const rumor_cluster *cluster, struct holding holding,
 
 /* The shard's most advanced holder, the lowest rank among equals, or NULL. */
 struct member *rumor_holders_best(const rumor_cluster *cluster, uint32_t shard);
+/* The same among those that were heard from after that time. */
+struct member *rumor_holders_best_heard(const rumor_cluster *cluster, uint32_t shard,
+                                        int64_t heard_after_ms);
 /* A shard that no worker holds in the same history as the others, or NO_RANK. */
 uint32_t rumor_holders_missing_shard(const rumor_cluster *cluster);
 /* The state must come from the newest checkpoint. */

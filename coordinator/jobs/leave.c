@@ -4,7 +4,6 @@
 /* A worker that died a moment ago still has its lease. So a leaver relies only on those that are
  * heard from after it first asked, and waits this long for them. */
 enum { WAIT_FOR_OTHERS_MS = 1000 };
-#define ANY_TIME INT64_MIN
 
 static int64_t first_asked_ms(const rumor_cluster *cluster, const Rumor__V1__LeaveRequest *request)
 {
@@ -106,15 +105,7 @@ static struct member *saver_of(const rumor_cluster *cluster, const struct member
     if (own == leaver || is_live_holder(own, heard_after_ms)) {
         return own;
     }
-    struct member *best = NULL;
-    for (uint32_t replica = 0; replica < cluster->replica_count; replica++) {
-        struct member *member = member_at(cluster, replica, shard);
-        if (is_live_holder(member, heard_after_ms) &&
-            rumor_holding_is_ahead(rumor_holding_of(member), rumor_holding_of(best))) {
-            best = member;
-        }
-    }
-    return best;
+    return rumor_holders_best_heard(cluster, shard, heard_after_ms);
 }
 
 static bool savers_are_heard(const rumor_cluster *cluster, const struct member *leaver,
@@ -172,7 +163,10 @@ static void answer_holder(rumor_cluster *cluster, struct member *leaver,
                           Rumor__V1__LeaveResponse *response)
 {
     int64_t asked_ms = first_asked_ms(cluster, request);
-    leaver->record.leaving = true;
+    if (!leaver->record.leaving) {
+        leaver->record.leaving = true;
+        rumor_journal_save(cluster, leaver);
+    }
     if (!save_is_under_way(cluster) && takes_last_state(cluster, leaver, asked_ms) &&
         rumor_holders_missing_shard(cluster) == NO_RANK) {
         bool is_certain = takes_last_state(cluster, leaver, ANY_TIME) &&
@@ -242,7 +236,6 @@ rumor_status rumor_cluster_leave(rumor_cluster *cluster, const Rumor__V1__LeaveR
         answer_holder(cluster, member, request, *out);
     }
     if ((*out)->save_first || (*out)->ask_again) {
-        rumor_journal_save(cluster, member);
         if (is_seated(cluster, member)) {
             rumor_epoch_close(cluster, "rank %u is leaving", member->record.rank);
         }

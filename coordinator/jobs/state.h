@@ -16,6 +16,7 @@
 
 #define PRINTF_LIKE(at) __attribute__((format(printf, at, (at) + 1)))
 #define NO_RANK UINT32_MAX
+#define ANY_TIME INT64_MIN
 
 #define PENDING RUMOR__V1__JOB_PHASE__JOB_PHASE_PENDING
 #define RUNNING RUMOR__V1__JOB_PHASE__JOB_PHASE_RUNNING

@@ -50,6 +50,11 @@ def reserve_port(host: str = "127.0.0.1") -> socket.socket:
     return reservation
 
 
+def _stat_fields(stat: Path) -> list[str]:
+    """Those of a `stat` file in /proc from the state on. The name before them may hold spaces."""
+    return stat.read_text().rpartition(")")[2].split()
+
+
 class Process:
     """A program in a session of its own, with its output in files."""
 
@@ -120,7 +125,7 @@ class Process:
             states = []
             for stat in Path(f"/proc/{self.pid}/task").glob("*/stat"):
                 with contextlib.suppress(OSError):
-                    states.append(stat.read_text().rpartition(")")[2].split()[0])
+                    states.append(_stat_fields(stat)[0])
             return set(states) <= {"T", "Z"}
 
         wait_until(lambda: self.returncode is not None or stopped(), f"{self.name} to stop")
@@ -133,7 +138,7 @@ class Process:
         found = []
         for stat in [] if self._session_ended else Path("/proc").glob("[0-9]*/stat"):
             with contextlib.suppress(OSError, ValueError):
-                state, _, _, session = stat.read_text().rpartition(")")[2].split()[:4]
+                state, _, _, session = _stat_fields(stat)[:4]
                 if int(session) == self.pid and state != "Z":
                     found.append(int(stat.parent.name))
         # From here on the number may become a stranger's.

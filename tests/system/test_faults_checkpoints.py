@@ -104,44 +104,45 @@ def assert_next_job_starts_where_it_stopped(scripted_job, worker, output):
     assert following.succeeds()["step"] == trace(worker)[-1]["step"] + 1
 
 
+def start_with_rank_0_held(job, *words):
+    worker = job.start(0, "step=5", *words)
+    job.start_rest()
+    return held(worker, "step=5")
+
+
+def freeze_the_others_and_stop(job, worker):
+    for other in set(job.workers.values()) - {worker}:
+        other.freeze()
+    worker.signal(signal.SIGTERM)
+    release(worker)
+
+
 @pytest.mark.parametrize("workers", [1, 2], ids=["alone", "the other has just died"])
 def test_a_dropped_worker_with_the_last_copy_saves_on_sigterm(scripted_job, tmp_path, workers):
     output = str(tmp_path / "out")
     # That stall is also how long it waits for the disk.
     timeouts = {"stallSeconds": SAFE_SECONDS, "leaseSeconds": 600}
     job = scripted_job(workers, output=output, timeouts=timeouts)
-    worker = job.start(0, "step=5")
-    job.start_rest()
-    held(worker, "step=5")
+    worker = start_with_rank_0_held(job)
     job.await_events("lost")
-    for rank in range(1, workers):
-        job.workers[rank].freeze()
-    worker.signal(signal.SIGTERM)
-    release(worker)
+    freeze_the_others_and_stop(job, worker)
     assert_next_job_starts_where_it_stopped(scripted_job, worker, output)
 
 
 def test_sigterm_saves_when_the_other_holder_has_just_gone_silent(scripted_job, tmp_path):
     output = str(tmp_path / "out")
     job = scripted_job(2, output=output, timeouts={"leaseSeconds": 600})
-    worker = job.start(0, "step=5")
-    job.start_rest()
-    held(worker, "step=5")
-    job.workers[1].freeze()
-    worker.signal(signal.SIGTERM)
-    release(worker)
+    worker = start_with_rank_0_held(job)
+    freeze_the_others_and_stop(job, worker)
     assert_next_job_starts_where_it_stopped(scripted_job, worker, output)
 
 
 def test_a_save_that_proved_needless_does_not_stand_in_for_the_next(scripted_job, tmp_path):
     output = str(tmp_path / "out")
     job = scripted_job(2, output=output, timeouts={"leaseSeconds": 600})
-    leaver = job.start(0, "step=5", "save=5")
-    stayer = job.start(1)
-    held(leaver, "step=5")
-    stayer.freeze()
-    leaver.signal(signal.SIGTERM)
-    release(leaver)
+    leaver = start_with_rank_0_held(job, "save=5")
+    stayer = job.workers[1]
+    freeze_the_others_and_stop(job, leaver)
     held(leaver, "save=5")
     stayer.thaw()
     job.mixes([1])

@@ -1,6 +1,6 @@
 # Rumor's programs and library, for the coordinator and for workers. From the repository's root:
-#   docker build -f deploy/Dockerfile --target cpu -t rumor:0.1.0 .
-#   docker build -f deploy/Dockerfile --target cuda -t rumor:0.1.0-cuda .
+#   docker build -f deploy/Dockerfile --target cpu -t rumor:0.2.0 .
+#   docker build -f deploy/Dockerfile --target cuda -t rumor:0.2.0-cuda .
 ARG CUDA_VERSION=13.0.0
 
 FROM debian:12-slim AS cpu-build
@@ -22,7 +22,8 @@ RUN make -j"$(nproc)" install CUDA=1 DESTDIR=/staged
 FROM nvidia/cuda:${CUDA_VERSION}-runtime-ubuntu24.04 AS cuda
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends ca-certificates libcurl4t64 libjansson4 \
-        libmicrohttpd12t64 libnettle8t64 libopenblas0 libprotobuf-c1 libsqlite3-0 libyaml-0-2 zlib1g \
+        libmicrohttpd12t64 libnettle8t64 libopenblas0 libprotobuf-c1 libsqlite3-0 libxxhash0 \
+        libyaml-0-2 zlib1g \
     && rm -rf /var/lib/apt/lists/*
 COPY --from=cuda-build /staged/usr/local/ /usr/local/
 RUN ldconfig && useradd --uid 65532 --create-home rumor
@@ -33,7 +34,8 @@ CMD ["rumor", "--help"]
 FROM debian:12-slim AS cpu
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends ca-certificates libcurl4 libjansson4 \
-        libmicrohttpd12 libnettle8 libopenblas0 libprotobuf-c1 libsqlite3-0 libyaml-0-2 zlib1g \
+        libmicrohttpd12 libnettle8 libopenblas0 libprotobuf-c1 libsqlite3-0 libxxhash0 \
+        libyaml-0-2 zlib1g \
     && rm -rf /var/lib/apt/lists/*
 COPY --from=cpu-build /staged/usr/local/ /usr/local/
 RUN ldconfig && useradd --uid 65532 --create-home rumor

@@ -5,7 +5,7 @@ objects_of = $(patsubst %.c,$(BUILD)/obj/%.o,$(1))
 Q := $(if $(V),,@)
 say = @echo '  $(1) $@'; mkdir -p $(@D)
 
-COMMON_PACKAGES := libprotobuf-c jansson libcurl yaml-0.1 zlib
+COMMON_PACKAGES := libprotobuf-c jansson libcurl yaml-0.1 zlib libxxhash
 COMMON_LIBS = $(shell pkg-config --libs $(COMMON_PACKAGES)) -lm -ldl -pthread
 COORDINATOR_LIBS = $(shell pkg-config --libs libmicrohttpd sqlite3)
 

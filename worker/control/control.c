@@ -45,7 +45,7 @@ static rumor_status take_seat(rumor_control *control, const Rumor__V1__JoinRespo
         .changed = notice_link,
         .context = control,
     };
-    RUMOR_TRY(rumor_settings_pick_device(settings, joined, &seat->device, &link.shares_gpu, err));
+    RUMOR_TRY(rumor_settings_pick_device(settings, joined, &seat->device, err));
     link.device = seat->device;
     if (!link.device.is_host) {
         link.timeout_ms = RUMOR_MAX(link.timeout_ms, GPU_LINK_TIMEOUT_MS);

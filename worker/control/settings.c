@@ -104,17 +104,12 @@ rumor_status rumor_settings_read(const rumor_worker_options *options, rumor_aren
 
 rumor_status rumor_settings_pick_device(const rumor_settings *settings,
                                         const Rumor__V1__JoinResponse *joined, rumor_device *device,
-                                        bool *shares_gpu, rumor_error *err)
+                                        rumor_error *err)
 {
-    *shares_gpu = false;
     if (strcmp(joined->backend, "cuda") != 0 || settings->gpus == 0) {
         return rumor_device_open(joined->backend, device, err);
     }
     int64_t place = settings->local_rank >= 0 ? settings->local_rank : joined->host_index;
-    /* A scheduler may show each worker only its own GPU, which is then not shared. */
-    *shares_gpu = settings->local_workers >= 0
-                      ? settings->local_workers > settings->gpus
-                      : place >= settings->gpus && !getenv("CUDA_VISIBLE_DEVICES");
     if (settings->device && strchr(settings->device, ':')) {
         return rumor_device_open(settings->device, device, err);
     }

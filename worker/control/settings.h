@@ -31,6 +31,6 @@ rumor_status rumor_settings_read(const rumor_worker_options *options, rumor_aren
 /* The device for the backend that the job runs on. */
 rumor_status rumor_settings_pick_device(const rumor_settings *settings,
                                         const Rumor__V1__JoinResponse *joined, rumor_device *device,
-                                        bool *shares_gpu, rumor_error *err);
+                                        rumor_error *err);
 
 #endif

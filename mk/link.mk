@@ -14,7 +14,7 @@ $(BUILD)/obj/standin/%.o: %.c | $(PROTO_HEADERS)
 $(STANDIN_LIBRARY): $(patsubst %.c,$(BUILD)/obj/standin/%.o,$(STANDIN_SOURCES)) \
     $(LIBRUNTIME) $(LIBWORKER) $(LIBCOMMON)
 	$(call say,LINK)
-	$(Q)$(LINK) -shared $^ $(COMMON_LIBS) -o $@
+	$(Q)$(LINK) -shared -Wl,-Bsymbolic $^ $(COMMON_LIBS) -o $@
 
 test-programs: $(STANDIN_LIBRARY)
 $(filter $(BUILD)/tests/unit/link/%,$(UNIT_PROGRAMS)): | $(STANDIN_LIBRARY)

@@ -15,11 +15,13 @@ enum { PAGE_BYTES = 4096 };
 typedef struct block {
     struct block *next;
     size_t offset, size;
+    int ordinal;
 } block;
 
 static char *addresses; /* what callers get: it faults, except while a kernel runs */
 static char *contents;  /* the same memory, for copies and NCCL */
 static size_t used;
+static size_t allocated[STANDIN_MAX_GPUS];
 static block *blocks;
 static block *pinned; /* their offsets are host addresses */
 
@@ -38,7 +40,8 @@ void standin_expose(bool exposed)
     mprotect(addresses, used, exposed ? PROT_READ | PROT_WRITE : PROT_NONE);
 }
 
-void *standin_find(const void *memory, size_t bytes)
+/* NULL if `memory` is the host's. */
+static const block *find_block(const void *memory, size_t bytes)
 {
     uintptr_t offset = (uintptr_t)memory - (uintptr_t)addresses;
     if (offset >= used) {
@@ -49,27 +52,44 @@ void *standin_find(const void *memory, size_t bytes)
         at = at->next;
     }
     REQUIRE(at && bytes <= at->size - (offset - at->offset), "a range lies in a live allocation");
-    return contents + offset;
+    return at;
+}
+
+void *standin_find(const void *memory, size_t bytes)
+{
+    return find_block(memory, bytes) ? contents + ((const char *)memory - addresses) : NULL;
 }
 
 void *standin_resolve(const void *memory, size_t bytes)
 {
-    void *found = standin_find(memory, bytes);
+    const block *found = find_block(memory, bytes);
     REQUIRE(found, "kernels and NCCL are given device memory");
-    return found;
+    REQUIRE(found->ordinal == standin_working_ordinal(), "a GPU works on its own memory");
+    return standin_find(memory, bytes);
+}
+
+cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes)
+{
+    standin_enter();
+    *total_bytes = standin_current_gpu().memory_bytes;
+    *free_bytes = *total_bytes - allocated[standin_ordinal()];
+    return standin_leave(cudaSuccess);
 }
 
 cudaError_t cudaMalloc(void **memory, size_t bytes)
 {
-    standin_enter();
+    STANDIN_TRY(standin_enter_unsafe());
+    int ordinal = standin_ordinal();
     if (!addresses) {
         map_memory();
     }
-    if (bytes > CAPACITY - used) {
+    if (bytes > standin_current_gpu().memory_bytes - allocated[ordinal] ||
+        bytes > CAPACITY - used) {
         return standin_leave(cudaErrorMemoryAllocation);
     }
     block *fresh = standin_alloc(sizeof *fresh);
-    *fresh = (block){blocks, used, bytes};
+    *fresh = (block){blocks, used, bytes, ordinal};
+    allocated[ordinal] += bytes;
     blocks = fresh;
     memset(contents + used, 0xFF, bytes);
     *memory = addresses + used;
@@ -80,8 +100,9 @@ cudaError_t cudaMalloc(void **memory, size_t bytes)
 /* Like the real one, it waits for the whole device. */
 cudaError_t cudaFree(void *memory)
 {
-    standin_synchronize_device();
-    standin_enter();
+    STANDIN_TRY(standin_enter_unsafe());
+    const block *owned = find_block(memory, 0);
+    standin_drain(owned ? owned->ordinal : standin_ordinal());
     block **at = &blocks;
     while (*at && addresses + (*at)->offset != memory) {
         at = &(*at)->next;
@@ -89,6 +110,7 @@ cudaError_t cudaFree(void *memory)
     block *found = *at;
     REQUIRE(found, "only what was allocated is freed");
     *at = found->next;
+    allocated[found->ordinal] -= found->size;
     madvise(contents + found->offset, found->size, MADV_REMOVE);
     free(found);
     return standin_leave(cudaSuccess);
@@ -96,10 +118,10 @@ cudaError_t cudaFree(void *memory)
 
 cudaError_t cudaMallocHost(void **memory, size_t bytes)
 {
-    standin_enter();
+    STANDIN_TRY(standin_enter_unsafe());
     *memory = standin_alloc(bytes);
     block *fresh = standin_alloc(sizeof *fresh);
-    *fresh = (block){pinned, (uintptr_t)*memory, bytes};
+    *fresh = (block){pinned, (uintptr_t)*memory, bytes, standin_ordinal()};
     pinned = fresh;
     return standin_leave(cudaSuccess);
 }
@@ -115,8 +137,8 @@ static block **find_pinned(const void *memory)
 
 cudaError_t cudaFreeHost(void *memory)
 {
-    standin_synchronize_device();
-    standin_enter();
+    STANDIN_TRY(standin_enter_unsafe());
+    standin_drain(standin_ordinal());
     block **at = find_pinned(memory);
     block *found = *at;
     REQUIRE(found, "only what was pinned is freed");

@@ -8,11 +8,12 @@ typedef struct {
     rumor_model_kernels base;
     rumor_model_kernels *cpu;
     cudaStream_t stream;
+    int ordinal;
 } kernels;
 
 static rumor_model_kernels *begin(rumor_model_kernels *self)
 {
-    cudaSetDevice(0);
+    cudaSetDevice(((kernels *)self)->ordinal);
     cudaStreamSynchronize(((kernels *)self)->stream);
     standin_enter();
     standin_expose(true);
@@ -35,7 +36,7 @@ static rumor_status open_kernels(const rumor_device *device, uint32_t threads, v
     rumor_model_kernels *cpu = NULL;
     RUMOR_TRY(rumor_cpu_model_ops.open(device, 1, NULL, &cpu, err));
     kernels *self = standin_alloc(sizeof *self);
-    *self = (kernels){{&rumor_cuda_model_ops}, cpu, stream};
+    *self = (kernels){{&rumor_cuda_model_ops}, cpu, stream, device->ordinal};
     *out = &self->base;
     return RUMOR_OK;
 }

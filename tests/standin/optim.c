@@ -31,7 +31,6 @@ static bool run_kernel(standin_task *task)
 
 static const char *queue(void *stream, standin_task *task)
 {
-    cudaSetDevice(0);
     standin_enter();
     standin_enqueue(stream, task);
     standin_leave(cudaSuccess);
@@ -55,8 +54,7 @@ static const char *open_kernels(int ordinal, uint32_t threads, uint32_t chunk_co
 
 static void close_kernels(rumor_kernel_context *context)
 {
-    cudaSetDevice(0);
-    standin_synchronize_device();
+    cudaDeviceSynchronize();
     cpu->close(context);
 }
 

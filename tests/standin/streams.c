@@ -1,6 +1,5 @@
 /* The stand-in's streams and events, whose work runs only when someone asks about it. */
 #include <stdint.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -10,79 +9,53 @@ struct standin_stream {
     struct standin_stream *next;
     standin_task *first, *last;
     uint64_t queued, finished;
+    int ordinal;
     bool launching;
     bool destroyed; /* it stays in the list, since events may still refer to it */
 };
 
 struct standin_event {
-    cudaStream_t stream;
+    cudaStream_t stream; /* at first the default one of its GPU */
     uint64_t position;
 };
 
 rumor_standin_control rumor_standin = {.version = 22600};
 
 static pthread_mutex_t gpu_lock = PTHREAD_MUTEX_INITIALIZER;
-static struct standin_stream default_stream;
+/* Each heads the list of its GPU's streams. */
+static struct standin_stream default_streams[STANDIN_MAX_GPUS];
+static cudaStream_t running_stream;
 static bool device_is_awaited;
-static _Thread_local bool has_device;
-static _Thread_local cudaError_t last_error;
-
-void standin_break(const char *rule)
-{
-    fprintf(stderr, "the stand-in for CUDA and NCCL saw this rule broken: %s\n", rule);
-    abort();
-}
-
-void *standin_alloc(size_t bytes)
-{
-    void *memory = calloc(1, bytes ? bytes : 1);
-    REQUIRE(memory, "the test fits in memory");
-    return memory;
-}
 
 void standin_enter_unhindered(void)
 {
-    REQUIRE(has_device, "a thread selects the device before it uses it");
-    REQUIRE(last_error == cudaSuccess, "no error is left behind for the host program to find");
+    standin_ordinal();
+    REQUIRE(cudaGetLastError() == cudaSuccess,
+            "no error is left behind for the host program to find");
     pthread_mutex_lock(&gpu_lock);
 }
 
 cudaError_t standin_leave(cudaError_t result)
 {
     pthread_mutex_unlock(&gpu_lock);
-    last_error = result;
-    return result;
+    return standin_result(result);
 }
 
-cudaError_t cudaGetLastError(void)
+static cudaStream_t default_stream(void)
 {
-    cudaError_t error = last_error;
-    last_error = cudaSuccess;
-    return error;
+    int ordinal = standin_ordinal();
+    default_streams[ordinal].ordinal = ordinal;
+    return &default_streams[ordinal];
 }
 
-const char *cudaGetErrorString(cudaError_t error)
+int standin_stream_ordinal(cudaStream_t stream)
 {
-    return error == cudaErrorMemoryAllocation ? "out of memory" : "some other error";
+    return stream ? stream->ordinal : standin_ordinal();
 }
 
-cudaError_t cudaDriverGetVersion(int *version)
+int standin_working_ordinal(void)
 {
-    *version = 13000;
-    return cudaSuccess;
-}
-
-cudaError_t cudaGetDeviceCount(int *count)
-{
-    *count = 1;
-    return cudaSuccess;
-}
-
-cudaError_t cudaSetDevice(int ordinal)
-{
-    REQUIRE(ordinal == 0, "there is one device");
-    has_device = true;
-    return cudaSuccess;
+    return standin_stream_ordinal(running_stream);
 }
 
 cudaError_t cudaDeviceGetStreamPriorityRange(int *lowest, int *highest)
@@ -97,8 +70,9 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags)
     REQUIRE(flags == cudaStreamNonBlocking, "no stream is tied to the default one");
     standin_enter();
     *stream = standin_alloc(sizeof **stream);
-    (*stream)->next = default_stream.next;
-    default_stream.next = *stream;
+    (*stream)->ordinal = standin_ordinal();
+    (*stream)->next = default_stream()->next;
+    default_stream()->next = *stream;
     return standin_leave(cudaSuccess);
 }
 
@@ -110,7 +84,8 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, i
 
 static cudaStream_t use(cudaStream_t stream)
 {
-    stream = stream ? stream : &default_stream;
+    stream = stream ? stream : default_stream();
+    REQUIRE(!standin_is_captured(stream), "a captured stream is left to the host program");
     REQUIRE(!stream->destroyed, "a destroyed stream is not used");
     REQUIRE(!stream->launching, "a stream is not touched while NCCL is in progress");
     return stream;
@@ -155,7 +130,13 @@ void standin_enter(void)
 static bool run_one(cudaStream_t stream)
 {
     standin_task *task = stream->first;
-    if (!task || stream == rumor_standin.held_stream || !task->run(task)) {
+    if (!task || stream == rumor_standin.held_stream) {
+        return false;
+    }
+    running_stream = stream;
+    bool finished = task->run(task);
+    running_stream = NULL;
+    if (!finished) {
         return false;
     }
     stream->first = task->next;
@@ -174,29 +155,50 @@ static bool run_all(cudaStream_t stream)
     return !stream->first;
 }
 
-static bool run_streams(void)
+static bool run_streams(int ordinal)
 {
     bool idle = true;
-    for (cudaStream_t stream = &default_stream; stream; stream = stream->next) {
+    for (cudaStream_t stream = &default_streams[ordinal]; stream; stream = stream->next) {
         idle = run_all(stream) && idle;
     }
     return idle;
 }
 
-void standin_synchronize_device(void)
+void standin_drain(int ordinal)
 {
-    standin_enter();
     device_is_awaited = true;
-    while (!run_streams()) {
+    while (!run_streams(ordinal)) {
         pause_unlocked();
     }
     device_is_awaited = false;
-    standin_leave(cudaSuccess);
+}
+
+cudaError_t cudaDeviceSynchronize(void)
+{
+    STANDIN_TRY(standin_enter_unsafe());
+    standin_drain(standin_ordinal());
+    return standin_leave(cudaSuccess);
+}
+
+/* The first answer is "not yet" whenever there is work before the position. */
+static cudaError_t query(cudaStream_t stream, uint64_t position)
+{
+    bool done = stream->finished >= position;
+    while (stream->finished < position && run_one(stream)) {
+    }
+    return done ? cudaSuccess : cudaErrorNotReady;
+}
+
+cudaError_t cudaStreamQuery(cudaStream_t stream)
+{
+    STANDIN_TRY(standin_enter_unsafe());
+    stream = use(stream);
+    return standin_leave(query(stream, stream->queued));
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream)
 {
-    standin_enter();
+    STANDIN_TRY(standin_enter_unsafe());
     while (!run_all(use(stream))) {
         pause_unlocked();
     }
@@ -208,7 +210,7 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags)
     (void)flags;
     standin_enter();
     *event = standin_alloc(sizeof **event);
-    (*event)->stream = &default_stream;
+    (*event)->stream = default_stream();
     return standin_leave(cudaSuccess);
 }
 
@@ -221,6 +223,9 @@ cudaError_t cudaEventDestroy(cudaEvent_t event)
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream)
 {
     standin_enter();
+    if (use(stream)->ordinal != event->stream->ordinal) {
+        return standin_leave(cudaErrorInvalidResourceHandle);
+    }
     event->stream = use(stream);
     event->position = event->stream->queued;
     return standin_leave(cudaSuccess);
@@ -228,7 +233,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream)
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event)
 {
-    standin_enter();
+    STANDIN_TRY(standin_enter_unsafe());
     while (event->stream->finished < event->position) {
         if (!run_one(event->stream) && !run_all(event->stream)) {
             pause_unlocked();
@@ -237,12 +242,8 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event)
     return standin_leave(cudaSuccess);
 }
 
-/* The first answer is "not yet" whenever there is work before the event. */
 cudaError_t cudaEventQuery(cudaEvent_t event)
 {
-    standin_enter();
-    bool done = event->stream->finished >= event->position;
-    while (event->stream->finished < event->position && run_one(event->stream)) {
-    }
-    return standin_leave(done ? cudaSuccess : cudaErrorNotReady);
+    STANDIN_TRY(standin_enter_unsafe());
+    return standin_leave(query(event->stream, event->position));
 }

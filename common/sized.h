@@ -8,14 +8,15 @@
 
 #include "common/error.h"
 
-/* Copy a caller's struct. A longer one is accepted while the fields unknown here are zero. When a
- * struct grows, its earlier sizes must stay accepted too. */
-static inline rumor_status rumor_sized_read(void *to, size_t size, const void *from,
-                                            const char *type, rumor_error *err)
+/* Copy a caller's struct that has grown since it had `first_size`. Fields that it lacks stay as
+ * they are. A longer one is accepted while the fields unknown here are zero. */
+static inline rumor_status rumor_sized_read_grown(void *to, size_t size, size_t first_size,
+                                                  const void *from, const char *type,
+                                                  rumor_error *err)
 {
     uint32_t given = 0;
     memcpy(&given, from, sizeof given);
-    if (given < size) {
+    if (given < size && given != first_size) {
         return rumor_fail(err, RUMOR_INVALID, "%s.size is %u; set it to sizeof(%s)", type, given,
                           type);
     }
@@ -26,8 +27,14 @@ static inline rumor_status rumor_sized_read(void *to, size_t size, const void *f
                               type);
         }
     }
-    memcpy(to, from, size);
+    memcpy(to, from, given < size ? given : size);
     return RUMOR_OK;
+}
+
+static inline rumor_status rumor_sized_read(void *to, size_t size, const void *from,
+                                            const char *type, rumor_error *err)
+{
+    return rumor_sized_read_grown(to, size, size, from, type, err);
 }
 
 #endif

@@ -29,7 +29,7 @@ static uint64_t permute(uint64_t position, uint64_t samples, uint32_t half_bits,
     return position;
 }
 
-void rumor_sample_indices(const rumor_sampling *sampling, uint32_t step, uint64_t *indices)
+static void fill_from(const rumor_sampling *sampling, __uint128_t first, uint64_t *indices)
 {
     uint64_t samples = sampling->samples > 0 ? sampling->samples : 1;
     /* Narrower networks favour some orders. */
@@ -37,8 +37,6 @@ void rumor_sample_indices(const rumor_sampling *sampling, uint32_t step, uint64_
     while (half_bits < 32 && (samples - 1) >> (2 * half_bits) != 0) {
         half_bits++;
     }
-    __uint128_t first =
-        ((__uint128_t)step * sampling->replicas + sampling->replica) * sampling->batch;
     uint64_t pass = (uint64_t)(first / samples);
     uint64_t position = (uint64_t)(first % samples);
     for (uint32_t i = 0; i < sampling->batch; i++) {
@@ -49,4 +47,15 @@ void rumor_sample_indices(const rumor_sampling *sampling, uint32_t step, uint64_
             pass++;
         }
     }
+}
+
+void rumor_sample_indices(const rumor_sampling *sampling, uint32_t step, uint64_t *indices)
+{
+    __uint128_t batches = (__uint128_t)step * sampling->replicas + sampling->replica;
+    fill_from(sampling, batches * sampling->batch, indices);
+}
+
+void rumor_sample_indices_from(const rumor_sampling *sampling, uint64_t position, uint64_t *indices)
+{
+    fill_from(sampling, position, indices);
 }

@@ -84,17 +84,15 @@ rumor_status rumor_control_declare(rumor_control *control, const Rumor__V1__Layo
 }
 
 rumor_status rumor_control_fetch_plan(rumor_control *control, uint32_t features, rumor_arena *arena,
-                                      Rumor__V1__RankPlan **plan, rumor_error *err)
+                                      Rumor__V1__GetTasksResponse **tasks, rumor_error *err)
 {
     Rumor__V1__GetTasksRequest request = RUMOR__V1__GET_TASKS_REQUEST__INIT;
     request.features = features;
-    Rumor__V1__GetTasksResponse *response = NULL;
     own_call call = {"GetTasks", &request, &request.identity, NULL};
-    RUMOR_TRY(call_until_answered(control, &call, arena, &response, err));
-    *plan = response ? response->plan : NULL;
-    return *plan ? RUMOR_OK
-                 : rumor_fail(err, RUMOR_INVALID, "job '%s' declares no model",
-                              control->settings.job);
+    RUMOR_TRY(call_until_answered(control, &call, arena, tasks, err));
+    return *tasks && (*tasks)->plan ? RUMOR_OK
+                                    : rumor_fail(err, RUMOR_INVALID, "job '%s' declares no model",
+                                                 control->settings.job);
 }
 
 /* A reason may be the caller's own text, and the coordinator refuses a call that is not UTF-8. */

@@ -34,6 +34,11 @@ rumor_status rumor_control_open(const rumor_worker_options *options, rumor_contr
 void rumor_control_close(rumor_control *control);
 const rumor_seat *rumor_control_seat(const rumor_control *control);
 
+/* Differs between any two jobs, whatever their names. */
+const char *rumor_control_job_id(const rumor_control *control);
+/* Whether the job was under way when this worker last joined. */
+bool rumor_control_joined_late(rumor_control *control);
+
 /* The job's workers on this machine: all of them, once an epoch has been entered. */
 uint32_t rumor_control_host_workers(rumor_control *control);
 
@@ -53,7 +58,7 @@ void rumor_control_warn(rumor_control *control, const char *message);
 rumor_status rumor_control_declare(rumor_control *control, const Rumor__V1__Layout *layout,
                                    bool warming_up, rumor_error *err);
 rumor_status rumor_control_fetch_plan(rumor_control *control, uint32_t features, rumor_arena *arena,
-                                      Rumor__V1__RankPlan **plan, rumor_error *err);
+                                      Rumor__V1__GetTasksResponse **tasks, rumor_error *err);
 void rumor_control_fail_job(rumor_control *control, const char *reason);
 /* Enter no more epochs. True means: save a checkpoint named *save_step, then leave again without
  * `can_save`. */
@@ -102,6 +107,7 @@ bool rumor_control_commit_done(rumor_control *control, uint32_t epoch, bool mixe
 void rumor_control_set_activity(rumor_control *control, Rumor__V1__Activity activity);
 void rumor_control_set_warm(rumor_control *control);
 void rumor_control_set_checkpoint(rumor_control *control, uint32_t step, uint32_t round);
+void rumor_control_set_hashes(rumor_control *control, uint64_t batches, uint64_t gradients);
 void rumor_control_lose_state(rumor_control *control);
 /* The stall clock runs while the caller's own code does. */
 void rumor_control_set_in_library(rumor_control *control, bool inside);

@@ -159,6 +159,7 @@ rumor_status rumor_control_join(rumor_control *control, rumor_arena *arena,
         rumor_status status = ask_for_rank(control, previous_id, arena, out, &problem);
         if (status == RUMOR_OK) {
             pthread_mutex_lock(&control->mutex);
+            control->joined_late = (*out)->has_started;
             control->mean_epoch = (*out)->mean_epoch;
             control->was_removed = strcmp((*out)->ended, "removed") == 0;
             pthread_mutex_unlock(&control->mutex);

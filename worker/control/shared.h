@@ -2,6 +2,7 @@
 #ifndef RUMOR_WORKER_CONTROL_SHARED_H
 #define RUMOR_WORKER_CONTROL_SHARED_H
 
+#include <limits.h>
 #include <pthread.h>
 #include <stdatomic.h>
 
@@ -25,6 +26,7 @@ struct rumor_control {
     bool has_thread;
 
     atomic_bool stop_requested;
+    atomic_bool joined_late;
     _Atomic uint32_t host_workers;
     _Atomic int64_t outside_since_ms; /* 0 while the training thread is in the library */
 
@@ -38,6 +40,7 @@ struct rumor_control {
     Rumor__V1__Standing standing; /* its scalars; rumor_standing_build adds the rest */
     rumor_progress progress;
     Rumor__V1__Result result;
+    char model_path[PATH_MAX];
     uint32_t failure_epoch;
     int32_t failure_peer;
     rumor_error failure;

@@ -33,6 +33,7 @@ Rumor__V1__Identity *rumor_identity_build(rumor_control *control, rumor_arena *a
     identity.job = control->settings.job;
     identity.job_id = control->job_id;
     identity.worker_id = control->worker_id;
+    identity.release = RUMOR_VERSION;
     return rumor_message_copy(arena, &identity);
 }
 
@@ -210,6 +211,8 @@ bool rumor_control_commit_done(rumor_control *control, uint32_t epoch, bool mixe
     }
     if (result) {
         control->result = *result;
+        (void)snprintf(control->model_path, sizeof control->model_path, "%s", result->model);
+        control->result.model = control->model_path;
     }
     report_and_unlock(control);
     return true;
@@ -241,6 +244,14 @@ void rumor_control_set_checkpoint(rumor_control *control, uint32_t step, uint32_
     control->standing.checkpoint_step = step;
     control->standing.checkpoint_round = round;
     pthread_mutex_unlock(&control->mutex);
+}
+
+void rumor_control_set_hashes(rumor_control *control, uint64_t batches, uint64_t gradients)
+{
+    pthread_mutex_lock(&control->mutex);
+    control->standing.batches_hash = batches;
+    control->standing.gradients_hash = gradients;
+    report_and_unlock(control);
 }
 
 void rumor_control_lose_state(rumor_control *control)
@@ -296,6 +307,16 @@ void rumor_control_drop_epoch(rumor_control *control)
 const rumor_seat *rumor_control_seat(const rumor_control *control)
 {
     return &control->seat;
+}
+
+const char *rumor_control_job_id(const rumor_control *control)
+{
+    return control->job_id;
+}
+
+bool rumor_control_joined_late(rumor_control *control)
+{
+    return atomic_load(&control->joined_late);
 }
 
 rumor_meter *rumor_control_meter(rumor_control *control)

@@ -47,7 +47,9 @@ RUMOR_API void rumor_worker_options_init(rumor_worker_options *options);
 /* Get a rank, and keep it alive in the background while the caller loads its data. */
 RUMOR_API rumor_status rumor_worker_open(const rumor_worker_options *options, rumor_worker **out,
                                          rumor_error *err);
-/* Leave the job at once if it still runs. Accepts NULL; does nothing in a forked child. */
+/* Leave the job if it still runs, saving the state first if this is among its last holders: the
+ * tensors, the stream and the hooks must still be usable. Accepts NULL; does nothing in a forked
+ * child. */
 RUMOR_API void rumor_worker_close(rumor_worker *worker);
 
 /* "cpu" or "cuda:N": where this worker's tensors belong. */
@@ -56,6 +58,11 @@ RUMOR_API const char *rumor_worker_device(const rumor_worker *worker);
 RUMOR_API const char *rumor_worker_job(const rumor_worker *worker);
 /* The job's grid. It stays valid until the worker is closed; after a resize, ask again. */
 RUMOR_API const rumor_grid *rumor_worker_grid(const rumor_worker *worker);
+
+/* Before joining: state something that defines the training, such as "the seed". A worker that says
+ * otherwise is refused, and so is a checkpoint. Both texts are UTF-8 of at most 255 bytes. */
+RUMOR_API rumor_status rumor_worker_declare(rumor_worker *worker, const char *name,
+                                            const char *value, rumor_error *err);
 
 typedef struct {
     double loss;
@@ -82,6 +89,16 @@ typedef struct {
     /* Score the final model, on every rank of the leader's replica; the leader's figures count.
      * Return RUMOR_INTERRUPTED as it comes, and the call is repeated. */
     rumor_status (*evaluate)(void *context, rumor_evaluation *out, rumor_error *err);
+    /* State that differs between workers, such as random generators, as `save` and `restore`.
+     * `is_own` is 0 when the bytes are another rank's, as in a heal or a resume with more workers:
+     * derive a state from them, so that no two workers go on alike. */
+    rumor_status (*save_own)(void *context, const void **bytes, size_t *size, rumor_error *err);
+    rumor_status (*restore_own)(void *context, const void *bytes, size_t size, uint32_t is_own,
+                                rumor_error *err);
+    /* What model.safetensors holds, in place of the optimizer's tensors. They may share memory or
+     * be on the host, and stay valid until the next call of a hook. */
+    rumor_status (*list_model)(void *context, const rumor_tensor **tensors, uint32_t *count,
+                               rumor_error *err);
 } rumor_hooks;
 
 /* Enter the job with the optimizer's tensors, and wait until they hold the job's state: the first
@@ -128,6 +145,8 @@ typedef struct {
     uint32_t heals;        /* rises whenever the tensors were replaced by someone else's */
     uint32_t host_workers; /* workers of this job on the machine; all of them once joined */
     double lr_scale;
+    /* How many batches the replicas have drawn before this step, through every resize. */
+    uint64_t batches;
 } rumor_worker_info;
 
 RUMOR_API void rumor_worker_get_info(const rumor_worker *worker, rumor_worker_info *info);
@@ -137,6 +156,11 @@ RUMOR_API void rumor_worker_expect(rumor_worker *worker, uint32_t total_steps, u
 /* Record a figure such as "loss". At most 32 names of at most 63 bytes. */
 RUMOR_API rumor_status rumor_worker_log(rumor_worker *worker, const char *name, double value,
                                         rumor_error *err);
+
+/* For a loop that picks its own samples: hashes of the batches and of the gradients of its first
+ * steps, or 0 for none. The job fails if all replicas give the same one. */
+RUMOR_API void rumor_worker_compare_start(rumor_worker *worker, uint64_t batches_hash,
+                                          uint64_t gradients_hash);
 
 /* Sum fp32 values in place, on this worker's device, over the live ranks along an axis, which all
  * call it at the same point of a step. `ranks` (may be NULL) gets how many took part. On
@@ -159,6 +183,10 @@ typedef struct {
  */
 RUMOR_API void rumor_sample_indices(const rumor_sampling *sampling, uint32_t step,
                                     uint64_t *indices);
+/* The same from any position, whatever `replica` and `replicas` are. With the position
+ * (info.batches + info.replica) * batch, a resize repeats no sample within a pass. */
+RUMOR_API void rumor_sample_indices_from(const rumor_sampling *sampling, uint64_t position,
+                                         uint64_t *indices);
 
 #ifdef __cplusplus
 }

@@ -49,6 +49,10 @@ typedef struct {
 /* Owned by the optimizer, and kept up to date by it. */
 const rumor_engine_layout *rumor_engine_describe(const rumor_optimizer *optimizer);
 
+/* The description with what has been tuned since, as a JSON object that the caller releases. NULL
+ * when memory runs out. */
+struct json_t *rumor_engine_settings(const rumor_optimizer *optimizer);
+
 /* Write this step's gradients, accumulated and still scaled, to `flat` as fp32: zeros where there
  * is none, or everywhere if `idle`. present[i] becomes 1 if tensor i has one, else 0. It consumes
  * nothing, so it can be repeated. The caller's own scaler is applied here, since replicas' may

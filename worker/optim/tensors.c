@@ -9,6 +9,8 @@
 enum { MAX_DIMS = 64, MAX_TENSORS = 1 << 20 };
 /* Far beyond any memory, and low enough for chunks to be counted in 32 bits. */
 static const uint64_t MAX_ELEMENTS = (uint64_t)1 << 40;
+static const uint32_t KNOWN_FLAGS =
+    RUMOR_TENSOR_REPLICATED | RUMOR_TENSOR_EXTERNAL | RUMOR_TENSOR_TRANSIENT;
 
 rumor_status rumor_tensor_check_address(const rumor_engine_tensor *tensor, const char *what,
                                         const void *address, rumor_error *err)
@@ -55,7 +57,7 @@ static bool is_dense(const rumor_tensor *tensor, size_t count)
 static const char *find_fault(const rumor_tensor *tensor, uint32_t split_tensors, size_t *count)
 {
     if ((unsigned)tensor->dtype > RUMOR_BOOL || (unsigned)tensor->role > RUMOR_FROZEN ||
-        tensor->flags & ~(uint32_t)RUMOR_TENSOR_REPLICATED || tensor->reserved != 0) {
+        tensor->flags & ~KNOWN_FLAGS || tensor->reserved != 0) {
         return "its dtype, role or flags are unknown to this version of Rumor";
     }
     if (tensor->dims > MAX_DIMS || (tensor->dims > 0 && !tensor->shape)) {

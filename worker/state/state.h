@@ -12,14 +12,38 @@
 
 #define RUMOR_EXTRA_STATE "state/extra"
 
+/* Where the replicas are in the order of samples. Each resize begins a new stretch of it. */
+typedef struct {
+    uint32_t resizes;
+    uint32_t replicas;
+    uint32_t first_step;
+    uint64_t batches; /* drawn before that step */
+} rumor_stretch;
+
+static inline uint64_t rumor_stretch_batches(const rumor_stretch *stretch, uint32_t step)
+{
+    /* A worker that is behind the stretch counts backwards. */
+    return stretch->batches + (uint64_t)(((int64_t)step - stretch->first_step) * stretch->replicas);
+}
+
+/* Something that says what is being trained. */
+typedef struct {
+    const char *name; /* "the seed" */
+    const char *value;
+    bool is_the_jobs; /* it came from the coordinator, so workers cannot differ in it */
+} rumor_fact;
+
 typedef struct {
     rumor_optimizer *optimizer;
     const rumor_engine_layout *layout;
     rumor_device *device;
     rumor_hooks hooks;
     uint32_t replica;
+    rumor_fact *facts;
+    size_t fact_count;
 
     rumor_progress progress;
+    rumor_stretch stretch;
     double weight;      /* push-sum's w */
     bool round_pending; /* the round `progress.round` is due or in flight */
 } rumor_state;

@@ -1,12 +1,13 @@
 /* The training thread's way from one epoch into the next. It runs only between steps. */
-#include "common/clock.h"
+#include <math.h>
+
 #include "common/grid_message.h"
 #include "common/macros.h"
 #include "common/placement.h"
 #include "worker/sync/worker.h"
 
 /* Enough to cover a change of epoch, and too few for the replicas to drift apart. */
-enum { SOLO_STEPS = 16, SLICE_MS = 100, OFFER_MS = 1000 };
+enum { SOLO_STEPS = 16, SLICE_MS = 100 };
 
 rumor_status rumor_epoch_adopt_grid(rumor_worker *worker, const Rumor__V1__GridSpec *spec,
                                     rumor_error *err)
@@ -37,6 +38,34 @@ static bool trains(const Rumor__V1__Assignment *assignment)
     return assignment->mixes && assignment->purpose == RUMOR__V1__PURPOSE__PURPOSE_TRAIN;
 }
 
+/* Above any number of replicas. */
+static const double REPLICAS_RADIX = 1 << 20;
+
+/* What members compare as they enter. Each only ever rises, so the highest is the latest. */
+typedef struct {
+    double step;
+    double round;
+    double round_pending;
+    double resizes_and_replicas;
+    double stretch_step;
+    double stretch_batches;
+} starting_point;
+
+/* No survivor's model has anything of a step from this one on, so the new size starts here. */
+static rumor_stretch stretch_from(const starting_point *start, uint32_t replicas)
+{
+    rumor_stretch latest = {.resizes = (uint32_t)(start->resizes_and_replicas / REPLICAS_RADIX),
+                            .replicas = (uint32_t)fmod(start->resizes_and_replicas, REPLICAS_RADIX),
+                            .first_step = (uint32_t)start->stretch_step,
+                            .batches = (uint64_t)start->stretch_batches};
+    if (latest.replicas == replicas) {
+        return latest;
+    }
+    uint32_t step = (uint32_t)start->step;
+    return (rumor_stretch){latest.resizes + 1, replicas, step,
+                           rumor_stretch_batches(&latest, step)};
+}
+
 /* Steps taken alone and checkpoints are unknown to the coordinator. Going on from the highest step
  * keeps everyone on one schedule, with rounds and checkpoints at the same steps. */
 static rumor_status agree_on_start(rumor_worker *worker, void *stream, rumor_error *err)
@@ -44,17 +73,22 @@ static rumor_status agree_on_start(rumor_worker *worker, void *stream, rumor_err
     const Rumor__V1__Assignment *assignment = worker->epoch.assignment;
     rumor_state *state = &worker->state;
     const Rumor__V1__Progress *start = assignment->start;
-    double highest[] = {RUMOR_MAX(state->progress.step, start ? start->step : 0),
-                        RUMOR_MAX(state->progress.round, start ? start->round : 0),
-                        state->round_pending};
-    rumor_reduce_part part = {RUMOR_MAX_HOST_DOUBLES, highest, RUMOR_COUNT(highest)};
+    const rumor_stretch *stretch = &state->stretch;
+    starting_point highest = {RUMOR_MAX(state->progress.step, start ? start->step : 0),
+                              RUMOR_MAX(state->progress.round, start ? start->round : 0),
+                              state->round_pending,
+                              stretch->resizes * REPLICAS_RADIX + stretch->replicas,
+                              stretch->first_step,
+                              (double)stretch->batches};
+    rumor_reduce_part part = {RUMOR_MAX_HOST_DOUBLES, &highest, sizeof highest / sizeof(double)};
     RUMOR_TRY(rumor_sync_reduce(worker, assignment->replicas, &part, 1, stream, err));
     RUMOR_TRY(rumor_sync_reduce(worker, assignment->replica, &part, 1, stream, err));
     rumor_progress progress = {.outer_steps = state->progress.outer_steps,
-                               .step = (uint32_t)highest[0],
-                               .round = (uint32_t)highest[1]};
+                               .step = (uint32_t)highest.step,
+                               .round = (uint32_t)highest.round};
     RUMOR_TRY(rumor_sync_commit(worker, progress, err));
-    state->round_pending = highest[2] != 0;
+    state->round_pending = highest.round_pending != 0;
+    state->stretch = stretch_from(&highest, worker->origin.replicas);
     rumor_epoch_plan_round(worker);
     return RUMOR_OK;
 }
@@ -154,9 +188,8 @@ static rumor_status sleep_on(rumor_worker *worker, const rumor_view *view, void 
     }
     /* The job may have lost a shard, and others may have completed a checkpoint since it last
      * looked. */
-    if (view->paused && rumor_now_ms() >= worker->next_offer_ms) {
-        worker->next_offer_ms = rumor_now_ms() + OFFER_MS;
-        RUMOR_TRY(rumor_checkpoint_offer(worker->control, err));
+    if (view->paused) {
+        RUMOR_TRY(rumor_saving_offer_again(worker, err));
     }
     if (!rumor_control_should_stop(worker->control)) {
         rumor_control_await(worker->control, view, SLICE_MS);
@@ -175,7 +208,7 @@ rumor_status rumor_epoch_await(rumor_worker *worker, void *stream, rumor_error *
         if (view.verdict != RUMOR_OK) {
             worker->is_leader = view.leads;
             if (view.was_removed) {
-                return rumor_saving_leave_removed(worker, stream, err);
+                return rumor_leaving_removed(worker, stream, err);
             }
             bool has_waited =
                 view.verdict == RUMOR_TIMEOUT || (view.verdict == RUMOR_ABORTED && view.paused);
@@ -186,7 +219,7 @@ rumor_status rumor_epoch_await(rumor_worker *worker, void *stream, rumor_error *
             RUMOR_TRY(rumor_saving_parting(worker, view.save_step, stream, err));
         }
         if (view.stop_requested) {
-            return rumor_saving_leave(worker, stream, err);
+            return rumor_leaving_on_request(worker, stream, err);
         }
         if (view.up_epoch != 0 && view.up_epoch != worker->epoch.number) {
             rumor_status status = enter(worker, view.up_epoch, stream, err);

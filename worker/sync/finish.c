@@ -51,7 +51,7 @@ rumor_status rumor_finish_serve(rumor_worker *worker, void *stream, rumor_error 
     worker->epoch.node_is_idle = !worker->method.shares_gradients;
     rumor_engine_discard(worker->state.optimizer);
     rumor_step_end_warm_up(worker);
-    rumor_status status = rumor_checkpoint_flush(&worker->writer, err);
+    rumor_status status = rumor_saving_flush(worker, err);
     while (status == RUMOR_OK || status == RUMOR_INTERRUPTED) {
         status = rumor_epoch_await(worker, stream, err);
         if (status == RUMOR_OK) {

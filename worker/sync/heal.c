@@ -79,7 +79,7 @@ rumor_status rumor_heal_discard(rumor_worker *worker, rumor_error *err)
                               MOST_LOSSES, step);
         }
         rumor_control_say(worker->control, "the weights are not finite at step %u", step);
-        RUMOR_TRY(rumor_checkpoint_offer(worker->control, err));
+        RUMOR_TRY(rumor_saving_offer(worker, err));
         rumor_control_lose_state(worker->control);
     }
     return withdraw(worker, err);
@@ -149,9 +149,7 @@ static rumor_status take_whole(rumor_worker *worker, rumor_scope scope,
         /* A newcomer still lacks the tensors of its own replica groups. */
         RUMOR_TRY(rumor_sync_commit(worker, progress, err));
     }
-    if (progress.step > 0) {
-        worker->checkpoint_period = rumor_saving_period(worker, progress.step - 1);
-    }
+    rumor_saving_skip_before(worker, progress.step);
     return RUMOR_OK;
 }
 

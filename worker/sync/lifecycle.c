@@ -74,8 +74,6 @@ static rumor_status start(rumor_worker *worker, rumor_error *err)
     worker->device = worker->seat->device;
     const Rumor__V1__JobSpec *spec = worker->seat->spec;
     worker->lr_scale = spec->lr_scale;
-    worker->writer = (rumor_checkpoint_writer){.control = worker->control, .output = spec->output};
-    worker->saved_on_request = -1;
     worker->job_json = rumor_json_print(spec, false);
     if (!worker->job_json) {
         return rumor_fail_memory(err, "the job's text");
@@ -86,7 +84,8 @@ static rumor_status start(rumor_worker *worker, rumor_error *err)
 
 static void destroy(rumor_worker *worker)
 {
-    /* First, since the link may still be using the buffers. */
+    rumor_saving_free(worker);
+    /* Before the buffers, which the link may still be using. */
     rumor_control_close(worker->control);
     if (worker->device.ops) {
         rumor_gossip_free(worker);
@@ -99,6 +98,7 @@ static void destroy(rumor_worker *worker)
     free(worker->job_json);
     rumor_arena_free(&worker->epoch.arena);
     rumor_arena_free(&worker->arena);
+    free(worker->state.facts);
     free(worker);
 }
 
@@ -141,7 +141,7 @@ void rumor_worker_close(rumor_worker *worker)
                                    : "its program ended before it had finished",
                         false, &unused_step);
     /* A thread that is stuck on a dead disk still uses the worker. */
-    if (rumor_checkpoint_flush(&worker->writer, NULL) == RUMOR_OK) {
+    if (rumor_saving_flush(worker, NULL) == RUMOR_OK) {
         destroy(worker);
     }
 }
@@ -183,6 +183,7 @@ void rumor_worker_get_info(const rumor_worker *worker, rumor_worker_info *info)
         .heals = worker->heals,
         .host_workers = rumor_control_host_workers(worker->control),
         .lr_scale = worker->lr_scale,
+        .batches = rumor_stretch_batches(&worker->state.stretch, worker->state.progress.step),
     };
     memcpy(info, &known, RUMOR_MIN(info->size, sizeof known));
 }
@@ -206,4 +207,10 @@ rumor_status rumor_worker_log(rumor_worker *worker, const char *name, double val
                               rumor_error *err)
 {
     return rumor_meter_add_value(worker->meter, name ? name : "", value, err);
+}
+
+void rumor_worker_compare_start(rumor_worker *worker, uint64_t batches_hash,
+                                uint64_t gradients_hash)
+{
+    rumor_control_set_hashes(worker->control, batches_hash, gradients_hash);
 }

@@ -1,6 +1,9 @@
-/* When a worker saves and restores checkpoints, and how it leaves. */
+/* When a worker saves and restores checkpoints. */
+#include "common/clock.h"
 #include "common/placement.h"
 #include "worker/sync/worker.h"
+
+enum { OFFER_MS = 1000 };
 
 static const char *output_of(const rumor_worker *worker)
 {
@@ -8,10 +11,51 @@ static const char *output_of(const rumor_worker *worker)
     return *output ? output : NULL;
 }
 
-uint32_t rumor_saving_period(const rumor_worker *worker, uint32_t step)
+static uint32_t period_of(const rumor_worker *worker, uint32_t step)
 {
     const Rumor__V1__CheckpointSpec *saving = worker->seat->spec->checkpoint;
     return saving && saving->every > 0 ? step / saving->every : 0;
+}
+
+rumor_status rumor_saving_begin(rumor_worker *worker, rumor_error *err)
+{
+    worker->saving =
+        (rumor_saving){.writer = {.control = worker->control, .output = worker->seat->spec->output},
+                       .saved_on_request = -1};
+    rumor_status status = rumor_saving_offer(worker, err);
+    if (status != RUMOR_OK) {
+        rumor_control_fail_job(worker->control, err->message);
+    }
+    return status;
+}
+
+rumor_status rumor_saving_flush(rumor_worker *worker, rumor_error *err)
+{
+    return rumor_checkpoint_flush(&worker->saving.writer, err);
+}
+
+void rumor_saving_free(rumor_worker *worker)
+{
+    worker->saving = (rumor_saving){0};
+}
+
+rumor_status rumor_saving_offer(rumor_worker *worker, rumor_error *err)
+{
+    worker->saving.next_offer_ms = rumor_now_ms() + OFFER_MS;
+    return rumor_checkpoint_offer(worker->control, err);
+}
+
+rumor_status rumor_saving_offer_again(rumor_worker *worker, rumor_error *err)
+{
+    return rumor_now_ms() < worker->saving.next_offer_ms ? RUMOR_OK
+                                                         : rumor_saving_offer(worker, err);
+}
+
+void rumor_saving_skip_before(rumor_worker *worker, uint32_t step)
+{
+    if (step > 0) {
+        worker->saving.period = period_of(worker, step - 1);
+    }
 }
 
 /* The reader whose files a whole replica group loads. */
@@ -62,7 +106,7 @@ static rumor_status restore(rumor_worker *worker, const rumor_checkpoint *found,
     progress.outer_steps = rumor_checkpoint_progress(found, &first).outer_steps;
     RUMOR_TRY(rumor_heal_commit_state(worker, progress, err));
     worker->heals++;
-    worker->checkpoint_period = rumor_saving_period(worker, progress.step);
+    worker->saving.period = period_of(worker, progress.step);
 
     rumor_scope all = {.kind = RUMOR_SCOPE_ALL};
     rumor_status status =
@@ -102,22 +146,22 @@ static rumor_status save(rumor_worker *worker, uint32_t step, bool parting, void
     RUMOR_TRY(rumor_heal_check(worker, stream, err));
     rumor_origin origin = worker->origin;
     origin.parting = parting;
-    return rumor_checkpoint_save(&worker->writer, &worker->state, &origin, step, worker->is_leader,
-                                 stream, err);
+    return rumor_checkpoint_save(&worker->saving.writer, &worker->state, &origin, step,
+                                 worker->is_leader, stream, err);
 }
 
 rumor_status rumor_saving_periodic(rumor_worker *worker, void *stream, rumor_error *err)
 {
-    uint32_t period = rumor_saving_period(worker, worker->state.progress.step);
-    if (period <= worker->checkpoint_period || rumor_epoch_is_visiting(worker)) {
+    uint32_t period = period_of(worker, worker->state.progress.step);
+    if (period <= worker->saving.period || rumor_epoch_is_visiting(worker)) {
         return RUMOR_OK;
     }
-    worker->checkpoint_period = period;
+    worker->saving.period = period;
     /* Steps can jump, and then ranks still agree on the folder. */
     return save(worker, period * worker->seat->spec->checkpoint->every, false, stream, err);
 }
 
-static bool can_save(const rumor_worker *worker)
+bool rumor_saving_has_state(const rumor_worker *worker)
 {
     return output_of(worker) && worker->holding && worker->state.progress.step > 0;
 }
@@ -125,35 +169,16 @@ static bool can_save(const rumor_worker *worker)
 rumor_status rumor_saving_parting(rumor_worker *worker, uint32_t step, void *stream,
                                   rumor_error *err)
 {
-    if (!can_save(worker) || worker->saved_on_request == step) {
+    if (!rumor_saving_has_state(worker) || worker->saving.saved_on_request == step) {
         return RUMOR_OK;
     }
-    worker->saved_on_request = step;
+    worker->saving.saved_on_request = step;
     rumor_status status = save(worker, step, true, stream, err);
     RUMOR_TRY(status == RUMOR_INTERRUPTED ? RUMOR_OK : status);
-    return rumor_checkpoint_flush(&worker->writer, err);
+    return rumor_checkpoint_flush(&worker->saving.writer, err);
 }
 
-static rumor_status leave(rumor_worker *worker, const char *reason, void *stream, rumor_error *err)
+const char *rumor_saving_whereabouts(const rumor_worker *worker)
 {
-    uint32_t step = 0;
-    if (rumor_control_leave(worker->control, reason, can_save(worker), &step)) {
-        rumor_control_say(worker->control, "saving step %u before leaving", step);
-        RUMOR_TRY(rumor_saving_parting(worker, step, stream, err));
-        rumor_control_leave(worker->control, reason, false, &step);
-    }
-    return RUMOR_OK;
-}
-
-rumor_status rumor_saving_leave(rumor_worker *worker, void *stream, rumor_error *err)
-{
-    RUMOR_TRY(leave(worker, "it was asked to stop", stream, err));
-    return rumor_fail(err, RUMOR_CANCELLED, "stopped on request at step %u",
-                      worker->state.progress.step);
-}
-
-rumor_status rumor_saving_leave_removed(rumor_worker *worker, void *stream, rumor_error *err)
-{
-    RUMOR_TRY(leave(worker, "it was removed", stream, err));
-    return rumor_control_explain(worker->control, err);
+    return worker->saving.saved_on_request < 0 ? "" : "its state is saved under the job's output";
 }

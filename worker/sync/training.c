@@ -86,13 +86,11 @@ static rumor_status prepare(rumor_worker *worker, void *stream, rumor_error *err
     rumor_optimizer *optimizer = worker->state.optimizer;
     RUMOR_TRY(check_optimizer(worker, err));
     rumor_status status = load_first_model(worker, stream, err);
-    if (status == RUMOR_OK) {
-        status = rumor_checkpoint_offer(worker->control, err);
-    }
     if (status != RUMOR_OK) {
         rumor_control_fail_job(worker->control, err->message);
         return status;
     }
+    RUMOR_TRY(rumor_saving_begin(worker, err));
     if (worker->method.outer_every > 0) {
         RUMOR_TRY(rumor_engine_add_outer(optimizer, err));
         RUMOR_TRY(rumor_engine_export(optimizer, rumor_engine_anchor(optimizer), 1, stream, err));
@@ -109,13 +107,17 @@ static rumor_status join(rumor_worker *worker, rumor_optimizer *optimizer, const
     if (!optimizer) {
         return rumor_fail(err, RUMOR_INVALID, "joining needs an optimizer");
     }
-    worker->state = (rumor_state){.optimizer = optimizer,
-                                  .layout = rumor_engine_describe(optimizer),
-                                  .device = &worker->device,
-                                  .replica = worker->origin.replica,
-                                  .weight = 1};
+    rumor_state *state = &worker->state;
+    state->optimizer = optimizer;
+    state->layout = rumor_engine_describe(optimizer);
+    state->device = &worker->device;
+    state->replica = worker->origin.replica;
+    state->stretch.replicas = worker->origin.replicas;
+    state->weight = 1;
     if (hooks) {
-        RUMOR_TRY(rumor_sized_read(&worker->state.hooks, sizeof *hooks, hooks, "rumor_hooks", err));
+        RUMOR_TRY(rumor_sized_read_grown(&state->hooks, sizeof *hooks,
+                                         offsetof(rumor_hooks, save_own), hooks, "rumor_hooks",
+                                         err));
     }
     if (strcmp(worker->state.layout->kind, "none") != 0) {
         worker->state.hooks.update = NULL;
@@ -125,7 +127,7 @@ static rumor_status join(rumor_worker *worker, rumor_optimizer *optimizer, const
 
     worker->warming_up = worker->state.hooks.slow_first_step && !worker->method.is_sharded;
     rumor_arena arena = {0};
-    const Rumor__V1__Layout *layout = rumor_state_describe(&worker->state, &arena);
+    const Rumor__V1__Layout *layout = rumor_facts_describe(worker, &arena);
     rumor_status status =
         layout ? rumor_control_declare(worker->control, layout, worker->warming_up, err)
                : rumor_fail_memory(err, "the model's layout");
@@ -246,13 +248,25 @@ rumor_status rumor_worker_allreduce(rumor_worker *worker, const char *axis, floa
     return end_call(worker, status, &problem, err);
 }
 
+static rumor_status fetch_plan(rumor_worker *worker, uint32_t features, rumor_arena *arena,
+                               Rumor__V1__RankPlan **plan, rumor_error *err)
+{
+    Rumor__V1__GetTasksResponse *tasks = NULL;
+    RUMOR_TRY(rumor_control_fetch_plan(worker->control, features, arena, &tasks, err));
+    *plan = tasks->plan;
+    for (size_t i = 0; i < tasks->n_graph; i++) {
+        rumor_fact fact = {tasks->graph[i]->name, tasks->graph[i]->value, .is_the_jobs = true};
+        RUMOR_TRY(rumor_facts_add(worker, fact, err));
+    }
+    return RUMOR_OK;
+}
+
 rumor_status rumor_worker_fetch_plan(rumor_worker *worker, uint32_t features, rumor_arena *arena,
                                      Rumor__V1__RankPlan **plan, rumor_error *err)
 {
     RUMOR_TRY(begin_call(worker, ANY_TIME, err));
     rumor_error problem = {0};
-    rumor_status status =
-        rumor_control_fetch_plan(worker->control, features, arena, plan, &problem);
+    rumor_status status = fetch_plan(worker, features, arena, plan, &problem);
     return end_call(worker, status, &problem, err);
 }
 

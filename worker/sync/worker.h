@@ -10,6 +10,7 @@
 
 #include "worker/control/meter.h"
 #include "worker/state/checkpoint.h"
+#include "worker/sync/saving.h"
 
 typedef enum { RUMOR_GOSSIP, RUMOR_AVERAGE, RUMOR_ALLREDUCE } rumor_algorithm;
 
@@ -121,10 +122,7 @@ struct rumor_worker {
     float *flat; /* gradients or a mean, whichever is being reduced */
     rumor_finish finish;
 
-    rumor_checkpoint_writer writer;
-    uint32_t checkpoint_period; /* the last one saved, or not to be */
-    int64_t next_offer_ms;
-    int64_t saved_on_request; /* a step, or -1 */
+    rumor_saving saving;
 };
 
 /* waiting.c: transfers in the current epoch. */
@@ -176,20 +174,18 @@ rumor_status rumor_image_send(rumor_worker *worker, uint32_t peer, const rumor_s
 rumor_status rumor_image_receive(rumor_worker *worker, uint32_t peer, rumor_safetensors *image,
                                  rumor_error *err);
 
-/* saving.c */
+/* leaving.c */
 
-/* How many periodic checkpoints fall due up to this step. */
-uint32_t rumor_saving_period(const rumor_worker *worker, uint32_t step);
-rumor_status rumor_saving_restore(rumor_worker *worker, uint32_t step, void *stream,
-                                  rumor_error *err);
-rumor_status rumor_saving_periodic(rumor_worker *worker, void *stream, rumor_error *err);
-/* Returns when the file is written. */
-rumor_status rumor_saving_parting(rumor_worker *worker, uint32_t step, void *stream,
-                                  rumor_error *err);
 /* Leave the job; RUMOR_CANCELLED when all went well. */
-rumor_status rumor_saving_leave(rumor_worker *worker, void *stream, rumor_error *err);
+rumor_status rumor_leaving_on_request(rumor_worker *worker, void *stream, rumor_error *err);
 /* The same after a shrink; RUMOR_ENDED when all went well. */
-rumor_status rumor_saving_leave_removed(rumor_worker *worker, void *stream, rumor_error *err);
+rumor_status rumor_leaving_removed(rumor_worker *worker, void *stream, rumor_error *err);
+
+/* facts.c */
+
+rumor_status rumor_facts_add(rumor_worker *worker, rumor_fact fact, rumor_error *err);
+/* What the ranks of a shard must agree on. NULL when memory runs out. */
+Rumor__V1__Layout *rumor_facts_describe(const rumor_worker *worker, rumor_arena *arena);
 
 /* gradients.c */
 
@@ -232,16 +228,12 @@ rumor_status rumor_step_begin(rumor_worker *worker, void *stream, rumor_error *e
 rumor_status rumor_step_take(rumor_worker *worker, void *stream, rumor_error *err);
 void rumor_step_end_warm_up(rumor_worker *worker);
 
-/* finish.c, final_mean.c, own_groups.c and publish.c */
+/* finish.c and final_mean.c */
 
 rumor_status rumor_finish_serve(rumor_worker *worker, void *stream, rumor_error *err);
 rumor_status rumor_finish_keep_model(rumor_worker *worker, void *stream, rumor_error *err);
 rumor_status rumor_final_mean_take(rumor_worker *worker, void *stream, Rumor__V1__Result *result,
                                    rumor_error *err);
 rumor_status rumor_final_mean_adopt(rumor_worker *worker, void *stream, rumor_error *err);
-/* Fill `finish.grouped` from every replica's `flat`. */
-rumor_status rumor_own_groups_gather(rumor_worker *worker, void *stream, rumor_error *err);
-rumor_status rumor_publish(rumor_worker *worker, void *stream, Rumor__V1__Result *result,
-                           rumor_error *err);
 
 #endif

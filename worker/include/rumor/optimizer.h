@@ -19,13 +19,19 @@ typedef struct rumor_optimizer rumor_optimizer;
 
 typedef enum {
     RUMOR_TRAINABLE = 0, /* updated and mixed */
-    RUMOR_BUFFER = 1,    /* copied to newcomers, and averaged at the finish if it holds floats */
+    RUMOR_BUFFER = 1,    /* not trained; follows the leader's, unless that has gone bad */
     RUMOR_FROZEN = 2,    /* copied to newcomers */
 } rumor_role;
 
 enum {
     /* Every `model` rank of the stage holds it whole, and their gradients are summed. */
     RUMOR_TENSOR_REPLICATED = 1,
+    /* Another optimizer updates it from this worker's own gradients. Ranks that share gradients
+     * average it before each step instead. */
+    RUMOR_TENSOR_EXTERNAL = 2,
+    /* The model can do without a stored value: it is not in the model file, and a checkpoint may
+     * lack it or hold it in another shape. */
+    RUMOR_TENSOR_TRANSIENT = 4,
 };
 
 typedef struct {

@@ -11,6 +11,8 @@
 #include "common/macros.h"
 #include "worker/backend/cpu/device.h"
 #include "worker/backend/cuda/backend.h"
+#include "worker/backend/driver.h"
+#include "worker/backend/loader.h"
 
 static pthread_once_t cuda_once = PTHREAD_ONCE_INIT;
 static void *cuda_library;
@@ -18,12 +20,7 @@ static rumor_error cuda_absence;
 
 static void load_cuda_library(void)
 {
-    const char *path = getenv("RUMOR_CUDA_LIBRARY");
-    cuda_library = dlopen(path && *path ? path : "librumor-cuda.so", RTLD_NOW | RTLD_LOCAL);
-    if (!cuda_library) {
-        rumor_error_set(&cuda_absence, RUMOR_DEVICE, "the CUDA backend cannot be loaded: %s",
-                        dlerror());
-    }
+    cuda_library = rumor_cuda_library_open(&cuda_absence);
 }
 
 const void *rumor_cuda_table(const char *symbol)
@@ -42,11 +39,31 @@ int rumor_cuda_device_count(rumor_error *why)
         return 0;
     }
     if (strcmp(backend->version, RUMOR_VERSION) != 0) {
-        rumor_error_set(why, RUMOR_DEVICE, "librumor-cuda.so is from Rumor %s, and this is %s",
-                        backend->version, RUMOR_VERSION);
+        rumor_error_set(why, RUMOR_DEVICE,
+                        "%s is from Rumor %s, and this is %s; build or install Rumor again",
+                        rumor_library_holding(backend), backend->version, RUMOR_VERSION);
         return 0;
     }
     return backend->count_devices(why);
+}
+
+rumor_status rumor_cuda_describe(int ordinal, rumor_gpu_facts *gpu, rumor_error *err)
+{
+    const rumor_cuda_backend *backend = rumor_cuda_table(RUMOR_CUDA_BACKEND_SYMBOL);
+    RUMOR_TRY(backend->describe(ordinal, gpu, err));
+    /* Only the driver knows which GPU a slice is part of. */
+    rumor_driver_identify(ordinal, gpu);
+    return RUMOR_OK;
+}
+
+void rumor_gpu_uuid_text(const rumor_gpu_facts *gpu, char text[RUMOR_UUID_BYTES])
+{
+    int used = snprintf(text, RUMOR_UUID_BYTES, "GPU");
+    for (size_t i = 0; i < sizeof gpu->uuid; i++) {
+        bool starts_group = i == 0 || i == 4 || i == 6 || i == 8 || i == 10;
+        used += snprintf(text + used, (size_t)(RUMOR_UUID_BYTES - used), "%s%02x",
+                         starts_group ? "-" : "", gpu->uuid[i]);
+    }
 }
 
 /* Up to six digits and nothing else; otherwise -1. */
@@ -66,9 +83,12 @@ static rumor_status open_gpu(int ordinal, rumor_device *out, rumor_error *err)
         return rumor_fail(err, RUMOR_DEVICE, "cannot use cuda:%d: the last GPU here is cuda:%d",
                           ordinal, count - 1);
     }
+    rumor_gpu_facts gpu;
+    RUMOR_TRY(rumor_cuda_describe(ordinal, &gpu, err));
     const rumor_cuda_backend *backend = rumor_cuda_table(RUMOR_CUDA_BACKEND_SYMBOL);
     *out = (rumor_device){.ops = backend->device, .ordinal = ordinal};
     snprintf(out->name, sizeof out->name, "cuda:%hu", (unsigned short)ordinal);
+    rumor_gpu_uuid_text(&gpu, out->uuid);
     return RUMOR_OK;
 }
 

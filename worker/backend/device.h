@@ -8,6 +8,8 @@
 
 #include "common/error.h"
 
+enum { RUMOR_UUID_BYTES = 41 };
+
 typedef struct rumor_device rumor_device;
 
 /* Any thread may call these; each selects the device itself. A NULL stream is the default one, and
@@ -45,7 +47,19 @@ struct rumor_device {
     bool is_host; /* its memory is host memory, and its work is done on return */
     int ordinal;
     char name[16]; /* "cpu" or "cuda:N" */
+    /* "GPU-" and 36 characters, as nvidia-smi prints it; empty on the CPU. The slices (MIG) of one
+     * GPU all have its UUID, because NCCL takes them for one GPU too. */
+    char uuid[RUMOR_UUID_BYTES];
 };
+
+typedef struct {
+    char name[256];
+    uint8_t uuid[16];
+    uint64_t memory_bytes;
+    int capability_major, capability_minor;
+} rumor_gpu_facts;
+
+void rumor_gpu_uuid_text(const rumor_gpu_facts *gpu, char text[RUMOR_UUID_BYTES]);
 
 /* Copy, and wait for the stream. */
 rumor_status rumor_device_copy_now(rumor_device *device, void *to, const void *from, size_t bytes,
@@ -54,11 +68,15 @@ rumor_status rumor_device_copy_now(rumor_device *device, void *to, const void *f
 /* The usable GPUs. With none, `why` (may be NULL) says what is missing. */
 int rumor_cuda_device_count(rumor_error *why);
 
-/* "cpu", "cuda" or "cuda:N". A device holds no resources, and may be copied. */
+/* Of a usable GPU. */
+rumor_status rumor_cuda_describe(int ordinal, rumor_gpu_facts *gpu, rumor_error *err);
+
+/* "cpu", "cuda" or "cuda:N". A device holds no resources, and may be copied. Opening one creates no
+ * CUDA context. */
 rumor_status rumor_device_open(const char *name, rumor_device *out, rumor_error *err);
 
-/* A function table that librumor-cuda.so exports, or NULL. The library is loaded on demand, from
- * $RUMOR_CUDA_LIBRARY or the run path, and is never unloaded. */
+/* A function table that librumor-cuda.so exports, or NULL. The library is loaded on demand (see
+ * loader.h), and is never unloaded. */
 const void *rumor_cuda_table(const char *symbol);
 
 /* This process's share of the cores that it may use: $RUMOR_THREADS, else those cores divided by

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "common/macros.h"
+#include "worker/backend/driver.h"
 
 static rumor_status read_text(rumor_arena *arena, const char *given, const char *variable,
                               char **out, rumor_error *err)
@@ -64,6 +65,23 @@ static rumor_status read_ranks(int32_t given, rumor_settings *settings, rumor_er
     return RUMOR_OK;
 }
 
+/* Training on the CPU beside a GPU is too slow to happen by accident. Offered as unusable, the GPU
+ * makes the coordinator refuse this worker, unless the job runs on the CPU anyway. */
+static void notice_unusable_gpu(rumor_settings *settings)
+{
+    rumor_driver driver;
+    rumor_driver_ask(&driver);
+    if (!rumor_driver_has_gpu(&driver)) {
+        return;
+    }
+    rumor_error cause = driver.gpu_count > 0 ? settings->why_no_gpu : driver.failure;
+    rumor_error_set(&settings->why_no_gpu, RUMOR_DEVICE,
+                    "this machine has a GPU, but %s. To train on the CPU instead, say --device "
+                    "cpu; `rumor doctor` shows what was found",
+                    cause.message);
+    settings->backends[settings->backend_count++] = "unusable-cuda";
+}
+
 static rumor_status find_backends(rumor_settings *settings, rumor_error *err)
 {
     rumor_device asked = {0};
@@ -78,6 +96,8 @@ static rumor_status find_backends(rumor_settings *settings, rumor_error *err)
     }
     if (settings->gpus > 0) {
         settings->backends[settings->backend_count++] = "cuda";
+    } else if (!settings->device) {
+        notice_unusable_gpu(settings);
     }
     return RUMOR_OK;
 }

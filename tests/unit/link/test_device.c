@@ -124,6 +124,18 @@ static void a_wrong_name_is_refused(member *self)
     assert_mentions(self->err.message, self->device.is_host ? "no-such-library.so" : "last GPU");
 }
 
+static void a_gpu_has_a_uuid_and_the_cpu_none(member *self)
+{
+    assert_int_equal(strlen(self->device.uuid), self->device.is_host ? 0 : 40);
+    rumor_device again;
+    must(self, rumor_device_open(self->device.name, &again, &self->err), "open");
+    assert_string_equal(again.uuid, self->device.uuid);
+
+    rumor_gpu_facts gpu = {.uuid = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 0x80, 0xFF}};
+    rumor_gpu_uuid_text(&gpu, again.uuid);
+    assert_string_equal(again.uuid, "GPU-00010203-0405-0607-0809-0a0b0c0d80ff");
+}
+
 static void threads_are_shared_among_local_workers(member *self)
 {
     (void)self;
@@ -150,6 +162,7 @@ int main(void)
         ON_RANKS(a_stream_runs_its_work_in_order, 1),
         ON_RANKS(add_touches_exactly_its_slice, 1),
         ON_RANKS(a_wrong_name_is_refused, 1),
+        ON_RANKS(a_gpu_has_a_uuid_and_the_cpu_none, 1),
         ON_RANKS(threads_are_shared_among_local_workers, 1),
     };
     return cluster_run_contract(getenv("RUMOR_TEST_DEVICE"), tests, RUMOR_COUNT(tests));

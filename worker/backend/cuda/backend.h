@@ -4,9 +4,15 @@
 
 #include "worker/backend/device.h"
 
+/* Of NCCL's versions, as ncclGetVersion gives them. */
+enum { RUMOR_OLDEST_NCCL = 22600 };
+
 typedef struct {
     const char *version; /* of Rumor: the tables are no stable interface */
     int (*count_devices)(rumor_error *why);
+    rumor_status (*describe)(int ordinal, rumor_gpu_facts *gpu, rumor_error *err);
+    /* Of the libraries that are loaded, each in its own numbering; 0 when one does not say. */
+    void (*read_versions)(int *cuda, int *nccl);
     const struct rumor_device_ops *device;
 } rumor_cuda_backend;
 

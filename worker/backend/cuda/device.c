@@ -1,4 +1,8 @@
 /* A GPU as a device, on the CUDA runtime. */
+#include <nccl.h>
+#include <stdio.h>
+#include <string.h>
+
 #include "worker/backend/cuda/backend.h"
 #include "worker/backend/cuda/runtime.h"
 
@@ -183,10 +187,43 @@ static int count_devices(rumor_error *why)
     cudaGetLastError();
     int driver = 0;
     cudaDriverGetVersion(&driver);
+    if (driver > 0 && result == cudaErrorInsufficientDriver) {
+        rumor_error_set(why, RUMOR_DEVICE,
+                        "the NVIDIA driver is for CUDA %d.%d, and too old for the CUDA backend; "
+                        "upgrade it, or build Rumor with CUDA %d",
+                        driver / 1000, driver % 1000 / 10, driver / 1000);
+        return 0;
+    }
     rumor_error_set(why, RUMOR_DEVICE, "no usable GPU: %s",
                     driver == 0 ? "no NVIDIA driver is installed"
                                 : cudaGetErrorString(result ? result : cudaErrorNoDevice));
     return 0;
+}
+
+static rumor_status describe(int ordinal, rumor_gpu_facts *gpu, rumor_error *err)
+{
+    rumor_device device = {0};
+    snprintf(device.name, sizeof device.name, "cuda:%hu", (unsigned short)ordinal);
+    struct cudaDeviceProp found;
+    RUMOR_TRY(rumor_cuda_check(&device, cudaGetDeviceProperties(&found, ordinal),
+                               "read the properties", err));
+    *gpu = (rumor_gpu_facts){.memory_bytes = found.totalGlobalMem,
+                             .capability_major = found.major,
+                             .capability_minor = found.minor};
+    snprintf(gpu->name, sizeof gpu->name, "%s", found.name);
+    memcpy(gpu->uuid, found.uuid.bytes, sizeof gpu->uuid);
+    return RUMOR_OK;
+}
+
+static void read_versions(int *cuda, int *nccl)
+{
+    if (cudaRuntimeGetVersion(cuda) != cudaSuccess) {
+        cudaGetLastError();
+        *cuda = 0;
+    }
+    if (ncclGetVersion(nccl) != ncclSuccess) {
+        *nccl = 0;
+    }
 }
 
 static const struct rumor_device_ops device_ops = {
@@ -210,5 +247,7 @@ static const struct rumor_device_ops device_ops = {
 const rumor_cuda_backend rumor_cuda_devices = {
     .version = RUMOR_VERSION,
     .count_devices = count_devices,
+    .describe = describe,
+    .read_versions = read_versions,
     .device = &device_ops,
 };

@@ -88,6 +88,13 @@ void rumor_link_destroy(rumor_link *link)
     free(link);
 }
 
+void rumor_link_share_gpu(rumor_link *link)
+{
+    if (link->transport->share_gpu) {
+        link->transport->share_gpu(link->transport_state);
+    }
+}
+
 void rumor_link_reset(rumor_link *link, uint32_t epoch, bool makes_bootstrap)
 {
     pthread_mutex_lock(&link->mutex);

@@ -22,7 +22,6 @@ typedef struct {
     /* For connecting and warming up, and for a connection whose other end has stopped
      * acknowledging. A peer that is merely slow to post is no failure. */
     int64_t timeout_ms;
-    bool shares_gpu; /* with another worker */
     /* Called on the transport thread, with no lock held, when the phase has changed. */
     void (*changed)(void *context);
     void *context;
@@ -33,6 +32,10 @@ rumor_status rumor_link_create(const rumor_link_options *options, rumor_link **o
                                rumor_error *err);
 /* Aborts whatever is in flight. Accepts NULL, and does nothing in a forked child. */
 void rumor_link_destroy(rumor_link *link);
+
+/* Another worker of the job already uses this one's GPU, and need not be told. On any thread,
+ * before the first rumor_link_open. Later, or on the CPU, it does nothing. */
+void rumor_link_share_gpu(rumor_link *link);
 
 typedef enum {
     RUMOR_LINK_RESETTING, /* aborting the previous epoch */

@@ -1,5 +1,5 @@
-/* What a backend supplies to move bytes between ranks. Only `create`, `destroy` and `wake` are
- * called from outside the transport thread. */
+/* What a backend supplies to move bytes between ranks. Only `create`, `destroy`, `share_gpu` and
+ * `wake` are called from outside the transport thread. */
 #ifndef RUMOR_WORKER_LINK_TRANSPORT_H
 #define RUMOR_WORKER_LINK_TRANSPORT_H
 
@@ -48,6 +48,7 @@ typedef struct {
      * accepts NULL. */
     rumor_status (*create)(const rumor_link_options *options, void **self, rumor_error *err);
     void (*destroy)(void *self);
+    void (*share_gpu)(void *self); /* may be NULL */
 
     /* Fill in the address and, if asked, the bootstrap data. */
     rumor_status (*prepare)(void *self, bool makes_bootstrap, rumor_link_state *state,

@@ -95,6 +95,7 @@ static void be_rank(uint32_t rank, uint32_t size, void (*body)(member *self))
     alarm(3 * PATIENCE_MS / 1000);
     member self = {.rank = rank, .size = size, .mutex = PTHREAD_MUTEX_INITIALIZER};
     rumor_cond_init(&self.changed);
+    self.shares_gpu = rank > 0;
     open_device(&self);
     self.options = (rumor_link_options){
         .device = self.device,
@@ -103,7 +104,6 @@ static void be_rank(uint32_t rank, uint32_t size, void (*body)(member *self))
         .secret = SECRET,
         .secret_size = sizeof SECRET,
         .timeout_ms = PATIENCE_MS,
-        .shares_gpu = true,
         .changed = note_change,
         .context = &self,
     };
@@ -230,6 +230,9 @@ void cluster_prepare(member *self, uint32_t epoch, unsigned ranks)
 {
     if (!self->link) {
         MUST(rumor_link_create(&self->options, &self->link, &self->err));
+    }
+    if (self->shares_gpu) {
+        rumor_link_share_gpu(self->link);
     }
     uint32_t list[MAX_RANKS];
     uint32_t index = 0;

@@ -14,6 +14,7 @@ typedef struct {
     uint32_t rank, size;
     rumor_device device;
     rumor_link_options options; /* may be changed until the first epoch */
+    bool shares_gpu;            /* likewise; at first, all ranks but 0 are told so */
     rumor_link *link;
     uint32_t epoch;
     rumor_error err;

@@ -1,5 +1,6 @@
 /* What is particular to the NCCL transport, on the stand-in. */
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "common/macros.h"
@@ -32,36 +33,26 @@ static void a_fixed_communicator_id_is_refused(member *self)
     assert_null(self->link);
 }
 
-static void sharing_a_gpu_sets_only_what_is_unset(member *self)
+static void only_the_later_worker_on_a_gpu_poses_as_a_host(member *self)
 {
-    static const struct {
-        bool shares_gpu;
-        const char *advertise, *interface_before, *interface_after;
-    } cases[] = {
-        {false, "127.0.0.1", "", ""},        {true, "127.0.0.1", "", "lo"}, {true, "::1", "", "lo"},
-        {true, "127.0.0.1", "eth7", "eth7"}, {true, "worker-3", "", ""},
-    };
-    for (size_t i = 0; i < RUMOR_COUNT(cases); i++) {
-        unsetenv("NCCL_HOSTID");
-        unsetenv("NCCL_SOCKET_IFNAME");
-        if (*cases[i].interface_before) {
-            setenv("NCCL_SOCKET_IFNAME", cases[i].interface_before, 1);
-        }
-        self->options.shares_gpu = cases[i].shares_gpu;
-        self->options.advertise = cases[i].advertise;
-        rumor_link *link = NULL;
-        MUST(rumor_link_create(&self->options, &link, &self->err));
-        rumor_link_destroy(link);
-        const char *interface = getenv("NCCL_SOCKET_IFNAME");
-        assert_string_equal(interface ? interface : "", cases[i].interface_after);
-        assert_int_equal(getenv("NCCL_HOSTID") != NULL, cases[i].shares_gpu);
-    }
+    setenv("NCCL_HOSTID", "this machine", 1);
+    unsetenv("NCCL_SOCKET_IFNAME");
+    cluster_enter(self, 1, EVERYONE);
+    pass_around(self, EVERYONE, 64);
+    const char *host = getenv("NCCL_HOSTID");
+    assert_int_equal(host && strcmp(host, "this machine") == 0, self->rank == 0);
+    assert_null(getenv("NCCL_SOCKET_IFNAME"));
+
+    rumor_link_share_gpu(self->link);
+    cluster_meet(self);
+    cluster_enter(self, 2, EVERYONE);
+    pass_around(self, EVERYONE, 64);
 }
 
 static void a_refusal_to_join_is_passed_on(member *self)
 {
     unsetenv("NCCL_HOSTID");
-    self->options.shares_gpu = false;
+    self->shares_gpu = false;
     cluster_prepare(self, 1, EVERYONE);
     cluster_open(self, EVERYONE);
     rumor_link_state state = cluster_await(self, RUMOR_LINK_FAILED);
@@ -294,7 +285,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         ON_RANKS(an_old_nccl_is_refused, 1),
         ON_RANKS(a_fixed_communicator_id_is_refused, 1),
-        ON_RANKS(sharing_a_gpu_sets_only_what_is_unset, 1),
+        ON_RANKS(only_the_later_worker_on_a_gpu_poses_as_a_host, 3),
         ON_RANKS(a_refusal_to_join_is_passed_on, 2),
         ON_RANKS(every_peer_is_connected_before_the_link_is_up, 4),
         ON_RANKS(only_the_whole_epoch_uses_nccls_collectives, 4),

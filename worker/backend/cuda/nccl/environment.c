@@ -1,35 +1,18 @@
 /* NCCL's version and environment variables; see environment.h. */
 #include "worker/backend/cuda/nccl/environment.h"
 
+#include <limits.h>
 #include <nccl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
+#include "common/error.h"
+
 enum { OLDEST_VERSION = 22600 };
 
-static bool is_loopback(const char *advertise)
-{
-    return strncmp(advertise, "127.", 4) == 0 || strncmp(advertise, "[::1]", 5) == 0 ||
-           strcmp(advertise, "::1") == 0 || strcmp(advertise, "localhost") == 0;
-}
-
-/* NCCL refuses two ranks on one GPU unless it takes them for different hosts. */
-static rumor_status pose_as_own_host(const rumor_link_options *options, rumor_error *err)
-{
-    char host[256] = "";
-    char id[sizeof host + 32];
-    gethostname(host, sizeof host - 1);
-    snprintf(id, sizeof id, "%s-%u-%d", host, options->rank, (int)getpid());
-    if (setenv("NCCL_HOSTID", id, 0) != 0 ||
-        (is_loopback(options->advertise) && setenv("NCCL_SOCKET_IFNAME", "lo", 0) != 0)) {
-        return rumor_fail_memory(err, "an environment variable");
-    }
-    return RUMOR_OK;
-}
-
-rumor_status rumor_nccl_set_up_environment(const rumor_link_options *options, rumor_error *err)
+rumor_status rumor_nccl_check_environment(rumor_error *err)
 {
     if (getenv("NCCL_COMM_ID")) {
         return rumor_fail(err, RUMOR_PRECONDITION,
@@ -43,5 +26,38 @@ rumor_status rumor_nccl_set_up_environment(const rumor_link_options *options, ru
                           "upgrade NCCL, or the PyTorch that brought it",
                           version / 10000, version / 100 % 100);
     }
-    return options->shares_gpu ? pose_as_own_host(options, err) : RUMOR_OK;
+    return RUMOR_OK;
+}
+
+/* setenv may free the list of variables while another thread reads it. This puts a new list in its
+ * place, and frees neither. */
+rumor_status rumor_nccl_pose_as_own_host(uint32_t rank, rumor_error *err)
+{
+    static const char NAME[] = "NCCL_HOSTID=";
+    static char variable[sizeof NAME + HOST_NAME_MAX + 32];
+    static char **variables;
+    if (variables) {
+        return RUMOR_OK;
+    }
+    char **before = environ;
+    size_t count = 0;
+    while (before && before[count]) {
+        count++;
+    }
+    variables = calloc(count + 2, sizeof *variables);
+    if (!variables) {
+        return rumor_fail_memory(err, "an environment variable");
+    }
+    char host[HOST_NAME_MAX + 1] = "";
+    gethostname(host, sizeof host - 1);
+    snprintf(variable, sizeof variable, "%s%s-%u-%d", NAME, host, rank, (int)getpid());
+    char **next = variables;
+    *next++ = variable;
+    for (size_t i = 0; i < count && before[i]; i++) {
+        if (strncmp(before[i], NAME, strlen(NAME)) != 0) {
+            *next++ = before[i];
+        }
+    }
+    __atomic_store_n(&environ, variables, __ATOMIC_RELEASE);
+    return RUMOR_OK;
 }

@@ -1,6 +1,7 @@
 /* The GPU's transport: one NCCL communicator an epoch, joined, warmed up and polled. */
 #include <errno.h>
 #include <poll.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -20,6 +21,7 @@ typedef struct {
     const rumor_link_options *options;
     rumor_communicator communicator;
     int wake_fd;
+    atomic_bool shares_gpu;
     stage stage;
     rumor_operation *warm_up;
     double busy_since; /* 0 while idle */
@@ -27,7 +29,7 @@ typedef struct {
 
 static rumor_status nccl_create(const rumor_link_options *options, void **self, rumor_error *err)
 {
-    RUMOR_TRY(rumor_nccl_set_up_environment(options, err));
+    RUMOR_TRY(rumor_nccl_check_environment(err));
     nccl_transport *nccl = *self = malloc(sizeof *nccl);
     if (!nccl) {
         return rumor_fail_memory(err, "the NCCL transport");
@@ -50,6 +52,12 @@ static void nccl_destroy(void *self)
     }
 }
 
+static void nccl_share_gpu(void *self)
+{
+    nccl_transport *nccl = self;
+    nccl->shares_gpu = true;
+}
+
 static rumor_status nccl_prepare(void *self, bool makes_bootstrap, rumor_link_state *state,
                                  rumor_error *err)
 {
@@ -67,6 +75,9 @@ static rumor_status nccl_open(void *self, const Rumor__V1__Assignment *assignmen
     if (assignment->members <= 1 && assignment->n_peers == 0) {
         nccl->stage = UP;
         return RUMOR_OK;
+    }
+    if (nccl->shares_gpu) {
+        RUMOR_TRY(rumor_nccl_pose_as_own_host(nccl->options->rank, err));
     }
     nccl->stage = JOINING;
     nccl->busy_since = rumor_now_seconds();
@@ -176,6 +187,7 @@ const rumor_transport rumor_nccl_transport = {
     .aborts_look_done = true,
     .create = nccl_create,
     .destroy = nccl_destroy,
+    .share_gpu = nccl_share_gpu,
     .prepare = nccl_prepare,
     .open = nccl_open,
     .halt = nccl_close,

@@ -1,194 +1,168 @@
-/* Copying state into an image. */
-#include <jansson.h>
+/* Copying the state's values out, row-major, with no more than a chunk of memory in between. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "common/dtype.h"
-#include "worker/state/state.h"
-
-enum { PROGRESS_KEYS = 5, NUMBER_BYTES = 32 };
+#include "common/macros.h"
+#include "worker/state/outline.h"
 
 typedef struct {
-    const rumor_state *state;
-    const rumor_capture *capture;
-    rumor_arena arena;
-    rumor_state_entry *entries; /* those in the scope, in the image's order */
-    rumor_stored_tensor *tensors;
-    size_t count;
-    rumor_metadata *metadata;
-    size_t metadata_count;
-    bool out_of_memory;
-} image_outline;
+    rumor_outline *outline;
+    const rumor_stored_tensor *stored;
+    const rumor_source *source;
+    void *stream;
+    /* The block being copied: its length in each dimension, and row-major strides. */
+    uint64_t lengths[RUMOR_MOST_DIMS + 1];
+    uint64_t to_strides[RUMOR_MOST_DIMS + 1];
+} gathering;
 
-static void add_metadata(image_outline *outline, const char *key, const char *value)
+static void gather_block(const gathering *gather, uint32_t dim, char *to, const char *from)
 {
-    outline->out_of_memory |= !key || !value;
-    outline->metadata[outline->metadata_count++] = (rumor_metadata){key, value};
-}
-
-static void add_progress(image_outline *outline)
-{
-    const rumor_state *state = outline->state;
-    rumor_arena *arena = &outline->arena;
-    add_metadata(outline, "outer_steps",
-                 rumor_arena_printf(arena, "%u", state->progress.outer_steps));
-    add_metadata(outline, "step", rumor_arena_printf(arena, "%u", state->progress.step));
-    add_metadata(outline, "round", rumor_arena_printf(arena, "%u", state->progress.round));
-    add_metadata(outline, "round_pending", state->round_pending ? "1" : "0");
-    char *text = RUMOR_NEW(arena, char, NUMBER_BYTES);
-    json_t *weight = json_real(state->weight);
-    bool printed = text && json_dumpb(weight, text, NUMBER_BYTES - 1, JSON_ENCODE_ANY) > 0;
-    json_decref(weight);
-    add_metadata(outline, "weight", printed ? text : NULL);
-}
-
-static const rumor_group_values *groups_of(const image_outline *outline,
-                                           const rumor_state_entry *entry)
-{
-    const rumor_group_values *grouped = outline->capture->grouped;
-    return grouped && grouped[entry->tensor].groups > 0 ? &grouped[entry->tensor] : NULL;
-}
-
-static void add_entry(image_outline *outline, const rumor_state_entry *entry)
-{
-    rumor_arena *arena = &outline->arena;
-    rumor_stored_tensor *stored = &outline->tensors[outline->count];
-    outline->entries[outline->count++] = *entry;
-    stored->name = rumor_entry_name(outline->state, entry, arena);
-    stored->dtype = entry->dtype;
-    const rumor_tensor *tensor = rumor_entry_tensor(outline->state, entry);
-    uint64_t *shape = RUMOR_NEW(arena, uint64_t, tensor ? tensor->dims + 1 : 1);
-    outline->out_of_memory |= !stored->name || !shape;
-    if (!tensor || outline->out_of_memory) {
-        return;
-    }
-    const rumor_group_values *grouped = groups_of(outline, entry);
-    if (grouped) {
-        shape[stored->dims++] = grouped->groups;
-    }
-    for (uint32_t dim = 0; dim < tensor->dims; dim++) {
-        shape[stored->dims++] = tensor->shape[dim];
-    }
-    stored->shape = shape;
-    if (tensor->split_id || grouped) {
-        unsigned long long first = tensor->split_id ? tensor->first_row : 0;
-        unsigned long long own_rows = tensor->dims ? tensor->shape[0] : 1;
-        add_metadata(outline, rumor_arena_printf(arena, "rows/%s", stored->name),
-                     rumor_arena_printf(arena, "[%llu,%llu,%u]", first,
-                                        tensor->split_id ? tensor->total_rows : own_rows,
-                                        grouped ? grouped->groups : 0));
-    }
-}
-
-static rumor_status draw_outline(image_outline *outline, rumor_error *err)
-{
-    const rumor_capture *capture = outline->capture;
-    size_t most = rumor_engine_state_count(outline->state->optimizer);
-    outline->entries = RUMOR_NEW(&outline->arena, rumor_state_entry, most);
-    outline->tensors = RUMOR_NEW(&outline->arena, rumor_stored_tensor, most + 1);
-    outline->metadata =
-        RUMOR_NEW(&outline->arena, rumor_metadata, most + PROGRESS_KEYS + capture->metadata_count);
-    if (!outline->entries || !outline->tensors || !outline->metadata) {
-        return rumor_fail_memory(err, "a copy of the state");
-    }
-    add_progress(outline);
-    for (size_t i = 0; i < capture->metadata_count; i++) {
-        add_metadata(outline, capture->metadata[i].key, capture->metadata[i].value);
-    }
-    for (size_t i = 0; i < most; i++) {
-        rumor_state_entry entry = rumor_engine_state(outline->state->optimizer, i);
-        if (rumor_scope_has(capture->scope, outline->state, &entry)) {
-            add_entry(outline, &entry);
+    rumor_dtype to_type = gather->stored->dtype;
+    rumor_dtype from_type = gather->source->dtype;
+    size_t width = rumor_dtype_size(to_type);
+    size_t to_step = gather->to_strides[dim] * width;
+    size_t from_step = gather->source->strides[dim] * rumor_dtype_size(from_type);
+    for (uint64_t i = 0; i < gather->lengths[dim]; i++, to += to_step, from += from_step) {
+        if (dim + 1 < gather->stored->dims) {
+            gather_block(gather, dim + 1, to, from);
+        } else if (to_type == from_type) {
+            memcpy(to, from, width);
+        } else {
+            rumor_dtype_convert(to, to_type, from, from_type, 1);
         }
     }
-    return outline->out_of_memory ? rumor_fail_memory(err, "a copy of the state") : RUMOR_OK;
 }
 
-/* In the tensor's own order. */
-static rumor_status fetch_entry(const image_outline *outline, const rumor_state_entry *entry,
-                                const rumor_stored_tensor *stored, void *stream, rumor_error *err)
+/* A GPU's memory comes through a window, so a block is halved until it lies within one. */
+static rumor_status fetch_block(gathering *gather, char *to, const char *from, rumor_error *err)
 {
-    const rumor_group_values *grouped =
-        entry->kind == RUMOR_STATE_SCALAR ? NULL : groups_of(outline, entry);
-    if (grouped) {
-        rumor_dtype_convert(stored->data, entry->dtype, grouped->values, RUMOR_FP32,
-                            grouped->groups * entry->count);
+    rumor_outline *outline = gather->outline;
+    if (outline->device->is_host) {
+        gather_block(gather, 0, to, from);
         return RUMOR_OK;
     }
-    rumor_device *device = outline->state->device;
-    return device->ops->copy(device, stored->data, entry->data, stored->size, stream, err);
-}
-
-static rumor_status make_row_major(const rumor_tensor *tensor, size_t count,
-                                   const rumor_stored_tensor *stored, rumor_error *err)
-{
-    size_t element_bytes = rumor_dtype_size(stored->dtype);
-    size_t bytes = count * element_bytes;
-    void *strided = malloc(bytes);
-    if (!strided) {
-        return rumor_fail_memory(err, "room to reorder a tensor");
+    const uint64_t *strides = gather->source->strides;
+    uint64_t *lengths = gather->lengths;
+    size_t width = rumor_dtype_size(gather->source->dtype);
+    size_t span_bytes = width;
+    uint32_t widest = 0;
+    for (uint32_t dim = 0; dim < gather->stored->dims; dim++) {
+        uint64_t reach = (lengths[dim] - 1) * strides[dim];
+        widest = reach > (lengths[widest] - 1) * strides[widest] ? dim : widest;
+        span_bytes += reach * width;
     }
-    for (size_t offset = 0; offset < stored->size; offset += bytes) {
-        char *group = (char *)stored->data + offset;
-        memcpy(strided, group, bytes);
-        rumor_reorder(tensor, count, element_bytes, group, strided, true);
+    if (span_bytes <= RUMOR_CHUNK_BYTES) {
+        if (!outline->window && !(outline->window = malloc(RUMOR_CHUNK_BYTES))) {
+            return rumor_fail_memory(err, "room to reorder a tensor");
+        }
+        RUMOR_TRY(rumor_device_copy_now(outline->device, outline->window, from, span_bytes,
+                                        gather->stream, err));
+        gather_block(gather, 0, to, outline->window);
+        return RUMOR_OK;
     }
-    free(strided);
+    uint64_t length = lengths[widest];
+    uint64_t half = length / 2;
+    lengths[widest] = half;
+    RUMOR_TRY(fetch_block(gather, to, from, err));
+    lengths[widest] = length - half;
+    to += half * gather->to_strides[widest] * rumor_dtype_size(gather->stored->dtype);
+    RUMOR_TRY(fetch_block(gather, to, from + half * strides[widest] * width, err));
+    lengths[widest] = length;
     return RUMOR_OK;
 }
 
-static rumor_status fill(const image_outline *outline, void *stream, rumor_safetensors *image,
-                         rumor_error *err)
+/* Cut a run of row-major elements into as few blocks as it takes. */
+static rumor_status read_strided(gathering *gather, size_t first, size_t count, char *to,
+                                 rumor_error *err)
 {
-    for (size_t i = 0; i < outline->count; i++) {
-        if (outline->entries[i].count > 0) {
-            RUMOR_TRY(fetch_entry(outline, &outline->entries[i], &image->tensors[i], stream, err));
-        }
+    const rumor_stored_tensor *stored = gather->stored;
+    for (uint64_t dim = stored->dims, stride = 1; dim-- > 0; stride *= stored->shape[dim]) {
+        gather->to_strides[dim] = stride;
     }
-    rumor_device *device = outline->state->device;
-    RUMOR_TRY(device->ops->synchronize(device, stream, err));
-    for (size_t i = 0; i < outline->count; i++) {
-        const rumor_state_entry *entry = &outline->entries[i];
-        const rumor_tensor *tensor = rumor_entry_tensor(outline->state, entry);
-        if (tensor && tensor->strides && entry->count > 0) {
-            RUMOR_TRY(make_row_major(tensor, entry->count, &image->tensors[i], err));
+    while (count > 0) {
+        size_t from_offset = 0;
+        size_t taken = 0;
+        for (uint32_t dim = 0; dim < stored->dims; dim++) {
+            uint64_t stride = gather->to_strides[dim];
+            uint64_t index = first / stride % stored->shape[dim];
+            from_offset += index * gather->source->strides[dim];
+            gather->lengths[dim] = taken > 0 ? stored->shape[dim] : 1;
+            if (taken == 0 && first % stride == 0 && count >= stride) {
+                gather->lengths[dim] = RUMOR_MIN(count / stride, stored->shape[dim] - index);
+                taken = gather->lengths[dim] * stride;
+            }
         }
+        const char *from = gather->source->data;
+        RUMOR_TRY(fetch_block(gather, to,
+                              from + from_offset * rumor_dtype_size(gather->source->dtype), err));
+        to += taken * rumor_dtype_size(stored->dtype);
+        first += taken;
+        count -= taken;
     }
     return RUMOR_OK;
 }
 
-static rumor_status build(image_outline *outline, void *stream, rumor_safetensors *image,
-                          rumor_error *err)
+/* The values are there once the stream has been waited for. */
+static rumor_status queue_read(rumor_outline *outline, size_t tensor, size_t offset, size_t bytes,
+                               void *to, void *stream, rumor_error *err)
 {
-    const rumor_hooks *hooks = &outline->state->hooks;
-    const void *extra = NULL;
-    size_t extra_size = 0;
-    bool has_extra = hooks->save && rumor_scope_is_whole(outline->capture->scope);
-    /* First, since the hook may bind tensors anew. */
-    if (has_extra) {
-        RUMOR_TRY(hooks->save(hooks->context, &extra, &extra_size, err));
+    const rumor_stored_tensor *stored = &outline->tensors[tensor];
+    const rumor_source *source = &outline->sources[tensor];
+    size_t width = rumor_dtype_size(stored->dtype);
+    if (bytes == 0) {
+        return RUMOR_OK;
     }
-    RUMOR_TRY(draw_outline(outline, err));
-    uint64_t extra_shape = extra_size;
-    outline->tensors[outline->count] = (rumor_stored_tensor){
-        .name = RUMOR_EXTRA_STATE, .dtype = RUMOR_UINT8, .dims = 1, .shape = &extra_shape};
-    RUMOR_TRY(rumor_safetensors_create(outline->tensors, outline->count + has_extra,
-                                       outline->metadata, outline->metadata_count, image, err));
-    if (extra_size > 0) {
-        memcpy(image->tensors[outline->count].data, extra, extra_size);
+    if (source->strides && stored->dims > 0) {
+        gathering gather = {
+            .outline = outline, .stored = stored, .source = source, .stream = stream};
+        return read_strided(&gather, offset / width, bytes / width, to, err);
     }
-    return fill(outline, stream, image, err);
+    const char *from =
+        (const char *)source->data + offset / width * rumor_dtype_size(source->dtype);
+    /* Only the values of replica groups have another type, and they are on the host. */
+    if (source->dtype != stored->dtype) {
+        rumor_dtype_convert(to, stored->dtype, from, source->dtype, bytes / width);
+        return RUMOR_OK;
+    }
+    return outline->device->ops->copy(outline->device, to, from, bytes, stream, err);
+}
+
+rumor_status rumor_outline_read(rumor_outline *outline, size_t tensor, size_t offset, size_t bytes,
+                                void *to, void *stream, rumor_error *err)
+{
+    RUMOR_TRY(queue_read(outline, tensor, offset, bytes, to, stream, err));
+    return outline->device->ops->synchronize(outline->device, stream, err);
+}
+
+rumor_status rumor_outline_copy(rumor_outline *outline, void *stream, rumor_safetensors *image,
+                                rumor_error *err)
+{
+    RUMOR_TRY(rumor_safetensors_create(outline->tensors, outline->count, outline->metadata,
+                                       outline->metadata_count, image, err));
+    rumor_status status = RUMOR_OK;
+    for (size_t i = 0; status == RUMOR_OK && i < image->count; i++) {
+        const rumor_stored_tensor *stored = &image->tensors[i];
+        status = queue_read(outline, i, 0, stored->size, stored->data, stream, err);
+    }
+    rumor_status waited =
+        outline->device->ops->synchronize(outline->device, stream, status == RUMOR_OK ? err : NULL);
+    status = status == RUMOR_OK ? waited : status;
+    if (status != RUMOR_OK) {
+        rumor_safetensors_free(image);
+    }
+    return status;
 }
 
 rumor_status rumor_state_capture(const rumor_state *state, const rumor_capture *capture,
                                  void *stream, rumor_safetensors *image, rumor_error *err)
 {
     *image = (rumor_safetensors){0};
-    image_outline outline = {.state = state, .capture = capture};
-    rumor_status status = build(&outline, stream, image, err);
-    rumor_arena_free(&outline.arena);
-    if (status != RUMOR_OK) {
-        rumor_safetensors_free(image);
+    rumor_outline outline;
+    rumor_status status = rumor_outline_draw(state, capture, &outline, err);
+    if (status == RUMOR_OK) {
+        status = rumor_outline_copy(&outline, stream, image, err);
     }
+    rumor_outline_free(&outline);
     return status;
 }

@@ -64,6 +64,9 @@ rumor_status rumor_checkpoint_remove_parting(const char *output, rumor_error *er
 rumor_status rumor_checkpoint_restore(const rumor_checkpoint *checkpoint,
                                       const rumor_origin *reader, rumor_scope scope,
                                       rumor_state *state, void *stream, rumor_error *err);
+rumor_status rumor_checkpoint_restore_own(const rumor_checkpoint *checkpoint,
+                                          const rumor_origin *reader, rumor_state *state,
+                                          rumor_error *err);
 rumor_progress rumor_checkpoint_progress(const rumor_checkpoint *checkpoint,
                                          const rumor_origin *reader);
 

@@ -134,7 +134,28 @@ static const rumor_checkpoint_file *first_file(const rumor_checkpoint *checkpoin
 rumor_progress rumor_checkpoint_progress(const rumor_checkpoint *checkpoint,
                                          const rumor_origin *reader)
 {
-    return first_file(checkpoint, reader)->progress;
+    rumor_progress progress = first_file(checkpoint, reader)->progress;
+    /* Going on from an earlier step would repeat samples that some shard has seen. */
+    for (uint32_t shard = 0; shard < checkpoint->files[0].origin.shards; shard++) {
+        const rumor_checkpoint_file *file =
+            rumor_checkpoint_pick(checkpoint, reader->replica, shard);
+        progress.step = RUMOR_MAX(progress.step, file->progress.step);
+    }
+    return progress;
+}
+
+rumor_status rumor_checkpoint_restore_own(const rumor_checkpoint *checkpoint,
+                                          const rumor_origin *reader, rumor_state *state,
+                                          rumor_error *err)
+{
+    for (size_t i = 0; i < checkpoint->file_count; i++) {
+        const rumor_origin *saved = &checkpoint->files[i].origin;
+        if (saved->replica == reader->replica && saved->shard == reader->shard &&
+            strcmp(saved->sharding, reader->sharding) == 0) {
+            return rumor_state_load_own(state, &checkpoint->files[i].image, true, err);
+        }
+    }
+    return rumor_state_load_own(state, &first_file(checkpoint, reader)->image, false, err);
 }
 
 static rumor_status restore_round(const rumor_checkpoint *checkpoint, const rumor_origin *reader,

@@ -46,20 +46,17 @@ const rumor_tensor *rumor_entry_tensor(const rumor_state *state, const rumor_sta
     return entry->kind == RUMOR_STATE_SCALAR ? NULL : &state->layout->tensors[entry->tensor].tensor;
 }
 
-void rumor_reorder(const rumor_tensor *tensor, size_t count, size_t element_bytes, void *to,
-                   const void *from, bool to_row_major)
+json_t *rumor_state_numbers(const rumor_state *state)
 {
-    for (size_t position = 0; position < count; position++) {
-        size_t offset = 0;
-        size_t rest = position;
-        for (uint32_t dim = tensor->dims; dim-- > 0;) {
-            offset += rest % tensor->shape[dim] * tensor->strides[dim];
-            rest /= tensor->shape[dim];
+    json_t *numbers = json_object();
+    for (size_t i = 0; numbers && i < state->layout->tensor_count; i++) {
+        if (json_object_set_new_nocheck(numbers, state->layout->tensors[i].tensor.name,
+                                        json_integer((json_int_t)i)) != 0) {
+            json_decref(numbers);
+            return NULL;
         }
-        memcpy((char *)to + (to_row_major ? position : offset) * element_bytes,
-               (const char *)from + (to_row_major ? offset : position) * element_bytes,
-               element_bytes);
     }
+    return numbers;
 }
 
 rumor_status rumor_image_number(const rumor_safetensors *image, const char *key, double limit,
@@ -92,6 +89,22 @@ rumor_status rumor_image_progress(const rumor_safetensors *image, rumor_progress
     RUMOR_TRY(rumor_image_count(image, "outer_steps", &progress->outer_steps, err));
     RUMOR_TRY(rumor_image_count(image, "step", &progress->step, err));
     return rumor_image_count(image, "round", &progress->round, err);
+}
+
+rumor_status rumor_image_stretch(const rumor_safetensors *image, rumor_stretch *stretch,
+                                 rumor_error *err)
+{
+    *stretch = (rumor_stretch){0};
+    /* Checkpoints of format 1 drew their samples as if the job had always had its size. */
+    if (!rumor_safetensors_metadata(image, "resizes")) {
+        return rumor_image_count(image, "replicas", &stretch->replicas, err);
+    }
+    double batches = 0;
+    RUMOR_TRY(rumor_image_number(image, "stretch_batches", 0x1p53, &batches, err));
+    stretch->batches = (uint64_t)batches;
+    RUMOR_TRY(rumor_image_count(image, "resizes", &stretch->resizes, err));
+    RUMOR_TRY(rumor_image_count(image, "stretch_replicas", &stretch->replicas, err));
+    return rumor_image_count(image, "stretch_step", &stretch->first_step, err);
 }
 
 /* The metadata is the JSON list [first row, total rows, groups]. */

@@ -5,43 +5,50 @@
 #include "common/dtype.h"
 #include "common/macros.h"
 #include "common/placement.h"
-#include "worker/state/state.h"
+#include "worker/state/outline.h"
 
 typedef struct {
-    rumor_state *state;
+    const rumor_state *state;
     rumor_scope scope;
     const rumor_safetensors *const *images;
     size_t image_count;
     void *stream;
     rumor_arena arena;
+    char *chunk;
 } loader;
 
-/* An entry being put together on the host, row-major. */
+/* An entry being put together from the images' rows. */
 typedef struct {
     const rumor_state_entry *entry;
+    const rumor_tensor *tensor; /* NULL for a scalar */
     const char *name;
-    const uint64_t *shape;
-    uint32_t dims;
     rumor_rows rows;
     uint64_t rows_found;
+    bool writes; /* else the images are only checked */
     char *values;
 } assembly;
+
+static uint32_t dims_of(const assembly *target)
+{
+    return target->tensor ? target->tensor->dims : 0;
+}
 
 static bool has_form(const assembly *target, const rumor_stored_tensor *stored,
                      const rumor_rows *rows)
 {
-    if (stored->dims != target->dims || rows->total != target->rows.total) {
+    if (stored->dims != dims_of(target) || rows->total != target->rows.total) {
         return false;
     }
-    return target->dims < 2 ||
-           memcmp(stored->shape + 1, target->shape + 1, (target->dims - 1) * sizeof(uint64_t)) == 0;
+    return stored->dims < 2 || memcmp(stored->shape + 1, target->tensor->shape + 1,
+                                      (stored->dims - 1) * sizeof(uint64_t)) == 0;
 }
 
 static rumor_status refuse_form(loader *load, const assembly *target,
                                 const rumor_stored_tensor *stored, rumor_error *err)
 {
     const char *found = rumor_shape_text(&load->arena, stored->shape, stored->dims);
-    const char *wanted = rumor_shape_text(&load->arena, target->shape, target->dims);
+    const char *wanted = rumor_shape_text(
+        &load->arena, target->tensor ? target->tensor->shape : NULL, dims_of(target));
     if (!found || !wanted) {
         return rumor_fail_memory(err, "a message");
     }
@@ -56,7 +63,7 @@ static rumor_status refuse_form(loader *load, const assembly *target,
 static void pick_own_group(const loader *load, const assembly *target, rumor_stored_tensor *stored)
 {
     const rumor_engine_layout *layout = load->state->layout;
-    if (load->scope.kind != RUMOR_SCOPE_MODEL || stored->dims != target->dims + 1 ||
+    if (load->scope.kind != RUMOR_SCOPE_MODEL || stored->dims != dims_of(target) + 1 ||
         stored->shape[0] == 0) {
         return;
     }
@@ -68,6 +75,54 @@ static void pick_own_group(const loader *load, const assembly *target, rumor_sto
         stored->shape++;
         stored->dims--;
     }
+}
+
+static bool is_strided(const assembly *target)
+{
+    return target->tensor && target->tensor->strides;
+}
+
+static void scatter(const assembly *target, size_t first, size_t count, const char *from)
+{
+    const rumor_tensor *tensor = target->tensor;
+    size_t width = rumor_dtype_size(target->entry->dtype);
+    for (size_t i = 0; i < count; i++) {
+        size_t offset = 0;
+        size_t rest = first + i;
+        for (uint32_t dim = tensor->dims; dim-- > 0;) {
+            offset += rest % tensor->shape[dim] * tensor->strides[dim];
+            rest /= tensor->shape[dim];
+        }
+        memcpy(target->values + offset * width, from + i * width, width);
+    }
+}
+
+/* Write row-major elements from `first` on. */
+static rumor_status put(loader *load, const assembly *target, size_t first, size_t count,
+                        const char *from, rumor_dtype from_type, rumor_error *err)
+{
+    rumor_dtype dtype = target->entry->dtype;
+    size_t width = rumor_dtype_size(dtype);
+    if (from_type != dtype && !load->chunk && !(load->chunk = malloc(RUMOR_CHUNK_BYTES))) {
+        return rumor_fail_memory(err, "room to load a tensor");
+    }
+    size_t most = from_type == dtype ? count : RUMOR_CHUNK_BYTES / width;
+    for (size_t done = 0; done < count; done += most) {
+        size_t some = RUMOR_MIN(count - done, most);
+        const char *values = from + done * rumor_dtype_size(from_type);
+        if (from_type != dtype) {
+            rumor_dtype_convert(load->chunk, dtype, values, from_type, some);
+            values = load->chunk;
+        }
+        if (is_strided(target)) {
+            scatter(target, first + done, some, values);
+        } else {
+            RUMOR_TRY(rumor_device_copy_now(load->state->device,
+                                            target->values + (first + done) * width, values,
+                                            some * width, load->stream, err));
+        }
+    }
+    return RUMOR_OK;
 }
 
 static rumor_status take_rows(loader *load, const rumor_safetensors *image, assembly *target,
@@ -90,19 +145,23 @@ static rumor_status take_rows(loader *load, const rumor_safetensors *image, asse
     }
     uint64_t begin = RUMOR_MAX(rows.first, target->rows.first);
     uint64_t end = RUMOR_MIN(rows.first + rows.count, target->rows.first + target->rows.count);
-    if (begin < end) {
-        size_t width = target->entry->count / target->rows.count;
-        rumor_dtype_convert(
-            target->values + (begin - target->rows.first) * width * rumor_dtype_size(dtype), dtype,
-            (char *)stored.data + (begin - rows.first) * width * rumor_dtype_size(stored.dtype),
-            stored.dtype, (end - begin) * width);
-        target->rows_found += end - begin;
+    if (begin >= end) {
+        return RUMOR_OK;
     }
-    return RUMOR_OK;
+    target->rows_found += end - begin;
+    if (!target->writes) {
+        return RUMOR_OK;
+    }
+    size_t row = target->entry->count / target->rows.count;
+    const char *from =
+        (char *)stored.data + (begin - rows.first) * row * rumor_dtype_size(stored.dtype);
+    return put(load, target, (begin - target->rows.first) * row, (end - begin) * row, from,
+               stored.dtype, err);
 }
 
 static rumor_status assemble(loader *load, assembly *target, rumor_error *err)
 {
+    target->rows_found = 0;
     for (size_t i = 0; i < load->image_count && target->rows_found < target->rows.count; i++) {
         RUMOR_TRY(take_rows(load, load->images[i], target, err));
     }
@@ -114,47 +173,50 @@ static rumor_status assemble(loader *load, assembly *target, rumor_error *err)
     return RUMOR_OK;
 }
 
-static rumor_status load_entry(loader *load, const rumor_state_entry *entry, bool *found,
+/* Check what the images hold of an entry. `rows_found` is 0 if it is to keep its value. */
+static rumor_status find_entry(loader *load, const rumor_state_entry *entry, assembly *target,
                                rumor_error *err)
 {
     const rumor_tensor *tensor = rumor_entry_tensor(load->state, entry);
-    assembly target = {.entry = entry,
-                       .name = rumor_entry_name(load->state, entry, &load->arena),
-                       .rows = {.count = 1, .total = 1}};
+    *target = (assembly){.entry = entry,
+                         .tensor = tensor,
+                         .name = rumor_entry_name(load->state, entry, &load->arena),
+                         .rows = {.count = 1, .total = 1}};
+    if (!target->name) {
+        return rumor_fail_memory(err, "a tensor's name");
+    }
     if (tensor && tensor->dims > 0) {
-        target.shape = tensor->shape;
-        target.dims = tensor->dims;
-        target.rows.first = tensor->split_id ? tensor->first_row : 0;
-        target.rows.count = tensor->shape[0];
-        target.rows.total = tensor->split_id ? tensor->total_rows : tensor->shape[0];
+        target->rows.first = tensor->split_id ? tensor->first_row : 0;
+        target->rows.count = tensor->shape[0];
+        target->rows.total = tensor->split_id ? tensor->total_rows : tensor->shape[0];
     }
-    size_t element_bytes = rumor_dtype_size(entry->dtype);
-    size_t bytes = entry->count * element_bytes;
-    bool reorders = tensor && tensor->strides;
-    target.values = malloc(reorders ? 2 * bytes : bytes);
-    rumor_status status = target.name && target.values
-                              ? assemble(load, &target, err)
-                              : rumor_fail_memory(err, "room to load a tensor");
-    *found = target.rows_found > 0;
-    if (status == RUMOR_OK && *found) {
-        char *ordered = reorders ? target.values + bytes : target.values;
-        if (reorders) {
-            rumor_reorder(tensor, entry->count, element_bytes, ordered, target.values, false);
-        }
-        status = rumor_device_copy_now(load->state->device, entry->data, ordered, bytes,
-                                       load->stream, err);
+    rumor_status status = assemble(load, target, err);
+    if (status == RUMOR_INVALID && tensor && (tensor->flags & RUMOR_TENSOR_TRANSIENT)) {
+        target->rows_found = 0;
+        return RUMOR_OK;
     }
-    free(target.values);
     return status;
 }
 
-static rumor_status load_extra(const loader *load, rumor_error *err)
+static rumor_status write_entry(loader *load, assembly *target, rumor_error *err)
 {
-    const rumor_hooks *hooks = &load->state->hooks;
-    const rumor_stored_tensor *extra = rumor_safetensors_find(load->images[0], RUMOR_EXTRA_STATE);
-    return extra && hooks->restore && rumor_scope_is_whole(load->scope)
-               ? hooks->restore(hooks->context, extra->data, extra->size, err)
-               : RUMOR_OK;
+    const rumor_state_entry *entry = target->entry;
+    rumor_device *device = load->state->device;
+    target->writes = true;
+    if (device->is_host || !is_strided(target)) {
+        target->values = entry->data;
+        return assemble(load, target, err);
+    }
+    size_t bytes = entry->count * rumor_dtype_size(entry->dtype);
+    target->values = malloc(bytes);
+    rumor_status status = target->values ? assemble(load, target, err)
+                                         : rumor_fail_memory(err, "room to reorder a tensor");
+    if (status == RUMOR_OK) {
+        status =
+            rumor_device_copy_now(device, entry->data, target->values, bytes, load->stream, err);
+    }
+    free(target->values);
+    return status;
 }
 
 static rumor_status load_entries(loader *load, rumor_error *err)
@@ -164,19 +226,49 @@ static rumor_status load_entries(loader *load, rumor_error *err)
     bool lacks_anchor = false;
     for (size_t i = 0; i < rumor_engine_state_count(optimizer); i++) {
         rumor_state_entry entry = rumor_engine_state(optimizer, i);
-        bool found = true;
-        if (entry.count > 0 && rumor_scope_has(load->scope, load->state, &entry)) {
-            RUMOR_TRY(load_entry(load, &entry, &found, err));
+        if (entry.count == 0 || !rumor_scope_has(load->scope, load->state, &entry)) {
+            continue;
         }
-        lacks_masters |= !found && entry.kind == RUMOR_STATE_MASTER;
-        lacks_anchor |= !found && entry.kind == RUMOR_STATE_OUTER;
+        assembly target;
+        RUMOR_TRY(find_entry(load, &entry, &target, err));
+        if (target.rows_found > 0) {
+            RUMOR_TRY(write_entry(load, &target, err));
+        } else {
+            lacks_masters |= entry.kind == RUMOR_STATE_MASTER;
+            lacks_anchor |= entry.kind == RUMOR_STATE_OUTER;
+        }
     }
     RUMOR_TRY(rumor_engine_restored(optimizer, lacks_masters, load->stream, err));
-    if (lacks_anchor) {
-        RUMOR_TRY(
-            rumor_engine_export(optimizer, rumor_engine_anchor(optimizer), 1, load->stream, err));
+    return lacks_anchor ? rumor_engine_export(optimizer, rumor_engine_anchor(optimizer), 1,
+                                              load->stream, err)
+                        : RUMOR_OK;
+}
+
+rumor_status rumor_state_load_own(rumor_state *state, const rumor_safetensors *image, bool is_own,
+                                  rumor_error *err)
+{
+    const rumor_hooks *hooks = &state->hooks;
+    const rumor_stored_tensor *own = rumor_safetensors_find(image, RUMOR_OWN_STATE);
+    state->has_own_state = true;
+    return own && hooks->restore_own
+               ? hooks->restore_own(hooks->context, own->data, own->size, is_own, err)
+               : RUMOR_OK;
+}
+
+static rumor_status load_rest(rumor_state *state, const rumor_safetensors *image, rumor_error *err)
+{
+    rumor_progress progress;
+    RUMOR_TRY(rumor_image_progress(image, &progress, err));
+    RUMOR_TRY(rumor_image_stretch(image, &state->stretch, err));
+    const rumor_hooks *hooks = &state->hooks;
+    const rumor_stored_tensor *extra = rumor_safetensors_find(image, RUMOR_EXTRA_STATE);
+    if (extra && hooks->restore) {
+        RUMOR_TRY(hooks->restore(hooks->context, extra->data, extra->size, err));
     }
-    return load_extra(load, err);
+    /* Before the first step each worker has what its program gave it. */
+    return state->has_own_state || progress.step == 0
+               ? RUMOR_OK
+               : rumor_state_load_own(state, image, false, err);
 }
 
 rumor_status rumor_state_load(rumor_state *state, rumor_scope scope,
@@ -186,6 +278,27 @@ rumor_status rumor_state_load(rumor_state *state, rumor_scope scope,
     loader load = {
         .state = state, .scope = scope, .images = images, .image_count = count, .stream = stream};
     rumor_status status = load_entries(&load, err);
+    rumor_arena_free(&load.arena);
+    free(load.chunk);
+    if (status == RUMOR_OK && rumor_scope_is_whole(scope)) {
+        status = load_rest(state, images[0], err);
+    }
+    state->is_torn = status != RUMOR_OK;
+    return status;
+}
+
+rumor_status rumor_state_check(const rumor_state *state, const rumor_safetensors *const *images,
+                               size_t count, rumor_error *err)
+{
+    loader load = {.state = state, .images = images, .image_count = count};
+    rumor_status status = RUMOR_OK;
+    for (size_t i = 0; status == RUMOR_OK && i < rumor_engine_state_count(state->optimizer); i++) {
+        rumor_state_entry entry = rumor_engine_state(state->optimizer, i);
+        assembly target;
+        if (entry.kind == RUMOR_STATE_TENSOR && entry.count > 0) {
+            status = find_entry(&load, &entry, &target, err);
+        }
+    }
     rumor_arena_free(&load.arena);
     return status;
 }

@@ -11,6 +11,7 @@
 #include "worker/optim/engine.h"
 
 #define RUMOR_EXTRA_STATE "state/extra"
+#define RUMOR_OWN_STATE "state/own"
 
 /* Where the replicas are in the order of samples. Each resize begins a new stretch of it. */
 typedef struct {
@@ -46,6 +47,8 @@ typedef struct {
     rumor_stretch stretch;
     double weight;      /* push-sum's w */
     bool round_pending; /* the round `progress.round` is due or in flight */
+    bool has_own_state; /* it has begun a step or been given one, so a heal leaves that alone */
+    bool is_torn;       /* a load failed half way */
 } rumor_state;
 
 typedef enum {
@@ -76,9 +79,8 @@ const char *rumor_entry_name(const rumor_state *state, const rumor_state_entry *
                              rumor_arena *arena);
 const rumor_tensor *rumor_entry_tensor(const rumor_state *state, const rumor_state_entry *entry);
 
-/* Between a tensor's own order of elements and row-major order. */
-void rumor_reorder(const rumor_tensor *tensor, size_t count, size_t element_bytes, void *to,
-                   const void *from, bool to_row_major);
+/* A JSON object from each tensor's name to its number. NULL when memory runs out. */
+struct json_t *rumor_state_numbers(const rumor_state *state);
 
 /* Every replica group's values of one tensor, group after group. */
 typedef struct {
@@ -86,11 +88,20 @@ typedef struct {
     float *values;
 } rumor_group_values;
 
+/* Bytes on the host, stored as a tensor. */
+typedef struct {
+    const char *name;
+    const void *bytes;
+    size_t size;
+} rumor_blob;
+
 typedef struct {
     rumor_scope scope;
     const rumor_metadata *metadata;
     size_t metadata_count;
     const rumor_group_values *grouped; /* one for each tensor; may be NULL */
+    const rumor_blob *blobs;           /* they end the image, in this order */
+    size_t blob_count;
 } rumor_capture;
 
 rumor_status rumor_state_capture(const rumor_state *state, const rumor_capture *capture,
@@ -102,6 +113,13 @@ rumor_status rumor_state_load(rumor_state *state, rumor_scope scope,
                               const rumor_safetensors *const *images, size_t count, void *stream,
                               rumor_error *err);
 
+/* Give the `restore_own` hook an image's bytes. */
+rumor_status rumor_state_load_own(rumor_state *state, const rumor_safetensors *image, bool is_own,
+                                  rumor_error *err);
+/* Whether the images' headers have every tensor that a load would need. */
+rumor_status rumor_state_check(const rumor_state *state, const rumor_safetensors *const *images,
+                               size_t count, rumor_error *err);
+
 /* A metadata value from 0 to `limit`. */
 rumor_status rumor_image_number(const rumor_safetensors *image, const char *key, double limit,
                                 double *number, rumor_error *err);
@@ -109,6 +127,8 @@ rumor_status rumor_image_count(const rumor_safetensors *image, const char *key, 
                                rumor_error *err);
 rumor_status rumor_image_progress(const rumor_safetensors *image, rumor_progress *progress,
                                   rumor_error *err);
+rumor_status rumor_image_stretch(const rumor_safetensors *image, rumor_stretch *stretch,
+                                 rumor_error *err);
 
 /* Where a stored tensor's rows belong in the whole tensor. */
 typedef struct {

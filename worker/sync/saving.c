@@ -108,11 +108,15 @@ static rumor_status restore(rumor_worker *worker, const rumor_checkpoint *found,
     worker->heals++;
     worker->saving.period = period_of(worker, progress.step);
 
+    worker->state.has_own_state = true;
     rumor_scope all = {.kind = RUMOR_SCOPE_ALL};
     rumor_status status =
         rumor_checkpoint_restore(found, &reader, all, &worker->state, stream, err);
     if (status == RUMOR_OK) {
         status = load_shared(worker, found, reader, stream, err);
+    }
+    if (status == RUMOR_OK) {
+        status = rumor_checkpoint_restore_own(found, &worker->origin, &worker->state, err);
     }
     if (status == RUMOR_OK) {
         rumor_control_say(worker->control, "resumed at step %u from %s", progress.step,
@@ -152,6 +156,7 @@ static rumor_status save(rumor_worker *worker, uint32_t step, bool parting, void
 
 rumor_status rumor_saving_periodic(rumor_worker *worker, void *stream, rumor_error *err)
 {
+    worker->state.has_own_state = true;
     uint32_t period = period_of(worker, worker->state.progress.step);
     if (period <= worker->saving.period || rumor_epoch_is_visiting(worker)) {
         return RUMOR_OK;

@@ -9,6 +9,7 @@ typedef struct {
     uint32_t period;          /* the last one saved, or not to be */
     int64_t saved_on_request; /* a step, or -1 */
     int64_t next_offer_ms;
+    uint32_t fell_back_epoch; /* in which it restored an older checkpoint than it was told to */
 } rumor_saving;
 
 /* saving.c */
@@ -28,6 +29,7 @@ rumor_status rumor_saving_restore(rumor_worker *worker, uint32_t step, void *str
                                   rumor_error *err);
 /* After a heal: the checkpoints that fell due before this step are not this worker's to save. */
 void rumor_saving_skip_before(rumor_worker *worker, uint32_t step);
+/* As each step begins. */
 rumor_status rumor_saving_periodic(rumor_worker *worker, void *stream, rumor_error *err);
 
 /* Whether this worker has a state that is worth saving. */

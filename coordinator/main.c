@@ -23,6 +23,7 @@ static const struct {
     {"plan", rumor_command_plan, "Check a job and show its plan, offline"},
     {"topology", rumor_command_topology, "Show a peer graph's schedule, offline"},
     {"grid", rumor_command_grid, "Show a process grid, offline"},
+    {"doctor", rumor_command_doctor, "Check this machine's GPUs, libraries and kernels"},
 };
 
 static void print_help(FILE *stream)

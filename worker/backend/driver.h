@@ -20,6 +20,13 @@ static inline bool rumor_driver_has_gpu(const rumor_driver *driver)
     return driver->gpu_count > 0 || driver->failure.code != RUMOR_OK;
 }
 
+/* Why no GPU is usable: a driver that does not start comes before what the backend says. */
+static inline const rumor_error *rumor_driver_blame(const rumor_driver *driver,
+                                                    const rumor_error *backend)
+{
+    return driver->failure.code != RUMOR_OK ? &driver->failure : backend;
+}
+
 /* Overwrites the name and the UUID, if this process has started the driver. */
 void rumor_driver_identify(int ordinal, rumor_gpu_facts *gpu);
 

@@ -74,7 +74,7 @@ static void notice_unusable_gpu(rumor_settings *settings)
     if (!rumor_driver_has_gpu(&driver)) {
         return;
     }
-    rumor_error cause = driver.gpu_count > 0 ? settings->why_no_gpu : driver.failure;
+    rumor_error cause = *rumor_driver_blame(&driver, &settings->why_no_gpu);
     rumor_error_set(&settings->why_no_gpu, RUMOR_DEVICE,
                     "this machine has a GPU, but %s. To train on the CPU instead, say --device "
                     "cpu; `rumor doctor` shows what was found",

@@ -6,8 +6,10 @@
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "common/log.h"
+#include "worker/runtime/doctor.h"
 #include "worker/runtime/trainer.h"
 
 enum { EXIT_USAGE = 2, KEEP_GOING = -1 };
@@ -25,6 +27,7 @@ static const char usage[] =
     "  --device DEVICE    cpu, cuda or cuda:N (the job's `device`)\n"
     "  --advertise HOST   Where peers reach this worker ($RUMOR_ADVERTISE; else the address\n"
     "                     from which it reaches the coordinator)\n"
+    "  --doctor [--json]  Check this machine instead, as `rumor doctor` does\n"
     "  --version          Print the version\n"
     "  -h, --help         Show this text\n"
     "\n"
@@ -66,6 +69,32 @@ static bool read_rank(const char *text, int32_t *rank)
     return errno == 0 && end != text && !*end && value >= 0 && value <= INT32_MAX;
 }
 
+static int examine_machine(bool as_json)
+{
+    bool is_stuck = false;
+    json_t *findings = rumor_doctor_examine(&is_stuck);
+    if (!findings) {
+        fputs("rumor-worker: out of memory\n", stderr);
+        return EXIT_FAILURE;
+    }
+    if (as_json) {
+        json_dumpf(findings, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(3));
+        putchar('\n');
+    } else {
+        rumor_doctor_write_text(findings, stdout);
+    }
+    bool is_well = json_array_size(json_object_get(findings, "problems")) == 0;
+    json_decref(findings);
+    if (fflush(stdout) != 0 || ferror(stdout)) {
+        perror("rumor-worker: cannot write to standard output");
+        is_well = false;
+    }
+    if (is_stuck) {
+        _exit(EXIT_FAILURE);
+    }
+    return is_well ? EXIT_SUCCESS : EXIT_FAILURE;
+}
+
 /* KEEP_GOING, or the exit status. */
 static int read_flags(int argc, char **argv, rumor_worker_options *options)
 {
@@ -75,10 +104,14 @@ static int read_flags(int argc, char **argv, rumor_worker_options *options)
         {"rank", required_argument, NULL, 'r'},
         {"device", required_argument, NULL, 'd'},
         {"advertise", required_argument, NULL, 'a'},
+        {"doctor", no_argument, NULL, 'D'},
+        {"json", no_argument, NULL, 'J'},
         {"version", no_argument, NULL, 'v'},
         {"help", no_argument, NULL, 'h'},
         {0},
     };
+    bool doctor = false;
+    bool as_json = false;
     for (int flag; (flag = getopt_long(argc, argv, "h", flags, NULL)) != -1;) {
         switch (flag) {
         case 'c':
@@ -99,6 +132,12 @@ static int read_flags(int argc, char **argv, rumor_worker_options *options)
                 return EXIT_USAGE;
             }
             break;
+        case 'D':
+            doctor = true;
+            break;
+        case 'J':
+            as_json = true;
+            break;
         case 'v':
             puts("rumor-worker " RUMOR_VERSION);
             return EXIT_SUCCESS;
@@ -114,7 +153,11 @@ static int read_flags(int argc, char **argv, rumor_worker_options *options)
         fprintf(stderr, "rumor-worker: unexpected '%s'; try --help\n", argv[optind]);
         return EXIT_USAGE;
     }
-    return KEEP_GOING;
+    if (as_json && !doctor) {
+        fputs("rumor-worker: --json goes with --doctor\n", stderr);
+        return EXIT_USAGE;
+    }
+    return doctor ? examine_machine(as_json) : KEEP_GOING;
 }
 
 static rumor_status work(const rumor_worker_options *options, rumor_error *err)

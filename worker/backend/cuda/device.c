@@ -194,7 +194,7 @@ static int count_devices(rumor_error *why)
                         driver / 1000, driver % 1000 / 10, driver / 1000);
         return 0;
     }
-    rumor_error_set(why, RUMOR_DEVICE, "no usable GPU: %s",
+    rumor_error_set(why, RUMOR_DEVICE, "%s%s", driver == 0 ? "" : "CUDA does not start: ",
                     driver == 0 ? "no NVIDIA driver is installed"
                                 : cudaGetErrorString(result ? result : cudaErrorNoDevice));
     return 0;

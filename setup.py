@@ -2,8 +2,10 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 from setuptools import Distribution, setup
@@ -23,7 +25,9 @@ class BuildWithMake(build_py):
             raise SystemExit(
                 f"Rumor needs system packages first: apt-get install {' '.join(missing)}"
             )
-        subprocess.run(["make", f"-j{os.cpu_count()}", f"BUILD={BUILD}", "all"], check=True)
+        # This Python's `nvidia` packages supply the parts of CUDA that the system lacks.
+        settings = [f"BUILD={BUILD}", f"PYTHON={shlex.quote(sys.executable)}"]
+        subprocess.run(["make", f"-j{os.cpu_count()}", *settings, "all"], check=True)
         package = Path("worker/python" if self.editable_mode else self.build_lib) / "rumor"
         for product in PRODUCTS + [CUDA_BACKEND] * (BUILD / CUDA_BACKEND).exists():
             (package / product).parent.mkdir(parents=True, exist_ok=True)

@@ -60,3 +60,38 @@ def test_its_programs_run_the_demo(processes, prefix, tmp_path):
     run = [prefix / "bin/rumor", "run", demo, "--device", "cpu", "--output", "model", "--json"]
     assert json.loads(processes.run(run, timeout=240).stdout)["result"]["accuracy"] > 0.87
     assert (tmp_path / "model/model.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("major", "runtime", "cublas"), [(12, "cuda_runtime", "cublas"), (13, "cu13", "cu13")]
+)
+def test_the_build_takes_what_the_system_lacks_from_pip(
+    processes, tmp_path, major, runtime, cublas
+):
+    nvidia = tmp_path / "site/nvidia"
+
+    def write(path, text=""):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+        return path
+
+    nvcc = write(tmp_path / "toolkit/bin/nvcc", f"#!/bin/sh\necho 'tools, release {major}.8, V'\n")
+    nvcc.chmod(0o755)
+    for folder, header, library in (
+        (runtime, "cuda_runtime_api.h", f"libcudart.so.{major}"),
+        (cublas, "cublas_v2.h", f"libcublas.so.{major}"),
+        ("an_older_cublas", "cublas_v2.h", "libcublas.so.11"),
+        ("nccl", "nccl.h", "libnccl.so.2"),
+    ):
+        write(nvidia / folder / "include" / header, "#define NCCL_VERSION_CODE 22809\n")
+        write(nvidia / folder / "lib" / library)
+    write(tmp_path / "system/include/nccl.h", "#define NCCL_VERSION_CODE 21805\n")
+
+    settings = [f"BUILD={tmp_path}/build", f"NVCC={nvcc}", f"SYSTEM_PREFIXES={tmp_path}/system"]
+    env = {"MAKEFLAGS": "", "PYTHONPATH": nvidia.parent, "CUDA": 1, "NCCL_HOME": ""}
+    plan = processes.run(["make", "--dry-run", "cuda", *settings], env=env, cwd=ROOT).stdout
+    for folder in (runtime, cublas, "nccl"):
+        assert f"-isystem {nvidia}/{folder}/include" in plan
+        assert f"-L{nvidia}/{folder}/lib" in plan
+    assert {f"-l:libcudart.so.{major}", f"-l:libcublas.so.{major}"} <= set(plan.split())
+    assert "an_older_cublas" not in plan

@@ -4,15 +4,15 @@ The ranks share one device and talk through the host, so this says nothing about
 """
 
 import os
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from rivals.methods import DDP, Method, Rumor
 from rivals.peers import SGP, why_missing
+from rivals.ranks import run_ranks
 from rivals.tasks import Task
-from rivals.training import quickest_ddp, step_milliseconds, step_seconds
+from rivals.training import quickest_ddp, step_seconds
 from support import bench
 
 TARGET = 1.5
@@ -28,57 +28,73 @@ class Stack(nn.Module):
         return self.layers(x).square().mean()
 
 
-def quickest_sgp(task: Task) -> SGP | str:
-    """With or without its overlap, or why neither runs."""
-    if missing := why_missing(SGP.MODULE):
-        return missing
-    seconds, failure = {}, ""
-    for sgp in (SGP(overlap=False), SGP(overlap=True)):
-        try:
-            seconds[sgp] = step_seconds(sgp, replace(task, steps=10))
-        except RuntimeError as error:
-            failure = f"did not run: {error}"
-    return min(seconds, key=seconds.__getitem__, default=failure)
-
-
-def main() -> None:
-    layers, steps, times = (2, 6, 1) if bench.is_quick(__doc__) else (24, 30, 3)
-    # A process that has started CUDA cannot fork workers that use it.
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+def keep_one_gpu() -> bool:
+    """False without any. A child asks, since a process that has started CUDA cannot fork ranks."""
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    if not torch.cuda.is_available():
-        print("\nFour ranks on one GPU: skipped, since there is none.")
-        return
+    return run_ranks(1, lambda _rank, _meet: torch.cuda.is_available())[0]
+
+
+def make_task(device: str = "cuda", layers: int = 24, steps: int = 30) -> Task:
     inputs = torch.randn(4096, 1024)
-    task = Task(
+    return Task(
         lambda: Stack(layers, 1024),
-        lambda indices: inputs[indices].cuda(),
+        lambda indices: inputs[indices].to(device),
         samples=len(inputs),
         batch=256,
         steps=steps,
         lr=1e-4,
-        device="cuda",
+        device=device,
     )
-    sgp = quickest_sgp(task)
-    methods: dict[str, Method] = {
-        "DDP": quickest_ddp(task),
-        "DDP, bf16 compression": DDP(bf16=True),
-        **({FAIRSCALE: sgp} if isinstance(sgp, SGP) else {}),
-        "Rumor, fp32 wire": Rumor(),
-        "Rumor, bf16 wire": Rumor(wire="bf16"),
-    }
-    taken = step_milliseconds(methods, task, times)
-    rows = []
+
+
+def print_comparison(taken: dict[str, bench.Figure], failures: dict[str, str]) -> None:
+    rows: list[tuple[object, ...]] = []
     for name, step in taken.items():
-        ratio = taken[FAIRSCALE] / step if FAIRSCALE in taken else None
-        is_ours = isinstance(methods[name], Rumor)
-        target = bench.at_least(ratio.median, TARGET) if ratio and is_ours else ""
-        rows.append((name, step, taken["DDP"] / step, ratio or "", target))
+        ddp, sgp = (taken[rival] / step if rival in taken else None for rival in ("DDP", FAIRSCALE))
+        target = bench.at_least(sgp.median, TARGET) if sgp and name.startswith("Rumor") else ""
+        rows.append((name, step, ddp or "", sgp or "", target))
     bench.print_table(
         "Four ranks on one GPU through NCCL's sockets (it says nothing about multi-GPU speed)",
         ["Method", "ms a step", "Times as fast as DDP", "Times as fast as fairscale", "Target"],
-        rows + [(FAIRSCALE, sgp, "", "", "")] * isinstance(sgp, str),
+        rows + [(name, why, "", "", "") for name, why in failures.items()],
     )
+
+
+def compare(task: Task, times: int, ddp: DDP | None = None) -> None:
+    """In order of value, and each figure is shown at once, for a run that is cut short."""
+    methods: dict[str, Method] = {
+        "Rumor, fp32 wire": Rumor(),
+        FAIRSCALE: SGP(),
+        "DDP": ddp or DDP(),
+        "Rumor, bf16 wire": Rumor(wire="bf16"),
+        "DDP, bf16 compression": DDP(bf16=True),
+    }
+    missing = why_missing(SGP.MODULE) or ("it needs a GPU" if task.device == "cpu" else None)
+    failures = {FAIRSCALE: missing} if missing else {}
+    milliseconds: dict[str, list[float]] = {name: [] for name in methods}
+    for name in list(methods) * times:
+        if name in failures:
+            continue
+        try:
+            milliseconds[name].append(1000 * step_seconds(methods[name], task))
+            print(f"- {name}: {milliseconds[name][-1]:.1f} ms a step", flush=True)
+        except (RuntimeError, TimeoutError) as error:
+            failures[name] = f"did not run: {error}"
+    taken = {
+        name: bench.Figure(all_) for name, all_ in milliseconds.items() if name not in failures
+    }
+    print_comparison(taken, failures)
+    if failed := sorted(set(failures) - {FAIRSCALE}):
+        raise RuntimeError(f"these did not run: {'; '.join(failed)}")
+
+
+def main() -> None:
+    quick = bench.is_quick(__doc__)
+    if not keep_one_gpu():
+        print("\nFour ranks on one GPU: skipped, since there is none.")
+        return
+    task = make_task(layers=2, steps=6) if quick else make_task()
+    compare(task, 1 if quick else 3, quickest_ddp(task))
 
 
 if __name__ == "__main__":

@@ -95,7 +95,9 @@ def measure(
     return {name: bench.Figure(values) for name, values in taken.items()}
 
 
-def report(title: str, figures: dict[str, bench.Figure], targets: tuple[float, float]) -> None:
+def report(device: str, sizes: list[int], where: str, figures: dict[str, bench.Figure]) -> None:
+    title = f"The fused step on {len(sizes)} tensors, {sum(sizes) / 1e6:.0f}M parameters, {where}"
+    targets = TARGETS[device]
     rows: list[list[object]] = []
     for key, name, moved, rival in ROWS:
         bandwidth = figures["copy"] / figures[key] * (moved / COPY_BYTES)
@@ -118,12 +120,11 @@ def main() -> None:
     sizes = gpt2_sizes(32 if quick else 768)
     threads = len(os.sched_getaffinity(0))
     torch.set_num_threads(threads)
-    model = f"The fused step on {len(sizes)} tensors, {sum(sizes) / 1e6:.0f}M parameters"
     with bench.scratch() as processes:
         for device, where in (("cpu", f"{threads} CPU threads"), ("cuda", "a GPU")):
             figures = measure(processes, device, threads, sizes, 1 if quick else 3)
             if figures:
-                report(f"{model}, on {where}", figures, TARGETS[device])
+                report(device, sizes, f"on {where}", figures)
             else:
                 print(f"\nThe fused step on {where}: skipped, since there is none.")
 

@@ -76,15 +76,14 @@ class DiLoCo(Method):
 
 
 class SGP(Method):
-    """fairscale's stochastic gradient push. It needs a GPU."""
+    """fairscale's stochastic gradient push. It needs a GPU, and refuses its own `overlap`."""
 
     MODULE = "fairscale.experimental.nn.data_parallel"
 
-    def __init__(self, overlap: bool) -> None:
-        self._overlap = overlap
-
     def join(self, task: Task, model: nn.Module, rank: int) -> Trainer:
         fairscale = importlib.import_module(self.MODULE)
+        # All ranks send first, each on another communicator, so connecting then could deadlock.
+        os.environ["NCCL_RUNTIME_CONNECT"] = "0"
         self.join_process_group(task, rank)
         # No outer step, as in Rumor's default.
         wrapped = fairscale.SlowMoDistributedDataParallel(
@@ -92,7 +91,6 @@ class SGP(Method):
             nprocs_per_node=1,
             slowmo_base_algorithm=fairscale.SlowMoBaseAlgorithm.SGP,
             slowmo_momentum=0,
-            overlap=self._overlap,
         )
         trainer = torch_trainer(task, wrapped)
         local_update = trainer.update

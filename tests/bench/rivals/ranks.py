@@ -12,12 +12,16 @@ import torch._dynamo  # noqa: F401
 T = TypeVar("T")
 
 _CONTEXT = multiprocessing.get_context("fork")
-_TIMEOUT_SECONDS = 1800
+TIMEOUT_SECONDS = 1800
 
 
-def run_ranks(count: int, body: Callable[[int, Callable[[], object]], T]) -> list[T]:
+def run_ranks(
+    count: int,
+    body: Callable[[int, Callable[[], object]], T],
+    timeout_seconds: float = TIMEOUT_SECONDS,
+) -> list[T]:
     """Each rank's `body(rank, meet)`, where meet() waits for all the others."""
-    barrier = _CONTEXT.Barrier(count, timeout=_TIMEOUT_SECONDS)
+    barrier = _CONTEXT.Barrier(count, timeout=timeout_seconds)
 
     def answer(rank: int, pipe: Connection) -> None:
         pipe.send(body(rank, barrier.wait))
@@ -25,7 +29,7 @@ def run_ranks(count: int, body: Callable[[int, Callable[[], object]], T]) -> lis
         barrier.wait()
 
     children, waiting, results = [], {}, {}
-    deadline = time.monotonic() + _TIMEOUT_SECONDS
+    deadline = time.monotonic() + timeout_seconds
     try:
         for rank in range(count):
             ours, theirs = _CONTEXT.Pipe(duplex=False)

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 import gpt
 from torch import Tensor, nn
 
+from rivals.ranks import TIMEOUT_SECONDS
+
 # Long enough for four steps of the GPT on two cores, so padded workers do not crowd each other.
 PACE_SECONDS = 0.05
 
@@ -28,6 +30,7 @@ class Task:
     validation_loss: Callable[[nn.Module], float] | None = None
     # Emulates a device for each rank: its backward pass sleeps until the step has taken this long.
     pace_seconds: tuple[float, ...] = ()
+    timeout_seconds: float = TIMEOUT_SECONDS
 
     @property
     def joined(self) -> "Task":

@@ -61,7 +61,8 @@ class _Pace:
 
 def _now(task: Task) -> float:
     if task.device == "cuda":
-        torch.cuda.synchronize()
+        # Not the whole device, which would also wait for the transfers that are meant to overlap.
+        torch.cuda.current_stream().synchronize()
     return time.monotonic()
 
 
@@ -101,7 +102,7 @@ def train(method: Method, task: Task, link_bytes_a_second: float | None = None) 
     with bench.scratch() as processes:
         host = links.renew_bridge() if link_bytes_a_second else "127.0.0.1"
         method.serve(processes, task.workers, task.device, host)
-        records = run_ranks(task.workers, body)
+        records = run_ranks(task.workers, body, task.timeout_seconds)
     timed = [record.step_ends[_UNTIMED_STEPS - 1 :] for record in records]
     rates = [(len(ends) - 1) / (ends[-1] - ends[0]) for ends in timed]
     return Outcome(

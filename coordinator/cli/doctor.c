@@ -24,9 +24,10 @@ int rumor_command_doctor(int argc, char **argv)
     const rumor_flag flags[] = {{"json", NULL, "Print JSON", .on = &json}};
     const rumor_usage usage = {
         .synopsis = "[--json]",
-        .about = "Show which GPUs, driver, CUDA, NCCL and SIMD a worker finds on this machine, and\n"
-                 "check each GPU's kernels against the CPU's. The exit status is 1 when something\n"
-                 "is wrong. Having no GPU is not.",
+        .about =
+            "Show which GPUs, driver, CUDA, NCCL and SIMD a worker finds on this machine, and\n"
+            "check each GPU's kernels against the CPU's. The exit status is 1 when something\n"
+            "is wrong. Having no GPU is not.",
         .flags = flags,
         .flag_count = RUMOR_COUNT(flags),
     };

@@ -87,21 +87,20 @@ static void find_libraries(examination *exam, bool has_gpu)
     int cuda = 0;
     int nccl = 0;
     backend->read_versions(&cuda, &nccl);
-    json_t *found = json_pack(
-        "{s:{s:o}, s:{s:o, s:o}, s:{s:o}, s:{s:o, s:o}}", "backend", "path",
-        path_of_symbol(RUMOR_CUDA_BACKEND_SYMBOL), "cuda", "version",
-        cuda ? cuda_version_text(cuda) : json_null(), "path", path_of_symbol("cudaMalloc"), "cublas",
-        "path", path_of_symbol("cublasCreate_v2"), "nccl", "version",
-        json_sprintf("%d.%d.%d", nccl / 10000, nccl / 100 % 100, nccl % 100), "path",
-        path_of_symbol("ncclGetVersion"));
+    json_t *found = json_pack("{s:{s:o}, s:{s:o, s:o}, s:{s:o}, s:{s:o, s:o}}", "backend", "path",
+                              path_of_symbol(RUMOR_CUDA_BACKEND_SYMBOL), "cuda", "version",
+                              cuda ? cuda_version_text(cuda) : json_null(), "path",
+                              path_of_symbol("cudaMalloc"), "cublas", "path",
+                              path_of_symbol("cublasCreate_v2"), "nccl", "version",
+                              json_sprintf("%d.%d.%d", nccl / 10000, nccl / 100 % 100, nccl % 100),
+                              "path", path_of_symbol("ncclGetVersion"));
     json_object_update(exam->findings, found);
     json_decref(found);
     if (has_gpu && nccl < RUMOR_OLDEST_NCCL) {
-        json_array_append_new(exam->problems,
-                              json_sprintf("NCCL is older than %d.%d; upgrade it, or put a newer "
-                                           "one's folder on LD_LIBRARY_PATH",
-                                           RUMOR_OLDEST_NCCL / 10000,
-                                           RUMOR_OLDEST_NCCL / 100 % 100));
+        json_array_append_new(
+            exam->problems, json_sprintf("NCCL is older than %d.%d; upgrade it, or put a newer "
+                                         "one's folder on LD_LIBRARY_PATH",
+                                         RUMOR_OLDEST_NCCL / 10000, RUMOR_OLDEST_NCCL / 100 % 100));
     }
 }
 
@@ -208,10 +207,9 @@ json_t *rumor_doctor_examine(bool *is_stuck)
 {
     examination exam = {0};
     *is_stuck = false;
-    exam.findings =
-        json_pack("{s:s, s:n, s:n, s:n, s:n, s:n, s:n, s:[], s:n, s:[], s:[]}", "version",
-                  RUMOR_VERSION, "simd", "driver", "backend", "cuda", "cublas", "nccl", "gpus",
-                  "whyNoGpu", "checks", "problems");
+    exam.findings = json_pack("{s:s, s:n, s:n, s:n, s:n, s:n, s:n, s:[], s:n, s:[], s:[]}",
+                              "version", RUMOR_VERSION, "simd", "driver", "backend", "cuda",
+                              "cublas", "nccl", "gpus", "whyNoGpu", "checks", "problems");
     if (!exam.findings) {
         return NULL;
     }

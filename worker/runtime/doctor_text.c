@@ -67,19 +67,22 @@ void rumor_doctor_write_text(const json_t *findings, FILE *stream)
 
     size_t i;
     const json_t *item;
-    json_array_foreach (json_object_get(findings, "gpus"), i, item) {
+    json_array_foreach(json_object_get(findings, "gpus"), i, item)
+    {
         write_gpu(item, stream);
     }
     if (*text_of(findings, "whyNoGpu")) {
         fprintf(stream, "No GPU can be used: %s\n", text_of(findings, "whyNoGpu"));
     }
     fputc('\n', stream);
-    json_array_foreach (json_object_get(findings, "checks"), i, item) {
+    json_array_foreach(json_object_get(findings, "checks"), i, item)
+    {
         write_check(item, stream);
     }
     fputc('\n', stream);
     const json_t *problems = json_object_get(findings, "problems");
-    json_array_foreach (problems, i, item) {
+    json_array_foreach(problems, i, item)
+    {
         fprintf(stream, "Problem: %s\n", json_string_value(item));
     }
     if (json_array_size(problems) == 0) {

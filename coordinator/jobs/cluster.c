@@ -60,16 +60,23 @@ static void adopt_record(rumor_cluster *cluster, const Rumor__V1__ClusterRecord 
 {
     static const Rumor__V1__ClusterRecord blank = RUMOR__V1__CLUSTER_RECORD__INIT;
     static const Rumor__V1__Result no_result = RUMOR__V1__RESULT__INIT;
+    static const Rumor__V1__TallyRecord no_tally = RUMOR__V1__TALLY_RECORD__INIT;
     record = record ? record : &blank;
     rumor_words_format(cluster->reason, "%s", record->reason);
     snprintf(cluster->backend, sizeof cluster->backend, "%s", record->backend);
-    cluster->result = record->result ? *record->result : no_result;
-    cluster->result.base = no_result.base;
+    const Rumor__V1__Result *result =
+        record->result ? rumor_jobs_checked(
+                             cluster, rumor_message_copy(&cluster->layout_arena, record->result))
+                       : NULL;
+    cluster->result = result ? *result : no_result;
+    cluster->tally = record->tally ? *record->tally : no_tally;
+    cluster->tally.base = no_tally.base;
     cluster->record = *record;
     cluster->record.base = blank.base;
     cluster->record.reason = cluster->reason;
     cluster->record.backend = cluster->backend;
     cluster->record.result = &cluster->result;
+    cluster->record.tally = record->tally || record->phase == PENDING ? &cluster->tally : NULL;
 }
 
 static void restore(rumor_cluster *cluster, const rumor_cluster_records *stored)
@@ -206,12 +213,13 @@ static void remove_ranks(rumor_cluster *cluster, uint32_t workers)
     for (uint32_t rank = workers; rank < cluster->spec->workers; rank++) {
         struct member *member = cluster->members[rank];
         if (is_present(member)) {
+            member->is_no_loss = true;
             rumor_roster_drop(cluster, member, "removed", "the job was resized to %u workers",
                               workers);
         }
         if (member) {
             rumor_roster_lift(cluster, member);
-            free(member);
+            rumor_roster_forget(cluster, member);
         }
     }
 }
@@ -254,6 +262,7 @@ rumor_status rumor_cluster_update(rumor_cluster *cluster, const Rumor__V1__JobSp
         rumor_words_format(change, "the job was resized from %u to %u workers", old->workers,
                            spec->workers);
         note_change(cluster, true, change);
+        rumor_tally_resize(cluster);
         remove_ranks(cluster, spec->workers);
     }
     if (!is_same_message(cluster, spec->topology, old->topology)) {

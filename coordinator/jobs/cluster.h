@@ -61,10 +61,19 @@ rumor_status rumor_cluster_join(rumor_cluster *cluster, const Rumor__V1__JoinReq
                                 rumor_error *err);
 rumor_status rumor_cluster_declare(rumor_cluster *cluster, const Rumor__V1__DeclareRequest *request,
                                    int64_t now_ms, rumor_error *err);
+/* The answer to a declaration that was accepted. */
+bool rumor_cluster_shares_gpu(const rumor_cluster *cluster, const char *worker_id);
 /* Heartbeat, Report, and GetTasks with a NULL `standing`. `fatal` may be NULL or empty. */
 rumor_status rumor_cluster_report(rumor_cluster *cluster, const Rumor__V1__Identity *identity,
                                   const Rumor__V1__Standing *standing, const char *fatal,
                                   int64_t now_ms, uint32_t *rank, rumor_error *err);
+/* The totals of a heartbeat that rumor_cluster_report has accepted. `metrics` may be NULL. */
+void rumor_cluster_count(rumor_cluster *cluster, uint32_t rank,
+                         const Rumor__V1__WorkerMetrics *metrics);
+/* Totals alone are no change. This gives the records of at most `most` members whose totals have
+ * risen, for the caller to store when it suits, in order with the changes. */
+size_t rumor_cluster_take_counts(rumor_cluster *cluster, rumor_arena *arena,
+                                 Rumor__V1__MemberRecord **records, size_t most);
 rumor_status rumor_cluster_enter(rumor_cluster *cluster,
                                  const Rumor__V1__EnterEpochRequest *request, int64_t now_ms,
                                  uint32_t *rank, rumor_error *err);
@@ -101,8 +110,20 @@ void rumor_cluster_fail(rumor_cluster *cluster, const char *reason);
 /* Add an event of the caller's own, so that all of a job's events are numbered in one place. */
 void rumor_cluster_note(rumor_cluster *cluster, const char *kind, const char *message);
 
+/* What outlives a job that is deleted. One that had not ended counts as cancelled. */
+typedef struct {
+    const char *state; /* static */
+    uint32_t mean_epoch;
+} rumor_cluster_ending;
+
+rumor_cluster_ending rumor_cluster_ending_of(const rumor_cluster *cluster);
+/* Answer a worker that leaves a job which has ended so. */
+void rumor_cluster_ending_leave(rumor_cluster_ending ending, const Rumor__V1__LeaveRequest *request,
+                                Rumor__V1__LeaveResponse *response);
+
 /* Views. */
 
+bool rumor_cluster_has_had_workers(const rumor_cluster *cluster);
 bool rumor_cluster_has_ended(const rumor_cluster *cluster);
 /* As in Job.state. */
 const char *rumor_cluster_state(const rumor_cluster *cluster);

@@ -1,4 +1,6 @@
 /* The life of one epoch: opened, entered by all, assigned, done, closed. */
+#include <limits.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -286,6 +288,9 @@ static bool seats_hold_the_state(const rumor_cluster *cluster)
 static void plan_training(rumor_cluster *cluster)
 {
     rumor_copies_plan(cluster);
+    if (cluster->epoch.record->from_checkpoint) {
+        rumor_tally_restore(cluster, cluster->epoch.record->start->step);
+    }
     cluster->record.train_epoch = cluster->record.epoch;
     cluster->relapses += cluster->epoch.record->from_checkpoint && cluster->went_non_finite;
     cluster->went_non_finite = false;
@@ -375,20 +380,36 @@ static void commit_mean(rumor_cluster *cluster)
             RUMOR_MAX(member_of(cluster, i)->result.disagreement, cluster->result.disagreement);
     }
     cluster->result.steps = record->start->step;
+    cluster->result.workers_finished = (uint32_t)record->n_seats;
     cluster->record.mean_epoch = record->number;
     cluster->journal.cluster = true;
     rumor_epoch_close(cluster, "all hold the mean");
 }
 
-static void succeed(rumor_cluster *cluster, const Rumor__V1__Result *result)
+static char *keep(rumor_cluster *cluster, const char *text)
 {
-    cluster->result.steps = RUMOR_MAX(cluster->result.steps, result->steps);
-    cluster->result.loss = result->loss;
-    cluster->result.accuracy = result->accuracy;
-    rumor_phase_set(cluster, SUCCEEDED, "%s", "");
+    char *copy = rumor_jobs_checked(cluster, rumor_arena_strdup(&cluster->layout_arena, text));
+    return copy ? copy : "";
 }
 
-void rumor_epoch_mark_done(rumor_cluster *cluster, struct member *member)
+static void conclude(rumor_cluster *cluster, const struct member *leader, const char *model)
+{
+    Rumor__V1__Result *result = &cluster->result;
+    result->steps = RUMOR_MAX(result->steps, leader->result.steps);
+    result->loss = leader->result.loss;
+    result->accuracy = leader->result.accuracy;
+    if (*model && strlen(model) < PATH_MAX) {
+        result->model = keep(cluster, model);
+        result->model_host = keep(cluster, leader->host);
+    }
+    if (isfinite(result->loss)) {
+        rumor_phase_set(cluster, SUCCEEDED, "%s", "");
+    } else {
+        rumor_phase_set(cluster, FAILED, "the final model's loss is not finite (%g)", result->loss);
+    }
+}
+
+void rumor_epoch_mark_done(rumor_cluster *cluster, struct member *member, const char *model)
 {
     struct epoch *epoch = &cluster->epoch;
     struct attendance *attendance = &epoch->attendance[epoch->seat_of[member->record.rank]];
@@ -398,7 +419,7 @@ void rumor_epoch_mark_done(rumor_cluster *cluster, struct member *member)
     attendance->done = true;
     bool all_done = ++epoch->done == epoch->record->n_seats;
     if (epoch->record->purpose == PUBLISH && member->record.rank == epoch->leader) {
-        succeed(cluster, &member->result);
+        conclude(cluster, member, model);
     } else if (all_done && epoch->record->purpose == MEAN) {
         commit_mean(cluster);
     } else if (all_done) {

@@ -177,14 +177,15 @@ void rumor_faults_non_finite(rumor_cluster *cluster, struct member *member)
     cluster->record.trained = true;
     cluster->went_non_finite = true;
     rumor_journal_event(cluster, "non-finite", rank, NO_RANK,
-                        "the state of rank %u stopped being finite by step %u, so it must heal",
+                        "the state of rank %u stopped being finite, or ran away, by step %u, so it "
+                        "must heal",
                         rank, member->progress.step);
     if (is_seated(cluster, member)) {
         rumor_epoch_close(cluster, "rank %u must heal", rank);
     }
     strike(cluster, member, NO_RANK);
     if (member->strikes.count >= SOLO_STRIKES) {
-        bench(cluster, member, "its state keeps turning non-finite");
+        bench(cluster, member, "its state keeps turning non-finite or running away");
     }
 }
 

@@ -42,7 +42,7 @@ static const char *backend_for(const rumor_cluster *cluster, const Rumor__V1__Jo
     if (strcmp(cluster->spec->device, "auto") != 0) {
         return cluster->spec->device;
     }
-    return offers(request, "cuda") ? "cuda" : "cpu";
+    return offers(request, "cuda") || offers(request, "unusable-cuda") ? "cuda" : "cpu";
 }
 
 /* Whether `holder` has been heard from since this worker first asked for a rank that is taken. */
@@ -167,6 +167,24 @@ bool rumor_join_settle_all(rumor_cluster *cluster)
     return count > 0;
 }
 
+/* A process that joins again under a new id keeps its GPU and the work that it has done. */
+static void inherit(rumor_cluster *cluster, const char *previous_id,
+                    Rumor__V1__MemberRecord *record)
+{
+    struct member *last = cluster->members[record->rank];
+    if (!last || strcmp(last->id, previous_id) != 0) {
+        record->tallied_before = *previous_id != '\0';
+        return;
+    }
+    record->gpu = last->record.gpu;
+    record->shares_gpu = last->record.shares_gpu;
+    record->steps = last->record.steps;
+    record->samples = last->record.samples;
+    record->tallied_before = last->record.tallied_before;
+    last->record.steps = last->record.samples = 0;
+    last->is_no_loss = true;
+}
+
 static rumor_status admit(rumor_cluster *cluster, const Rumor__V1__JoinRequest *request,
                           struct member **out, rumor_error *err)
 {
@@ -182,6 +200,7 @@ static rumor_status admit(rumor_cluster *cluster, const Rumor__V1__JoinRequest *
     record.pid = request->pid;
     RUMOR_TRY(request->has_rank_case ? claim_rank(cluster, request, err)
                                      : pick_rank(cluster, request, &record.rank, err));
+    inherit(cluster, request->previous_worker_id, &record);
     struct member *member = *out = rumor_roster_add(cluster, &record);
     if (!member) {
         return rumor_fail_memory(err, "a member");
@@ -279,6 +298,7 @@ rumor_status rumor_cluster_join(rumor_cluster *cluster, const Rumor__V1__JoinReq
         return rumor_fail_memory(err, "a response");
     }
     rumor_roster_expire(cluster, now_ms);
+    (*out)->has_started = cluster->record.epoch > 0;
     if (rumor_cluster_has_ended(cluster) || was_removed(cluster, request)) {
         return turn_away(cluster, arena, *out) ? RUMOR_OK : rumor_fail_memory(err, "a response");
     }

@@ -1,4 +1,5 @@
-/* The tensors of each shard: the first worker declares them, and the others must agree. */
+/* The tensors and facts of each shard: the first worker declares them, and the others must agree.
+ */
 #include <string.h>
 
 #include "coordinator/jobs/state.h"
@@ -45,8 +46,56 @@ static bool same_own_groups(const Rumor__V1__Layout *mine, const Rumor__V1__Layo
     return same;
 }
 
-static bool find_difference(const Rumor__V1__Layout *mine, const Rumor__V1__LayoutRecord *record,
-                            char text[REASON_BYTES])
+static bool is_same_fact(const Rumor__V1__Fact *first, const Rumor__V1__Fact *second)
+{
+    return strcmp(first->name, second->name) == 0 && strcmp(first->value, second->value) == 0;
+}
+
+/* The first fact of `these`, from `start` on, that `those` lack or state otherwise in *other. */
+static const Rumor__V1__Fact *find_unmatched(rumor_cluster *cluster, const Rumor__V1__Layout *these,
+                                             const Rumor__V1__Layout *those, size_t start,
+                                             const Rumor__V1__Fact **other)
+{
+    rumor_table places = {0};
+    for (size_t i = start; i < those->n_facts; i++) {
+        cluster->out_of_memory |= !rumor_table_set(&places, those->facts[i]->name, (uint32_t)i);
+    }
+    const Rumor__V1__Fact *unmatched = NULL;
+    for (size_t i = start; !unmatched && i < these->n_facts; i++) {
+        uint32_t place;
+        *other =
+            rumor_table_get(&places, these->facts[i]->name, &place) ? those->facts[place] : NULL;
+        unmatched = *other && is_same_fact(these->facts[i], *other) ? NULL : these->facts[i];
+    }
+    rumor_table_free(&places);
+    return unmatched;
+}
+
+static bool find_other_fact(rumor_cluster *cluster, const Rumor__V1__Layout *mine,
+                            const Rumor__V1__LayoutRecord *record, char text[REASON_BYTES])
+{
+    const Rumor__V1__Layout *known = record->layout;
+    size_t same = 0;
+    while (same < RUMOR_MIN(mine->n_facts, known->n_facts) &&
+           is_same_fact(mine->facts[same], known->facts[same])) {
+        same++;
+    }
+    const Rumor__V1__Fact *there = NULL;
+    const Rumor__V1__Fact *here = find_unmatched(cluster, mine, known, same, &there);
+    if (!here) {
+        there = find_unmatched(cluster, known, mine, same, &here);
+        if (!there) {
+            return false;
+        }
+    }
+    rumor_words_format(text, "%s is %s here, but %s on rank %u", here ? here->name : there->name,
+                       here ? here->value : "not set", there ? there->value : "not set",
+                       record->rank);
+    return true;
+}
+
+static bool find_difference(rumor_cluster *cluster, const Rumor__V1__Layout *mine,
+                            const Rumor__V1__LayoutRecord *record, char text[REASON_BYTES])
 {
     const Rumor__V1__Layout *known = record->layout;
     size_t shared = RUMOR_MIN(mine->n_tensors, known->n_tensors);
@@ -71,7 +120,7 @@ static bool find_difference(const Rumor__V1__Layout *mine, const Rumor__V1__Layo
     } else if (!same_own_groups(mine, known)) {
         rumor_words_format(text, "its tensors' own groups are not those of rank %u", record->rank);
     } else {
-        return false;
+        return find_other_fact(cluster, mine, record, text);
     }
     return true;
 }
@@ -97,8 +146,9 @@ static rumor_status accept_layout(rumor_cluster *cluster, uint32_t rank, Rumor__
     RUMOR_TRY(check_own_groups(layout, cluster->replica_count, err));
     uint32_t shard = rumor_shard_of(cluster->spec->grid, rank);
     char difference[REASON_BYTES];
-    if (cluster->layouts[shard]) {
-        if (!find_difference(layout, cluster->layouts[shard], difference)) {
+    /* No worker of another release gets in, so a layout of theirs binds nobody. */
+    if (cluster->layouts[shard] && strcmp(cluster->layouts[shard]->release, RUMOR_VERSION) == 0) {
+        if (!find_difference(cluster, layout, cluster->layouts[shard], difference)) {
             return RUMOR_OK;
         }
         if (layout_binds(cluster, shard)) {
@@ -110,6 +160,7 @@ static rumor_status accept_layout(rumor_cluster *cluster, uint32_t rank, Rumor__
     record.shard = shard;
     record.rank = rank;
     record.layout = layout;
+    record.release = RUMOR_VERSION;
     Rumor__V1__LayoutRecord *kept = rumor_message_copy(&cluster->layout_arena, &record);
     if (!kept) {
         return rumor_fail_memory(err, "a layout");
@@ -140,10 +191,17 @@ rumor_status rumor_cluster_declare(rumor_cluster *cluster, const Rumor__V1__Decl
         rumor_roster_drop(cluster, member, "refused", "%s", refusal.message);
         return rumor_fail(err, status, "rank %u was refused: %s", rank, refusal.message);
     }
+    rumor_gpus_declare(cluster, member, request->gpu);
     if (!member->record.declared) {
         member->record.declared = true;
         rumor_journal_save(cluster, member);
         rumor_review_soon(cluster, "rank %u joined", rank);
     }
     return RUMOR_OK;
+}
+
+bool rumor_cluster_shares_gpu(const rumor_cluster *cluster, const char *worker_id)
+{
+    const struct member *member = rumor_roster_find(cluster, worker_id);
+    return member && member->record.shares_gpu;
 }

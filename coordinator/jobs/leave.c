@@ -1,4 +1,6 @@
 /* Workers that leave on purpose, and the checkpoint that the last of them write. */
+#include <string.h>
+
 #include "coordinator/jobs/holders.h"
 
 /* A worker that died a moment ago still has its lease. So a leaver relies only on those that are
@@ -196,12 +198,23 @@ static bool every_shard_stays(const rumor_cluster *cluster, int64_t heard_after_
     return true;
 }
 
+/* Nobody heals from another any more, and those who would save instead may be dead. */
+void rumor_cluster_ending_leave(rumor_cluster_ending ending, const Rumor__V1__LeaveRequest *request,
+                                Rumor__V1__LeaveResponse *response)
+{
+    const Rumor__V1__Progress *progress = request->standing ? request->standing->progress : NULL;
+    if (request->can_save && progress && strcmp(ending.state, "succeeded") != 0) {
+        response->save_first = true;
+        response->save_step = progress->step;
+    }
+}
+
 /* A worker that was dropped, or removed by a shrink, may still have the last copy. */
 static void answer_outsider(const rumor_cluster *cluster, const Rumor__V1__LeaveRequest *request,
                             Rumor__V1__LeaveResponse *response)
 {
     const Rumor__V1__Progress *progress = request->standing ? request->standing->progress : NULL;
-    if (!request->can_save || !progress || rumor_cluster_has_ended(cluster)) {
+    if (!request->can_save || !progress) {
         return;
     }
     bool is_missing = rumor_holders_missing_shard(cluster) != NO_RANK;
@@ -224,12 +237,15 @@ rumor_status rumor_cluster_leave(rumor_cluster *cluster, const Rumor__V1__LeaveR
     const char *id = request->identity ? request->identity->worker_id : "";
     bool is_member = rumor_roster_hear(cluster, id, now_ms, &member, NULL) == RUMOR_OK;
     (*out)->first_asked_ms = (uint64_t)first_asked_ms(cluster, request);
-    if (!is_member) {
-        answer_outsider(cluster, request, *out);
+    if (is_member) {
+        rumor_standing_absorb(cluster, member, request->standing);
+    }
+    if (rumor_cluster_has_ended(cluster)) {
+        rumor_cluster_ending_leave(rumor_cluster_ending_of(cluster), request, *out);
         return RUMOR_OK;
     }
-    rumor_standing_absorb(cluster, member, request->standing);
-    if (rumor_cluster_has_ended(cluster) || !is_present(member)) {
+    if (!is_member || !is_present(member)) {
+        answer_outsider(cluster, request, *out);
         return RUMOR_OK;
     }
     if (request->can_save && member->standing.holding) {

@@ -17,6 +17,18 @@ const char *rumor_cluster_state(const rumor_cluster *cluster)
     return names[cluster->record.phase];
 }
 
+rumor_cluster_ending rumor_cluster_ending_of(const rumor_cluster *cluster)
+{
+    const char *state =
+        rumor_cluster_has_ended(cluster) ? rumor_cluster_state(cluster) : "cancelled";
+    return (rumor_cluster_ending){state, cluster->record.mean_epoch};
+}
+
+bool rumor_cluster_has_had_workers(const rumor_cluster *cluster)
+{
+    return cluster->backend[0] != '\0';
+}
+
 static void end_job(rumor_cluster *cluster)
 {
     rumor_epoch_close(cluster, "the job ended");

@@ -269,7 +269,8 @@ static bool state_survives(rumor_cluster *cluster)
                            rumor_rank_at(cluster->spec->grid, 0, shard));
     }
     rumor_phase_set(cluster, FAILED, "no worker holds %s any more%s, and %s", what,
-                    cluster->went_non_finite ? " (it turned non-finite)" : "", hindrance);
+                    cluster->went_non_finite ? " (it turned non-finite or ran away)" : "",
+                    hindrance);
     return false;
 }
 
@@ -381,6 +382,9 @@ static void decide(struct review *review)
     rumor_cluster *cluster = review->cluster;
     survey(review);
     if (cluster->record.phase == PENDING && !may_start(review)) {
+        return;
+    }
+    if (!rumor_batches_differ(cluster)) {
         return;
     }
     if (cluster->record.mean_epoch && try_publish(review)) {

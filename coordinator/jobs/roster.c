@@ -97,6 +97,9 @@ void rumor_roster_set_standing(struct member *member, const Rumor__V1__Standing 
     member->standing.result = &member->result;
     member->standing.failure = NULL;
     member->standing.warning = blank.warning;
+    member->result.model = no_result.model;
+    member->result.model_host = no_result.model_host;
+    member->result.scored_on = no_result.scored_on;
 }
 
 void rumor_roster_lift(rumor_cluster *cluster, struct member *member)
@@ -106,9 +109,18 @@ void rumor_roster_lift(rumor_cluster *cluster, struct member *member)
     rumor_journal_save(cluster, member);
 }
 
+void rumor_roster_forget(rumor_cluster *cluster, struct member *member)
+{
+    if (member) {
+        rumor_tally_retire(cluster, member);
+        rumor_gpus_release(cluster, member);
+        free(member);
+    }
+}
+
 void rumor_roster_place(rumor_cluster *cluster, struct member *member, uint32_t rank)
 {
-    free(cluster->members[rank]);
+    rumor_roster_forget(cluster, cluster->members[rank]);
     cluster->members[rank] = member;
     member->record.rank = rank;
     cluster->out_of_memory |= !rumor_table_set(&cluster->ranks_by_id, member->id, rank);
@@ -134,6 +146,7 @@ struct member *rumor_roster_add(rumor_cluster *cluster, const Rumor__V1__MemberR
     member->heard_ms = cluster->now_ms;
 
     rumor_roster_place(cluster, member, record->rank);
+    rumor_gpus_take(cluster, member);
     if (is_present(member)) {
         cluster->present++;
         TAILQ_INSERT_TAIL(&cluster->leases, member, by_lease);
@@ -205,6 +218,10 @@ void rumor_roster_drop(rumor_cluster *cluster, struct member *member, const char
     cluster->present--;
     cluster->lowest_free = RUMOR_MIN(cluster->lowest_free, rank);
     cluster->record.holder_lost |= lost && member->standing.holding;
+    /* These two may be alive, and come back to their GPU. */
+    if (!lost && strcmp(kind, "evicted") != 0) {
+        rumor_gpus_release(cluster, member);
+    }
     struct host *host = find_host(cluster, member->host);
     if (host && member->record.settled) {
         host->taken[member->record.host_index] = 0;
@@ -235,4 +252,5 @@ void rumor_roster_free(rumor_cluster *cluster)
     free(cluster->hosts);
     rumor_table_free(&cluster->ranks_by_id);
     rumor_table_free(&cluster->hosts_by_name);
+    rumor_table_free(&cluster->gpu_users);
 }

@@ -36,8 +36,8 @@ static void note_warning(rumor_cluster *cluster, struct member *member, const ch
                         member->record.rank, warning);
 }
 
-/* Copies are staged, so state is only ever lost by turning non-finite. That may happen before the
- * worker has said that it healed. */
+/* Copies are staged, so state is only ever lost by turning non-finite or running away. That may
+ * happen before the worker has said that it healed. */
 static bool has_lost_state(const rumor_cluster *cluster, const struct member *member, bool held)
 {
     return !member->standing.holding &&
@@ -45,7 +45,7 @@ static bool has_lost_state(const rumor_cluster *cluster, const struct member *me
             (is_seated(cluster, member) && member->standing.done_epoch == cluster->record.epoch));
 }
 
-static void follow_seat(rumor_cluster *cluster, struct member *member)
+static void follow_seat(rumor_cluster *cluster, struct member *member, const char *model)
 {
     uint32_t rank = member->record.rank;
     if (is_stalled(cluster, member)) {
@@ -62,7 +62,7 @@ static void follow_seat(rumor_cluster *cluster, struct member *member)
         return;
     }
     if (member->standing.done_epoch == cluster->record.epoch) {
-        rumor_epoch_mark_done(cluster, member);
+        rumor_epoch_mark_done(cluster, member, model);
     }
 }
 
@@ -107,7 +107,7 @@ void rumor_standing_absorb(rumor_cluster *cluster, struct member *member,
         rumor_faults_non_finite(cluster, member);
     }
     if (is_seated(cluster, member)) {
-        follow_seat(cluster, member);
+        follow_seat(cluster, member, standing->result ? standing->result->model : "");
     }
     if (standing->failure && is_present(member)) {
         rumor_faults_link_failed(cluster, member, standing->failure);
@@ -115,6 +115,9 @@ void rumor_standing_absorb(rumor_cluster *cluster, struct member *member,
     if (changed || (!is_seated(cluster, member) && before.done_epoch != standing->done_epoch)) {
         rumor_review_soon(cluster, "rank %u %s", member->record.rank,
                           change_in_words(&before, standing));
+    } else if (before.batches_hash != standing->batches_hash ||
+               before.gradients_hash != standing->gradients_hash) {
+        rumor_review_soon(cluster, "%s", "");
     }
 }
 

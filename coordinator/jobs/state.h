@@ -58,6 +58,8 @@ struct member {
     int64_t roll_call_ms; /* by when it must answer; 0 when it is not called */
     int64_t benched_ms;   /* until when it is kept out of epochs; 0 when it is not */
     uint32_t failure_epoch;
+    bool is_no_loss;       /* a shrink removed it, or it goes on under a new id */
+    bool has_unsaved_work; /* its counts have risen since its record was last handed out */
     struct strikes strikes;
 };
 
@@ -125,7 +127,9 @@ struct rumor_cluster {
     int64_t stall_ms;
 
     Rumor__V1__ClusterRecord record;
-    Rumor__V1__Result result;
+    Rumor__V1__Result result; /* its texts are in `layout_arena` */
+    Rumor__V1__TallyRecord tally;
+    uint32_t next_unsaved; /* where the search for unsaved work goes on */
     char reason[REASON_BYTES];
     char backend[8];
 
@@ -136,6 +140,7 @@ struct rumor_cluster {
     TAILQ_HEAD(, member) leases; /* present members, the longest silent first */
     rumor_table ranks_by_id;     /* of every id so far, so that none is used twice */
     rumor_table hosts_by_name;
+    rumor_table gpu_users; /* how many members have each GPU */
     struct host *hosts;
     uint32_t host_count;
     struct {
@@ -262,9 +267,16 @@ void rumor_roster_drop(rumor_cluster *cluster, struct member *member, const char
 /* Take an unsettled member out of its rank, and put it into a free one. */
 void rumor_roster_lift(rumor_cluster *cluster, struct member *member);
 void rumor_roster_place(rumor_cluster *cluster, struct member *member, uint32_t rank);
+/* Free a member that is gone and out of its rank. Accepts NULL. */
+void rumor_roster_forget(rumor_cluster *cluster, struct member *member);
 void rumor_roster_settle(rumor_cluster *cluster, struct member *member);
 uint32_t rumor_roster_host_workers(const rumor_cluster *cluster, const struct member *member);
 void rumor_roster_free(rumor_cluster *cluster);
+
+/* views.c */
+
+/* The step of the most advanced worker that trains, or else the last one known. */
+uint32_t rumor_views_step(const rumor_cluster *cluster, uint32_t *live);
 
 /* join.c */
 
@@ -276,6 +288,30 @@ bool rumor_join_settle_all(rumor_cluster *cluster);
 rumor_status rumor_layouts_check_replicas(const rumor_cluster *cluster, uint32_t replicas,
                                           rumor_error *err);
 size_t rumor_layouts_own_groups(const rumor_cluster *cluster, uint32_t shard);
+
+/* gpus.c */
+
+/* The first declaration counts. `uuid` may be empty. */
+void rumor_gpus_declare(rumor_cluster *cluster, struct member *member, const char *uuid);
+/* Count a member whose record names its GPU, and stop counting one. */
+void rumor_gpus_take(rumor_cluster *cluster, const struct member *member);
+void rumor_gpus_release(rumor_cluster *cluster, struct member *member);
+
+/* batches.c */
+
+/* Fails the job, and gives false, when its replicas all train on the same data. */
+bool rumor_batches_differ(rumor_cluster *cluster);
+
+/* tally.c */
+
+/* Before a member is freed. */
+void rumor_tally_retire(rumor_cluster *cluster, const struct member *member);
+/* When an epoch has been given a checkpoint to start from. */
+void rumor_tally_restore(rumor_cluster *cluster, uint32_t step);
+/* Before the job changes its size. */
+void rumor_tally_resize(rumor_cluster *cluster);
+/* Add the counts to a copy of the job's result. */
+void rumor_tally_describe(const rumor_cluster *cluster, Rumor__V1__Result *result);
 
 /* standing.c */
 
@@ -315,7 +351,8 @@ void rumor_epoch_open(rumor_cluster *cluster, Rumor__V1__Purpose purpose, const 
 void rumor_epoch_restore(rumor_cluster *cluster, const Rumor__V1__EpochRecord *stored);
 /* End the epoch in force, if any, and have the next one decided at once. */
 void rumor_epoch_close(rumor_cluster *cluster, const char *format, ...) PRINTF_LIKE(2);
-void rumor_epoch_mark_done(rumor_cluster *cluster, struct member *member);
+/* `model` is the file that the member wrote in it, or empty. */
+void rumor_epoch_mark_done(rumor_cluster *cluster, struct member *member, const char *model);
 /* Assign the epoch once all have entered. */
 void rumor_epoch_advance(rumor_cluster *cluster);
 int64_t rumor_epoch_deadline(const rumor_cluster *cluster);

@@ -62,14 +62,22 @@ bool rumor_table_get(const rumor_table *table, const char *text, uint32_t *value
     return entry->hash != 0;
 }
 
-bool rumor_table_set(rumor_table *table, const char *text, uint32_t value)
+uint32_t *rumor_table_slot(rumor_table *table, uint64_t hash)
 {
     if (2 * table->count >= table->capacity && !grow(table)) {
-        return false;
+        return NULL;
     }
-    uint64_t hash = rumor_table_hash(text);
     struct rumor_table_entry *entry = probe(table, hash);
     table->count += entry->hash == 0;
-    *entry = (struct rumor_table_entry){hash, value};
-    return true;
+    entry->hash = hash;
+    return &entry->value;
+}
+
+bool rumor_table_set(rumor_table *table, const char *text, uint32_t value)
+{
+    uint32_t *slot = rumor_table_slot(table, rumor_table_hash(text));
+    if (slot) {
+        *slot = value;
+    }
+    return slot != NULL;
 }

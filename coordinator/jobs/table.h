@@ -20,5 +20,7 @@ void rumor_table_free(rumor_table *table);
 bool rumor_table_get(const rumor_table *table, const char *text, uint32_t *value);
 /* False when there is no memory. */
 bool rumor_table_set(rumor_table *table, const char *text, uint32_t value);
+/* The value of the text with this hash, which starts at 0. NULL when there is no memory. */
+uint32_t *rumor_table_slot(rumor_table *table, uint64_t hash);
 
 #endif

@@ -99,6 +99,31 @@ static bool has_trained(const struct member *member)
            member->standing.mixed_epoch > 0;
 }
 
+uint32_t rumor_views_step(const rumor_cluster *cluster, uint32_t *live)
+{
+    uint32_t step = 0;
+    uint32_t last_known_step = 0;
+    *live = 0;
+    for (uint32_t rank = 0; rank < cluster->spec->workers; rank++) {
+        const struct member *member = cluster->members[rank];
+        last_known_step = RUMOR_MAX(last_known_step, member ? member->progress.step : 0);
+        if (member && has_trained(member)) {
+            ++*live;
+            step = RUMOR_MAX(step, member->progress.step);
+        }
+    }
+    return *live > 0 ? step : last_known_step;
+}
+
+static char *scored_on(const rumor_cluster *cluster)
+{
+    if (!cluster->spec->model || cluster->record.phase != SUCCEEDED) {
+        return "";
+    }
+    const Rumor__V1__DataSpec *data = cluster->spec->data;
+    return data->test && strcmp(data->test->x, data->train->x) != 0 ? "test" : "train";
+}
+
 rumor_status rumor_cluster_describe(const rumor_cluster *cluster, rumor_arena *arena,
                                     Rumor__V1__Job *job, rumor_error *err)
 {
@@ -111,18 +136,9 @@ rumor_status rumor_cluster_describe(const rumor_cluster *cluster, rumor_arena *a
     if (!job->state || !job->reason || !job->backend || !job->result || !job->progress) {
         return rumor_fail_memory(err, "a job");
     }
-    uint32_t last_known_step = 0;
-    for (uint32_t rank = 0; rank < cluster->spec->workers; rank++) {
-        const struct member *member = cluster->members[rank];
-        last_known_step = RUMOR_MAX(last_known_step, member ? member->progress.step : 0);
-        if (member && has_trained(member)) {
-            job->progress->live++;
-            job->progress->step = RUMOR_MAX(job->progress->step, member->progress.step);
-        }
-    }
-    if (job->progress->live == 0) {
-        job->progress->step = last_known_step;
-    }
+    job->progress->step = rumor_views_step(cluster, &job->progress->live);
+    job->result->scored_on = scored_on(cluster);
+    rumor_tally_describe(cluster, job->result);
     return RUMOR_OK;
 }
 

@@ -44,6 +44,9 @@ static rumor_status make(const rumor_draft *draft, bool planned, rumor_blueprint
     if (status == RUMOR_OK && planned) {
         status = rumor_plan_create(&blueprint->arena, blueprint->spec, &blueprint->plan, err);
     }
+    if (status == RUMOR_OK && planned && blueprint->spec->model) {
+        status = rumor_plan_facts(&blueprint->arena, blueprint->plan, &blueprint->graph, err);
+    }
     if (status != RUMOR_OK) {
         rumor_blueprint_release(blueprint);
         return status;

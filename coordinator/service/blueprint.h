@@ -3,6 +3,7 @@
 #ifndef RUMOR_COORDINATOR_SERVICE_BLUEPRINT_H
 #define RUMOR_COORDINATOR_SERVICE_BLUEPRINT_H
 
+#include "coordinator/plan/facts.h"
 #include "coordinator/service/service.h"
 
 typedef struct {
@@ -10,7 +11,8 @@ typedef struct {
     rumor_arena arena;
     Rumor__V1__JobSpec *spec;
     size_t spec_bytes;
-    Rumor__V1__Plan *plan; /* NULL in one that was reloaded, until a plan is needed */
+    Rumor__V1__Plan *plan;   /* NULL in one that was reloaded, until a plan is needed */
+    rumor_graph_facts graph; /* with the plan of a declared model */
 } rumor_blueprint;
 
 /* What to make a blueprint of. */

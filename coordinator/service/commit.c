@@ -2,6 +2,7 @@
 
 #include "common/clock.h"
 #include "common/log.h"
+#include "coordinator/service/deleted.h"
 #include "coordinator/service/job.h"
 #include "coordinator/service/methods.h"
 
@@ -114,6 +115,7 @@ static void succeed(rumor_service *service)
     for (rumor_change *change = commits->writing.first; change; change = next_change(change)) {
         if (change->stored.removes) {
             rumor_log(RUMOR_LOG_INFO, "job %s: deleted", change->job->name);
+            rumor_deleted_add(change->job);
             rumor_job_remove(change->job);
             removed = true;
         }

@@ -84,13 +84,18 @@ int64_t rumor_polls_advance(rumor_job *job, const uint32_t *woken, size_t woken_
     return RUMOR_NEVER;
 }
 
+rumor_call *rumor_polls_pop(rumor_job *job)
+{
+    rumor_call *call = TAILQ_FIRST(&job->parked);
+    if (call) {
+        unpark(job, call);
+    }
+    return call ? call : rumor_calls_pop(&job->fed);
+}
+
 void rumor_polls_refuse(rumor_job *job, const rumor_error *why)
 {
-    for (rumor_call *call; (call = TAILQ_FIRST(&job->parked));) {
-        unpark(job, call);
-        TAILQ_INSERT_TAIL(&job->fed, call, link);
-    }
-    for (rumor_call *call; (call = rumor_calls_pop(&job->fed));) {
+    for (rumor_call *call; (call = rumor_polls_pop(job));) {
         call->err = *why;
         call->done(call);
     }

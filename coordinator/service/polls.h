@@ -13,5 +13,7 @@ int64_t rumor_polls_advance(rumor_job *job, const uint32_t *woken, size_t woken_
                             int64_t now_ms);
 
 void rumor_polls_refuse(rumor_job *job, const rumor_error *why);
+/* Take an unanswered call back; NULL when there is none. */
+rumor_call *rumor_polls_pop(rumor_job *job);
 
 #endif

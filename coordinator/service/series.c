@@ -15,6 +15,8 @@ enum {
     EARLY_SPAN_MS = 250,
     SPAN_MS = 1000,
     SAVE_GAP_MS = 5000,
+    /* Workers' totals go along, so that a crash loses little of one that dies with it. */
+    MOST_SAVED_COUNTS = 256,
 };
 
 static_assert(SAVE_GAP_MS / EARLY_SPAN_MS < RUMOR_RECENT_POINTS, "no point is dropped unsaved");
@@ -86,8 +88,17 @@ void rumor_series_save(rumor_job *job)
     series->saved_ms = job->service->now_ms;
     rumor_arena arena = {0};
     Rumor__V1__MetricPoint *points = RUMOR_NEW(&arena, Rumor__V1__MetricPoint, count);
-    rumor_change *change = points ? rumor_commit_add(job, &arena, false) : NULL;
+    Rumor__V1__MemberRecord **members =
+        points ? RUMOR_NEW(&arena, Rumor__V1__MemberRecord *, MOST_SAVED_COUNTS) : NULL;
+    if (!members) {
+        rumor_arena_free(&arena);
+        return;
+    }
+    size_t counted = rumor_cluster_take_counts(job->cluster, &arena, members, MOST_SAVED_COUNTS);
+    rumor_change *change = rumor_commit_add(job, &arena, false);
     if (change) {
+        change->stored.records.members = members;
+        change->stored.records.member_count = counted;
         memcpy(points, series->points + series->count - count, count * sizeof *points);
         change->stored.points = points;
         change->stored.point_count = count;

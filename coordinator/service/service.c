@@ -7,6 +7,7 @@
 #include "common/clock.h"
 #include "common/macros.h"
 #include "coordinator/service/commit.h"
+#include "coordinator/service/deleted.h"
 #include "coordinator/service/job.h"
 #include "coordinator/service/launching.h"
 #include "coordinator/service/methods.h"
@@ -114,6 +115,7 @@ void rumor_service_destroy(rumor_service *service)
         rumor_job_remove(service->jobs[i - 1]);
     }
     free((void *)service->jobs);
+    rumor_deleted_free(service);
     rumor_launching_destroy(&service->launching);
     rumor_store_close(service->store);
     free(service);
@@ -143,6 +145,25 @@ static rumor_status find_named(rumor_service *service, const char *name, rumor_j
     return *job ? RUMOR_OK : rumor_fail(err, RUMOR_NOT_FOUND, "there is no job '%s'", name);
 }
 
+/* In mid-job the refusal reads as an outage, through which any release trains on and then saves. */
+static rumor_status refuse_release(rumor_job *job, const Rumor__V1__Identity *identity,
+                                   rumor_error *err)
+{
+    bool has_joined = identity->job_id[0] != '\0';
+    rumor_error_set(err, has_joined ? RUMOR_UNAVAILABLE : RUMOR_INVALID,
+                    "a worker of Rumor %.32s cannot use this coordinator of Rumor " RUMOR_VERSION
+                    "; %sinstall the same release for both",
+                    identity->release[0] ? identity->release : "0.1.0",
+                    has_joined ? "stop it with SIGTERM, so that it saves, and " : "");
+    if (job && job->condition == RUMOR_JOB_READY && !job->told_of_release) {
+        job->told_of_release = true;
+        rumor_cluster_note(job->cluster, "refused", err->message);
+        rumor_job_touch(job);
+    }
+    return err->code;
+}
+
+/* *job stays NULL if the call has been answered. */
 static rumor_status find_workers_job(rumor_service *service, rumor_call *call, rumor_job **job)
 {
     rumor_error *err = &call->err;
@@ -150,15 +171,22 @@ static rumor_status find_workers_job(rumor_service *service, rumor_call *call, r
     if (!identity) {
         return rumor_fail(err, RUMOR_INVALID, "identity: missing");
     }
-    const rumor_job *named = rumor_job_find(service, identity->job);
+    rumor_job *named = rumor_job_find(service, identity->job);
+    bool is_its_job = named && strcmp(identity->job_id, named->id) == 0;
+    if (!is_its_job && rumor_deleted_answer(service, identity, call)) {
+        return RUMOR_OK;
+    }
     if (call->only_job && (!named || named->key != call->only_job)) {
         return rumor_fail(err, RUMOR_DENIED, "the token is not that of job '%s'", identity->job);
     }
+    if (strcmp(identity->release, RUMOR_VERSION) != 0) {
+        return refuse_release(named, identity, err);
+    }
     RUMOR_TRY(find_named(service, identity->job, job, err));
     bool first_join = !identity->job_id[0] && strcmp(call->method->name, "Join") == 0;
-    if (!first_join && strcmp(identity->job_id, (*job)->id) != 0) {
+    if (!first_join && !is_its_job) {
         return rumor_fail(err, RUMOR_NOT_FOUND,
-                          "this worker's job '%s' was deleted, and another has its name",
+                          "this worker's job '%s' is gone, and another has its name",
                           identity->job);
     }
     return RUMOR_OK;
@@ -194,6 +222,9 @@ static rumor_status route(rumor_service *service, const struct method *method, r
     rumor_job *job = NULL;
     if (method->finds == BY_IDENTITY) {
         RUMOR_TRY(find_workers_job(service, call, &job));
+        if (!job) {
+            return RUMOR_OK;
+        }
     } else if (method->finds == BY_NAME) {
         RUMOR_TRY(find_named(service, field_pointer(call, "name"), &job, &call->err));
         if (job->touched) {
@@ -302,5 +333,7 @@ int64_t rumor_service_job_of_token(const rumor_service *service, const char *tok
     char name[RUMOR_NAME_SIZE];
     snprintf(name, sizeof name, "%.*s", (int)strcspn(token, "."), token);
     const rumor_job *job = rumor_job_find(service, name);
-    return job && rumor_secret_matches(job->token, token) ? job->key : 0;
+    return job && rumor_secret_matches(job->token, token)
+               ? job->key
+               : rumor_deleted_job_of_token(service, token);
 }

@@ -42,7 +42,8 @@ typedef struct rumor_job {
 
     rumor_job_condition condition;
     rumor_blueprint *blueprint;
-    bool planning; /* its next blueprint is being made */
+    bool told_of_release; /* an event says that its workers are of another one */
+    bool planning;        /* its next blueprint is being made */
     rumor_cluster *cluster;
     uint64_t batch; /* the one with its latest change */
 
@@ -106,6 +107,8 @@ struct rumor_service {
     size_t job_count;
     uint32_t max_jobs;
     int64_t last_key;
+    struct rumor_deleted_job *deleted; /* a ring */
+    size_t deletions;
     TAILQ_HEAD(, rumor_job) touched;
     int64_t due_ms; /* no job's is earlier */
 

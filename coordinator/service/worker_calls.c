@@ -58,14 +58,21 @@ rumor_status rumor_handle_get_tasks(rumor_service *service, rumor_job *job, rumo
     Rumor__V1__GetTasksResponse *response = rumor_call_new_response(call);
     if (response) {
         response->plan = rumor_plan_of_rank(job->blueprint->plan, spec->grid, rank);
+        response->graph = job->blueprint->graph.facts;
+        response->n_graph = job->blueprint->graph.count;
     }
     return answer(job, call, response);
 }
 
 rumor_status rumor_handle_declare(rumor_service *service, rumor_job *job, rumor_call *call)
 {
-    RUMOR_TRY(rumor_cluster_declare(job->cluster, call->request, service->lease_ms, &call->err));
-    return answer(job, call, rumor_call_new_response(call));
+    const Rumor__V1__DeclareRequest *request = call->request;
+    RUMOR_TRY(rumor_cluster_declare(job->cluster, request, service->lease_ms, &call->err));
+    Rumor__V1__DeclareResponse *response = rumor_call_new_response(call);
+    if (response) {
+        response->shares_gpu = rumor_cluster_shares_gpu(job->cluster, request->identity->worker_id);
+    }
+    return answer(job, call, response);
 }
 
 rumor_status rumor_handle_leave(rumor_service *service, rumor_job *job, rumor_call *call)
@@ -127,6 +134,7 @@ rumor_status rumor_handle_heartbeat(rumor_service *service, rumor_job *job, rumo
     const Rumor__V1__HeartbeatRequest *request = call->request;
     RUMOR_TRY(rumor_cluster_report(job->cluster, request->identity, request->standing, NULL,
                                    service->lease_ms, &call->poll.rank, &call->err));
+    rumor_cluster_count(job->cluster, call->poll.rank, request->metrics);
     rumor_series_report(job, call->poll.rank, request->metrics);
     call->poll.answer = answer_heartbeat;
     rumor_polls_add(job, call);

@@ -61,6 +61,7 @@ static bool read_call(const rumor_service *service, char *line, rumor_call *call
         Rumor__V1__Identity *identity =
             *(Rumor__V1__Identity *const *)rumor_field_value(call->request, field, 0);
         identity->job = "a";
+        identity->release = *identity->release ? identity->release : RUMOR_VERSION;
         identity->job_id = rumor_arena_strdup(&call->arena, job->id);
     }
     call->done = check_answer;

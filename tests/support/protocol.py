@@ -1,16 +1,20 @@
 """A worker that only talks to the coordinator, in Connect's JSON, one call at a time."""
 
+import re
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 from support.cluster import Coordinator, Json, Response
+from support.processes import ROOT
+
+RELEASE = re.findall(r"^VERSION := (\S+)", (ROOT / "Makefile").read_text(), re.M)[0]
 
 
 class Talker:
     def __init__(self, coordinator: Coordinator, job: str, rank: int, token: str = "") -> None:
         self.coordinator = coordinator
         self.rank = rank
-        self.identity = {"job": job, "workerId": uuid.uuid4().hex}
+        self.identity = {"job": job, "workerId": uuid.uuid4().hex, "release": RELEASE}
         self.standing: Json = {"sequence": 0, "progress": {}}
         self.directive: Json = {"version": 0, "epoch": 0}
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}

@@ -164,8 +164,10 @@ def test_long_polls_end_on_a_change_and_old_workers_stay_out(coordinator):
         assert talker.directive["version"] != version
         poll = pool.submit(talker.request, "Heartbeat", knownVersion=talker.directive["version"])
         coordinator.call("DELETE", "/v1/jobs/a")
-        assert refusal(poll.result(20)) == (404, "not_found")
+        assert poll.result(20).json["directive"]["jobState"] == "cancelled"
     coordinator.create({"name": "a", "workers": 1})
+    assert talker.try_join().json["ended"] == "cancelled"
+    coordinator.restart()
     assert refusal(talker.try_join()) == (404, "not_found")
     assert coordinator.workers("a") == []
 

@@ -16,6 +16,7 @@ static rumor_status cancel(rumor_remote *remote, rumor_error *err)
 int rumor_command_cancel(int argc, char **argv)
 {
     static const rumor_remote_command command = {
-        "NAME", "Stop a job. Its workers exit, and the coordinator keeps its record.", cancel};
+        "NAME", "Stop a job. Its workers save and exit, and the coordinator keeps its record.",
+        cancel};
     return rumor_remote_main(&command, argc, argv);
 }

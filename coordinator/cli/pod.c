@@ -3,15 +3,14 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "common/clock.h"
 #include "common/log.h"
 #include "common/macros.h"
 #include "coordinator/cli/commands.h"
 #include "coordinator/cli/flags.h"
 #include "coordinator/launch/local.h"
 
-/* How long the others get to leave after one has failed. */
-enum { STOP_MS = 30000, SIGNAL_STATUS_BASE = 128 };
+/* After one has failed, the others are killed once none has been saving for STOP_MS. */
+enum { STOP_MS = 30000, TICK_NS = 100000000, SIGNAL_STATUS_BASE = 128 };
 
 static rumor_status read_environment(rumor_local_options *options, rumor_error *err)
 {
@@ -37,9 +36,10 @@ static int supervise(rumor_local *local, const rumor_local_options *options,
 {
     int first_failure = 0;
     bool stopping = false;
-    int64_t deadline_ms = INT64_MAX;
-    while (rumor_local_count_running(local) > 0 && rumor_now_ms() < deadline_ms) {
-        int received = sigtimedwait(signals, NULL, &(struct timespec){.tv_sec = 1});
+    bool has_deadline = false;
+    while (rumor_local_count_running(local) > 0 &&
+           !(has_deadline && rumor_local_is_idle(local, STOP_MS))) {
+        int received = sigtimedwait(signals, NULL, &(struct timespec){.tv_nsec = TICK_NS});
         for (rumor_local_exit ended; rumor_local_reap(local, &ended);) {
             int status =
                 ended.signal_number ? SIGNAL_STATUS_BASE + ended.signal_number : ended.status;
@@ -47,12 +47,13 @@ static int supervise(rumor_local *local, const rumor_local_options *options,
                 rumor_log(RUMOR_LOG_ERROR, "rank %u ended with status %d, and so does its pod",
                           options->first_rank + ended.rank, status);
                 first_failure = status;
-                deadline_ms = rumor_now_ms() + STOP_MS;
+                /* When Kubernetes stops the pod, it also sets the deadline. */
+                has_deadline = !stopping;
             }
         }
         if (!stopping && (first_failure || received == SIGTERM || received == SIGINT)) {
             stopping = true;
-            rumor_local_signal_all(local, SIGTERM);
+            rumor_local_stop(local);
         }
     }
     return first_failure;
@@ -76,9 +77,9 @@ static rumor_status run(rumor_local_options *options, int *exit_status, rumor_er
     sigprocmask(SIG_BLOCK, &signals, NULL);
 
     rumor_local *local;
-    rumor_status status = rumor_local_create(&local, err);
+    rumor_status status = rumor_local_create(STOP_MS, &local, err);
     for (uint32_t i = 0; status == RUMOR_OK && i < options->workers; i++) {
-        status = rumor_local_start(local, options, i, err);
+        status = rumor_local_start(local, options, i, 0, err);
     }
     if (status == RUMOR_OK) {
         *exit_status = supervise(local, options, &signals);

@@ -7,6 +7,7 @@
 #include "common/log.h"
 #include "common/macros.h"
 #include "coordinator/cli/progress.h"
+#include "coordinator/cli/summary.h"
 
 enum { TIMEOUT_MS = 60000 };
 
@@ -119,36 +120,22 @@ bool rumor_job_has_ended(const Rumor__V1__Job *job)
            rumor_job_is(job, "cancelled");
 }
 
-static void print_result(const Rumor__V1__JobSpec *spec, const Rumor__V1__Result *result)
-{
-    printf("  steps         %u\n", result->steps);
-    bool is_test = !spec->model || (spec->data && spec->data->test);
-    const char *remark = is_test ? "" : " on data.train";
-    if (spec->model || result->loss != 0) {
-        printf("  %-13s %.4f%s\n", is_test ? "test loss" : "loss", result->loss, remark);
-    }
-    /* A job that does not classify has none. */
-    if (result->accuracy != 0) {
-        printf("  %-13s %.2f%%%s\n", is_test ? "test accuracy" : "accuracy", 100 * result->accuracy,
-               remark);
-    }
-    printf("  disagreement  %.3g\n", result->disagreement);
-    if (*spec->output) {
-        rumor_log_scrub(spec->output);
-        printf("  model         %s/model.safetensors\n", spec->output);
-    }
-}
-
 void rumor_job_print(const Rumor__V1__Job *job)
 {
     rumor_log_scrub(job->reason);
     printf("%s: %s%s%s%s%s\n", job->name, job->state, *job->backend ? " on " : "", job->backend,
            *job->reason ? ": " : "", job->reason);
     if (rumor_job_is(job, "succeeded") && job->result) {
-        print_result(job->spec, job->result);
+        rumor_summary_print_scores(job->spec, job->result);
     } else if (job->epoch > 0) {
         char text[160];
         rumor_progress_format(job, text, sizeof text);
         printf("  epoch %u  %s\n", job->epoch, text);
+    }
+    if (job->epoch > 0 && job->result) {
+        rumor_summary_print_counts(job->spec, job->result);
+    }
+    if (rumor_job_is(job, "succeeded") && job->result) {
+        rumor_summary_print_model(job->spec, job->result);
     }
 }

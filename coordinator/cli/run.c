@@ -164,7 +164,7 @@ int rumor_command_run(int argc, char **argv)
     rumor_supervision *how = &asked.supervision;
     const rumor_flag own[] = {
         {"max-restarts", "N", "Restarts of each worker that dies (3)", .count = &how->max_restarts},
-        {"stop-seconds", "N", "Time that workers get to save when stopped (30)",
+        {"stop-seconds", "N", "Kill stopped workers once none has been saving for this long (30)",
          .count = &how->stop_seconds},
         {"kill-one", NULL, "Kill a worker halfway, to watch the job recover", .on = &how->kill_one},
         {"port", "PORT", "The dashboard's port; by default a free one", .count = &how->port},

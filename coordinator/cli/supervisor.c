@@ -16,6 +16,7 @@
 #include "coordinator/cli/progress.h"
 #include "coordinator/cli/remote.h"
 #include "coordinator/http/server.h"
+#include "coordinator/launch/environment.h"
 #include "coordinator/launch/local.h"
 
 enum {
@@ -27,6 +28,7 @@ enum {
     ECHO_MS = 500,
     /* For --kill-one, when the script does not say how many steps it will take. */
     FALLBACK_KILL_STEP = 100,
+    FOR_EVER = -1,
 };
 
 typedef struct {
@@ -45,8 +47,12 @@ typedef struct {
     rumor_progress progress;
     rumor_local_options launch;
     int signal_fd;
+    int port_fd;         /* holds MASTER_PORT */
     Rumor__V1__Job *job; /* the latest, in remote.arena */
     uint32_t last_event;
+    /* The first worker that was refused before the start, if `refusal` is not RUMOR_OK. */
+    rumor_error refusal;
+    uint32_t refused_rank;
     bool backend_shown;
     bool killed_one;
     uint32_t seen_step; /* and since when */
@@ -104,6 +110,27 @@ static void wait_for_news(supervisor *s)
     }
 }
 
+static void note_refusal(supervisor *s, const Rumor__V1__Event *event)
+{
+    if (s->refusal.code == RUMOR_OK && event->epoch == 0 && strcmp(event->kind, "refused") == 0 &&
+        event->n_ranks == 1 && event->ranks[0] < s->job->spec->workers) {
+        rumor_error_set(&s->refusal, RUMOR_ABORTED, "%s", event->message);
+        s->refused_rank = event->ranks[0];
+    }
+}
+
+/* It would be refused again, and the others must not train without it. Until the job starts, it
+ * gets the time to say more and exit. */
+static rumor_status check_refusal(const supervisor *s, rumor_error *err)
+{
+    if (s->refusal.code == RUMOR_OK ||
+        (rumor_job_is(s->job, "pending") && !s->slots[s->refused_rank].ended)) {
+        return RUMOR_OK;
+    }
+    *err = s->refusal;
+    return err->code;
+}
+
 static rumor_status show_events(supervisor *s, rumor_error *err)
 {
     Rumor__V1__ListEventsRequest request = RUMOR__V1__LIST_EVENTS_REQUEST__INIT;
@@ -117,6 +144,7 @@ static rumor_status show_events(supervisor *s, rumor_error *err)
             rumor_progress_say(&s->progress, "[%5.1f s] %s", event->time - s->job->create_time,
                                event->message);
             s->last_event = event->id;
+            note_refusal(s, event);
         }
     } while (*page->next_page_token && page->n_events > 0);
     return RUMOR_OK;
@@ -198,7 +226,7 @@ static rumor_status replace(supervisor *s, slot *worker, rumor_error *err)
     if (!is_clean(&worker->exit) && worker->restarts < s->options->max_restarts && !hopeless) {
         rumor_progress_say(&s->progress, "%s; restart %u of at most %u", how, ++worker->restarts,
                            s->options->max_restarts);
-        return rumor_local_start(s->local, &s->launch, worker->exit.rank, err);
+        return rumor_local_start(s->local, &s->launch, worker->exit.rank, worker->restarts, err);
     }
     if (pending) {
         return rumor_fail(err, RUMOR_ABORTED, "%s before the job had started", how);
@@ -225,7 +253,7 @@ static rumor_status staff(supervisor *s, rumor_error *err)
             RUMOR_TRY(replace(s, worker, err));
         } else if (!worker->started && !rumor_local_is_running(s->local, rank)) {
             *worker = (slot){.started = true};
-            RUMOR_TRY(rumor_local_start(s->local, &s->launch, rank, err));
+            RUMOR_TRY(rumor_local_start(s->local, &s->launch, rank, 0, err));
         }
     }
     if (rumor_local_count_running(s->local) == 0) {
@@ -255,7 +283,7 @@ static void kill_one_halfway(supervisor *s)
         s->killed_one = true;
         rumor_progress_say(&s->progress, "Killing worker %u at about step %.0f, as asked", rank,
                            step);
-        rumor_local_signal(s->local, rank, SIGKILL);
+        rumor_local_kill(s->local, rank);
     }
 }
 
@@ -272,6 +300,7 @@ static rumor_status train(supervisor *s, rumor_error *err)
         rumor_progress_show(&s->progress, s->job);
         wait_for_news(s);
         RUMOR_TRY(refresh(s, err));
+        RUMOR_TRY(check_refusal(s, err));
     }
     if (kill_is_due(s)) {
         rumor_progress_say(&s->progress, "The job ended before --kill-one could kill a worker");
@@ -284,12 +313,12 @@ static rumor_status train(supervisor *s, rumor_error *err)
                       *s->job->reason ? ": " : "", s->job->reason);
 }
 
-/* False when the deadline or Ctrl-C cut it short; if `patient`, only a second Ctrl-C. */
-static bool wait_for_workers(supervisor *s, int64_t deadline_ms, bool patient)
+/* False when none was saving for `idle_ms`, or on Ctrl-C; if `patient`, only on a second one. */
+static bool wait_for_workers(supervisor *s, int64_t idle_ms, bool patient)
 {
     while (rumor_local_count_running(s->local) > 0) {
         bool told_to_stop = patient ? s->interrupted_again : s->interrupted_ms != 0;
-        if (told_to_stop || rumor_now_ms() >= deadline_ms) {
+        if (told_to_stop || (idle_ms != FOR_EVER && rumor_local_is_idle(s->local, idle_ms))) {
             return false;
         }
         wait_for_news(s);
@@ -297,9 +326,9 @@ static bool wait_for_workers(supervisor *s, int64_t deadline_ms, bool patient)
     return true;
 }
 
-static int64_t stop_deadline_ms(const supervisor *s)
+static int64_t stop_ms(const supervisor *s)
 {
-    return rumor_now_ms() + 1000 * (int64_t)s->options->stop_seconds;
+    return 1000 * (int64_t)s->options->stop_seconds;
 }
 
 static void stop_workers(supervisor *s)
@@ -307,12 +336,12 @@ static void stop_workers(supervisor *s)
     if (s->interrupted_ms && rumor_local_count_running(s->local) > 0) {
         rumor_progress_say(&s->progress, "Stopping the workers; press Ctrl-C again to kill them");
     }
-    rumor_local_signal_all(s->local, SIGTERM);
-    wait_for_workers(s, stop_deadline_ms(s), true);
+    rumor_local_stop(s->local);
+    wait_for_workers(s, stop_ms(s), true);
     for (uint32_t rank = 0; rank < RUMOR_MAX_LOCAL_WORKERS; rank++) {
         if (rumor_local_is_running(s->local, rank)) {
             rumor_progress_say(&s->progress, "worker %u has not stopped, and is killed", rank);
-            rumor_local_signal(s->local, rank, SIGKILL);
+            rumor_local_kill(s->local, rank);
         }
     }
 }
@@ -329,10 +358,13 @@ static rumor_status see_off(supervisor *s, rumor_error *err)
     }
     for (uint32_t rank = 0; rank < RUMOR_MAX_LOCAL_WORKERS; rank++) {
         if (!finished[rank]) {
-            rumor_local_signal(s->local, rank, SIGKILL);
+            rumor_local_kill(s->local, rank);
         }
     }
-    if (!wait_for_workers(s, s->job->spec->model ? stop_deadline_ms(s) : INT64_MAX, false)) {
+    if (s->job->spec->model) {
+        rumor_local_watch(s->local);
+    }
+    if (!wait_for_workers(s, s->job->spec->model ? stop_ms(s) : FOR_EVER, false)) {
         return s->interrupted_ms ? rumor_fail(err, RUMOR_CANCELLED, "interrupted") : RUMOR_OK;
     }
     /* A kill that came too late to matter is no failure, unless a script had more to do. */
@@ -360,12 +392,14 @@ static rumor_status see_through(supervisor *s, rumor_error *err)
     if (status == RUMOR_OK) {
         status = see_off(s, err);
     } else if (ended) {
-        wait_for_workers(s, rumor_now_ms() + GOODBYE_MS, false);
+        rumor_local_watch(s->local);
+        wait_for_workers(s, GOODBYE_MS, false);
     }
     stop_workers(s);
     refresh(s, NULL);
     /* The coordinator would wait for other workers, but none will come. */
-    if (!ended && !rumor_job_is(s->job, "succeeded")) {
+    if (s->refusal.code != RUMOR_OK ? status != RUMOR_OK
+                                    : !ended && !rumor_job_is(s->job, "succeeded")) {
         char *reason = rumor_arena_strdup(&s->remote.arena, err->message);
         s->job->state = status == RUMOR_CANCELLED ? "cancelled" : "failed";
         s->job->reason = reason ? reason : "";
@@ -392,10 +426,13 @@ static rumor_status create_job(supervisor *s, rumor_arena *arena, const Rumor__V
         .coordinator = url,
         .job = spec->name,
         .token = rumor_arena_strdup(arena, job->token),
+        .is_whole_job = true,
+        .max_restarts = s->options->max_restarts,
         .stdout_fd = share_stdout ? s->progress.workers_fd : STDOUT_FILENO,
         .stderr_fd = s->progress.workers_fd,
     };
     s->job = job;
+    RUMOR_TRY(rumor_environment_reserve_port(&s->port_fd, &s->launch.master_port, err));
     return s->launch.token ? RUMOR_OK : rumor_fail_memory(err, "the job's token");
 }
 
@@ -409,9 +446,10 @@ rumor_status rumor_supervise(rumor_arena *arena, const Rumor__V1__JobSpec *spec,
         return rumor_fail_memory(err, "the table of workers");
     }
     s->options = options;
+    s->port_fd = -1;
     RUMOR_TRY(take_signals(s, err));
     rumor_progress_open(&s->progress);
-    rumor_status status = rumor_local_create(&s->local, err);
+    rumor_status status = rumor_local_create(stop_ms(s), &s->local, err);
     status = status == RUMOR_OK ? create_job(s, arena, spec, err) : status;
     if (status == RUMOR_OK) {
         status = see_through(s, err);
@@ -424,5 +462,8 @@ rumor_status rumor_supervise(rumor_arena *arena, const Rumor__V1__JobSpec *spec,
     rumor_server_stop(s->server);
     rumor_arena_free(&s->remote.arena);
     close(s->signal_fd);
+    if (s->port_fd >= 0) {
+        close(s->port_fd);
+    }
     return status == RUMOR_OK && !*job ? rumor_fail_memory(err, "the job") : status;
 }

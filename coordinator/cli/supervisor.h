@@ -12,7 +12,7 @@ typedef struct {
     char *const *command;  /* a worker's; ends in NULL */
     uint32_t port;         /* on loopback; 0 takes a free one */
     uint32_t max_restarts; /* of each rank */
-    uint32_t stop_seconds; /* from asking the workers to stop until killing them */
+    uint32_t stop_seconds; /* how long workers that must stop may go without saving */
     bool kill_one;
     bool keep_stdout; /* the workers' output goes to standard error */
 } rumor_supervision;

@@ -14,7 +14,7 @@ typedef struct {
     rumor_launch *launch;
     char name[RUMOR_OBJECT_NAME_SIZE];
     json_t *job;      /* the Kubernetes Job, or NULL */
-    json_t *memory;   /* "troubles", "secretOwner" and "deadline", from earlier passes */
+    json_t *memory;   /* "troubles", "owner", "workers" and "deadline", from earlier passes */
     json_t *troubles; /* the keys of those that have been told and are still there */
 } job_turn;
 
@@ -77,19 +77,42 @@ static rumor_status create_job(job_turn *turn, uint32_t pods, rumor_error *err)
     return status;
 }
 
-/* It comes second and belongs to the Job, so Kubernetes removes it, whatever happens to us. Nor do
- * we need the right to read Secrets. */
-static rumor_status create_secret(job_turn *turn, rumor_error *err)
+static rumor_status create_once(const job_turn *turn, rumor_kube_kind kind, json_t *object,
+                                rumor_error *err)
 {
-    if (strcmp(rumor_kube_text(turn->memory, "secretOwner"), uid_of(turn)) == 0) {
+    rumor_status status = rumor_kube_create(turn->api, kind, object, NULL, err);
+    return status == RUMOR_EXISTS ? RUMOR_OK : status;
+}
+
+/* They come second and belong to the Job, so Kubernetes removes them, whatever happens to us. Nor
+ * do we need the right to read Secrets. No pod starts without the last two. */
+static rumor_status create_belongings(job_turn *turn, rumor_error *err)
+{
+    const rumor_manifest *manifest = &turn->launch->manifest;
+    const char *uid = uid_of(turn);
+    if (strcmp(rumor_kube_text(turn->memory, "owner"), uid) == 0) {
         return RUMOR_OK;
     }
-    json_t *secret = rumor_manifest_secret(&turn->launch->manifest, uid_of(turn));
-    rumor_status status = rumor_kube_create(turn->api, RUMOR_KUBE_SECRETS, secret, NULL, err);
-    if (status != RUMOR_OK && status != RUMOR_EXISTS) {
-        return status;
+    RUMOR_TRY(create_once(turn, RUMOR_KUBE_SERVICES, rumor_manifest_service(manifest, uid), err));
+    RUMOR_TRY(create_once(turn, RUMOR_KUBE_CONFIG_MAPS, rumor_manifest_size(manifest, uid), err));
+    RUMOR_TRY(create_once(turn, RUMOR_KUBE_SECRETS, rumor_manifest_secret(manifest, uid), err));
+    json_object_set_new(turn->memory, "owner", json_string(uid));
+    return RUMOR_OK;
+}
+
+/* Before the Job is resized, so that new pods read the new size. */
+static rumor_status state_size(job_turn *turn, rumor_error *err)
+{
+    const rumor_manifest *manifest = &turn->launch->manifest;
+    if (json_integer_value(json_object_get(turn->memory, "workers")) != manifest->spec->workers) {
+        rumor_status status = rumor_kube_patch(turn->api, RUMOR_KUBE_CONFIG_MAPS, turn->name,
+                                               rumor_manifest_size(manifest, uid_of(turn)), err);
+        if (status == RUMOR_NOT_FOUND) {
+            json_object_del(turn->memory, "owner");
+        }
+        RUMOR_TRY(status);
+        json_object_set_new(turn->memory, "workers", json_integer(manifest->spec->workers));
     }
-    json_object_set_new(turn->memory, "secretOwner", json_string(uid_of(turn)));
     return RUMOR_OK;
 }
 
@@ -119,7 +142,7 @@ static rumor_status inspect_pods(job_turn *turn, rumor_error *err)
             note_trouble(turn, trouble.key, trouble.kind, trouble.message);
         }
         if (trouble.may_lack_secret) {
-            json_object_del(turn->memory, "secretOwner");
+            json_object_del(turn->memory, "owner");
         }
     }
     json_decref(pods);
@@ -172,7 +195,8 @@ static rumor_status run(job_turn *turn, rumor_error *err)
             turn->name);
         return inspect_pods(turn, err);
     }
-    RUMOR_TRY(create_secret(turn, err));
+    RUMOR_TRY(create_belongings(turn, err));
+    RUMOR_TRY(state_size(turn, err));
     RUMOR_TRY(resize(turn, size, err));
     RUMOR_TRY(inspect_pods(turn, err));
     return inspect_refusals(turn, err);

@@ -18,6 +18,8 @@ static const struct {
 } kinds[] = {
     [RUMOR_KUBE_JOBS] = {"apis/batch/v1", "jobs"},
     [RUMOR_KUBE_SECRETS] = {"api/v1", "secrets"},
+    [RUMOR_KUBE_CONFIG_MAPS] = {"api/v1", "configmaps"},
+    [RUMOR_KUBE_SERVICES] = {"api/v1", "services"},
     [RUMOR_KUBE_PODS] = {"api/v1", "pods"},
     [RUMOR_KUBE_EVENTS] = {"api/v1", "events"},
 };

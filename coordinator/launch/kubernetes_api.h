@@ -11,6 +11,8 @@ typedef struct rumor_kube rumor_kube;
 typedef enum {
     RUMOR_KUBE_JOBS,
     RUMOR_KUBE_SECRETS,
+    RUMOR_KUBE_CONFIG_MAPS,
+    RUMOR_KUBE_SERVICES,
     RUMOR_KUBE_PODS,
     RUMOR_KUBE_EVENTS
 } rumor_kube_kind;

@@ -6,9 +6,12 @@
 #include <string.h>
 
 #include "common/macros.h"
+#include "coordinator/plan/spec.h"
 #include "proto/json.h"
 
 #define GPU_RESOURCE "nvidia.com/gpu"
+#define INDEX_KEY "batch.kubernetes.io/job-completion-index"
+#define FAILURES_KEY "batch.kubernetes.io/job-index-failure-count"
 
 /* These take over both values, and give NULL if either is NULL, so that one check will do. */
 static json_t *with_item(json_t *array, json_t *item)
@@ -73,6 +76,12 @@ static json_t *object_name(const rumor_manifest *manifest)
     return json_string(name);
 }
 
+/* Unlike a job's, a Service's name must start with a letter. */
+static json_t *service_name(const rumor_manifest *manifest)
+{
+    return json_sprintf("rumor-%.10s", manifest->job_id);
+}
+
 static json_t *metadata(const rumor_manifest *manifest)
 {
     return json_pack("{s:o, s:o}", "name", object_name(manifest), "labels", labels(manifest));
@@ -103,6 +112,74 @@ static const char *cpu_allowance(const json_t *resources)
     return json_object_get(json_object_get(resources, "requests"), "cpu") ? "requests.cpu" : NULL;
 }
 
+static bool job_sets(const Rumor__V1__KubernetesSpec *pod, const char *name)
+{
+    for (size_t i = 0; i < pod->n_env; i++) {
+        if (strcmp(pod->env[i]->key, name) == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static json_t *fixed(json_t *text)
+{
+    return json_pack("{s:o}", "value", text);
+}
+
+static json_t *from_annotation(const char *key)
+{
+    return json_pack("{s:{s:{s:o}}}", "valueFrom", "fieldRef", "fieldPath",
+                     json_sprintf("metadata.annotations['%s']", key));
+}
+
+/* A Job's template cannot change, and pods that start after a resize must get the new size. */
+static json_t *from_size(const rumor_manifest *manifest, const char *key)
+{
+    return json_pack("{s:{s:{s:o, s:s}}}", "valueFrom", "configMapKeyRef", "name",
+                     object_name(manifest), "key", key);
+}
+
+/* Those that torchrun sets. With several GPUs, `rumor pod` replaces those of a single worker. */
+static json_t *with_torchrun_variables(json_t *list, const rumor_manifest *manifest)
+{
+    const Rumor__V1__KubernetesSpec *pod = manifest->spec->launch->kubernetes;
+    char name[RUMOR_OBJECT_NAME_SIZE];
+    rumor_manifest_name(manifest, name);
+    json_t *service = service_name(manifest);
+    const struct {
+        const char *name;
+        json_t *source;
+    } variables[] = {
+        {"RANK", from_annotation(INDEX_KEY)},
+        {"ROLE_RANK", from_annotation(INDEX_KEY)},
+        {"GROUP_RANK", from_annotation(INDEX_KEY)},
+        {"LOCAL_RANK", fixed(json_string("0"))},
+        {"LOCAL_WORLD_SIZE", fixed(json_string("1"))},
+        {"WORLD_SIZE", from_size(manifest, "workers")},
+        {"ROLE_WORLD_SIZE", from_size(manifest, "workers")},
+        {"GROUP_WORLD_SIZE", from_size(manifest, "pods")},
+        {"ROLE_NAME", fixed(json_string("default"))},
+        {"MASTER_ADDR",
+         fixed(service ? json_sprintf("%s-0.%s", name, json_string_value(service)) : NULL)},
+        {"MASTER_PORT", fixed(json_string("29500"))},
+        {"TORCHELASTIC_RUN_ID", fixed(json_string(manifest->spec->name))},
+        {"TORCHELASTIC_RESTART_COUNT", from_annotation(FAILURES_KEY)},
+        {"TORCHELASTIC_MAX_RESTARTS", fixed(json_sprintf("%u", pod->retries))},
+        {"TORCHELASTIC_USE_AGENT_STORE", fixed(json_string("False"))},
+    };
+    json_decref(service);
+    for (size_t i = 0; i < RUMOR_COUNT(variables); i++) {
+        json_t *entry = with_field(variables[i].source, "name", json_string(variables[i].name));
+        if (job_sets(pod, variables[i].name)) {
+            json_decref(entry);
+        } else {
+            list = with_item(list, entry);
+        }
+    }
+    return list;
+}
+
 static json_t *environment(const rumor_manifest *manifest, const json_t *resources)
 {
     const Rumor__V1__KubernetesSpec *pod = manifest->spec->launch->kubernetes;
@@ -110,12 +187,11 @@ static json_t *environment(const rumor_manifest *manifest, const json_t *resourc
         "[o, o, {s:s, s:{s:{s:o, s:s}}}]", variable("RUMOR_COORDINATOR", manifest->coordinator_url),
         variable("RUMOR_JOB", manifest->spec->name), "name", "RUMOR_TOKEN", "valueFrom",
         "secretKeyRef", "name", object_name(manifest), "key", "token");
-    bool sets_threads = false;
+    list = with_torchrun_variables(list, manifest);
     for (size_t i = 0; i < pod->n_env; i++) {
         list = with_item(list, variable(pod->env[i]->key, pod->env[i]->value));
-        sets_threads |= strcmp(pod->env[i]->key, "RUMOR_THREADS") == 0;
     }
-    if (!sets_threads && pod->gpus == 0 && cpu_allowance(resources)) {
+    if (!job_sets(pod, "RUMOR_THREADS") && pod->gpus == 0 && cpu_allowance(resources)) {
         list = with_item(list, json_pack("{s:s, s:{s:{s:s}}}", "name", "RUMOR_THREADS", "valueFrom",
                                          "resourceFieldRef", "resource", cpu_allowance(resources)));
     }
@@ -193,6 +269,9 @@ static json_t *pod_spec(const rumor_manifest *manifest)
     json_t *all = json_pack("{s:s, s:b, s:b, s:[o], s:o}", "restartPolicy", "Never",
                             "automountServiceAccountToken", false, "enableServiceLinks", false,
                             "containers", container(manifest), "volumes", volumes(pod));
+    uint32_t stop_seconds = pod->has_stop_seconds_case ? pod->stop_seconds : RUMOR_POD_STOP_SECONDS;
+    all = with_field(all, "terminationGracePeriodSeconds", json_integer(stop_seconds));
+    all = with_field(all, "subdomain", service_name(manifest));
     json_t *selector = json_object();
     for (size_t i = 0; i < pod->n_node_selector; i++) {
         selector = with_field(selector, pod->node_selector[i]->key,
@@ -227,21 +306,44 @@ json_t *rumor_manifest_job(const rumor_manifest *manifest, uint32_t pods)
                      metadata(manifest), "spec", spec);
 }
 
-json_t *rumor_manifest_secret(const rumor_manifest *manifest, const char *owner_uid)
+static json_t *owned_metadata(const rumor_manifest *manifest, const char *owner_uid)
 {
     json_t *about = metadata(manifest);
-    if (owner_uid) {
-        about = with_field(about, "ownerReferences",
-                           json_pack("[{s:s, s:s, s:o, s:s}]", "apiVersion", "batch/v1", "kind",
-                                     "Job", "name", object_name(manifest), "uid", owner_uid));
-    }
+    return owner_uid
+               ? with_field(about, "ownerReferences",
+                            json_pack("[{s:s, s:s, s:o, s:s}]", "apiVersion", "batch/v1", "kind",
+                                      "Job", "name", object_name(manifest), "uid", owner_uid))
+               : about;
+}
+
+json_t *rumor_manifest_secret(const rumor_manifest *manifest, const char *owner_uid)
+{
     return json_pack("{s:s, s:s, s:o, s:{s:s}}", "apiVersion", "v1", "kind", "Secret", "metadata",
-                     about, "stringData", "token", manifest->token);
+                     owned_metadata(manifest, owner_uid), "stringData", "token", manifest->token);
+}
+
+json_t *rumor_manifest_size(const rumor_manifest *manifest, const char *owner_uid)
+{
+    uint32_t workers = manifest->spec->workers;
+    return json_pack("{s:s, s:s, s:o, s:{s:o, s:o}}", "apiVersion", "v1", "kind", "ConfigMap",
+                     "metadata", owned_metadata(manifest, owner_uid), "data", "workers",
+                     json_sprintf("%u", workers), "pods",
+                     json_sprintf("%u", rumor_manifest_pods(manifest, workers)));
+}
+
+json_t *rumor_manifest_service(const rumor_manifest *manifest, const char *owner_uid)
+{
+    json_t *about = with_field(owned_metadata(manifest, owner_uid), "name", service_name(manifest));
+    return json_pack("{s:s, s:s, s:o, s:{s:s, s:b, s:{s:s, s:s}}}", "apiVersion", "v1", "kind",
+                     "Service", "metadata", about, "spec", "clusterIP", "None",
+                     "publishNotReadyAddresses", true, "selector", "rumor/job-id", manifest->job_id,
+                     INDEX_KEY, "0");
 }
 
 json_t *rumor_manifest_list(const rumor_manifest *manifest)
 {
     uint32_t pods = rumor_manifest_pods(manifest, manifest->spec->workers);
-    return json_pack("{s:s, s:s, s:[o, o]}", "apiVersion", "v1", "kind", "List", "items",
-                     rumor_manifest_secret(manifest, NULL), rumor_manifest_job(manifest, pods));
+    return json_pack("{s:s, s:s, s:[o, o, o, o]}", "apiVersion", "v1", "kind", "List", "items",
+                     rumor_manifest_secret(manifest, NULL), rumor_manifest_size(manifest, NULL),
+                     rumor_manifest_service(manifest, NULL), rumor_manifest_job(manifest, pods));
 }

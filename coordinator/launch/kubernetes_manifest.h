@@ -1,4 +1,5 @@
-/* The Kubernetes objects of a job: an Indexed Job, and a Secret with the job's token. */
+/* The Kubernetes objects of a job: an Indexed Job, a Secret with the job's token, a ConfigMap with
+ * its size, and a Service that gives its first pod a name. */
 #ifndef RUMOR_COORDINATOR_LAUNCH_KUBERNETES_MANIFEST_H
 #define RUMOR_COORDINATOR_LAUNCH_KUBERNETES_MANIFEST_H
 
@@ -17,15 +18,17 @@ typedef struct {
     const Rumor__V1__JobSpec *spec; /* normalised, with `launch` */
 } rumor_manifest;
 
-/* Of both objects. A job that is deleted and created again gets another. */
+/* Of all but the Service. A job that is deleted and created again gets another. */
 void rumor_manifest_name(const rumor_manifest *manifest, char name[static RUMOR_OBJECT_NAME_SIZE]);
 uint32_t rumor_manifest_pods(const rumor_manifest *manifest, uint32_t workers);
 
 /* These return a new reference, or NULL when memory runs out. */
 json_t *rumor_manifest_job(const rumor_manifest *manifest, uint32_t pods);
-/* With the Job's uid, it goes when the Job does. `owner_uid` may be NULL. */
+/* With the Job's uid, these go when the Job does. `owner_uid` may be NULL. */
 json_t *rumor_manifest_secret(const rumor_manifest *manifest, const char *owner_uid);
-/* Both, for kubectl. */
+json_t *rumor_manifest_size(const rumor_manifest *manifest, const char *owner_uid);
+json_t *rumor_manifest_service(const rumor_manifest *manifest, const char *owner_uid);
+/* All of them, for kubectl. */
 json_t *rumor_manifest_list(const rumor_manifest *manifest);
 
 #endif

@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -13,23 +12,111 @@
 #include <unistd.h>
 
 #include "common/arena.h"
-#include "common/macros.h"
+#include "common/clock.h"
+#include "coordinator/launch/environment.h"
+#include "coordinator/launch/family.h"
 
-/* It lives in memory that is shared with the guard. */
+/* A sync shows no progress, and is waited for this many times as long as an idle worker. */
+enum { SYNC_PATIENCE = 20 };
+enum { LOOK_GAP_MS = 50 };
+
 struct rumor_local {
-    _Atomic pid_t groups[RUMOR_MAX_LOCAL_WORKERS]; /* by rank; 0 when not running */
+    _Atomic pid_t *groups;    /* by rank, 0 when not running; shared with the guard */
+    rumor_families *families; /* while they are watched, if /proc tells */
+    bool stopping;
+    int64_t watched_ms;
+    int64_t next_look_ms;
     pid_t guard;
     int lifeline; /* the guard acts when the last copy of this is closed */
 };
+
+static const size_t groups_bytes = RUMOR_MAX_LOCAL_WORKERS * sizeof(_Atomic pid_t);
 
 static rumor_status fail_to_start(const char *what, rumor_error *err)
 {
     return rumor_fail(err, RUMOR_EXHAUSTED, "cannot start %s: %s", what, strerror(errno));
 }
 
+void rumor_local_watch(rumor_local *local)
+{
+    pid_t groups[RUMOR_MAX_LOCAL_WORKERS];
+    for (uint32_t rank = 0; rank < RUMOR_MAX_LOCAL_WORKERS; rank++) {
+        groups[rank] = local->groups[rank];
+    }
+    rumor_families_free(local->families);
+    local->families = rumor_local_count_running(local) > 0
+                          ? rumor_families_find(groups, RUMOR_MAX_LOCAL_WORKERS)
+                          : NULL;
+    local->watched_ms = rumor_now_ms();
+}
+
+static void signal_group(const rumor_local *local, uint32_t rank, int signal_number)
+{
+    pid_t pid = local->groups[rank];
+    if (pid > 0) {
+        kill(-pid, signal_number);
+    }
+}
+
+void rumor_local_stop(rumor_local *local)
+{
+    rumor_local_watch(local);
+    local->stopping = true;
+    for (uint32_t rank = 0; rank < RUMOR_MAX_LOCAL_WORKERS; rank++) {
+        if (!local->families) {
+            signal_group(local, rank, SIGTERM);
+        }
+        signal_group(local, rank, SIGCONT);
+    }
+    if (local->families) {
+        rumor_families_follow(local->families, true);
+    }
+}
+
+bool rumor_local_is_idle(const rumor_local *local, int64_t span_ms)
+{
+    int64_t active_ms = local->families
+                            ? rumor_families_active_ms(local->families, SYNC_PATIENCE * span_ms)
+                            : local->watched_ms;
+    return rumor_now_ms() - active_ms >= span_ms;
+}
+
+void rumor_local_kill(const rumor_local *local, uint32_t rank)
+{
+    signal_group(local, rank, SIGKILL);
+    if (local->families) {
+        rumor_families_kill(local->families, rank);
+    }
+}
+
+/* A wrapper may end before the worker behind it has saved. */
+static bool is_still_stopping(const rumor_local *local, uint32_t rank)
+{
+    return local->stopping && local->families && rumor_families_has(local->families, rank);
+}
+
+/* They are not the guard's children, so it cannot collect them. */
+static void stop_orphans(rumor_local *local, int64_t stop_ms)
+{
+    rumor_local_stop(local);
+    while (rumor_local_count_running(local) > 0) {
+        usleep(1000 * LOOK_GAP_MS);
+        if (local->families) {
+            rumor_families_follow(local->families, true);
+        }
+        bool is_over = rumor_local_is_idle(local, stop_ms);
+        for (uint32_t rank = 0; rank < RUMOR_MAX_LOCAL_WORKERS; rank++) {
+            if (is_over || (local->families && !is_still_stopping(local, rank))) {
+                rumor_local_kill(local, rank);
+                local->groups[rank] = 0;
+            }
+        }
+    }
+}
+
 /* PR_SET_PDEATHSIG would reach the workers but not their children. In a session of its own, the
  * guard is spared by whatever is sent to our process group. */
-static _Noreturn void guard(const rumor_local *local, int lifeline)
+static _Noreturn void guard(rumor_local *local, int lifeline, int64_t stop_ms)
 {
     sigset_t all;
     sigfillset(&all);
@@ -39,29 +126,34 @@ static _Noreturn void guard(const rumor_local *local, int lifeline)
     char nothing;
     while (read(lifeline, &nothing, 1) < 0 && errno == EINTR) {
     }
-    rumor_local_signal_all(local, SIGKILL);
+    stop_orphans(local, stop_ms);
     _exit(0);
 }
 
-rumor_status rumor_local_create(rumor_local **out, rumor_error *err)
+rumor_status rumor_local_create(int64_t stop_ms, rumor_local **out, rumor_error *err)
 {
     *out = NULL;
     /* A parent may have left it ignored, and then no worker's end could be collected. */
     signal(SIGCHLD, SIG_DFL);
-    rumor_local *local =
-        mmap(NULL, sizeof *local, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (local == MAP_FAILED) {
+    rumor_local *local = calloc(1, sizeof *local);
+    if (local) {
+        local->groups =
+            mmap(NULL, groups_bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    }
+    if (!local || local->groups == MAP_FAILED) {
+        free(local);
         return rumor_fail_memory(err, "the table of workers");
     }
     int ends[2];
     if (pipe2(ends, O_CLOEXEC) != 0) {
-        munmap(local, sizeof *local);
+        munmap((void *)local->groups, groups_bytes);
+        free(local);
         return fail_to_start("the workers' guard", err);
     }
     pid_t pid = fork();
     if (pid == 0) {
         close(ends[1]);
-        guard(local, ends[0]);
+        guard(local, ends[0], stop_ms);
     }
     rumor_status status = pid > 0 ? RUMOR_OK : fail_to_start("the workers' guard", err);
     close(ends[0]);
@@ -80,7 +172,7 @@ static void collect(rumor_local *local, uint32_t rank)
 {
     pid_t pid = local->groups[rank];
     if (pid > 0) {
-        kill(-pid, SIGKILL);
+        rumor_local_kill(local, rank);
         local->groups[rank] = 0;
         waitpid(pid, NULL, 0);
     }
@@ -91,7 +183,9 @@ void rumor_local_destroy(rumor_local *local)
     if (!local) {
         return;
     }
-    rumor_local_signal_all(local, SIGKILL);
+    for (uint32_t rank = 0; rank < RUMOR_MAX_LOCAL_WORKERS; rank++) {
+        rumor_local_kill(local, rank);
+    }
     for (uint32_t rank = 0; rank < RUMOR_MAX_LOCAL_WORKERS; rank++) {
         collect(local, rank);
     }
@@ -99,61 +193,9 @@ void rumor_local_destroy(rumor_local *local)
     if (local->guard > 0) {
         waitpid(local->guard, NULL, 0);
     }
-    munmap(local, sizeof *local);
-}
-
-static uint32_t thread_share(uint32_t workers)
-{
-    cpu_set_t cores;
-    int count = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
-    return RUMOR_MAX((uint32_t)count / workers, 1);
-}
-
-static bool sets_variable(char *const *entries, size_t count, const char *entry)
-{
-    size_t length = strcspn(entry, "=") + 1;
-    for (size_t i = 0; i < count; i++) {
-        if (strncmp(entries[i], entry, length) == 0) {
-            return true;
-        }
-    }
-    return false;
-}
-
-/* NULL when memory runs out. */
-static char **make_environment(rumor_arena *arena, const rumor_local_options *options,
-                               uint32_t rank)
-{
-    const char *threads = getenv("OMP_NUM_THREADS");
-    char *own[] = {
-        rumor_arena_printf(arena, "RUMOR_COORDINATOR=%s", options->coordinator),
-        rumor_arena_printf(arena, "RUMOR_JOB=%s", options->job),
-        rumor_arena_printf(arena, "RUMOR_TOKEN=%s", options->token),
-        rumor_arena_printf(arena, "RUMOR_RANK=%u", options->first_rank + rank),
-        rumor_arena_printf(arena, "RUMOR_LOCAL_WORKERS=%u", options->workers),
-        rumor_arena_printf(arena, "LOCAL_RANK=%u", rank),
-        threads && *threads
-            ? rumor_arena_printf(arena, "OMP_NUM_THREADS=%s", threads)
-            : rumor_arena_printf(arena, "OMP_NUM_THREADS=%u", thread_share(options->workers)),
-    };
-    size_t inherited = 0;
-    while (environ[inherited]) {
-        inherited++;
-    }
-    char **entries = RUMOR_NEW(arena, char *, RUMOR_COUNT(own) + inherited + 1);
-    size_t count = 0;
-    for (; count < RUMOR_COUNT(own); count++) {
-        if (!entries || !own[count]) {
-            return NULL;
-        }
-        entries[count] = own[count];
-    }
-    for (size_t i = 0; i < inherited; i++) {
-        if (!sets_variable(own, RUMOR_COUNT(own), environ[i])) {
-            entries[count++] = environ[i];
-        }
-    }
-    return entries;
+    rumor_families_free(local->families);
+    munmap((void *)local->groups, groups_bytes);
+    free(local);
 }
 
 /* Between fork and exec in a program with threads: nothing here may take a lock. */
@@ -204,10 +246,10 @@ static rumor_status spawn(rumor_local *local, const rumor_local_options *options
 }
 
 rumor_status rumor_local_start(rumor_local *local, const rumor_local_options *options,
-                               uint32_t rank, rumor_error *err)
+                               uint32_t rank, uint32_t restarts, rumor_error *err)
 {
     rumor_arena scratch = {0};
-    char **environment = make_environment(&scratch, options, rank);
+    char **environment = rumor_environment_make(&scratch, options, rank, restarts);
     rumor_status status = environment ? spawn(local, options, rank, environment, err)
                                       : rumor_fail_memory(err, "a worker's environment");
     rumor_arena_free(&scratch);
@@ -228,28 +270,17 @@ uint32_t rumor_local_count_running(const rumor_local *local)
     return count;
 }
 
-void rumor_local_signal(const rumor_local *local, uint32_t rank, int signal_number)
-{
-    pid_t pid = local->groups[rank];
-    if (pid > 0) {
-        kill(-pid, signal_number);
-        kill(-pid, SIGCONT);
-    }
-}
-
-void rumor_local_signal_all(const rumor_local *local, int signal_number)
-{
-    for (uint32_t rank = 0; rank < RUMOR_MAX_LOCAL_WORKERS; rank++) {
-        rumor_local_signal(local, rank, signal_number);
-    }
-}
-
 bool rumor_local_reap(rumor_local *local, rumor_local_exit *out)
 {
+    if (local->families && rumor_now_ms() >= local->next_look_ms) {
+        rumor_families_follow(local->families, local->stopping);
+        local->next_look_ms = rumor_now_ms() + LOOK_GAP_MS;
+    }
     for (uint32_t rank = 0; rank < RUMOR_MAX_LOCAL_WORKERS; rank++) {
         siginfo_t info = {0};
         pid_t pid = local->groups[rank];
-        if (pid > 0 && waitid(P_PID, (id_t)pid, &info, WEXITED | WNOHANG | WNOWAIT) == 0 &&
+        if (pid > 0 && !is_still_stopping(local, rank) &&
+            waitid(P_PID, (id_t)pid, &info, WEXITED | WNOHANG | WNOWAIT) == 0 &&
             info.si_pid == pid) {
             collect(local, rank);
             bool exited = info.si_code == CLD_EXITED;

@@ -12,8 +12,9 @@ enum { RUMOR_MAX_LOCAL_WORKERS = 1024 };
 
 typedef struct rumor_local rumor_local;
 
-/* Call it before starting any thread: it forks a guard that clears up after a SIGKILL. */
-rumor_status rumor_local_create(rumor_local **out, rumor_error *err);
+/* Call it before starting any thread: it forks a guard that stops the workers after a SIGKILL, and
+ * kills those that are then idle for `stop_ms`. */
+rumor_status rumor_local_create(int64_t stop_ms, rumor_local **out, rumor_error *err);
 /* Kills whatever still runs. Accepts NULL. */
 void rumor_local_destroy(rumor_local *local);
 
@@ -24,20 +25,30 @@ typedef struct {
     const char *token;
     uint32_t workers;    /* that share the machine's cores */
     uint32_t first_rank; /* in the job, of the one that is rank 0 here */
+    /* Otherwise they inherit what torchrun's variables say about the job, such as WORLD_SIZE. */
+    bool is_whole_job;
+    uint32_t master_port;
+    uint32_t max_restarts;
     int stdout_fd;
     int stderr_fd;
 } rumor_local_options;
 
 /* For a rank that is not running. A command that cannot be run is RUMOR_INVALID. */
 rumor_status rumor_local_start(rumor_local *local, const rumor_local_options *options,
-                               uint32_t rank, rumor_error *err);
+                               uint32_t rank, uint32_t restarts, rumor_error *err);
 
 bool rumor_local_is_running(const rumor_local *local, uint32_t rank);
 uint32_t rumor_local_count_running(const rumor_local *local);
 
-/* To the worker and its descendants, if it runs. A frozen worker is woken to get it. */
-void rumor_local_signal(const rumor_local *local, uint32_t rank, int signal_number);
-void rumor_local_signal_all(const rumor_local *local, int signal_number);
+/* The worker and its descendants, if it runs. */
+void rumor_local_kill(const rumor_local *local, uint32_t rank);
+
+/* Once no more workers are to be started: begin to watch them end, or also to ask them to, in the
+ * order of family.h. Either restarts the idle time. Call rumor_local_reap often from then on. */
+void rumor_local_watch(rumor_local *local);
+void rumor_local_stop(rumor_local *local);
+/* After either: whether none has been seen saving for that long. */
+bool rumor_local_is_idle(const rumor_local *local, int64_t span_ms);
 
 typedef struct {
     uint32_t rank;

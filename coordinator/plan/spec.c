@@ -214,7 +214,9 @@ static rumor_status normalize(rumor_arena *arena, Rumor__V1__JobSpec *spec, bool
 
 rumor_status rumor_spec_normalize(rumor_arena *arena, Rumor__V1__JobSpec *spec, rumor_error *err)
 {
-    return normalize(arena, spec, true, err);
+    RUMOR_TRY(normalize(arena, spec, true, err));
+    /* Only for a new job: one that runs can still be changed, wherever its output is. */
+    return rumor_spec_check_output_volume(arena, spec, err);
 }
 
 /* Only with `data` first do the ranks that stay keep their places. */

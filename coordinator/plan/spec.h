@@ -14,6 +14,9 @@ enum {
     RUMOR_MAX_IN_EDGES = 128, /* of one node in one round */
 };
 
+/* The default of launch.kubernetes.stopSeconds. A large model takes minutes to save. */
+enum { RUMOR_POD_STOP_SECONDS = 600 };
+
 /* Fill in every default, in place, and refuse what cannot work: RUMOR_INVALID starts with the
  * field's path. Idempotent. It leaves the operator graph to rumor_plan_create. */
 rumor_status rumor_spec_normalize(rumor_arena *arena, Rumor__V1__JobSpec *spec, rumor_error *err);

@@ -4,10 +4,12 @@
 
 #include "common/defaults.h"
 #include "common/macros.h"
+#include "coordinator/plan/spec.h"
 #include "coordinator/plan/spec_parts.h"
 
 enum { MOST_GPUS = 64, MOST_VARIABLES = 1024, MOST_VOLUMES = 64, LONGEST_CLAIM = 253 };
 enum { DEFAULT_RETRIES = 6, MOST_RETRIES = 1000000, LARGEST_POD_BYTES = 256 << 10 };
+enum { DAY_SECONDS = 24 * 3600 };
 
 static bool is_reserved(const char *variable)
 {
@@ -93,6 +95,7 @@ static rumor_status check_pod(const Rumor__V1__JobSpec *spec, rumor_error *err)
 {
     Rumor__V1__KubernetesSpec *pod = spec->launch->kubernetes;
     RUMOR_DEFAULT_FIELD(pod, retries, DEFAULT_RETRIES);
+    RUMOR_DEFAULT_FIELD(pod, stop_seconds, RUMOR_POD_STOP_SECONDS);
     if (!*pod->image || strpbrk(pod->image, " \t\r\n")) {
         return rumor_fail(err, RUMOR_INVALID, "image: required, without spaces");
     }
@@ -107,6 +110,7 @@ static rumor_status check_pod(const Rumor__V1__JobSpec *spec, rumor_error *err)
     RUMOR_TRY(check_volumes(pod, err));
     RUMOR_TRY(check_resources(pod->resources, err));
     RUMOR_TRY(rumor_spec_range("retries", pod->retries, 0, MOST_RETRIES, err));
+    RUMOR_TRY(rumor_spec_range("stopSeconds", pod->stop_seconds, 1, DAY_SECONDS, err));
     RUMOR_TRY(rumor_spec_range("fsGroup", pod->fs_group, 0, INT32_MAX, err));
     if (pod->n_command == 0 && !spec->model) {
         return rumor_fail(err, RUMOR_INVALID,
@@ -134,4 +138,56 @@ rumor_status rumor_spec_check_launch(const Rumor__V1__JobSpec *spec, rumor_error
         return rumor_fail(err, RUMOR_INVALID, "launch.kubernetes.%s", problem.message);
     }
     return RUMOR_OK;
+}
+
+/* An absolute path without ".", ".." or repeated slashes, and with a slash at its end. */
+static char *tidy_folder(rumor_arena *arena, const char *path)
+{
+    char *tidy = RUMOR_NEW(arena, char, strlen(path) + 2);
+    size_t length = 0;
+    for (size_t span; tidy && *path; path += span + (path[span] == '/')) {
+        span = strcspn(path, "/");
+        if (span == 2 && strncmp(path, "..", span) == 0) {
+            while (length > 0 && tidy[--length] != '/') {
+            }
+        } else if (span > 1 || (span == 1 && *path != '.')) {
+            tidy[length++] = '/';
+            memcpy(tidy + length, path, span);
+            length += span;
+        }
+    }
+    if (tidy) {
+        memcpy(tidy + length, "/", 2);
+    }
+    return tidy;
+}
+
+static bool is_within(const char *folder, const char *outer)
+{
+    return strncmp(folder, outer, strlen(outer)) == 0;
+}
+
+rumor_status rumor_spec_check_output_volume(rumor_arena *arena, const Rumor__V1__JobSpec *spec,
+                                            rumor_error *err)
+{
+    if (!spec->launch || !*spec->output) {
+        return RUMOR_OK;
+    }
+    const Rumor__V1__KubernetesSpec *pod = spec->launch->kubernetes;
+    const char *output = tidy_folder(arena, spec->output);
+    /* The memory at /dev/shm hides whatever volume is mounted above it. */
+    bool is_in_memory = output && is_within(output, "/dev/shm/");
+    for (size_t i = 0; i < pod->n_volumes; i++) {
+        const char *mount = tidy_folder(arena, pod->volumes[i]->path);
+        if (!output || !mount) {
+            return rumor_fail_memory(err, "a path");
+        }
+        if (is_within(output, mount) && (!is_in_memory || is_within(mount, "/dev/shm/"))) {
+            return RUMOR_OK;
+        }
+    }
+    return rumor_fail(err, RUMOR_INVALID,
+                      "output: %s is on no volume, so the model and checkpoints would vanish with "
+                      "the pods; mount a claim there with launch.kubernetes.volumes",
+                      spec->output);
 }

@@ -23,5 +23,8 @@ rumor_status rumor_spec_normalize_sync(rumor_arena *arena, Rumor__V1__JobSpec *s
                                        rumor_error *err);
 rumor_status rumor_spec_check_group(const char *path, const Rumor__V1__GroupSpec *group,
                                     const Rumor__V1__JobSpec *spec, rumor_error *err);
+/* Of a normalised job. */
+rumor_status rumor_spec_check_output_volume(rumor_arena *arena, const Rumor__V1__JobSpec *spec,
+                                            rumor_error *err);
 
 #endif

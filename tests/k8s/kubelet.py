@@ -92,8 +92,11 @@ class Kubelet(contextlib.AbstractContextManager):
             if reference := source.get("secretKeyRef"):
                 value = self.namespace.secret(reference["name"], reference["key"])
             elif "fieldRef" in source:
-                assert INDEX in source["fieldRef"]["fieldPath"]
-                value = pod["metadata"]["annotations"][INDEX]
+                key = re.fullmatch(r"metadata\.\w+\['(.*)'\]", source["fieldRef"]["fieldPath"])[1]
+                value = pod["metadata"]["annotations"][key]
+            elif reference := source.get("configMapKeyRef"):
+                config = self.namespace.call("GET", f"configmaps/{reference['name']}")
+                value = config["data"][reference["key"]]
             elif "resourceFieldRef" in source:
                 value = "1"
             else:

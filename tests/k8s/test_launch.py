@@ -10,6 +10,8 @@ from kubelet import IMAGE
 from support.cluster import Coordinator
 from support.processes import BUILD, wait_until
 
+KINDS = ("jobs", "secrets", "configmaps", "services", "pods")
+
 
 def pods_job(name="pods", workers=1, **pod):
     pod = {"image": IMAGE, "command": ["sleep", "600"], **pod}
@@ -48,7 +50,7 @@ def wait_for_objects(namespace, other_than=()):
 
 def wait_for_nothing(namespace):
     def is_empty():
-        return not any(namespace.names(kind) for kind in ("jobs", "secrets", "pods"))
+        return not any(namespace.names(kind) for kind in KINDS)
 
     wait_until(is_empty, "the job's objects to go")
 
@@ -85,8 +87,9 @@ def test_a_job_trains_heals_resizes_and_is_cleaned_up(
     assert not events(launcher, "train", "launch-error")
 
 
-def test_a_pod_runs_one_worker_for_each_gpu(launcher, namespace, kubelet, small_job):
-    launch = {"kubernetes": {"image": IMAGE, "gpus": 2}}
+def test_a_pod_runs_one_worker_for_each_gpu(launcher, namespace, kubelet, small_job, tmp_path):
+    volumes = [{"claim": "runs", "path": str(tmp_path)}]
+    launch = {"kubernetes": {"image": IMAGE, "gpus": 2, "volumes": volumes}}
     job = launcher.create(small_job(workers=4, device="cpu", launch=launch))
     assert job["spec"]["sync"]["group"]["size"] == 2
     assert launcher.wait_for_state("small", "succeeded")["result"]["accuracy"] > 0.9
@@ -122,7 +125,7 @@ def test_an_eviction_uses_no_retry_and_a_failure_does(launcher, namespace, kubel
 
 
 def test_a_failed_job_starts_no_more_pods(launcher, namespace, kubelet, small_job, tmp_path):
-    job = small_job(workers=1, device="cpu", launch={"kubernetes": {"image": IMAGE}})
+    job = small_job(workers=1, device="cpu", output="", launch={"kubernetes": {"image": IMAGE}})
     job["data"]["train"]["y"] = str(tmp_path / "missing.npy")
     launcher.create(job)
     assert "missing.npy" in launcher.wait_for_state("small", "failed")["reason"]
@@ -146,6 +149,22 @@ def test_text_reaches_the_pod_as_written(launcher, kubelet):
     [(_, process)] = wait_until(lambda: kubelet.started(0), "a pod")
     assert process.wait() == 0
     assert json.loads(process.stdout) == [text, text]
+
+
+def test_restarted_and_added_pods_get_torchruns_variables(launcher, kubelet):
+    names = ["RANK", "LOCAL_RANK", "WORLD_SIZE", "GROUP_WORLD_SIZE", "TORCHELASTIC_RESTART_COUNT"]
+    script = f"echo {' '.join(f'${name}' for name in names)}; exec sleep 600"
+
+    def told(index, attempt):
+        pods = wait_until(lambda: kubelet.started(index)[attempt:], "a pod")
+        return wait_until(lambda: pods[0][1].stdout, "its variables")
+
+    launcher.create(pods_job(workers=2, command=["sh", "-c", script]))
+    assert [told(0, 0), told(1, 0)] == ["0 0 2 2 0\n", "1 0 2 2 0\n"]
+    launcher.patch("pods", workers=3)
+    assert told(2, 0) == "2 0 3 3 0\n"
+    kubelet.started(1)[0][1].kill()
+    assert told(1, 1) == "1 0 3 3 1\n"
 
 
 def test_pods_that_cannot_run_are_events_once(launcher, kubelet):

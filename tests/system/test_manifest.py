@@ -20,16 +20,21 @@ def pods_job(name="pods", workers=4, **pod):
 
 def objects(coordinator, name="pods"):
     """The Secret, the Job and the spec of its pods."""
-    secret, job = coordinator.call("GET", f"/v1/jobs/{name}/manifest")["items"]
+    secret, _, _, job = coordinator.call("GET", f"/v1/jobs/{name}/manifest")["items"]
     return secret, job, job["spec"]["template"]["spec"]
 
 
 def test_a_manifest_is_an_indexed_job_and_its_token(processes, rumor, small_job):
     coordinator = Coordinator(processes, "--advertise", "http://rumor.test:7460")
-    created = coordinator.create(small_job("pods", 4, launch={"kubernetes": {"image": "rumor"}}))
+    created = coordinator.create(
+        small_job("pods", 4, output="", launch={"kubernetes": {"image": "rumor"}})
+    )
     secret, job, pod = objects(coordinator)
     printed = rumor("manifest", "pods", "--coordinator", coordinator.url).stdout
-    assert json.loads(printed) == {"apiVersion": "v1", "kind": "List", "items": [secret, job]}
+    assert json.loads(printed) == coordinator.call("GET", "/v1/jobs/pods/manifest")
+    kinds = [item["kind"] for item in json.loads(printed)["items"]]
+    assert kinds == ["Secret", "ConfigMap", "Service", "Job"]
+    assert pod["terminationGracePeriodSeconds"] == 600
 
     assert secret["stringData"] == {"token": created["token"]}
     assert created["token"] not in json.dumps(job)
@@ -39,7 +44,7 @@ def test_a_manifest_is_an_indexed_job_and_its_token(processes, rumor, small_job)
     [container] = pod["containers"]
     assert container["command"] == ["rumor-worker"]
     token = {"secretKeyRef": {"name": secret["metadata"]["name"], "key": "token"}}
-    assert container["env"] == [
+    assert container["env"][:3] == [
         {"name": "RUMOR_COORDINATOR", "value": "http://rumor.test:7460"},
         {"name": "RUMOR_JOB", "value": "pods"},
         {"name": "RUMOR_TOKEN", "valueFrom": token},
@@ -57,6 +62,7 @@ def test_a_pod_has_what_the_job_asks_for(coordinator):
         "nodeSelector": {"node_pool": "gpu"},
         "tolerations": [toleration],
         "retries": 0,
+        "stopSeconds": 45,
         "fsGroup": 100,
     }
     coordinator.create(pods_job(**asked))
@@ -79,8 +85,46 @@ def test_a_pod_has_what_the_job_asks_for(coordinator):
         "/out": claim,
     }
     assert (pod["nodeSelector"], pod["tolerations"]) == ({"node_pool": "gpu"}, [toleration])
+    assert pod["terminationGracePeriodSeconds"] == 45
     assert pod["securityContext"]["fsGroup"] == 100
     assert coordinator.request("PATCH", "/v1/jobs/pods", {"workers": 5}).status == 400
+
+
+def test_master_addr_names_the_first_pod_and_the_size_follows_a_resize(coordinator):
+    coordinator.create(pods_job("7up", gpus=2, env={"MASTER_PORT": "1234"}))
+    coordinator.patch("7up", workers=6)
+    _, size, service, job = coordinator.call("GET", "/v1/jobs/7up/manifest")["items"]
+    pod = job["spec"]["template"]["spec"]
+    env = pod["containers"][0]["env"]
+    variables = {entry["name"]: entry.get("value") or entry["valueFrom"] for entry in env}
+    assert len(variables) == len(env)
+    assert variables["MASTER_PORT"] == "1234"
+    assert variables["MASTER_ADDR"] == f"{job['metadata']['name']}-0.{pod['subdomain']}"
+    assert (service["metadata"]["name"], service["spec"]["clusterIP"]) == (pod["subdomain"], "None")
+    source = {"name": size["metadata"]["name"], "key": "workers"}
+    assert variables["WORLD_SIZE"] == {"configMapKeyRef": source}
+    assert size["data"] == {"workers": "6", "pods": "3"}
+
+
+def test_an_output_must_be_on_a_volume(coordinator):
+    cases = [
+        ("/runs", ["/runs"], True),
+        ("/runs/a/", ["/data", "/runs/"], True),
+        ("//runs/./a/../b", ["/x/../runs"], True),
+        ("/../runs/..a", ["/runs"], True),
+        ("/dev/shm/a/b", ["/dev/shm/a"], True),
+        ("/runs/a", [], False),
+        ("/runs-x/a", ["/runs"], False),
+        ("/runs/../tmp", ["/runs"], False),
+        ("/runs/a/../..", ["/runs"], False),
+        ("/runs", ["/runs/a"], False),
+        ("/dev/shm/a", ["/dev"], False),
+    ]
+    for output, paths, is_kept in cases:
+        job = pods_job(volumes=[{"claim": "runs", "path": path} for path in paths])
+        reply = coordinator.request("POST", "/v1/plans", job | {"output": output})
+        assert reply.status == (200 if is_kept else 400), output
+        assert is_kept or reply.json["message"].startswith(f"output: {output} is on no volume")
 
 
 def test_names_outlast_a_restart_but_not_a_deletion(coordinator):
@@ -156,8 +200,10 @@ def pod_command(script):
 
 def test_a_pods_workers_get_their_ranks(processes):
     script = "echo $RUMOR_RANK $LOCAL_RANK $RUMOR_LOCAL_WORKERS"
-    lines = processes.run(pod_command(script), env=POD_ENV).stdout.splitlines()
-    assert sorted(lines) == ["6 0 3", "7 1 3", "8 2 3"]
+    script += " $RANK $ROLE_RANK $GROUP_RANK $LOCAL_WORLD_SIZE $WORLD_SIZE $TORCHELASTIC_RUN_ID"
+    env = {"RANK": 2, "LOCAL_WORLD_SIZE": 1, "WORLD_SIZE": 12, "TORCHELASTIC_RUN_ID": "job"}
+    lines = processes.run(pod_command(script), env=POD_ENV | env).stdout.splitlines()
+    assert sorted(lines) == [f"{r} {r - 6} 3 {r} {r} 2 3 12 job" for r in (6, 7, 8)]
     assert "JOB_COMPLETION_INDEX" in processes.run(pod_command(script), expect=2).stderr
 
 

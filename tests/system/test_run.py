@@ -161,7 +161,7 @@ def test_scores_on_the_training_data_are_not_called_test_scores(rumor, small_job
 def test_a_job_that_does_not_classify_shows_no_accuracy(rumor):
     command = [BUILD / "examples/regression", 50]
     printed = rumor("run", "-n", 1, "--device", "cpu", "--", *command).stdout
-    assert "test loss" in printed
+    assert re.search(r"^  loss +[\d.]+ as the script reported it$", printed, re.M)
     assert "accuracy" not in printed
 
 

@@ -13,10 +13,13 @@ rules:
   - apiGroups: [batch]
     resources: [jobs]
     verbs: [create, list, patch, delete]
-  # A job's Secret belongs to its Job, and goes with it.
+  # These belong to a job's Job, and go with it.
   - apiGroups: [""]
-    resources: [secrets]
+    resources: [secrets, services]
     verbs: [create]
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [create, patch]
   # To tell why a pod does not run.
   - apiGroups: [""]
     resources: [pods, events]

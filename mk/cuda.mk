@@ -32,7 +32,7 @@ NVCC := $(NVCC)
 CUDA_ROOT := $(patsubst %/bin/nvcc,%,$(realpath $(shell command -v '$(NVCC)')))
 ifeq ($(CUDA_ROOT),)
 CUDA_ABSENCE := nvcc was not found; install the CUDA toolkit, or with pip \
-    "cuda-toolkit[nvcc,cccl,cudart,cublas]"
+    "cuda-toolkit[nvcc,cccl]"
 else
 CUDA_MAJOR := $(shell $(NVCC) --version | sed -n 's/.*release \([0-9]*\).*/\1/p')
 SYSTEM_PREFIXES := $(CUDA_ROOT) $(wildcard $(CUDA_ROOT)/targets/*) /usr/local /usr

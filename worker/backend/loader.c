@@ -106,8 +106,8 @@ void *rumor_cuda_library_open(rumor_error *err)
         if (strcmp(missing, BACKEND_NAME) == 0) {
             rumor_error_set(err, RUMOR_DEVICE,
                             "the CUDA backend (" BACKEND_NAME ") was not built; install nvcc and "
-                            "NCCL (pip install 'cuda-toolkit[nvcc,cccl,cudart,cublas]' "
-                            "nvidia-nccl-cu13), then build or install Rumor again");
+                            "NCCL (beside PyTorch, pip install 'cuda-toolkit[nvcc,cccl]' does "
+                            "it), then build or install Rumor again");
             return NULL;
         }
         if (attempt == MOST_NEEDS || !load_from_pip(missing)) {

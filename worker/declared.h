@@ -23,5 +23,8 @@ rumor_status rumor_worker_wait(rumor_worker *worker, rumor_ticket ticket, rumor_
 /* All ranks of the replica call it before they rely on what they have received, which on a GPU may
  * be wrong if one of them has aborted; see rumor_link_post_confirmed. */
 rumor_status rumor_worker_confirm(rumor_worker *worker, void *stream, rumor_error *err);
+/* All ranks of the replica call it in the same steps. If the coordinator has refused any of them,
+ * they all save before the next step, so that their files make one checkpoint. */
+rumor_status rumor_worker_pool_alarms(rumor_worker *worker, void *stream, rumor_error *err);
 
 #endif

@@ -1,6 +1,10 @@
 /* An own loop that a test can stop at exact points. It pulls one tensor towards a noisy target.
  *
- *     scripted_loop [steps=N] [size=N] [pace=MS] [nan=STEP] [optimizer=JSON] [POINT=STEP]...
+ *     scripted_loop [steps=N] [size=N] [pace=MS] [optimizer=JSON] [seed=TEXT] [POINT=STEP]...
+ *                   [nan=STEP] [spoil=STEP] [value=NUMBER] [quit=STEP]
+ *
+ * `nan` spoils a gradient, `spoil` sets a weight to `value` before that step, and `quit` closes the
+ * worker without finishing.
  *
  * A POINT is load, step, save, restore, finish or evaluate. The first time that the program passes
  * it at STEP or later, it says "held at POINT=STEP" and waits for SIGUSR1. SIGUSR2 makes it finish
@@ -30,6 +34,7 @@ typedef struct {
     void *gradients;
     float *host;
     uint32_t seen_steps; /* the extra state */
+    bool has_spoiled;
 } script;
 
 static atomic_bool finishes;
@@ -151,6 +156,17 @@ static rumor_status report(script *loop, rumor_error *err)
     return RUMOR_OK;
 }
 
+static rumor_status spoil_if_due(script *loop, uint32_t step, rumor_error *err)
+{
+    if (loop->has_spoiled || step < number(loop, "spoil", "-1")) {
+        return RUMOR_OK;
+    }
+    loop->has_spoiled = true;
+    RUMOR_TRY(copy(loop, loop->host, loop->weights, err));
+    loop->host[loop->size / 3] = strtof(text(loop, "value", "1e30"), NULL);
+    return copy(loop, loop->weights, loop->host, err);
+}
+
 static rumor_status take_step(script *loop, uint32_t step, rumor_error *err)
 {
     RUMOR_TRY(report(loop, err));
@@ -203,6 +219,7 @@ static rumor_status train(script *loop, rumor_error *err)
     uint32_t steps = number(loop, "steps", "1000000");
     RUMOR_TRY(build(loop, steps, err));
     rumor_worker_expect(loop->worker, steps, 1);
+    RUMOR_TRY(rumor_worker_declare(loop->worker, "the seed", text(loop, "seed", "0"), err));
     pass_point(loop, "load");
     rumor_hooks hooks = {.size = sizeof hooks,
                          .context = loop,
@@ -212,11 +229,16 @@ static rumor_status train(script *loop, rumor_error *err)
     RUMOR_TRY(rumor_worker_join(loop->worker, loop->optimizer, &hooks, NULL, err));
     for (uint32_t step = 0; info_of(loop).step < steps && !atomic_load(&finishes);) {
         RUMOR_TRY(rumor_worker_next(loop->worker, NULL, &step, err));
+        if (step >= number(loop, "quit", "-1")) {
+            return rumor_fail(err, RUMOR_ABORTED, "quitting at step %u", step);
+        }
+        RUMOR_TRY(spoil_if_due(loop, step, err));
         RUMOR_TRY(step < steps ? take_step(loop, step, err) : RUMOR_OK);
         if (should_stop(NULL)) {
             rumor_worker_request_stop(loop->worker);
         }
     }
+    RUMOR_TRY(spoil_if_due(loop, info_of(loop).step, err));
     pass_point(loop, "finish");
     RUMOR_TRY(rumor_worker_finish(loop->worker, NULL, err));
     return report(loop, err);

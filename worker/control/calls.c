@@ -78,7 +78,11 @@ rumor_status rumor_control_declare(rumor_control *control, const Rumor__V1__Layo
     rumor_arena arena = {0};
     Rumor__V1__DeclareResponse *response = NULL;
     own_call call = {"Declare", &request, &request.identity, NULL};
+    request.gpu = control->seat.device.uuid;
     rumor_status status = call_until_answered(control, &call, &arena, &response, err);
+    if (status == RUMOR_OK && response && response->shares_gpu) {
+        rumor_link_share_gpu(control->seat.link);
+    }
     rumor_arena_free(&arena);
     return status;
 }
@@ -139,13 +143,14 @@ bool rumor_control_leave(rumor_control *control, const char *reason, bool can_sa
                          uint32_t *save_step)
 {
     pthread_mutex_lock(&control->mutex);
-    bool is_out = control->has_left ||
-                  (control->verdict.code != RUMOR_OK && !(control->was_removed && can_save));
+    rumor_status verdict = control->verdict.code;
+    bool is_out = control->has_left || (verdict != RUMOR_OK && !(control->was_removed && can_save));
     control->leaving = true;
     *save_step = control->progress.step;
     pthread_mutex_unlock(&control->mutex);
     if (is_out) {
-        return false;
+        /* Nobody says who keeps the state, and only a job that has succeeded needs it no more. */
+        return can_save && verdict != RUMOR_ENDED;
     }
     rumor_error room;
     Rumor__V1__LeaveRequest request = RUMOR__V1__LEAVE_REQUEST__INIT;

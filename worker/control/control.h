@@ -41,6 +41,7 @@ bool rumor_control_joined_late(rumor_control *control);
 
 /* The job's workers on this machine: all of them, once an epoch has been entered. */
 uint32_t rumor_control_host_workers(rumor_control *control);
+uint32_t rumor_control_host_index(rumor_control *control);
 
 /* From any thread or a signal handler. */
 void rumor_control_request_stop(rumor_control *control);
@@ -72,13 +73,14 @@ typedef struct {
     rumor_status verdict; /* RUMOR_OK until this worker's part is over */
     uint32_t up_epoch;    /* the epoch whose transport works now, or 0 */
     uint32_t mean_epoch;
-    bool paused; /* now, or when the job failed */
+    bool paused;
     bool was_removed;
     bool leads;
     bool stop_requested;
     bool wants_save;
     uint32_t save_step;
     double lr_scale;
+    uint32_t refusals; /* how often the coordinator has begun to refuse this worker */
     int64_t silent_ms; /* since the coordinator last answered */
 } rumor_view;
 

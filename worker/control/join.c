@@ -20,6 +20,21 @@ bool rumor_is_unanswered(rumor_status status)
            status == RUMOR_EXHAUSTED || status == RUMOR_INTERNAL || status == RUMOR_ABORTED;
 }
 
+bool rumor_control_outlasts(rumor_control *control, rumor_status status)
+{
+    bool is_refusal = status == RUMOR_NOT_FOUND || status == RUMOR_UNAUTHENTICATED ||
+                      status == RUMOR_DENIED || status == RUMOR_UNIMPLEMENTED;
+    pthread_mutex_lock(&control->mutex);
+    bool outlasts = is_refusal && control->standing.done_epoch != 0;
+    if (outlasts && !control->is_refused) {
+        control->is_refused = true;
+        control->refusals++;
+        rumor_control_announce(control);
+    }
+    pthread_mutex_unlock(&control->mutex);
+    return outlasts;
+}
+
 int64_t rumor_control_call_timeout_ms(const rumor_control *control)
 {
     const Rumor__V1__JobSpec *spec = control->seat.spec;
@@ -127,6 +142,7 @@ static rumor_status ask_for_rank(rumor_control *control, char *previous_id, rumo
     request.identity = declaration.identity = rumor_identity_build(control, arena);
     request.standing = rumor_standing_build(control, arena);
     declaration.layout = control->layout;
+    declaration.gpu = control->seat.device.uuid;
     pthread_mutex_unlock(&control->mutex);
     if (!request.identity || !request.standing) {
         return rumor_fail_memory(err, "a request to join");
@@ -159,6 +175,7 @@ rumor_status rumor_control_join(rumor_control *control, rumor_arena *arena,
         rumor_status status = ask_for_rank(control, previous_id, arena, out, &problem);
         if (status == RUMOR_OK) {
             pthread_mutex_lock(&control->mutex);
+            control->host_index = (*out)->host_index;
             control->joined_late = (*out)->has_started;
             control->mean_epoch = (*out)->mean_epoch;
             control->was_removed = strcmp((*out)->ended, "removed") == 0;
@@ -175,6 +192,7 @@ rumor_status rumor_control_join(rumor_control *control, rumor_arena *arena,
             /* Dropped before the answer arrived, and an id is never reused. */
             RUMOR_TRY(take_new_id(control, previous_id, err));
         } else if ((rumor_is_unanswered(status) && status != RUMOR_EXHAUSTED) ||
+                   rumor_control_outlasts(control, status) ||
                    /* A coordinator that has only just come up may not have the job yet. */
                    (status == RUMOR_NOT_FOUND && !spec && has_waited)) {
             if (!has_waited) {

@@ -112,9 +112,7 @@ static rumor_status obey(rumor_control *control, const Rumor__V1__Directive *dir
     control->mean_epoch = directive->mean_epoch;
     control->lr_scale = directive->lr_scale;
     control->leads = directive->leader;
-    if (strcmp(directive->job_state, "failed") != 0) {
-        control->paused = strcmp(directive->job_state, "paused") == 0;
-    }
+    control->paused = strcmp(directive->job_state, "paused") == 0;
     control->wants_save = directive->has_save_case != RUMOR__V1__DIRECTIVE__HAS_SAVE__NOT_SET;
     control->save_step = directive->save_step;
     if (directive->epoch != control->epoch && !control->leaving) {
@@ -148,6 +146,7 @@ static rumor_status exchange(rumor_control *control, rumor_arena *arena,
     control->in_long_poll = false;
     if (status == RUMOR_OK) {
         control->answered_ms = rumor_now_ms();
+        control->is_refused = false;
     } else {
         control->has_news |= call.kind == REPORT || call.kind == FLUSH;
         control->flushes_meter |= call.kind == FLUSH;
@@ -204,6 +203,7 @@ void *rumor_control_run(void *argument)
     rumor_error problem = {0};
     rumor_status verdict = RUMOR_OK;
     uint32_t failures = 0;
+    rumor_status last_failure = RUMOR_OK;
     while (verdict == RUMOR_OK && !is_closing(control)) {
         Rumor__V1__Directive *directive = NULL;
         rumor_status status = exchange(control, &arena, &directive, &problem);
@@ -215,12 +215,13 @@ void *rumor_control_run(void *argument)
             verdict = directive ? obey(control, directive, &problem) : RUMOR_OK;
         } else if (status == RUMOR_PRECONDITION) {
             verdict = rejoin(control, &arena, &problem);
-        } else if (!rumor_is_unanswered(status)) {
+        } else if (!rumor_is_unanswered(status) && !rumor_control_outlasts(control, status)) {
             verdict = status;
         } else if (status != RUMOR_INTERRUPTED) {
-            if (failures == 0) {
+            if (failures == 0 || rumor_is_unanswered(status) != rumor_is_unanswered(last_failure)) {
                 rumor_control_say(control, "going on without the coordinator: %s", problem.message);
             }
+            last_failure = status;
             rumor_control_back_off(control, &failures);
         }
         rumor_arena_free(&arena);

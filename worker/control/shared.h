@@ -28,6 +28,7 @@ struct rumor_control {
     atomic_bool stop_requested;
     atomic_bool joined_late;
     _Atomic uint32_t host_workers;
+    _Atomic uint32_t host_index;
     _Atomic int64_t outside_since_ms; /* 0 while the training thread is in the library */
 
     pthread_mutex_t mutex; /* guards the rest */
@@ -64,6 +65,8 @@ struct rumor_control {
     uint32_t save_step;
     double lr_scale;
     rumor_error verdict;
+    bool is_refused; /* since the last answer */
+    uint32_t refusals;
     int64_t answered_ms;
     rumor_error silence; /* the last call that got no answer */
 
@@ -90,6 +93,9 @@ void rumor_control_drop_epoch(rumor_control *control);
 double rumor_control_stalled_seconds(rumor_control *control);
 int64_t rumor_control_call_timeout_ms(const rumor_control *control);
 bool rumor_is_unanswered(rumor_status status);
+/* Whether this is a refusal that a worker with state trains on through, as through silence: a
+ * certificate may be renewed, and a database restored. If so it is counted. */
+bool rumor_control_outlasts(rumor_control *control, rumor_status status);
 /* Sleep before the next attempt, longer each time. False when the worker should stop trying. */
 bool rumor_control_back_off(rumor_control *control, uint32_t *attempt);
 /* The verdict for a job in this state: RUMOR_OK while it goes on. */

@@ -112,6 +112,7 @@ rumor_view rumor_control_look(rumor_control *control)
         .wants_save = control->wants_save,
         .save_step = control->save_step,
         .lr_scale = control->lr_scale,
+        .refusals = control->refusals,
         .silent_ms = rumor_now_ms() - control->answered_ms,
     };
     pthread_mutex_unlock(&control->mutex);
@@ -328,4 +329,10 @@ uint32_t rumor_control_host_workers(rumor_control *control)
 {
     int64_t stated = control->settings.local_workers;
     return stated > 0 ? (uint32_t)stated : atomic_load(&control->host_workers);
+}
+
+uint32_t rumor_control_host_index(rumor_control *control)
+{
+    int64_t stated = control->settings.local_rank;
+    return stated >= 0 ? (uint32_t)stated : atomic_load(&control->host_index);
 }

@@ -147,6 +147,8 @@ typedef struct {
     double lr_scale;
     /* How many batches the replicas have drawn before this step, through every resize. */
     uint64_t batches;
+    uint32_t resumes;    /* rises before a state comes from a checkpoint */
+    uint32_t host_index; /* this worker's place among `host_workers` */
 } rumor_worker_info;
 
 RUMOR_API void rumor_worker_get_info(const rumor_worker *worker, rumor_worker_info *info);

@@ -21,6 +21,7 @@ typedef struct {
     size_t count;
     int32_t own_group; /* an index into own_groups, or RUMOR_COMMON_GROUP */
     bool replicated;
+    bool external;
 } rumor_flat_range;
 
 typedef struct {
@@ -116,6 +117,12 @@ rumor_status rumor_engine_export(rumor_optimizer *optimizer, float *flat, double
 rumor_status rumor_engine_import(rumor_optimizer *optimizer, const float *flat, double scale,
                                  void *stream, rumor_error *err);
 
+/* For the external tensors alone: flat <- weights, and weights <- flat / ranks. */
+rumor_status rumor_engine_export_external(rumor_optimizer *optimizer, float *flat, void *stream,
+                                          rumor_error *err);
+rumor_status rumor_engine_average_external(rumor_optimizer *optimizer, const float *flat,
+                                           uint32_t ranks, void *stream, rumor_error *err);
+
 /* Add an outer anchor and momentum to the state. They start at zero. */
 rumor_status rumor_engine_add_outer(rumor_optimizer *optimizer, rumor_error *err);
 /* The anchor, as a flat buffer. */
@@ -142,6 +149,14 @@ typedef struct {
 /* The newest that have reached the host; with `wait`, those of all queued work. */
 rumor_status rumor_engine_read_stats(rumor_optimizer *optimizer, bool wait, void *stream,
                                      rumor_engine_stats *stats, rumor_error *err);
+
+/* A pass that only reads the weights, for `non_finite` and the magnitude. */
+rumor_status rumor_engine_probe(rumor_optimizer *optimizer, void *stream, rumor_error *err);
+/* Queue a copy of the weights' magnitude as of the last pass that mixed, took a snapshot or probed.
+ * It is their 4-norm, which unlike the 2-norm shows one large weight among billions, and infinite
+ * if that overflows or a weight is not finite. */
+rumor_status rumor_engine_read_magnitude(rumor_optimizer *optimizer, float *to, void *stream,
+                                         rumor_error *err);
 
 typedef enum {
     RUMOR_STATE_TENSOR, /* the caller's own memory, of any role */

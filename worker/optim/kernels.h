@@ -29,6 +29,7 @@ typedef struct {
     uint32_t sharing; /* an index into `totals`: 0, or 1 + its own replica group */
     uint32_t norms;   /* an index into `totals`, for the trust ratio */
     bool replicated;
+    bool external;
 } rumor_part;
 
 /* What the caller may change between steps. */
@@ -56,7 +57,7 @@ typedef struct {
 enum {
     RUMOR_SUM_SQUARES, /* of gradients, directions, or differences from inboxes */
     RUMOR_SUM_WEIGHTS, /* of their squares */
-    RUMOR_SUM_PROBE,   /* 0, or NaN once a weight is not finite */
+    RUMOR_SUM_PROBE,   /* of their fourth powers, or NaN once a weight is not finite */
     RUMOR_SUM_COUNT,
 };
 
@@ -76,6 +77,7 @@ typedef struct {
     float gradient_norm;
     uint32_t quiet_steps;
     uint32_t skipped_steps;
+    float magnitude; /* see rumor_engine_read_magnitude */
 } rumor_scalars;
 
 /* The host may read a report while a kernel writes it. CUDA code relies on `volatile`. */
@@ -130,6 +132,7 @@ typedef enum {
     RUMOR_PASS_SCATTER,    /* bound gradient <- mean of `gradients` */
     RUMOR_PASS_EXPORT,     /* to <- scale * weights */
     RUMOR_PASS_IMPORT,     /* weights <- scale * from */
+    RUMOR_PASS_AVERAGE,    /* weights <- from / scale */
     RUMOR_PASS_OUTER,
     RUMOR_PASS_MASTERS, /* masters <- the caller's weights: all, or with `follows_edits` the edited
                          */
@@ -158,6 +161,8 @@ typedef struct {
     bool mixes;
     bool snapshots;
     bool snapshot_is_current;
+    bool probes; /* visit every weight, even with nothing to write */
+    bool only_external;
     double rate_scale;
     const float *gradients; /* flat, in place of the bound ones; or NULL */
     const float *grad_scale;

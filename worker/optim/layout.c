@@ -23,7 +23,8 @@ static void assign_own_groups(rumor_optimizer *optimizer)
     }
     for (size_t i = 0; i < layout->tensor_count; i++) {
         rumor_engine_tensor *tensor = &optimizer->tensors[i];
-        if (tensor->tensor.role == RUMOR_TRAINABLE) {
+        if (tensor->tensor.role == RUMOR_TRAINABLE &&
+            !(tensor->tensor.flags & RUMOR_TENSOR_EXTERNAL)) {
             tensor->own_group = find_own_group(
                 layout, rumor_optimizer_own_group(optimizer->spec, tensor->tensor.name));
         }
@@ -72,6 +73,7 @@ static void add_part(rumor_optimizer *optimizer, uint32_t tensor_index)
         .sharing = (uint32_t)(tensor->own_group + 1),
         .norms = rumor_whole_segment(optimizer) + 1 + norms,
         .replicated = tensor->tensor.flags & RUMOR_TENSOR_REPLICATED,
+        .external = tensor->tensor.flags & RUMOR_TENSOR_EXTERNAL,
     };
     optimizer->part_tensors[index] = tensor_index;
     optimizer->part_ranges[index] = (uint32_t)optimizer->layout.range_count;
@@ -81,7 +83,7 @@ static void add_part(rumor_optimizer *optimizer, uint32_t tensor_index)
 }
 
 static void add_range(rumor_optimizer *optimizer, rumor_flat_range *ranges, int32_t own_group,
-                      bool replicated)
+                      uint32_t flags)
 {
     rumor_engine_layout *layout = &optimizer->layout;
     size_t begin = layout->flat_count;
@@ -89,13 +91,14 @@ static void add_range(rumor_optimizer *optimizer, rumor_flat_range *ranges, int3
     for (uint32_t i = 0; i < layout->tensor_count; i++) {
         const rumor_engine_tensor *tensor = &optimizer->tensors[i];
         if (tensor->tensor.role == RUMOR_TRAINABLE && tensor->own_group == own_group &&
-            (bool)(tensor->tensor.flags & RUMOR_TENSOR_REPLICATED) == replicated) {
+            (tensor->tensor.flags & (RUMOR_TENSOR_REPLICATED | RUMOR_TENSOR_EXTERNAL)) == flags) {
             add_part(optimizer, i);
         }
     }
     if (optimizer->tables.part_count > parts_before) {
         ranges[layout->range_count++] =
-            (rumor_flat_range){begin, layout->flat_count - begin, own_group, replicated};
+            (rumor_flat_range){begin, layout->flat_count - begin, own_group,
+                               flags == RUMOR_TENSOR_REPLICATED, flags == RUMOR_TENSOR_EXTERNAL};
     }
 }
 
@@ -120,8 +123,9 @@ rumor_status rumor_layout_build(rumor_optimizer *optimizer, rumor_error *err)
     }
     assign_own_groups(optimizer);
     for (int32_t group = RUMOR_COMMON_GROUP; group < (int32_t)layout->own_group_count; group++) {
-        add_range(optimizer, ranges, group, false);
-        add_range(optimizer, ranges, group, true);
+        add_range(optimizer, ranges, group, 0);
+        add_range(optimizer, ranges, group, RUMOR_TENSOR_REPLICATED);
+        add_range(optimizer, ranges, group, RUMOR_TENSOR_EXTERNAL);
     }
     layout->ranges = ranges;
     optimizer->bindings_changed = true;

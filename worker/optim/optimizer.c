@@ -161,7 +161,7 @@ rumor_status rumor_optimizer_bind(rumor_optimizer *optimizer, void *const *weigh
             optimizer->bindings_changed = true;
             optimizer->masters_unsettled = true;
         }
-        if (gradients && binding->gradient != gradients[tensor]) {
+        if (gradients && !optimizer->parts[i].external && binding->gradient != gradients[tensor]) {
             binding->gradient = gradients[tensor];
             optimizer->bindings_changed = true;
         }

@@ -80,6 +80,25 @@ rumor_status rumor_engine_import(rumor_optimizer *optimizer, const float *flat, 
     return rumor_pass_run(optimizer, &pass, stream, err);
 }
 
+rumor_status rumor_engine_export_external(rumor_optimizer *optimizer, float *flat, void *stream,
+                                          rumor_error *err)
+{
+    rumor_pass pass = rumor_pass_new(optimizer, RUMOR_PASS_EXPORT);
+    pass.to = flat;
+    pass.only_external = true;
+    return rumor_pass_run(optimizer, &pass, stream, err);
+}
+
+rumor_status rumor_engine_average_external(rumor_optimizer *optimizer, const float *flat,
+                                           uint32_t ranks, void *stream, rumor_error *err)
+{
+    rumor_pass pass = rumor_pass_new(optimizer, RUMOR_PASS_AVERAGE);
+    pass.from = flat;
+    pass.scale = (float)ranks;
+    pass.only_external = true;
+    return rumor_pass_run(optimizer, &pass, stream, err);
+}
+
 /* Both outer rules, in the one form that the pass knows. */
 static rumor_outer_step outer_factors(const rumor_outer *outer)
 {

@@ -209,6 +209,14 @@ static rumor_status describe_mix(const rumor_mix *mix, rumor_pass *pass, rumor_e
     return RUMOR_OK;
 }
 
+static rumor_status run_writing_pass(rumor_optimizer *optimizer, const rumor_pass *pass,
+                                     void *stream, rumor_error *err)
+{
+    RUMOR_TRY(sweep_and_sum(optimizer, pass, rumor_whole_segment(optimizer), 1, stream, err));
+    return rumor_kernel_check(
+        optimizer, optimizer->kernels->finish(optimizer->context.state, pass, stream), err);
+}
+
 rumor_status rumor_engine_apply(rumor_optimizer *optimizer, const rumor_update *update,
                                 const rumor_mix *mix, void *stream, rumor_error *err)
 {
@@ -228,9 +236,22 @@ rumor_status rumor_engine_apply(rumor_optimizer *optimizer, const rumor_update *
     if (!pass.updates && !pass.mixes && !pass.snapshots) {
         return RUMOR_OK;
     }
-    RUMOR_TRY(sweep_and_sum(optimizer, &pass, rumor_whole_segment(optimizer), 1, stream, err));
-    return rumor_kernel_check(
-        optimizer, optimizer->kernels->finish(optimizer->context.state, &pass, stream), err);
+    return run_writing_pass(optimizer, &pass, stream, err);
+}
+
+rumor_status rumor_engine_probe(rumor_optimizer *optimizer, void *stream, rumor_error *err)
+{
+    rumor_pass pass = rumor_pass_new(optimizer, RUMOR_PASS_WRITE);
+    pass.probes = true;
+    return run_writing_pass(optimizer, &pass, stream, err);
+}
+
+rumor_status rumor_engine_read_magnitude(rumor_optimizer *optimizer, float *to, void *stream,
+                                         rumor_error *err)
+{
+    rumor_device *device = &optimizer->layout.device;
+    return device->ops->copy(device, to, &optimizer->tables.scalars->magnitude, sizeof *to, stream,
+                             err);
 }
 
 rumor_status rumor_optimizer_step(rumor_optimizer *optimizer, void *stream, rumor_error *err)

@@ -60,6 +60,9 @@ static const char *find_fault(const rumor_tensor *tensor, uint32_t split_tensors
         tensor->flags & ~KNOWN_FLAGS || tensor->reserved != 0) {
         return "its dtype, role or flags are unknown to this version of Rumor";
     }
+    if ((tensor->flags & RUMOR_TENSOR_REPLICATED) && (tensor->flags & RUMOR_TENSOR_EXTERNAL)) {
+        return "the gradients of a replicated tensor are summed, so it cannot be external";
+    }
     if (tensor->dims > MAX_DIMS || (tensor->dims > 0 && !tensor->shape)) {
         return "it needs a shape of at most 64 dimensions";
     }

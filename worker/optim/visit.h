@@ -107,7 +107,7 @@ RUMOR_INLINE bool rumor_span_open(const rumor_pass *pass, rumor_pass_kind kind, 
     span->scale = pass->scale;
     switch (kind) {
     case RUMOR_PASS_WRITE:
-        return span->form.updates || pass->mixes || pass->snapshots;
+        return span->form.updates || rumor_visits_all(pass);
     case RUMOR_PASS_TRUST:
         return span->form.updates;
     case RUMOR_PASS_NORM:
@@ -122,7 +122,7 @@ RUMOR_INLINE bool rumor_span_open(const rumor_pass *pass, rumor_pass_kind kind, 
     case RUMOR_PASS_MASTERS:
         return span->form.has_master;
     default:
-        return true;
+        return part->external || !pass->only_external;
     }
 }
 
@@ -253,7 +253,9 @@ RUMOR_INLINE void rumor_visit_write(const rumor_pass *pass, const rumor_span *sp
         rumor_store_weight(span, at, weight);
     }
     lane visible = lane_round(weight, form->weight_type);
-    sums->of[RUMOR_SUM_PROBE] = sums->of[RUMOR_SUM_PROBE] + visible * 0.0F;
+    /* Times 0, an infinite weight gives NaN, where a large one only overflows. */
+    lane square = visible * visible;
+    sums->of[RUMOR_SUM_PROBE] = sums->of[RUMOR_SUM_PROBE] + (square * square + visible * 0.0F);
     if (pass->snapshots) {
         rumor_store_snapshot(pass, flat, form->has_master ? weight : visible);
     }
@@ -326,6 +328,10 @@ RUMOR_INLINE void rumor_visit(const rumor_pass *pass, rumor_pass_kind kind, cons
         break;
     case RUMOR_PASS_IMPORT:
         rumor_store_weight(span, at, lane_load(pass->from, RUMOR_FP32, flat) * pass->scale);
+        break;
+    case RUMOR_PASS_AVERAGE:
+        /* A rounded reciprocal would move equal weights a little at every step. */
+        rumor_store_weight(span, at, lane_load(pass->from, RUMOR_FP32, flat) / pass->scale);
         break;
     case RUMOR_PASS_OUTER:
         rumor_visit_outer(pass, span, at);

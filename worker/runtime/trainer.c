@@ -1,13 +1,23 @@
 #include "worker/runtime/trainer.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "common/macros.h"
 #include "worker/declared.h"
 #include "worker/runtime/executor.h"
+#include "worker/runtime/identity.h"
 
 /* Reading the loss waits for the device and for other ranks, so a long job reads it less often. */
 enum { LOSSES_PER_JOB = 200, MOST_STEPS_BETWEEN_LOSSES = 16 };
+
+/* Where the order of samples stood when the batch took its size, which a resume may change. It is
+ * the worker's extra state. */
+typedef struct {
+    uint64_t batch;
+    uint64_t batches;
+    uint64_t samples;
+} batch_origin;
 
 struct rumor_trainer {
     rumor_worker *worker;
@@ -19,6 +29,7 @@ struct rumor_trainer {
     rumor_dataset test;
     uint64_t evaluated_samples;
     uint64_t *samples; /* of a step */
+    batch_origin origin;
     rumor_device device;
     void *stream;
     rumor_weights weights;
@@ -105,6 +116,7 @@ static rumor_status prepare(rumor_trainer *self, rumor_error *err)
     }
     RUMOR_TRY(fetch_plan(self, err));
     RUMOR_TRY(load_data(self, err));
+    RUMOR_TRY(rumor_identity_declare(self->worker, self->spec, &self->train, err));
     RUMOR_TRY(rumor_device_open(rumor_worker_device(self->worker), &self->device, err));
     RUMOR_TRY(self->device.ops->create_stream(&self->device, &self->stream, err));
 
@@ -157,20 +169,44 @@ static rumor_status evaluate(void *context, rumor_evaluation *out, rumor_error *
     return rumor_executor_evaluate(self->executor, data, self->evaluated_samples, out, err);
 }
 
-static void draw_samples(rumor_trainer *self, uint32_t step)
+static rumor_status save_origin(void *context, const void **bytes, size_t *size, rumor_error *err)
 {
-    /* A resize changes the number of replicas. */
+    (void)err;
+    const rumor_trainer *self = context;
+    *bytes = &self->origin;
+    *size = sizeof self->origin;
+    return RUMOR_OK;
+}
+
+static rumor_status restore_origin(void *context, const void *bytes, size_t size, rumor_error *err)
+{
+    rumor_trainer *self = context;
+    if (size != sizeof self->origin) {
+        return rumor_fail(err, RUMOR_INVALID, "it was saved by a script, not by a declared model");
+    }
+    memcpy(&self->origin, bytes, size);
+    return RUMOR_OK;
+}
+
+static void draw_samples(rumor_trainer *self)
+{
     rumor_worker_info info = {.size = sizeof info};
     rumor_worker_get_info(self->worker, &info);
+    batch_origin *origin = &self->origin;
+    uint32_t batch = self->spec->train->batch;
+    uint64_t first = origin->samples + (info.batches - origin->batches) * origin->batch;
+    if (origin->batch != batch) {
+        *origin = (batch_origin){batch, info.batches, first};
+    }
     rumor_sampling sampling = {
         .samples = self->train.x.samples,
         .seed = self->spec->train->seed,
-        .batch = self->spec->train->batch,
-        .replica = info.replica,
-        .replicas = info.replicas,
+        .batch = batch,
         .shuffle = (uint32_t)self->spec->data->shuffle,
     };
-    rumor_sample_indices(&sampling, step, self->samples);
+    if (loads_data(self)) {
+        rumor_sample_indices_from(&sampling, first + (uint64_t)info.replica * batch, self->samples);
+    }
 }
 
 static rumor_status take_step(rumor_trainer *self, uint32_t step, rumor_error *err)
@@ -178,14 +214,15 @@ static rumor_status take_step(rumor_trainer *self, uint32_t step, rumor_error *e
     uint32_t steps = self->spec->train->steps;
     uint32_t interval = RUMOR_MIN(steps / LOSSES_PER_JOB + 1, MOST_STEPS_BETWEEN_LOSSES);
     bool reads_loss = step % interval == 0 || step + 1 == steps;
-    if (loads_data(self)) {
-        draw_samples(self, step);
-    }
+    draw_samples(self);
     double loss = 0;
     RUMOR_TRY(rumor_executor_train(self->executor, &self->train, self->samples,
                                    reads_loss ? &loss : NULL, err));
     if (reads_loss && self->plan->shard == 0) {
         RUMOR_TRY(rumor_worker_log(self->worker, "loss", loss, err));
+    }
+    if (reads_loss) {
+        RUMOR_TRY(rumor_worker_pool_alarms(self->worker, self->stream, err));
     }
     return rumor_worker_step(self->worker, self->stream, err);
 }
@@ -196,7 +233,12 @@ rumor_status rumor_trainer_run(rumor_trainer *trainer, rumor_error *err)
     const Rumor__V1__TrainSpec *train = trainer->spec->train;
     /* A replica's samples count once. */
     rumor_worker_expect(worker, train->steps, trainer->plan->shard == 0 ? train->batch : 0);
-    const rumor_hooks hooks = {.size = sizeof hooks, .context = trainer, .evaluate = evaluate};
+    const rumor_hooks hooks = {.size = sizeof hooks,
+                               .context = trainer,
+                               .save = save_origin,
+                               .restore = restore_origin,
+                               .evaluate = evaluate};
+    trainer->origin.batch = train->batch;
     RUMOR_TRY(rumor_worker_join(worker, trainer->weights.optimizer, &hooks, trainer->stream, err));
     /* Only now are all of the machine's workers known, and the count decides a product's rounding.
      */

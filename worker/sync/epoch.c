@@ -41,7 +41,7 @@ static bool trains(const Rumor__V1__Assignment *assignment)
 /* Above any number of replicas. */
 static const double REPLICAS_RADIX = 1 << 20;
 
-/* What members compare as they enter. Each only ever rises, so the highest is the latest. */
+/* What members compare as they enter. Of each, the highest counts. */
 typedef struct {
     double step;
     double round;
@@ -49,6 +49,7 @@ typedef struct {
     double resizes_and_replicas;
     double stretch_step;
     double stretch_batches;
+    double negated_magnitude;
 } starting_point;
 
 /* No survivor's model has anything of a step from this one on, so the new size starts here. */
@@ -74,14 +75,24 @@ static rumor_status agree_on_start(rumor_worker *worker, void *stream, rumor_err
     rumor_state *state = &worker->state;
     const Rumor__V1__Progress *start = assignment->start;
     const rumor_stretch *stretch = &state->stretch;
+    /* A new process may have loaded weights that had just run away, so it asks what is usual. */
+    rumor_magnitude *magnitude = &worker->magnitude;
+    bool is_new = magnitude->usual == 0;
+    if (is_new) {
+        RUMOR_TRY(rumor_guard_measure(worker, stream, err));
+    }
     starting_point highest = {RUMOR_MAX(state->progress.step, start ? start->step : 0),
                               RUMOR_MAX(state->progress.round, start ? start->round : 0),
                               state->round_pending,
                               stretch->resizes * REPLICAS_RADIX + stretch->replicas,
                               stretch->first_step,
-                              (double)stretch->batches};
+                              (double)stretch->batches,
+                              is_new ? -magnitude->now : -magnitude->usual};
     rumor_reduce_part part = {RUMOR_MAX_HOST_DOUBLES, &highest, sizeof highest / sizeof(double)};
     RUMOR_TRY(rumor_sync_reduce(worker, assignment->replicas, &part, 1, stream, err));
+    if (is_new) {
+        magnitude->usual = fmaxf((float)-highest.negated_magnitude, 1);
+    }
     RUMOR_TRY(rumor_sync_reduce(worker, assignment->replica, &part, 1, stream, err));
     rumor_progress progress = {.outer_steps = state->progress.outer_steps,
                                .step = (uint32_t)highest.step,
@@ -126,6 +137,7 @@ static rumor_status enter(rumor_worker *worker, uint32_t number, void *stream, r
     epoch->assignment = assignment;
     epoch->node_is_idle = worker->finish.has_finished && !worker->method.shares_gradients;
     epoch->job_is_idle = false;
+    epoch->aligned_step = -1;
     worker->state.weight = 1;
     worker->finish.mean_epoch = 0;
     worker->origin.live = assignment->live;
@@ -172,19 +184,19 @@ static bool has_work(const rumor_worker *worker, const rumor_view *view)
     return steps_alone && worker->solo_steps_left > 0 && !view->paused;
 }
 
-/* Whoever has waited in vain, for workers or for the coordinator, may have the last copy. */
-static rumor_status give_up(rumor_worker *worker, void *stream, rumor_error *err)
-{
-    RUMOR_TRY(rumor_saving_parting(worker, worker->state.progress.step, stream, err));
-    return rumor_control_explain(worker->control, err);
-}
-
 /* While the coordinator answers, the job's own timeouts bound this wait. */
 static rumor_status sleep_on(rumor_worker *worker, const rumor_view *view, void *stream,
                              rumor_error *err)
 {
-    if ((double)view->silent_ms > worker->seat->spec->timeouts->join_seconds * 1000) {
-        return give_up(worker, stream, err);
+    const Rumor__V1__Timeouts *timeouts = worker->seat->spec->timeouts;
+    if ((double)view->silent_ms > timeouts->join_seconds * 1000) {
+        return rumor_control_explain(worker->control, err);
+    }
+    /* With nothing else to do, it costs nothing to be ready for the worst. */
+    if ((double)view->silent_ms > timeouts->lease_seconds * 1000 ||
+        view->refusals != worker->heeded_refusals) {
+        worker->heeded_refusals = view->refusals;
+        rumor_leaving_take_precaution(worker, worker->state.progress.step, stream);
     }
     /* The job may have lost a shard, and others may have completed a checkpoint since it last
      * looked. */
@@ -207,19 +219,14 @@ rumor_status rumor_epoch_await(rumor_worker *worker, void *stream, rumor_error *
         }
         if (view.verdict != RUMOR_OK) {
             worker->is_leader = view.leads;
-            if (view.was_removed) {
-                return rumor_leaving_removed(worker, stream, err);
-            }
-            bool has_waited =
-                view.verdict == RUMOR_TIMEOUT || (view.verdict == RUMOR_ABORTED && view.paused);
-            return has_waited ? give_up(worker, stream, err)
-                              : rumor_control_explain(worker->control, err);
+            return rumor_control_explain(worker->control, err);
         }
         if (view.wants_save) {
-            RUMOR_TRY(rumor_saving_parting(worker, view.save_step, stream, err));
+            rumor_leaving_take_precaution(worker, view.save_step, stream);
         }
         if (view.stop_requested) {
-            return rumor_leaving_on_request(worker, stream, err);
+            return rumor_fail(err, RUMOR_CANCELLED, "stopped on request at step %u",
+                              worker->state.progress.step);
         }
         if (view.up_epoch != 0 && view.up_epoch != worker->epoch.number) {
             rumor_status status = enter(worker, view.up_epoch, stream, err);

@@ -5,8 +5,8 @@
 rumor_status rumor_finish_keep_model(rumor_worker *worker, void *stream, rumor_error *err)
 {
     rumor_finish *finish = &worker->finish;
-    RUMOR_TRY(rumor_heal_check(worker, stream, err));
-    RUMOR_TRY(rumor_sync_need_flat(worker, &finish->model, err));
+    RUMOR_TRY(rumor_guard_measure(worker, stream, err));
+    finish->magnitude = worker->magnitude;
     finish->weight = worker->state.weight;
     return rumor_engine_export(worker->state.optimizer, finish->model, finish->weight, stream, err);
 }
@@ -48,6 +48,7 @@ static rumor_status serve(rumor_worker *worker, void *stream, rumor_error *err)
 rumor_status rumor_finish_serve(rumor_worker *worker, void *stream, rumor_error *err)
 {
     worker->finish.has_finished = true;
+    worker->finish.step = worker->state.progress.step;
     worker->epoch.node_is_idle = !worker->method.shares_gradients;
     rumor_engine_discard(worker->state.optimizer);
     rumor_step_end_warm_up(worker);

@@ -37,12 +37,52 @@ rumor_status rumor_gradients_prepare(rumor_worker *worker, rumor_error *err)
     if (!tallies->present || !tallies->own_tally || !tallies->team_tally || !tallies->replicas) {
         return rumor_fail_memory(err, "room to reduce gradients");
     }
-    return rumor_sync_need_flat(worker, &worker->flat, err);
+    return RUMOR_OK;
 }
 
 static rumor_reduce_part part_of(const rumor_worker *worker, const rumor_flat_range *range)
 {
     return (rumor_reduce_part){RUMOR_SUM_FLOATS, worker->flat + range->begin, range->count};
+}
+
+static const Rumor__V1__Team *sharers_of(const rumor_worker *worker)
+{
+    const Rumor__V1__Assignment *assignment = worker->epoch.assignment;
+    return worker->method.algorithm == RUMOR_ALLREDUCE ? assignment->replicas : assignment->group;
+}
+
+static rumor_status average_external(rumor_worker *worker, const rumor_flat_range *range,
+                                     void *stream, rumor_error *err)
+{
+    rumor_optimizer *optimizer = worker->state.optimizer;
+    const Rumor__V1__Team *sharers = sharers_of(worker);
+    RUMOR_TRY(rumor_guard_measure(worker, stream, err));
+    RUMOR_TRY(rumor_engine_export_external(optimizer, worker->flat, stream, err));
+    rumor_guard_bid bid;
+    rumor_reduce_part parts[] = {rumor_guard_place_bid(worker->magnitude, &bid),
+                                 part_of(worker, range)};
+    RUMOR_TRY(rumor_sync_reduce(worker, sharers, parts, RUMOR_COUNT(parts), stream, err));
+    RUMOR_TRY(rumor_guard_judge(worker, worker->magnitude, &bid, err));
+    return rumor_engine_average_external(optimizer, worker->flat, sharers->size, stream, err);
+}
+
+/* It needs no commit: whoever misses it does it again with the others in the next epoch. */
+rumor_status rumor_gradients_align(rumor_worker *worker, void *stream, rumor_error *err)
+{
+    const rumor_engine_layout *layout = worker->state.layout;
+    uint32_t step = worker->state.progress.step;
+    if (!worker->method.shares_gradients || rumor_epoch_is_visiting(worker) ||
+        worker->epoch.aligned_step == step || sharers_of(worker)->size < 2) {
+        return RUMOR_OK;
+    }
+    for (size_t i = 0; i < layout->range_count; i++) {
+        if (layout->ranges[i].external) {
+            RUMOR_TRY(average_external(worker, &layout->ranges[i], stream, err));
+        }
+    }
+    RUMOR_TRY(rumor_buffers_agree(worker, sharers_of(worker), step, stream, err));
+    worker->epoch.aligned_step = step;
+    return RUMOR_OK;
 }
 
 static rumor_status sum_replicated(rumor_worker *worker, void *stream, rumor_error *err)
@@ -59,7 +99,8 @@ static rumor_status sum_replicated(rumor_worker *worker, void *stream, rumor_err
     return RUMOR_OK;
 }
 
-/* The tally travels with the team's first range, and is left in `team_tally`. */
+/* The tally and the guard's bid travel with the team's first range. The tally is left in
+ * `team_tally`. */
 static rumor_status sum_over_team(rumor_worker *worker, const Rumor__V1__Team *team,
                                   int32_t own_group, void *stream, rumor_error *err)
 {
@@ -67,10 +108,12 @@ static rumor_status sum_over_team(rumor_worker *worker, const Rumor__V1__Team *t
     rumor_tallies *tallies = &worker->tallies;
     size_t length = layout->tensor_count + 1;
     memcpy(tallies->team_tally, tallies->own_tally, length * sizeof(double));
-    rumor_reduce_part parts[2] = {{RUMOR_SUM_HOST_DOUBLES, tallies->team_tally, length}};
-    size_t count = 1;
+    rumor_guard_bid bid;
+    rumor_reduce_part parts[3] = {{RUMOR_SUM_HOST_DOUBLES, tallies->team_tally, length},
+                                  rumor_guard_place_bid(worker->magnitude, &bid)};
+    size_t count = 2;
     for (size_t i = 0; i < layout->range_count; i++) {
-        if (layout->ranges[i].own_group == own_group) {
+        if (layout->ranges[i].own_group == own_group && !layout->ranges[i].external) {
             parts[count++] = part_of(worker, &layout->ranges[i]);
             RUMOR_TRY(rumor_sync_reduce(worker, team, parts, count, stream, err));
             tallies->replicas[i] = RUMOR_MAX(tallies->team_tally[layout->tensor_count], 1);
@@ -85,7 +128,7 @@ static rumor_status sum_over_team(rumor_worker *worker, const Rumor__V1__Team *t
             tallies->present[i] = tallies->team_tally[i];
         }
     }
-    return RUMOR_OK;
+    return rumor_guard_judge(worker, worker->magnitude, &bid, err);
 }
 
 /* The caller's own optimizer needs somewhere to find a gradient that only its peers had. */
@@ -110,6 +153,11 @@ rumor_status rumor_gradients_reduce(rumor_worker *worker, void *stream, rumor_up
     if (!tallies->present) {
         return RUMOR_OK;
     }
+    /* Gradients of weights that have gone bad are bad too. */
+    const Rumor__V1__Team *sharers = sharers_of(worker);
+    if (sharers->size > 1) {
+        RUMOR_TRY(rumor_guard_measure(worker, stream, err));
+    }
     size_t last = worker->state.layout->tensor_count;
     RUMOR_TRY(rumor_engine_gather(worker->state.optimizer, worker->finish.has_finished,
                                   worker->flat, tallies->own_tally, stream, err));
@@ -118,10 +166,11 @@ rumor_status rumor_gradients_reduce(rumor_worker *worker, void *stream, rumor_up
     for (size_t i = 0; i < assignment->n_own_groups; i++) {
         RUMOR_TRY(sum_over_team(worker, assignment->own_groups[i], (int32_t)i, stream, err));
     }
-    const Rumor__V1__Team *sharers =
-        worker->method.algorithm == RUMOR_ALLREDUCE ? assignment->replicas : assignment->group;
     RUMOR_TRY(sum_over_team(worker, sharers, RUMOR_COMMON_GROUP, stream, err));
     *training = (uint32_t)tallies->team_tally[last];
+    if (sharers->size > 1) {
+        rumor_magnitude_settle(&worker->magnitude);
+    }
 
     update->reduced = worker->flat;
     update->replicas = tallies->replicas;

@@ -1,4 +1,4 @@
-/* Copying state between peers at the start of an epoch, and giving up state that is not finite. */
+/* Copying state between peers at the start of an epoch, and giving up state that has gone bad. */
 #include <stdlib.h>
 
 #include "common/macros.h"
@@ -59,13 +59,18 @@ static rumor_status withdraw(rumor_worker *worker, rumor_error *err)
 {
     if (!worker->epoch.is_ready) {
         rumor_control_break_epoch(worker->control, worker->epoch.number, RUMOR_NO_RANK,
-                                  "its weights are not finite");
+                                  "its weights have gone bad");
     }
     return rumor_sync_interrupt(worker, err);
 }
 
-rumor_status rumor_heal_discard(rumor_worker *worker, rumor_error *err)
+rumor_status rumor_heal_discard(rumor_worker *worker, const char *fault, rumor_error *err)
 {
+    if (!worker->has_held) {
+        rumor_error_set(err, RUMOR_INVALID, "the model's starting weights %s", fault);
+        rumor_control_fail_job(worker->control, err->message);
+        return RUMOR_INVALID;
+    }
     if (worker->holding) {
         uint32_t step = worker->state.progress.step;
         bool is_soon = step < (uint64_t)worker->last_lost_step + HEALTHY_STEPS;
@@ -74,11 +79,11 @@ rumor_status rumor_heal_discard(rumor_worker *worker, rumor_error *err)
         worker->holding = false;
         if (worker->losses_in_a_row >= MOST_LOSSES) {
             return rumor_fail(err, RUMOR_ABORTED,
-                              "the weights became NaN or infinite %d times in a row, last at step "
-                              "%u; check the data and lower the learning rate",
-                              MOST_LOSSES, step);
+                              "the weights went bad %d times in a row, and at step %u they %s; "
+                              "check the data and lower the learning rate",
+                              MOST_LOSSES, step, fault);
         }
-        rumor_control_say(worker->control, "the weights are not finite at step %u", step);
+        rumor_control_say(worker->control, "at step %u the weights %s", step, fault);
         RUMOR_TRY(rumor_saving_offer(worker, err));
         rumor_control_lose_state(worker->control);
     }
@@ -87,9 +92,7 @@ rumor_status rumor_heal_discard(rumor_worker *worker, rumor_error *err)
 
 rumor_status rumor_heal_check(rumor_worker *worker, void *stream, rumor_error *err)
 {
-    rumor_engine_stats stats;
-    RUMOR_TRY(rumor_engine_read_stats(worker->state.optimizer, true, stream, &stats, err));
-    return stats.non_finite ? rumor_heal_discard(worker, err) : RUMOR_OK;
+    return rumor_guard_measure(worker, stream, err);
 }
 
 rumor_status rumor_heal_commit_state(rumor_worker *worker, rumor_progress progress,
@@ -128,7 +131,7 @@ static rumor_scope scope_of(const rumor_worker *worker, const Rumor__V1__Copy *c
 static rumor_status donate(rumor_worker *worker, const Rumor__V1__Copy *copy, void *stream,
                            rumor_error *err)
 {
-    RUMOR_TRY(rumor_heal_check(worker, stream, err));
+    RUMOR_TRY(rumor_guard_measure(worker, stream, err));
     rumor_capture capture = {.scope = scope_of(worker, copy)};
     rumor_safetensors image;
     RUMOR_TRY(rumor_state_capture(&worker->state, &capture, stream, &image, err));
@@ -165,7 +168,7 @@ static rumor_status adopt(rumor_worker *worker, rumor_scope scope, const rumor_s
         RUMOR_TRY(take_whole(worker, scope, image, theirs, err));
     } else {
         /* Loading would hide that the rest of the state has gone bad. */
-        RUMOR_TRY(rumor_heal_check(worker, stream, err));
+        RUMOR_TRY(worker->holding ? rumor_guard_measure(worker, stream, err) : RUMOR_OK);
         rumor_progress progress = state->progress;
         progress.outer_steps = missed_outer_step ? theirs.outer_steps : progress.outer_steps;
         RUMOR_TRY(rumor_sync_commit(worker, progress, err));
@@ -204,6 +207,15 @@ static bool gets_state(const rumor_worker *worker)
     return gets;
 }
 
+/* A load that fails may leave half of each state, which must not be saved over a whole one. */
+static rumor_status unless_torn(rumor_worker *worker, uint32_t heals_before, rumor_status status)
+{
+    if (status != RUMOR_OK && status != RUMOR_INTERRUPTED && worker->heals != heals_before) {
+        worker->holding = false;
+    }
+    return status;
+}
+
 rumor_status rumor_heal(rumor_worker *worker, void *stream, rumor_error *err)
 {
     const Rumor__V1__Assignment *assignment = worker->epoch.assignment;
@@ -212,12 +224,18 @@ rumor_status rumor_heal(rumor_worker *worker, void *stream, rumor_error *err)
         return withdraw(worker, err);
     }
     if (assignment->has_restore_case != RUMOR__V1__ASSIGNMENT__HAS_RESTORE__NOT_SET) {
-        RUMOR_TRY(rumor_saving_restore(worker, assignment->restore_step, stream, err));
+        uint32_t heals = worker->heals;
+        worker->resumes++;
+        rumor_status status = rumor_saving_restore(worker, assignment->restore_step, stream, err);
+        RUMOR_TRY(unless_torn(worker, heals, status));
     }
     for (size_t i = 0; i < assignment->n_copies; i++) {
         const Rumor__V1__Copy *copy = assignment->copies[i];
-        RUMOR_TRY(copy->source == worker->seat->rank ? donate(worker, copy, stream, err)
-                                                     : receive(worker, copy, stream, err));
+        uint32_t heals = worker->heals;
+        rumor_status status = copy->source == worker->seat->rank
+                                  ? donate(worker, copy, stream, err)
+                                  : receive(worker, copy, stream, err);
+        RUMOR_TRY(unless_torn(worker, heals, status));
     }
     return RUMOR_OK;
 }

@@ -89,6 +89,8 @@ static void destroy(rumor_worker *worker)
     rumor_control_close(worker->control);
     if (worker->device.ops) {
         rumor_gossip_free(worker);
+        rumor_buffers_free(worker);
+        worker->device.ops->release(&worker->device, worker->finish.reserve);
         worker->device.ops->release(&worker->device, worker->flat);
         worker->device.ops->release(&worker->device, worker->finish.model);
     }
@@ -134,12 +136,8 @@ void rumor_worker_close(rumor_worker *worker)
     if (!worker || worker->pid != getpid()) {
         return;
     }
-    uint32_t unused_step = 0;
-    bool has_failed = worker->end.code != RUMOR_OK;
-    rumor_control_leave(worker->control,
-                        has_failed ? worker->end.message
-                                   : "its program ended before it had finished",
-                        false, &unused_step);
+    rumor_control_set_in_library(worker->control, true);
+    rumor_leaving_depart(worker);
     /* A thread that is stuck on a dead disk still uses the worker. */
     if (rumor_saving_flush(worker, NULL) == RUMOR_OK) {
         destroy(worker);
@@ -182,6 +180,8 @@ void rumor_worker_get_info(const rumor_worker *worker, rumor_worker_info *info)
         .is_leader = worker->is_leader,
         .heals = worker->heals,
         .host_workers = rumor_control_host_workers(worker->control),
+        .resumes = worker->resumes,
+        .host_index = rumor_control_host_index(worker->control),
         .lr_scale = worker->lr_scale,
         .batches = rumor_stretch_batches(&worker->state.stretch, worker->state.progress.step),
     };

@@ -28,13 +28,17 @@ static rumor_status sum_models(rumor_worker *worker, node_sums *sums, double *in
     size_t count = worker->state.layout->flat_count;
     RUMOR_TRY(
         rumor_engine_export(worker->state.optimizer, worker->flat, sums->weight, stream, err));
+    rumor_guard_bid bid;
     const rumor_reduce_part parts[] = {
         {RUMOR_SUM_FLOATS, worker->flat + rumor_split_begin(count, group->size, group->index),
          rumor_split_count(count, group->size, group->index)},
         {RUMOR_SUM_HOST_DOUBLES, sums, sizeof *sums / sizeof(double)},
         {RUMOR_MAX_HOST_DOUBLES, inner_lr, 1},
+        rumor_guard_place_bid(worker->magnitude, &bid),
     };
     RUMOR_TRY(rumor_sync_reduce(worker, assignment->nodes, parts, RUMOR_COUNT(parts), stream, err));
+    RUMOR_TRY(rumor_guard_judge(worker, worker->magnitude, &bid, err));
+    rumor_magnitude_settle(&worker->magnitude);
     if (group->size < 2) {
         return RUMOR_OK;
     }
@@ -47,7 +51,7 @@ static rumor_status sum_models(rumor_worker *worker, node_sums *sums, double *in
 rumor_status rumor_mean_round(rumor_worker *worker, void *stream, rumor_error *err)
 {
     rumor_state *state = &worker->state;
-    RUMOR_TRY(rumor_heal_check(worker, stream, err));
+    RUMOR_TRY(rumor_guard_measure(worker, stream, err));
     node_sums sums = {state->weight, !worker->epoch.node_is_idle};
     rumor_outer outer = worker->method.outer;
     if (!worker->finish.has_finished && state->progress.step > 0) {
@@ -61,6 +65,8 @@ rumor_status rumor_mean_round(rumor_worker *worker, void *stream, rumor_error *e
         state->round_pending = false;
         return RUMOR_OK;
     }
+    RUMOR_TRY(rumor_buffers_agree(worker, worker->epoch.assignment->nodes, state->progress.round,
+                                  stream, err));
     bool is_outer = outer_is_next(worker);
     rumor_progress progress = state->progress;
     progress.round++;

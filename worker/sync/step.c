@@ -26,7 +26,8 @@ static rumor_update describe_update(rumor_worker *worker)
 /* A worker that can step alone takes no notice of an epoch's end. */
 static rumor_status unless_alone(const rumor_worker *worker, rumor_status status)
 {
-    return status == RUMOR_INTERRUPTED && !worker->method.needs_peers ? RUMOR_OK : status;
+    bool steps_alone = worker->holding && !worker->method.needs_peers;
+    return status == RUMOR_INTERRUPTED && steps_alone ? RUMOR_OK : status;
 }
 
 static rumor_status collect_round(rumor_worker *worker, bool *has_arrived, rumor_error *err)
@@ -41,7 +42,7 @@ static rumor_status collect_round(rumor_worker *worker, bool *has_arrived, rumor
         rumor_link_wait(worker->seat->link, gossip->ticket, 0, NULL) == RUMOR_TIMEOUT) {
         return RUMOR_OK;
     }
-    rumor_status status = rumor_sync_wait(worker, gossip->ticket, err);
+    rumor_status status = rumor_gossip_collect(worker, err);
     *has_arrived = status == RUMOR_OK;
     return unless_alone(worker, status);
 }
@@ -104,7 +105,7 @@ static rumor_status apply_step(rumor_worker *worker, const rumor_update *update,
     }
     rumor_mix pass = rumor_gossip_pass(worker);
     if (mixes) {
-        rumor_gossip_add_mix(worker, &pass);
+        RUMOR_TRY(rumor_gossip_add_mix(worker, &pass, stream, err));
         pass.snapshot_is_current = state->layout->weights_untouched && !state->hooks.update &&
                                    gossip->steps_in_flight == 0;
     }
@@ -127,6 +128,7 @@ rumor_status rumor_step_try(rumor_worker *worker, void *stream, rumor_error *err
     if (view.up_epoch != worker->epoch.number || !worker->epoch.is_ready) {
         RUMOR_TRY(unless_alone(worker, rumor_sync_interrupt(worker, err)));
     }
+    RUMOR_TRY(rumor_gradients_align(worker, stream, err));
     rumor_update update = describe_update(worker);
     uint32_t training = 0;
     RUMOR_TRY(rumor_gradients_reduce(worker, stream, &update, &training, err));
@@ -147,7 +149,7 @@ rumor_status rumor_step_try(rumor_worker *worker, void *stream, rumor_error *err
         status = rumor_engine_read_stats(worker->state.optimizer, false, stream, &stats, err);
     }
     if (status == RUMOR_OK && stats.non_finite) {
-        status = rumor_heal_discard(worker, err);
+        status = rumor_heal_discard(worker, "are not finite", err);
     }
     if (!worker->finish.has_finished) {
         double rate = rumor_engine_rate(worker->state.optimizer, update.step, update.lr_scale);
@@ -156,12 +158,22 @@ rumor_status rumor_step_try(rumor_worker *worker, void *stream, rumor_error *err
     return status == RUMOR_INTERRUPTED ? RUMOR_OK : status;
 }
 
+static rumor_status get_ready(rumor_worker *worker, void *stream, rumor_error *err)
+{
+    RUMOR_TRY(rumor_gradients_align(worker, stream, err));
+    rumor_leaving_heed_refusal(worker, stream);
+    if (!worker->holding) {
+        return rumor_sync_interrupt(worker, err);
+    }
+    return rumor_saving_periodic(worker, stream, err);
+}
+
 rumor_status rumor_step_begin(rumor_worker *worker, void *stream, rumor_error *err)
 {
     rumor_status status = RUMOR_INTERRUPTED;
     while (status == RUMOR_INTERRUPTED) {
         RUMOR_TRY(rumor_epoch_await(worker, stream, err));
-        status = rumor_saving_periodic(worker, stream, err);
+        status = get_ready(worker, stream, err);
     }
     return status;
 }

@@ -1,7 +1,10 @@
 /* The public calls that train: they check their moment, stop the stall clock, and remember the end.
  */
+#include <inttypes.h>
+#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 #include "common/sized.h"
 #include "common/suggest.h"
@@ -28,15 +31,30 @@ static rumor_status begin_call(rumor_worker *worker, moment when, rumor_error *e
     return RUMOR_OK;
 }
 
+/* The same for a call that works on the caller's stream. */
+static rumor_status begin_work(rumor_worker *worker, moment when, void *stream, rumor_error *err)
+{
+    RUMOR_TRY(begin_call(worker, when, err));
+    worker->stream = stream;
+    return RUMOR_OK;
+}
+
 /* A failure leaves the state in doubt, so the worker goes no further. */
 static rumor_status end_call(rumor_worker *worker, rumor_status status, const rumor_error *problem,
                              rumor_error *err)
 {
+    bool ends = status != RUMOR_OK && status != RUMOR_INTERRUPTED;
+    if (ends) {
+        rumor_error_set(&worker->end, status, "%s", problem->message);
+    }
+    if (worker->call_depth == 1 && worker->end.code != RUMOR_OK) {
+        rumor_leaving_depart(worker);
+    }
     if (--worker->call_depth == 0) {
         rumor_control_set_in_library(worker->control, false);
     }
-    if (status != RUMOR_OK && status != RUMOR_INTERRUPTED) {
-        rumor_error_set(&worker->end, status, "%s", problem->message);
+    if (ends) {
+        return rumor_fail(err, worker->end.code, "%s", worker->end.message);
     }
     return status == RUMOR_OK ? RUMOR_OK : rumor_fail(err, status, "%s", problem->message);
 }
@@ -44,8 +62,11 @@ static rumor_status end_call(rumor_worker *worker, rumor_status status, const ru
 static rumor_status load_first_model(rumor_worker *worker, void *stream, rumor_error *err)
 {
     const Rumor__V1__ModelSpec *model = worker->seat->spec->model;
-    if (!model || !*model->init) {
+    if (!model) {
         return RUMOR_OK;
+    }
+    if (!*model->init) {
+        return rumor_facts_add(worker, (rumor_fact){.name = "model.init", .value = "none"}, err);
     }
     rumor_safetensors file = {0};
     const rumor_safetensors *image = &file;
@@ -56,6 +77,12 @@ static rumor_status load_first_model(rumor_worker *worker, void *stream, rumor_e
         if (status != RUMOR_OK) {
             rumor_error_prefix(err, "%s", model->init);
         }
+    }
+    if (status == RUMOR_OK) {
+        char hash[40];
+        (void)snprintf(hash, sizeof hash, "the file of hash %016" PRIx64,
+                       XXH3_64bits(file.bytes, file.size));
+        status = rumor_facts_add(worker, (rumor_fact){.name = "model.init", .value = hash}, err);
     }
     rumor_safetensors_free(&file);
     return status == RUMOR_OK ? RUMOR_OK : rumor_fail_within(err, status, "model.init");
@@ -95,9 +122,8 @@ static rumor_status prepare(rumor_worker *worker, void *stream, rumor_error *err
         RUMOR_TRY(rumor_engine_add_outer(optimizer, err));
         RUMOR_TRY(rumor_engine_export(optimizer, rumor_engine_anchor(optimizer), 1, stream, err));
     }
-    if (worker->method.outer_every > 0 || worker->method.algorithm == RUMOR_AVERAGE) {
-        RUMOR_TRY(rumor_sync_need_flat(worker, &worker->flat, err));
-    }
+    RUMOR_TRY(rumor_final_mean_reserve(worker, err));
+    RUMOR_TRY(rumor_buffers_prepare(worker, err));
     return rumor_gradients_prepare(worker, err);
 }
 
@@ -140,7 +166,7 @@ static rumor_status join(rumor_worker *worker, rumor_optimizer *optimizer, const
 rumor_status rumor_worker_join(rumor_worker *worker, rumor_optimizer *optimizer,
                                const rumor_hooks *hooks, void *stream, rumor_error *err)
 {
-    RUMOR_TRY(begin_call(worker, BEFORE_JOINING, err));
+    RUMOR_TRY(begin_work(worker, BEFORE_JOINING, stream, err));
     rumor_error problem = {0};
     return end_call(worker, join(worker, optimizer, hooks, stream, &problem), &problem, err);
 }
@@ -155,7 +181,7 @@ static void come_back(rumor_worker *worker)
 
 rumor_status rumor_worker_next(rumor_worker *worker, void *stream, uint32_t *step, rumor_error *err)
 {
-    RUMOR_TRY(begin_call(worker, ONCE_JOINED, err));
+    RUMOR_TRY(begin_work(worker, ONCE_JOINED, stream, err));
     come_back(worker);
     if (worker->in_step) {
         rumor_engine_discard(worker->state.optimizer);
@@ -171,7 +197,7 @@ rumor_status rumor_worker_next(rumor_worker *worker, void *stream, uint32_t *ste
 
 rumor_status rumor_worker_step(rumor_worker *worker, void *stream, rumor_error *err)
 {
-    RUMOR_TRY(begin_call(worker, ONCE_JOINED, err));
+    RUMOR_TRY(begin_work(worker, ONCE_JOINED, stream, err));
     come_back(worker);
     rumor_error problem = {0};
     return end_call(worker, rumor_step_take(worker, stream, &problem), &problem, err);
@@ -179,7 +205,7 @@ rumor_status rumor_worker_step(rumor_worker *worker, void *stream, rumor_error *
 
 rumor_status rumor_worker_finish(rumor_worker *worker, void *stream, rumor_error *err)
 {
-    RUMOR_TRY(begin_call(worker, ONCE_JOINED, err));
+    RUMOR_TRY(begin_work(worker, ONCE_JOINED, stream, err));
     come_back(worker);
     rumor_error problem = {0};
     RUMOR_TRY(end_call(worker, rumor_finish_serve(worker, stream, &problem), &problem, err));
@@ -200,7 +226,7 @@ rumor_status rumor_worker_away(rumor_worker *worker, rumor_error *err)
 
 rumor_status rumor_worker_back(rumor_worker *worker, void *stream, rumor_error *err)
 {
-    RUMOR_TRY(begin_call(worker, ONCE_JOINED, err));
+    RUMOR_TRY(begin_work(worker, ONCE_JOINED, stream, err));
     come_back(worker);
     rumor_error problem = {0};
     return end_call(worker, rumor_epoch_await(worker, stream, &problem), &problem, err);
@@ -289,6 +315,22 @@ rumor_status rumor_worker_confirm(rumor_worker *worker, void *stream, rumor_erro
     rumor_reduce_part part = {RUMOR_MAX_HOST_DOUBLES, &nothing, 1};
     rumor_status status =
         rumor_sync_reduce(worker, worker->epoch.assignment->replica, &part, 1, stream, &problem);
+    return end_call(worker, status, &problem, err);
+}
+
+rumor_status rumor_worker_pool_alarms(rumor_worker *worker, void *stream, rumor_error *err)
+{
+    if (!worker->method.is_sharded) {
+        return RUMOR_OK;
+    }
+    RUMOR_TRY(begin_call(worker, ONCE_JOINED, err));
+    rumor_error problem = {0};
+    double alarm = rumor_control_look(worker->control).refusals != worker->heeded_refusals;
+    rumor_reduce_part part = {RUMOR_MAX_HOST_DOUBLES, &alarm, 1};
+    rumor_status status =
+        rumor_sync_reduce(worker, worker->epoch.assignment->replica, &part, 1, stream, &problem);
+    worker->pools_alarms = true;
+    worker->is_alarmed = status == RUMOR_OK && alarm > 0;
     return end_call(worker, status, &problem, err);
 }
 

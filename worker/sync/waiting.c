@@ -105,10 +105,3 @@ rumor_status rumor_sync_commit(rumor_worker *worker, rumor_progress progress, ru
     worker->state.progress = progress;
     return RUMOR_OK;
 }
-
-rumor_status rumor_sync_need_flat(rumor_worker *worker, float **flat, rumor_error *err)
-{
-    size_t bytes = worker->state.layout->flat_count * sizeof(float);
-    return *flat ? RUMOR_OK
-                 : worker->device.ops->allocate(&worker->device, bytes, (void **)flat, err);
-}

@@ -10,6 +10,8 @@
 
 #include "worker/control/meter.h"
 #include "worker/state/checkpoint.h"
+#include "worker/sync/buffers.h"
+#include "worker/sync/guard.h"
 #include "worker/sync/saving.h"
 
 typedef enum { RUMOR_GOSSIP, RUMOR_AVERAGE, RUMOR_ALLREDUCE } rumor_algorithm;
@@ -35,8 +37,9 @@ typedef struct {
     rumor_arena arena;
     const Rumor__V1__Assignment *assignment;
     uint32_t next_round_step;
-    bool node_is_idle; /* every rank of this node has finished */
-    bool job_is_idle;  /* and so has everyone else */
+    int64_t aligned_step; /* see rumor_gradients_align; -1 for none */
+    bool node_is_idle;    /* every rank of this node has finished */
+    bool job_is_idle;     /* and so has everyone else */
 } rumor_epoch;
 
 /* Goes with every snapshot. */
@@ -44,13 +47,16 @@ typedef struct {
     double weight;
     uint32_t step;
     uint32_t idle_rounds; /* since anything from a training node reached the sender */
+    rumor_magnitude magnitude;
 } rumor_round_header;
 
 typedef struct {
     void *outbox;
     void *inboxes[RUMOR_MAX_INBOXES];
+    /* The inboxes that are fit to mix. */
+    const void *sound[RUMOR_MAX_INBOXES];
     float shares[RUMOR_MAX_INBOXES];
-    rumor_round_header sent;
+    rumor_round_header *sent; /* pinned, since the device fills in the magnitude */
     rumor_round_header received[RUMOR_MAX_INBOXES];
     rumor_transfer *transfers; /* in the epoch's arena */
     bool in_flight;
@@ -70,12 +76,15 @@ typedef struct {
 
 typedef struct {
     bool has_finished; /* the caller has */
+    uint32_t step;     /* at which */
     bool is_reported;
-    bool has_idled;      /* it followed others' steps, and perhaps not at their rate */
-    float *model;        /* weight * the finishing model */
-    double weight;       /* 0 without one */
-    uint32_t mean_epoch; /* whose mean is in `flat` and `buffers`, and not yet adopted */
-    double *buffers;
+    bool has_idled;              /* it followed others' steps, and perhaps not at their rate */
+    float *model;                /* weight * the finishing model */
+    double weight;               /* 0 without one */
+    rumor_magnitude magnitude;   /* of that model */
+    void *reserve;               /* given up for the link's sake when the mean is taken */
+    float *host;                 /* room for two chunks */
+    uint32_t mean_epoch;         /* whose mean is in `flat`, and not yet adopted */
     rumor_group_values *grouped; /* for each tensor, if any has a replica group of its own */
     uint32_t adopted_epoch;
 } rumor_finish;
@@ -90,6 +99,8 @@ struct rumor_worker {
     pid_t pid;
     uint32_t call_depth;
     rumor_error end; /* once set, every call returns it */
+    bool has_left;
+    void *stream; /* the caller's, as of its last call */
 
     rumor_control *control;
     const rumor_seat *seat;
@@ -103,6 +114,7 @@ struct rumor_worker {
     double lr_scale;
 
     rumor_state state;
+    rumor_magnitude magnitude;
     bool holding;
     bool has_held;
     bool has_mixed;
@@ -111,15 +123,23 @@ struct rumor_worker {
     bool is_leader;
     bool in_step;
     bool calls_collectives; /* the caller does, so its steps cannot be taken alone */
+    bool pools_alarms;      /* see rumor_worker_pool_alarms */
+    bool is_alarmed;
+    uint32_t heeded_refusals;
+    uint32_t unsaved_step; /* a precaution at it failed, and is not tried again */
     uint32_t solo_steps_left;
     uint32_t heals;
+    uint32_t resumes;
     uint32_t last_lost_step;
     uint32_t losses_in_a_row;
 
     rumor_epoch epoch;
     rumor_gossip gossip;
     rumor_tallies tallies;
-    float *flat; /* gradients or a mean, whichever is being reduced */
+    rumor_buffers *buffers;
+    /* Gradients or a mean, whichever is being reduced. Where only the final mean is, gossip keeps
+     * its first boxes here until then. */
+    float *flat;
     rumor_finish finish;
 
     rumor_saving saving;
@@ -144,8 +164,6 @@ rumor_status rumor_sync_gather(rumor_worker *worker, void *flat, size_t element_
                                rumor_ticket *ticket, rumor_error *err);
 /* Commit progress and make it the state's. */
 rumor_status rumor_sync_commit(rumor_worker *worker, rumor_progress progress, rumor_error *err);
-/* Allocate a flat fp32 buffer unless *flat is one. */
-rumor_status rumor_sync_need_flat(rumor_worker *worker, float **flat, rumor_error *err);
 
 /* epoch.c */
 
@@ -165,9 +183,8 @@ rumor_status rumor_heal(rumor_worker *worker, void *stream, rumor_error *err);
 /* Before loading a whole state, which this worker then holds. */
 rumor_status rumor_heal_commit_state(rumor_worker *worker, rumor_progress progress,
                                      rumor_error *err);
-/* Give up a state that is not finite. */
-rumor_status rumor_heal_discard(rumor_worker *worker, rumor_error *err);
-/* Wait for the stream, and do so if the state is such. */
+/* Give up a state that has gone bad. `fault` follows "the weights". */
+rumor_status rumor_heal_discard(rumor_worker *worker, const char *fault, rumor_error *err);
 rumor_status rumor_heal_check(rumor_worker *worker, void *stream, rumor_error *err);
 rumor_status rumor_image_send(rumor_worker *worker, uint32_t peer, const rumor_safetensors *image,
                               rumor_error *err);
@@ -176,10 +193,13 @@ rumor_status rumor_image_receive(rumor_worker *worker, uint32_t peer, rumor_safe
 
 /* leaving.c */
 
-/* Leave the job; RUMOR_CANCELLED when all went well. */
-rumor_status rumor_leaving_on_request(rumor_worker *worker, void *stream, rumor_error *err);
-/* The same after a shrink; RUMOR_ENDED when all went well. */
-rumor_status rumor_leaving_removed(rumor_worker *worker, void *stream, rumor_error *err);
+/* The one way out, for a worker that has ended or is closed: leave the job, after saving the state
+ * if this may be its last copy. The end's message then says where it is. */
+void rumor_leaving_depart(rumor_worker *worker);
+/* Save once after each refusal by the coordinator, which may never take this worker back. */
+void rumor_leaving_heed_refusal(rumor_worker *worker, void *stream);
+/* Save and go on. A failure is only a warning, since ending would lose the state for certain. */
+void rumor_leaving_take_precaution(rumor_worker *worker, uint32_t step, void *stream);
 
 /* facts.c */
 
@@ -190,6 +210,8 @@ Rumor__V1__Layout *rumor_facts_describe(const rumor_worker *worker, rumor_arena 
 /* gradients.c */
 
 rumor_status rumor_gradients_prepare(rumor_worker *worker, rumor_error *err);
+/* Once before each step: make equal, among those who share gradients, what no gradient does. */
+rumor_status rumor_gradients_align(rumor_worker *worker, void *stream, rumor_error *err);
 /* Sum the gradients over whoever shares them, and point `update` at the result. `training` gets how
  * many of those replicas have not finished. */
 rumor_status rumor_gradients_reduce(rumor_worker *worker, void *stream, rumor_update *update,
@@ -202,8 +224,11 @@ void rumor_gossip_free(rumor_worker *worker);
 /* A pass that neither mixes nor snapshots, and the ways to make it do each. */
 rumor_mix rumor_gossip_pass(rumor_worker *worker);
 void rumor_gossip_add_snapshot(const rumor_worker *worker, rumor_mix *pass);
+/* Wait for the round in flight. It may show that this worker's weights have run away. */
+rumor_status rumor_gossip_collect(rumor_worker *worker, rumor_error *err);
 /* For the round that has arrived, once it is committed. */
-void rumor_gossip_add_mix(rumor_worker *worker, rumor_mix *pass);
+rumor_status rumor_gossip_add_mix(rumor_worker *worker, rumor_mix *pass, void *stream,
+                                  rumor_error *err);
 /* The highest step among the headers that have arrived. */
 uint32_t rumor_gossip_heard_step(const rumor_worker *worker);
 /* Send the outbox. */
@@ -232,6 +257,8 @@ void rumor_step_end_warm_up(rumor_worker *worker);
 
 rumor_status rumor_finish_serve(rumor_worker *worker, void *stream, rumor_error *err);
 rumor_status rumor_finish_keep_model(rumor_worker *worker, void *stream, rumor_error *err);
+/* Set its memory aside, so that a job that lacks it fails at its start and not at its end. */
+rumor_status rumor_final_mean_reserve(rumor_worker *worker, rumor_error *err);
 rumor_status rumor_final_mean_take(rumor_worker *worker, void *stream, Rumor__V1__Result *result,
                                    rumor_error *err);
 rumor_status rumor_final_mean_adopt(rumor_worker *worker, void *stream, rumor_error *err);

@@ -1,0 +1,84 @@
+"""One worker's weights run away, or it trains something else. Nobody else's model is touched."""
+
+import json
+
+import pytest
+
+from support.scripted import ALGORITHMS, trace
+
+pytestmark = pytest.mark.gpu
+
+
+def assert_unspoiled(job, ranks):
+    """Weights start at 0 and are pulled towards 1, so a sound loss is never above 1."""
+    for rank in ranks:
+        losses = [line["loss"] for line in trace(job.workers[rank])]
+        assert 0 <= min(losses) <= max(losses) <= 1
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "value"),
+    [*((name, "1e30") for name in ALGORITHMS), ("gossip", "-1e4"), ("allreduce", "1e4")],
+)
+def test_a_huge_weight_touches_no_peers_model(scripted_job, algorithm, value):
+    job = scripted_job(4, "steps=40", sync=ALGORITHMS[algorithm])
+    culprit = job.start(0, "spoil=7", f"value={value}")
+    assert job.start_rest().succeeds()["loss"] < 0.5
+    assert_unspoiled(job, (2, 3) if "group" in ALGORITHMS[algorithm] else (1, 2, 3))
+    assert "ran away" in culprit.stderr
+    assert not any("ran away" in job.workers[rank].stderr for rank in (1, 2, 3))
+
+
+def test_a_huge_weight_is_not_hidden_by_a_narrow_wire(scripted_job):
+    job = scripted_job(2, "steps=40", sync={"wire": "fp16"})
+    job.start(1, "spoil=7")
+    assert job.start_rest().succeeds()["loss"] < 0.01
+    assert_unspoiled(job, [0])
+
+
+def test_two_bad_neighbours_do_not_vouch_for_each_other(scripted_job):
+    job = scripted_job(4, "steps=40")
+    for rank in (0, 1):
+        job.start(rank, "spoil=7")
+    assert job.start_rest().succeeds()["loss"] < 0.01
+    assert_unspoiled(job, (2, 3))
+
+
+@pytest.mark.parametrize("value", ["1e30", "nan"])
+@pytest.mark.parametrize("algorithm", ["gossip", "allreduce", "local-sgd"])
+def test_a_weight_that_goes_bad_after_the_last_step_stays_out_of_the_mean(
+    scripted_job, algorithm, value
+):
+    job = scripted_job(3, "steps=40", "pace=0", sync=ALGORITHMS[algorithm])
+    job.start(0, "spoil=40", f"value={value}")
+    assert job.start_rest().succeeds()["loss"] < 0.01
+
+
+@pytest.mark.parametrize("algorithm", ["gossip", "allreduce", "local-sgd"])
+def test_weights_that_jump_on_every_worker_are_kept(scripted_job, algorithm):
+    job = scripted_job(3, "steps=20", "spoil=5", "value=1e6", sync=ALGORITHMS[algorithm])
+    assert job.start_rest().succeeds()["loss"] > 1e6
+    assert not any("ran away" in worker.stderr for worker in job.workers.values())
+
+
+@pytest.mark.parametrize(
+    ("word", "difference"),
+    [
+        ("seed=1", "the seed is 1 here, but 0 on rank 0"),
+        (
+            f"optimizer={json.dumps({'kind': 'sgd', 'lr': 0.5, 'momentum': 0.5})}",
+            "lr is 0.5 here, but 0.05 on rank 0",
+        ),
+    ],
+    ids=["seed", "rate"],
+)
+def test_a_worker_that_trains_otherwise_is_refused(scripted_job, word, difference):
+    job = scripted_job(2).start_rest()
+    job.mixes()
+    job.kill(1)
+    stranger = job.start(1, word)
+    assert stranger.wait() == 1
+    assert difference in stranger.stderr
+    job.start(1)
+    job.mixes()
+    job.finish()

@@ -177,7 +177,8 @@ static bool has_work(const rumor_worker *worker, const rumor_view *view)
         return true;
     }
     if (epoch->is_ready && view->up_epoch == epoch->number) {
-        return trains(epoch->assignment) && !epoch->job_is_idle;
+        bool owes_report = worker->finish.has_finished && !worker->finish.is_reported;
+        return trains(epoch->assignment) && (!epoch->job_is_idle || owes_report);
     }
     bool steps_alone =
         !worker->method.needs_peers && !worker->calls_collectives && !worker->finish.has_finished;

@@ -38,7 +38,7 @@ static rumor_status serve(rumor_worker *worker, void *stream, rumor_error *err)
         RUMOR_TRY(rumor_finish_keep_model(worker, stream, err));
         report_finished(worker);
     }
-    if (worker->method.algorithm == RUMOR_ALLREDUCE) {
+    if (worker->method.algorithm == RUMOR_ALLREDUCE || epoch->job_is_idle) {
         epoch->job_is_idle = true;
         return RUMOR_OK;
     }

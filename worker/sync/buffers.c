@@ -10,10 +10,10 @@
 #include "worker/sync/worker.h"
 
 enum {
-    /* A gossip round's window is a sixteenth of the model, and at least this. */
+    /* A gossip round carries a sixteenth of the model's size, and at least this. */
     GOSSIP_SHARE = 16,
     LEAST_GOSSIP_BYTES = 64 << 10,
-    /* A team sends only what differs, so its window is as large as the model, and at least this. */
+    /* A team sends only what differs, so it compares the model's size, and at least this. */
     LEAST_TEAM_BYTES = 16 << 20,
     WORDS_AT_ONCE = 1 << 16,
     /* A bid has a grade, a step and a place in the team, in the 53 bits of a double. */
@@ -40,12 +40,16 @@ struct rumor_buffers {
     size_t in_flight; /* a window */
 };
 
+static size_t team_bytes(const rumor_worker *worker)
+{
+    return RUMOR_MAX(worker->state.layout->flat_count * sizeof(float), LEAST_TEAM_BYTES);
+}
+
 static size_t window_capacity(const rumor_worker *worker)
 {
-    size_t model_bytes = worker->state.layout->flat_count * sizeof(float);
-    return worker->method.algorithm == RUMOR_GOSSIP
-               ? RUMOR_MAX(model_bytes / GOSSIP_SHARE, LEAST_GOSSIP_BYTES)
-               : RUMOR_MAX(model_bytes, LEAST_TEAM_BYTES);
+    size_t share = worker->state.layout->flat_count * sizeof(float) / GOSSIP_SHARE;
+    return worker->method.algorithm == RUMOR_GOSSIP ? RUMOR_MAX(share, LEAST_GOSSIP_BYTES)
+                                                    : team_bytes(worker);
 }
 
 rumor_status rumor_buffers_prepare(rumor_worker *worker, rumor_error *err)
@@ -169,14 +173,10 @@ static rumor_status settle_differences(rumor_worker *worker, const rumor_window 
     return RUMOR_OK;
 }
 
-rumor_status rumor_buffers_agree(rumor_worker *worker, const Rumor__V1__Team *team, uint32_t turn,
-                                 void *stream, rumor_error *err)
+static rumor_status agree_on(rumor_worker *worker, const rumor_window *window,
+                             const Rumor__V1__Team *team, void *stream, rumor_error *err)
 {
     rumor_buffers *buffers = worker->buffers;
-    if (!buffers || team->size < 2) {
-        return RUMOR_OK;
-    }
-    const rumor_window *window = &buffers->windows.list[turn % buffers->windows.count];
     RUMOR_TRY(fetch(worker, window, buffers->staged, stream, err));
     RUMOR_TRY(worker->device.ops->synchronize(&worker->device, stream, err));
     for (size_t i = 0; i < window->count; i++) {
@@ -192,13 +192,32 @@ rumor_status rumor_buffers_agree(rumor_worker *worker, const Rumor__V1__Team *te
     return settle_differences(worker, window, team, is_source, stream, err);
 }
 
+/* At most `most` windows, going on where the last turn stopped. */
+static rumor_status take_turn(rumor_worker *worker, const Rumor__V1__Team *team, uint32_t turn,
+                              size_t most, void *stream, rumor_error *err)
+{
+    if (!worker->buffers || team->size < 2) {
+        return RUMOR_OK;
+    }
+    const rumor_windows *windows = &worker->buffers->windows;
+    size_t count = RUMOR_MIN(most, windows->count);
+    for (size_t i = 0; i < count; i++) {
+        RUMOR_TRY(agree_on(worker, &windows->list[(turn * count + i) % windows->count], team,
+                           stream, err));
+    }
+    return RUMOR_OK;
+}
+
+rumor_status rumor_buffers_agree(rumor_worker *worker, const Rumor__V1__Team *team, uint32_t turn,
+                                 void *stream, rumor_error *err)
+{
+    return take_turn(worker, team, turn, team_bytes(worker) / window_capacity(worker), stream, err);
+}
+
 rumor_status rumor_buffers_agree_on_all(rumor_worker *worker, const Rumor__V1__Team *team,
                                         void *stream, rumor_error *err)
 {
-    for (uint32_t turn = 0; worker->buffers && turn < worker->buffers->windows.count; turn++) {
-        RUMOR_TRY(rumor_buffers_agree(worker, team, turn, stream, err));
-    }
-    return RUMOR_OK;
+    return take_turn(worker, team, 0, SIZE_MAX, stream, err);
 }
 
 static rumor_status need_parcel(rumor_worker *worker, parcel **out, rumor_error *err)
@@ -232,10 +251,11 @@ rumor_status rumor_buffers_snapshot(rumor_worker *worker, void *stream, rumor_er
     const Rumor__V1__Assignment *assignment = worker->epoch.assignment;
     uint32_t round = worker->state.progress.round;
     size_t window = buffers->in_flight = round / assignment->n_rounds % buffers->windows.count;
-    if (assignment->nodes->index == 0 && !worker->epoch.node_is_idle) {
+    if (assignment->nodes->index == 0) {
         buffers->rounds[window] = (uint64_t)round + 1;
     }
-    buffers->sent->round = buffers->rounds[window];
+    /* A node that has finished would hand on old values. */
+    buffers->sent->round = worker->epoch.node_is_idle ? 0 : buffers->rounds[window];
     return fetch(worker, &buffers->windows.list[window], buffers->sent->bytes, stream, err);
 }
 

@@ -16,7 +16,7 @@ typedef struct rumor_buffers rumor_buffers;
 rumor_status rumor_buffers_prepare(rumor_worker *worker, rumor_error *err);
 void rumor_buffers_free(rumor_worker *worker);
 
-/* Make the window whose turn it is identical over a team. */
+/* Make the windows whose turn it is identical over a team. */
 rumor_status rumor_buffers_agree(rumor_worker *worker, const Rumor__V1__Team *team, uint32_t turn,
                                  void *stream, rumor_error *err);
 rumor_status rumor_buffers_agree_on_all(rumor_worker *worker, const Rumor__V1__Team *team,

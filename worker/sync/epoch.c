@@ -46,6 +46,9 @@ typedef struct {
     double step;
     double round;
     double round_pending;
+    double planned_step;
+    double planned_round;
+    double fell_back; /* to an older checkpoint than the one that the coordinator planned with */
     double resizes_and_replicas;
     double stretch_step;
     double stretch_batches;
@@ -81,19 +84,28 @@ static rumor_status agree_on_start(rumor_worker *worker, void *stream, rumor_err
     if (is_new) {
         RUMOR_TRY(rumor_guard_measure(worker, stream, err));
     }
-    starting_point highest = {RUMOR_MAX(state->progress.step, start ? start->step : 0),
-                              RUMOR_MAX(state->progress.round, start ? start->round : 0),
-                              state->round_pending,
-                              stretch->resizes * REPLICAS_RADIX + stretch->replicas,
-                              stretch->first_step,
-                              (double)stretch->batches,
-                              is_new ? -magnitude->now : -magnitude->usual};
+    starting_point highest = {
+        .step = state->progress.step,
+        .round = state->progress.round,
+        .round_pending = state->round_pending,
+        .planned_step = start ? start->step : 0,
+        .planned_round = start ? start->round : 0,
+        .fell_back = worker->saving.fell_back_epoch == worker->epoch.number,
+        .resizes_and_replicas = stretch->resizes * REPLICAS_RADIX + stretch->replicas,
+        .stretch_step = stretch->first_step,
+        .stretch_batches = (double)stretch->batches,
+        .negated_magnitude = is_new ? -magnitude->now : -magnitude->usual,
+    };
     rumor_reduce_part part = {RUMOR_MAX_HOST_DOUBLES, &highest, sizeof highest / sizeof(double)};
     RUMOR_TRY(rumor_sync_reduce(worker, assignment->replicas, &part, 1, stream, err));
     if (is_new) {
         magnitude->usual = fmaxf((float)-highest.negated_magnitude, 1);
     }
     RUMOR_TRY(rumor_sync_reduce(worker, assignment->replica, &part, 1, stream, err));
+    if (highest.fell_back == 0) {
+        highest.step = fmax(highest.step, highest.planned_step);
+        highest.round = fmax(highest.round, highest.planned_round);
+    }
     rumor_progress progress = {.outer_steps = state->progress.outer_steps,
                                .step = (uint32_t)highest.step,
                                .round = (uint32_t)highest.round};

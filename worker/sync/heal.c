@@ -207,15 +207,6 @@ static bool gets_state(const rumor_worker *worker)
     return gets;
 }
 
-/* A load that fails may leave half of each state, which must not be saved over a whole one. */
-static rumor_status unless_torn(rumor_worker *worker, uint32_t heals_before, rumor_status status)
-{
-    if (status != RUMOR_OK && status != RUMOR_INTERRUPTED && worker->heals != heals_before) {
-        worker->holding = false;
-    }
-    return status;
-}
-
 rumor_status rumor_heal(rumor_worker *worker, void *stream, rumor_error *err)
 {
     const Rumor__V1__Assignment *assignment = worker->epoch.assignment;
@@ -224,18 +215,13 @@ rumor_status rumor_heal(rumor_worker *worker, void *stream, rumor_error *err)
         return withdraw(worker, err);
     }
     if (assignment->has_restore_case != RUMOR__V1__ASSIGNMENT__HAS_RESTORE__NOT_SET) {
-        uint32_t heals = worker->heals;
         worker->resumes++;
-        rumor_status status = rumor_saving_restore(worker, assignment->restore_step, stream, err);
-        RUMOR_TRY(unless_torn(worker, heals, status));
+        RUMOR_TRY(rumor_saving_restore(worker, assignment->restore_step, stream, err));
     }
     for (size_t i = 0; i < assignment->n_copies; i++) {
         const Rumor__V1__Copy *copy = assignment->copies[i];
-        uint32_t heals = worker->heals;
-        rumor_status status = copy->source == worker->seat->rank
-                                  ? donate(worker, copy, stream, err)
-                                  : receive(worker, copy, stream, err);
-        RUMOR_TRY(unless_torn(worker, heals, status));
+        RUMOR_TRY(copy->source == worker->seat->rank ? donate(worker, copy, stream, err)
+                                                     : receive(worker, copy, stream, err));
     }
     return RUMOR_OK;
 }

@@ -3,7 +3,6 @@
 
 #include <fcntl.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -21,7 +20,7 @@ typedef struct {
 
 struct standin_fabric {
     atomic_bool joined[STANDIN_MAX_RANKS];
-    char host[STANDIN_MAX_RANKS][320];
+    standin_member members[STANDIN_MAX_RANKS];
     ring pipes[STANDIN_MAX_RANKS][STANDIN_MAX_RANKS];
 };
 
@@ -34,7 +33,7 @@ void standin_fabric_create(ncclUniqueId *id)
     snprintf(id->internal, sizeof id->internal, "/proc/%d/fd/%d", (int)getpid(), fd);
 }
 
-standin_fabric *standin_fabric_join(const ncclUniqueId *id, int rank)
+standin_fabric *standin_fabric_join(const ncclUniqueId *id, int rank, const standin_member *member)
 {
     int fd = open(id->internal, O_RDWR | O_CLOEXEC);
     if (fd < 0) {
@@ -44,8 +43,7 @@ standin_fabric *standin_fabric_join(const ncclUniqueId *id, int rank)
     close(fd);
     REQUIRE(fabric != MAP_FAILED, "shared memory is available");
     REQUIRE(!fabric->joined[rank], "an id serves one communicator, and each rank is taken once");
-    const char *host = getenv("NCCL_HOSTID");
-    snprintf(fabric->host[rank], sizeof fabric->host[rank], "%s", host ? host : "");
+    fabric->members[rank] = *member;
     fabric->joined[rank] = true;
     return fabric;
 }
@@ -55,14 +53,28 @@ void standin_fabric_leave(standin_fabric *fabric)
     munmap(fabric, sizeof *fabric);
 }
 
-ncclResult_t standin_fabric_state(const standin_fabric *fabric, int size)
+static const char *compare(const standin_member *one, const standin_member *other)
+{
+    REQUIRE(one->most_blocks == other->most_blocks, "all ranks give a communicator one maxCTAs");
+    if (one->version != other->version) {
+        return "the ranks' versions differ";
+    }
+    bool share_gpu = strcmp(one->host_id, other->host_id) == 0 && strcmp(one->gpu, other->gpu) == 0;
+    return share_gpu ? "two ranks on one GPU" : NULL;
+}
+
+ncclResult_t standin_fabric_state(const standin_fabric *fabric, int size, const char **why)
 {
     for (int rank = 0; rank < size; rank++) {
         if (!fabric->joined[rank]) {
             return ncclInProgress;
         }
+    }
+    for (int rank = 0; rank < size; rank++) {
         for (int other = 0; other < rank; other++) {
-            if (strcmp(fabric->host[rank], fabric->host[other]) == 0) {
+            const char *objection = compare(&fabric->members[rank], &fabric->members[other]);
+            if (objection) {
+                *why = objection;
                 return ncclInvalidUsage;
             }
         }

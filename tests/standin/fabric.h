@@ -7,7 +7,15 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-enum { STANDIN_MAX_RANKS = 16 };
+enum { STANDIN_MAX_RANKS = 16, STANDIN_NAME_BYTES = 160 };
+
+/* What the ranks compare when they join. */
+typedef struct {
+    char host_id[STANDIN_NAME_BYTES]; /* the host that NCCL takes it to be on */
+    char gpu[STANDIN_NAME_BYTES];
+    int version;
+    int most_blocks;
+} standin_member;
 
 typedef struct standin_fabric standin_fabric;
 
@@ -23,11 +31,11 @@ typedef struct {
 
 void standin_fabric_create(ncclUniqueId *id);
 /* NULL if the id's maker is gone. */
-standin_fabric *standin_fabric_join(const ncclUniqueId *id, int rank);
+standin_fabric *standin_fabric_join(const ncclUniqueId *id, int rank, const standin_member *member);
 void standin_fabric_leave(standin_fabric *fabric);
 
-/* In progress until all have joined; invalid if two claim to be one host, and so share its GPU. */
-ncclResult_t standin_fabric_state(const standin_fabric *fabric, int size);
+/* In progress until all have joined. Invalid, with the reason in `why`, if they do not fit. */
+ncclResult_t standin_fabric_state(const standin_fabric *fabric, int size, const char **why);
 
 /* Move all messages as far as the pipes allow, in order for each pipe. True when all are done. */
 bool standin_fabric_move(standin_fabric *fabric, int rank, standin_message *messages, size_t count);

@@ -1,60 +1,54 @@
-/* The stand-in's communicator, groups and collectives. */
-#include <math.h>
-#include <nccl.h>
+/* The life of the stand-in's communicators: joining, groups, launches and aborts.
+ *
+ * As in NCCL, NCCL_HOSTID is read once, and NCCL_LAUNCH_ORDER_IMPLICIT=1 runs one kernel at a time,
+ * so that ranks which launch in different orders hang. $RUMOR_STANDIN_NCCL_VERSION changes the
+ * version, and with $RUMOR_STANDIN_NCCL_FAULT each join fails for that reason. */
+#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
 #include "common/clock.h"
-#include "tests/standin/fabric.h"
-#include "tests/standin/gpu.h"
+#include "tests/standin/communicator.h"
 
-enum { MAX_MESSAGES = 1024, MAX_REDUCTIONS = 16, POLLS_TO_LAUNCH = 2 };
-typedef enum { TRANSFER, REDUCE, GATHER } call_kind;
+enum { MAX_COMMS = 2, POLLS_TO_LAUNCH = 2 };
 
-/* Every rank sends its addend to every other, and each sums them in rank order. */
 typedef struct {
-    void *to;
-    char *addends;
-    size_t count;
-    ncclDataType_t type;
-    ncclRedOp_t operation;
-} reduction;
+    standin_task task;
+    ncclComm_t comm;
+    int number;
+} kernel;
 
-struct standin_comm {
-    standin_fabric *fabric;
-    int rank, size;
-    pthread_t owner;
-    ncclResult_t state;
-    bool connected[2][STANDIN_MAX_RANKS];
+static struct standin_comm comms[MAX_COMMS];
+static const char *last_error = "";
+static _Thread_local struct {
+    bool is_open, aborts;
+    ncclComm_t comm;
+} group;
 
-    /* One group, from its start until its kernel ends. */
-    bool grouping, running;
-    int polls_to_launch;
-    cudaStream_t stream;
-    standin_message messages[MAX_MESSAGES];
-    size_t message_count;
-    reduction reductions[MAX_REDUCTIONS];
-    size_t reduction_count;
-};
-
-static ncclComm_t current;
+static int64_t read_number(const char *variable, int64_t otherwise)
+{
+    const char *text = getenv(variable);
+    return text ? strtol(text, NULL, 10) : otherwise;
+}
 
 ncclResult_t ncclGetVersion(int *version)
 {
-    *version = rumor_standin.version;
+    *version = (int)read_number("RUMOR_STANDIN_NCCL_VERSION", rumor_standin.version);
     return ncclSuccess;
 }
 
 const char *ncclGetErrorString(ncclResult_t result)
 {
+    if (result == ncclSystemError) {
+        return "unhandled system error";
+    }
     return result == ncclInvalidUsage ? "invalid usage" : "remote process exited";
 }
 
 const char *ncclGetLastError(ncclComm_t comm)
 {
     (void)comm;
-    return current && current->state == ncclInvalidUsage ? "two ranks on one GPU" : "";
+    return last_error;
 }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id)
@@ -63,234 +57,210 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id)
     return ncclSuccess;
 }
 
-static void enter(ncclComm_t comm)
-{
-    standin_enter_unhindered();
-    REQUIRE(comm && comm == current, "an aborted communicator is not used");
-    REQUIRE(pthread_equal(comm->owner, pthread_self()), "one thread makes every NCCL call");
-}
-
-static ncclResult_t leave(ncclResult_t result)
+ncclResult_t standin_leave_nccl(ncclResult_t result)
 {
     standin_leave(cudaSuccess);
     return result;
+}
+
+static ncclComm_t other_than(ncclComm_t comm)
+{
+    return comm == comms ? comms + 1 : comms;
+}
+
+static bool is_in_progress(ncclComm_t comm)
+{
+    return comm->is_open && !comm->is_aborted && comm->state == ncclInProgress;
+}
+
+static standin_member describe_member(int most_blocks)
+{
+    static standin_member member;
+    standin_gpu gpu = standin_current_gpu();
+    if (!*member.host_id) {
+        const char *chosen = getenv("NCCL_HOSTID");
+        snprintf(member.host_id, sizeof member.host_id, "%s", chosen ? chosen : gpu.host);
+    }
+    snprintf(member.gpu, sizeof member.gpu, "%s %d", gpu.host, gpu.index);
+    ncclGetVersion(&member.version);
+    member.most_blocks = most_blocks;
+    return member;
 }
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t *out, int size, ncclUniqueId id, int rank,
                                     ncclConfig_t *config)
 {
     standin_enter();
+    ncclComm_t comm = comms->is_open ? comms + 1 : comms;
     REQUIRE(!config->blocking, "a communicator is non-blocking, or it cannot be aborted");
-    REQUIRE(!current, "the previous communicator is aborted before the next is made");
+    REQUIRE(config->maxCTAs > 0 && config->maxCTAs < 32, "a kernel that waits holds under 32 SMs");
+    REQUIRE(!comm->is_open, "an epoch's communicators are aborted before the next are made");
+    REQUIRE(!is_in_progress(other_than(comm)), "communicators join one after the other");
     REQUIRE(rank >= 0 && rank < size && size <= STANDIN_MAX_RANKS, "the rank is a member");
-    *out = current = standin_alloc(sizeof *current);
-    current->fabric = standin_fabric_join(&id, rank);
-    current->rank = rank;
-    current->size = size;
-    current->owner = pthread_self();
-    current->state = ncclInProgress;
-    rumor_standin.connections = 0;
-    return leave(ncclInProgress);
-}
-
-static size_t size_of(ncclDataType_t type)
-{
-    static const size_t sizes[] = {[ncclUint8] = 1, [ncclFloat32] = 4, [ncclFloat64] = 8};
-    return sizes[type];
-}
-
-static void fold(const reduction *job, int size)
-{
-    for (size_t i = 0; i < job->count; i++) {
-        double result = job->operation == ncclSum ? 0 : NAN;
-        for (size_t at = i; at < job->count * (size_t)size; at += job->count) {
-            double value = job->type == ncclFloat32 ? ((const float *)job->addends)[at]
-                                                    : ((const double *)job->addends)[at];
-            result = job->operation == ncclSum ? result + value : fmax(result, value);
-        }
-        if (job->type == ncclFloat32) {
-            ((float *)job->to)[i] = (float)result;
-        } else {
-            ((double *)job->to)[i] = result;
-        }
+    standin_member member = describe_member(config->maxCTAs);
+    *comm = (struct standin_comm){
+        .is_open = true,
+        .fabric = standin_fabric_join(&id, rank, &member),
+        .rank = rank,
+        .size = size,
+        .ordinal = standin_ordinal(),
+        .most_blocks = config->maxCTAs,
+        .caller = pthread_self(),
+        .state = ncclInProgress,
+    };
+    if (comm == comms) {
+        rumor_standin.connections = 0;
     }
+    *out = comm;
+    return standin_leave_nccl(ncclInProgress);
 }
 
-static void end_group(ncclComm_t comm)
+static bool run_kernel(standin_task *task)
 {
-    while (comm->reduction_count > 0) {
-        free(comm->reductions[--comm->reduction_count].addends);
-    }
-    comm->message_count = 0;
-    comm->running = false;
-}
-
-static bool run_group(standin_task *task)
-{
-    (void)task;
-    ncclComm_t comm = current;
-    if (!comm || !comm->running) {
+    const kernel *self = (const kernel *)task;
+    ncclComm_t comm = self->comm;
+    if (comm->kernel != self->number) {
         return true; /* aborted */
     }
-    if (!standin_fabric_move(comm->fabric, comm->rank, comm->messages, comm->message_count)) {
+    int other = other_than(comm)->kernel;
+    bool is_behind = other != 0 && other < self->number;
+    if ((is_behind && read_number("NCCL_LAUNCH_ORDER_IMPLICIT", 0)) || !standin_run_calls(comm)) {
         return false;
     }
-    for (size_t i = 0; i < comm->reduction_count; i++) {
-        const reduction *job = &comm->reductions[i];
-        size_t bytes = job->count * size_of(job->type);
-        memcpy(job->addends + (size_t)comm->rank * bytes, job->to, bytes);
-        fold(job, comm->size);
-    }
-    end_group(comm);
+    standin_forget_calls(comm);
     return true;
 }
 
 static void launch(ncclComm_t comm)
 {
-    standin_task *kernel = standin_alloc(sizeof *kernel);
-    kernel->run = run_group;
-    comm->running = true;
+    kernel *launched = standin_alloc(sizeof *launched);
+    comm->kernel = ++rumor_standin.launches;
+    *launched = (kernel){{.run = run_kernel}, comm, comm->kernel};
     comm->state = ncclSuccess;
     standin_set_launching(comm->stream, false);
-    standin_enqueue(comm->stream, kernel);
-    rumor_standin.launches++;
+    standin_enqueue(comm->stream, &launched->task);
+}
+
+static ncclResult_t go_on_joining(ncclComm_t comm)
+{
+    const char *fault = getenv("RUMOR_STANDIN_NCCL_FAULT");
+    ncclResult_t state = comm->fabric ? standin_fabric_state(comm->fabric, comm->size, &last_error)
+                                      : ncclRemoteError;
+    if (fault && state == ncclSuccess) {
+        last_error = fault;
+        return ncclSystemError;
+    }
+    return state;
+}
+
+/* For the two calls that no wait for the whole device holds up. */
+static void enter_unhindered(ncclComm_t comm)
+{
+    standin_enter_unhindered();
+    REQUIRE(comm && comm->is_open && !comm->is_aborted, "an aborted communicator is not used");
+    REQUIRE(!comm->grouping, "one thread at a time uses a communicator, and ends its group first");
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state)
 {
-    enter(comm);
+    enter_unhindered(comm);
     if (rumor_standin.reports_error) {
         comm->state = ncclRemoteError;
     } else if (comm->state == ncclInProgress && comm->polls_to_launch == 0) {
-        comm->state =
-            comm->fabric ? standin_fabric_state(comm->fabric, comm->size) : ncclSystemError;
+        comm->state = go_on_joining(comm);
     } else if (comm->state == ncclInProgress && --comm->polls_to_launch == 0) {
         launch(comm);
     }
     *state = comm->state;
-    return leave(ncclSuccess);
+    return standin_leave_nccl(ncclSuccess);
+}
+
+static void delay_abort(void)
+{
+    rumor_standin.aborts_begun++;
+    int64_t end_ms = rumor_now_ms() + read_number("RUMOR_STANDIN_ABORT_MS", 0);
+    while (rumor_standin.holds_abort || rumor_now_ms() < end_ms) {
+        usleep(1000);
+    }
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm)
 {
-    rumor_standin.aborts_begun++;
-    const char *delay_ms = getenv("RUMOR_STANDIN_ABORT_MS");
-    int64_t end_ms = rumor_now_ms() + (delay_ms ? strtol(delay_ms, NULL, 10) : 0);
-    while (rumor_standin.holds_abort || rumor_now_ms() < end_ms) {
-        usleep(1000);
+    REQUIRE(group.is_open && !group.comm, "an abort is in a group of aborts");
+    if (!group.aborts) {
+        delay_abort();
     }
-    enter(comm);
-    REQUIRE(!comm->grouping, "a group is ended before an abort");
+    group.aborts = true;
+    enter_unhindered(comm);
+    ncclComm_t other = other_than(comm);
+    REQUIRE(!is_in_progress(other) || !pthread_equal(other->caller, pthread_self()),
+            "a thread has one unfinished call at a time");
+    REQUIRE(!is_in_progress(comm) || other->kernel == 0,
+            "an abort waits for a launch, so a kernel that could hold that up is aborted first");
     if (comm->stream) {
         standin_set_launching(comm->stream, false);
     }
-    end_group(comm);
-    if (comm->fabric) {
-        standin_fabric_leave(comm->fabric);
+    standin_forget_calls(comm);
+    comm->is_aborted = true;
+    return standin_leave_nccl(ncclSuccess);
+}
+
+static void free_aborted(void)
+{
+    for (ncclComm_t comm = comms; comm < comms + MAX_COMMS; comm++) {
+        REQUIRE(!comm->is_open || comm->is_aborted, "all communicators are aborted in one group");
+        if (comm->is_open && comm->fabric) {
+            standin_fabric_leave(comm->fabric);
+        }
+        comm->is_open = false;
     }
-    free(comm);
-    current = NULL;
-    return leave(ncclSuccess);
+    last_error = "";
 }
 
 ncclResult_t ncclGroupStart(void)
 {
-    enter(current);
-    REQUIRE(current->state == ncclSuccess, "a communicator is polled until ready before each use");
-    REQUIRE(!current->grouping && !current->running, "one group is in flight at a time");
-    current->grouping = true;
-    return leave(ncclSuccess);
+    REQUIRE(!group.is_open, "groups are not nested");
+    group.is_open = true;
+    group.aborts = false;
+    group.comm = NULL;
+    return ncclSuccess;
+}
+
+void standin_enter_group(ncclComm_t comm, cudaStream_t stream)
+{
+    standin_enter();
+    REQUIRE(comm && comm->is_open && !comm->is_aborted, "an aborted communicator is not used");
+    REQUIRE(group.is_open && !group.aborts, "calls that may wait for each other go in one group");
+    REQUIRE(group.comm ? group.comm == comm : !comm->grouping, "a group has one communicator");
+    REQUIRE(comm->state == ncclSuccess, "a communicator is polled until ready before each use");
+    REQUIRE(comm->kernel == 0, "a communicator has one group in flight at a time");
+    REQUIRE(stream, "NCCL's kernels stay off the default stream");
+    REQUIRE(standin_stream_ordinal(stream) == comm->ordinal, "the stream is on the rank's GPU");
+    ncclComm_t other = other_than(comm);
+    REQUIRE(
+        !is_in_progress(other) && !other->grouping,
+        "a launch has taken place before the next is asked for, or their order is left to luck");
+    group.comm = comm;
+    comm->grouping = true;
+    comm->caller = pthread_self();
+    comm->stream = stream;
 }
 
 ncclResult_t ncclGroupEnd(void)
 {
-    enter(current);
-    REQUIRE(current->grouping, "a group is started before it is ended");
-    current->grouping = false;
-    if (current->message_count > 0) {
-        current->state = ncclInProgress;
-        current->polls_to_launch = POLLS_TO_LAUNCH;
-        standin_set_launching(current->stream, true);
+    REQUIRE(group.is_open, "a group is started before it is ended");
+    group.is_open = false;
+    standin_enter_unhindered();
+    if (group.aborts) {
+        free_aborted();
     }
-    return leave(current->state);
-}
-
-static void add_message(ncclComm_t comm, cudaStream_t stream, call_kind kind, ncclDataType_t type,
-                        size_t count, int peer, bool is_send, char *data)
-{
-    REQUIRE(comm->grouping, "calls that may wait for each other go in one group");
-    REQUIRE(stream, "NCCL's kernels stay off the default stream");
-    REQUIRE(peer >= 0 && peer < comm->size && peer != comm->rank, "the peer is another member");
-    REQUIRE(comm->message_count < MAX_MESSAGES, "a group fits the stand-in");
-    comm->stream = stream;
-    comm->messages[comm->message_count++] = (standin_message){
-        .peer = peer,
-        .is_send = is_send,
-        .shape = (uint64_t)count << 8 | (unsigned)kind << 4 | (unsigned)type,
-        .data = data,
-        .bytes = count * size_of(type),
-    };
-}
-
-static ncclResult_t transfer(const void *data, size_t count, ncclDataType_t type, int peer,
-                             bool is_send, ncclComm_t comm, cudaStream_t stream)
-{
-    enter(comm);
-    REQUIRE(count > 0, "an empty transfer would not wait for its peer");
-    add_message(comm, stream, TRANSFER, type, count, peer, is_send,
-                standin_resolve(data, count * size_of(type)));
-    rumor_standin.connections += !comm->connected[is_send][peer];
-    comm->connected[is_send][peer] = true;
-    return leave(ncclSuccess);
-}
-
-ncclResult_t ncclSend(const void *data, size_t count, ncclDataType_t type, int peer,
-                      ncclComm_t comm, cudaStream_t stream)
-{
-    return transfer(data, count, type, peer, true, comm, stream);
-}
-
-ncclResult_t ncclRecv(void *data, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
-                      cudaStream_t stream)
-{
-    return transfer(data, count, type, peer, false, comm, stream);
-}
-
-/* Send `own` to everyone, and receive rank i's as the i-th piece of `all`. */
-static ncclResult_t share(ncclComm_t comm, cudaStream_t stream, call_kind kind, ncclDataType_t type,
-                          size_t count, char *own, char *all)
-{
-    for (int peer = 0; peer < comm->size; peer++) {
-        if (peer != comm->rank) {
-            add_message(comm, stream, kind, type, count, peer, true, own);
-            add_message(comm, stream, kind, type, count, peer, false,
-                        all + (size_t)peer * count * size_of(type));
-        }
+    ncclComm_t comm = group.comm;
+    if (!comm) {
+        return standin_leave_nccl(ncclSuccess);
     }
-    rumor_standin.collectives++;
-    return leave(ncclSuccess);
-}
-
-ncclResult_t ncclAllReduce(const void *from, void *to, size_t count, ncclDataType_t type,
-                           ncclRedOp_t operation, ncclComm_t comm, cudaStream_t stream)
-{
-    enter(comm);
-    REQUIRE(from == to && type != ncclUint8 && comm->reduction_count < MAX_REDUCTIONS,
-            "the stand-in reduces a few buffers of real numbers, in place");
-    size_t bytes = count * size_of(type);
-    reduction *job = &comm->reductions[comm->reduction_count++];
-    *job = (reduction){standin_resolve(to, bytes), standin_alloc(bytes * (size_t)comm->size), count,
-                       type, operation};
-    return share(comm, stream, REDUCE, type, count, job->to, job->addends);
-}
-
-ncclResult_t ncclAllGather(const void *from, void *to, size_t count, ncclDataType_t type,
-                           ncclComm_t comm, cudaStream_t stream)
-{
-    enter(comm);
-    size_t bytes = count * size_of(type);
-    char *all = standin_resolve(to, bytes * (size_t)comm->size);
-    char *own = standin_resolve(from, bytes);
-    REQUIRE(own == all + (size_t)comm->rank * bytes, "in place, a rank's piece is at its index");
-    return share(comm, stream, GATHER, type, count, own, all);
+    comm->grouping = false;
+    comm->state = ncclInProgress;
+    comm->polls_to_launch = POLLS_TO_LAUNCH;
+    standin_set_launching(comm->stream, true);
+    return standin_leave_nccl(ncclInProgress);
 }

@@ -4,16 +4,44 @@
 #include <string.h>
 
 #include "common/clock.h"
-#include "common/macros.h"
 #include "common/thread.h"
 #include "worker/control/shared.h"
 
 /* NCCL's first communicator loads its kernels, which takes far longer than a lease. */
-enum { GPU_LINK_TIMEOUT_MS = 60000 };
+enum { NCCL_TIMEOUT_MS = 60000 };
+
+/* With the mutex held. */
+static bool joins_running_job(const rumor_control *control)
+{
+    const Rumor__V1__Assignment *assignment = control->assignment;
+    return !control->standing.holding && assignment && !assignment->has_restore_case &&
+           assignment->start && assignment->start->step > 0;
+}
+
+/* Otherwise the workers would be left out one by one, and the last would train alone. But a job
+ * that is under way does not end for a newcomer's fault. */
+static void give_up_on_link(rumor_control *control, const rumor_error *failure)
+{
+    pthread_mutex_lock(&control->mutex);
+    bool is_newcomer = joins_running_job(control);
+    if (is_newcomer && control->verdict.code == RUMOR_OK) {
+        control->leaving = true;
+        rumor_error_set(&control->verdict, RUMOR_DEVICE, "%s", failure->message);
+    }
+    pthread_mutex_unlock(&control->mutex);
+    if (!is_newcomer) {
+        rumor_control_fail_job(control, failure->message);
+    }
+}
 
 static void notice_link(void *context)
 {
     rumor_control *control = context;
+    rumor_link_state link;
+    rumor_link_get_state(control->seat.link, &link);
+    if (link.is_hopeless) {
+        give_up_on_link(control, &link.failure);
+    }
     pthread_mutex_lock(&control->mutex);
     rumor_control_wake(control);
     pthread_mutex_unlock(&control->mutex);
@@ -42,14 +70,13 @@ static rumor_status take_seat(rumor_control *control, const Rumor__V1__JoinRespo
         .secret_size = joined->link_secret.len,
         /* Longer than a lease, so that a frozen peer is dropped as such and not as a bad link. */
         .timeout_ms = (int64_t)(seat->spec->timeouts->lease_seconds * 1500),
+        .nccl_timeout_ms = NCCL_TIMEOUT_MS,
+        .replicas_are_group = strcmp(seat->spec->sync->algorithm, "allreduce") == 0,
         .changed = notice_link,
         .context = control,
     };
     RUMOR_TRY(rumor_settings_pick_device(settings, joined, &seat->device, err));
     link.device = seat->device;
-    if (!link.device.is_host) {
-        link.timeout_ms = RUMOR_MAX(link.timeout_ms, GPU_LINK_TIMEOUT_MS);
-    }
     return rumor_link_create(&link, &seat->link, err);
 }
 

@@ -1,9 +1,6 @@
 /* Batches on the transport thread: starting them in order, stepping collectives, finishing. */
 #include "worker/link/internal.h"
 
-#include "common/clock.h"
-#include "common/macros.h"
-
 /* A batch waits first for what it receives: a send is seldom what holds it up. */
 static void note_pending(rumor_batch *batch)
 {
@@ -27,7 +24,9 @@ static rumor_status start_operations(rumor_link *link, rumor_batch *batch, rumor
     if (batch->count == 0) {
         return RUMOR_OK;
     }
-    return link->transport->start(link->transport_state, batch->operations, batch->count, err);
+    const rumor_transport *transport = link->transport;
+    rumor_start *start = batch->confirmations > 0 ? transport->signal : transport->start;
+    return start(link->transport_state, batch->operations, batch->count, err);
 }
 
 static rumor_status start_step(rumor_link *link, rumor_batch *batch, rumor_error *err)
@@ -37,11 +36,12 @@ static rumor_status start_step(rumor_link *link, rumor_batch *batch, rumor_error
     return start_operations(link, batch, err);
 }
 
-static bool backend_can_run(const rumor_link *link, const rumor_schedule *schedule)
+static bool backend_can_run(const rumor_link *link, const rumor_batch *batch)
 {
+    const rumor_schedule *schedule = &batch->schedule;
     const rumor_collective *collective = &schedule->collective;
     return link->transport->start_collective &&
-           schedule->size == link->roster.assignment->members &&
+           (batch->in_group || schedule->size == link->roster.assignment->members) &&
            (collective->reduces || collective->parts[0].count % schedule->size == 0);
 }
 
@@ -53,12 +53,13 @@ static rumor_status start_batch(rumor_link *link, rumor_batch *batch, rumor_erro
     if (!batch->is_collective || schedule->rounds == 0) {
         return start_operations(link, batch, err);
     }
-    if (backend_can_run(link, schedule)) {
+    if (backend_can_run(link, batch)) {
         batch->finished = 0;
         batch->count = rumor_schedule_as_ring(schedule, batch->operations);
         RUMOR_TRY(rumor_roster_address(&link->roster, batch->operations, batch->count, err));
         return link->transport->start_collective(link->transport_state, &schedule->collective,
-                                                 batch->operations, batch->count, err);
+                                                 batch->in_group, batch->operations, batch->count,
+                                                 err);
     }
     batch->is_stepwise = true;
     batch->step = 0;
@@ -66,51 +67,24 @@ static rumor_status start_batch(rumor_link *link, rumor_batch *batch, rumor_erro
     return start_step(link, batch, err);
 }
 
-/* A collective runs alone: its later steps must not pair up with another batch's transfers. */
-static bool has_turn(const rumor_link *link, const rumor_batch *batch)
-{
-    return !link->running ||
-           (link->transport->concurrent && !batch->is_collective && !link->running->is_collective);
-}
-
-/* The event is polled, not waited for on the GPU: an abort would have to wait for it there. */
-static rumor_status check_stream(rumor_link *link, rumor_batch *batch, bool *ready,
-                                 int64_t *limit_us, rumor_error *err)
-{
-    rumor_device *device = &link->options.device;
-    RUMOR_TRY(device->ops->query_event(device, batch->event, ready, err));
-    if (*ready) {
-        link->blocked_since = 0;
-        return RUMOR_OK;
-    }
-    double now = rumor_now_seconds();
-    if (link->blocked_since == 0) {
-        link->blocked_since = now;
-    }
-    int64_t interval_us = rumor_poll_interval_us(now - link->blocked_since);
-    *limit_us = RUMOR_MIN(*limit_us, interval_us);
-    return RUMOR_OK;
-}
-
 rumor_status rumor_flow_start(rumor_link *link, int64_t *limit_us, rumor_error *err)
 {
-    pthread_mutex_lock(&link->mutex);
-    rumor_batch *batch = link->queue.unstarted;
-    pthread_mutex_unlock(&link->mutex);
-    while (batch && has_turn(link, batch)) {
-        bool ready = false;
-        RUMOR_TRY(check_stream(link, batch, &ready, limit_us, err));
-        if (!ready) {
-            break;
+    for (;;) {
+        rumor_batch *batch = NULL;
+        RUMOR_TRY(rumor_turns_next(link, &batch, limit_us, err));
+        if (!batch) {
+            return RUMOR_OK;
         }
         batch->next_running = link->running;
         link->running = batch;
         RUMOR_TRY(start_batch(link, batch, err));
+        /* One that overtakes is done and gone before any other starts. */
         pthread_mutex_lock(&link->mutex);
-        batch = link->queue.unstarted = batch->next;
+        if (link->queue.unstarted == batch) {
+            link->queue.unstarted = batch->next;
+        }
         pthread_mutex_unlock(&link->mutex);
     }
-    return RUMOR_OK;
 }
 
 static uint32_t confirmations_due(const rumor_link *link, const rumor_batch *batch)
@@ -121,8 +95,7 @@ static uint32_t confirmations_due(const rumor_link *link, const rumor_batch *bat
     return batch->is_collective ? batch->schedule.rounds : batch->wants_confirmation;
 }
 
-/* A rank starts nothing after it has aborted, so any later transfer vouches for the earlier ones.
- */
+/* A rank starts nothing after it has aborted, so a later signal vouches for its transfers. */
 static rumor_status start_confirmation(rumor_link *link, rumor_batch *batch, rumor_error *err)
 {
     if (batch->is_collective) {
@@ -155,6 +128,7 @@ static rumor_status end_step(rumor_link *link, rumor_batch *batch, bool *over, r
 
 rumor_status rumor_flow_collect(rumor_link *link, bool *moved, rumor_error *err)
 {
+    *moved |= rumor_vote_can_go_on(&link->vote);
     for (rumor_batch **at = &link->running; *at;) {
         rumor_batch *batch = *at;
         bool over = false;
@@ -179,6 +153,7 @@ rumor_status rumor_flow_collect(rumor_link *link, bool *moved, rumor_error *err)
 void rumor_flow_interrupt(rumor_link *link)
 {
     link->running = NULL;
+    link->vote.is_open = false;
     link->blocked_since = 0;
     pthread_mutex_lock(&link->mutex);
     rumor_queue_interrupt(&link->queue);

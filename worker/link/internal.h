@@ -1,4 +1,4 @@
-/* What the link's callers (link.c, post.c) share with its thread (thread.c, flow.c). */
+/* What the link's callers (link.c, post.c) share with its thread (the other files). */
 #ifndef RUMOR_WORKER_LINK_INTERNAL_H
 #define RUMOR_WORKER_LINK_INTERNAL_H
 
@@ -6,7 +6,14 @@
 #include <sys/types.h>
 
 #include "worker/link/queue.h"
-#include "worker/link/roster.h"
+#include "worker/link/spread.h"
+
+/* A group's decision whether an all-reduce goes before an all-gather. */
+typedef struct {
+    bool is_open;
+    rumor_spread spread;
+    rumor_batch *overtaker; /* NULL if this member has none */
+} rumor_vote;
 
 struct rumor_link {
     /* Fixed once created. */
@@ -29,13 +36,21 @@ struct rumor_link {
     rumor_queue queue;
     uint64_t total_sent;
 
+    void *mark; /* the training thread's event, made at first use */
+
     /* The transport thread's. */
+    rumor_vote vote;
     rumor_workspace workspace;
     rumor_batch *running;
     double blocked_since; /* when the next batch began to wait for the caller's stream, or 0 */
 };
 
 void *rumor_link_thread(void *argument);
+
+/* A batch that may start now, or NULL. `limit_us` is lowered if the answer may soon change. */
+rumor_status rumor_turns_next(rumor_link *link, rumor_batch **next, int64_t *limit_us,
+                              rumor_error *err);
+bool rumor_vote_can_go_on(const rumor_vote *vote);
 
 /* Start the batches whose turn has come. `limit_us` is lowered if one waits for a stream. */
 rumor_status rumor_flow_start(rumor_link *link, int64_t *limit_us, rumor_error *err);

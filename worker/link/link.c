@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "common/clock.h"
+#include "common/macros.h"
 #include "common/thread.h"
 
 static rumor_status keep_options(rumor_link *link, rumor_error *err)
@@ -14,6 +15,7 @@ static rumor_status keep_options(rumor_link *link, rumor_error *err)
     if (!options->advertise || !*options->advertise || options->timeout_ms <= 0) {
         return rumor_fail(err, RUMOR_INVALID, "a link needs an address to advertise and a timeout");
     }
+    options->nccl_timeout_ms = RUMOR_MAX(options->nccl_timeout_ms, options->timeout_ms);
     if (options->secret_size == 0) {
         return rumor_fail(err, RUMOR_INVALID, "a link needs the job's secret");
     }
@@ -31,11 +33,7 @@ static rumor_status start(rumor_link *link, rumor_error *err)
     const rumor_device *device = &link->options.device;
     RUMOR_TRY(rumor_workspace_init(&link->workspace, device, err));
     RUMOR_TRY(keep_options(link, err));
-    link->transport =
-        device->is_host ? &rumor_tcp_transport : rumor_cuda_table(RUMOR_NCCL_TRANSPORT_SYMBOL);
-    if (!link->transport) {
-        return rumor_fail(err, RUMOR_DEVICE, "the CUDA backend has no NCCL transport");
-    }
+    link->transport = device->is_host ? &rumor_tcp_transport : &rumor_gpu_transport;
     RUMOR_TRY(link->transport->create(&link->options, &link->transport_state, err));
     RUMOR_TRY(rumor_thread_start(&link->thread, "rumor-link", rumor_link_thread, link, err));
     link->has_thread = true;
@@ -79,6 +77,7 @@ void rumor_link_destroy(rumor_link *link)
     if (link->transport) {
         link->transport->destroy(link->transport_state);
     }
+    link->options.device.ops->destroy_event(&link->options.device, link->mark);
     rumor_queue_free(&link->queue, &link->options.device);
     rumor_workspace_free(&link->workspace);
     rumor_roster_free(&link->roster);
@@ -110,7 +109,7 @@ rumor_status rumor_link_open(rumor_link *link, const Rumor__V1__Assignment *assi
                              rumor_error *err)
 {
     rumor_roster roster;
-    RUMOR_TRY(rumor_roster_init(&roster, assignment, link->options.rank, err));
+    RUMOR_TRY(rumor_roster_init(&roster, assignment, &link->options, err));
     pthread_mutex_lock(&link->mutex);
     if (link->state.phase == RUMOR_LINK_READY && link->state.epoch == assignment->epoch &&
         assignment->epoch != 0) {

@@ -14,14 +14,17 @@ typedef struct rumor_link rumor_link;
 enum { RUMOR_NO_RANK = -1, RUMOR_ADDRESS_BYTES = 288, RUMOR_BOOTSTRAP_BYTES = 128 };
 
 typedef struct {
-    rumor_device device; /* TCP on the CPU, NCCL on a GPU */
+    rumor_device device; /* TCP on the CPU; on a GPU, NCCL with TCP beside it */
     uint32_t rank;
     const char *advertise; /* a host, or host:port where peers must use another port */
     const uint8_t *secret; /* the job's; a connection that cannot prove it is closed */
     size_t secret_size;
-    /* For connecting and warming up, and for a connection whose other end has stopped
-     * acknowledging. A peer that is merely slow to post is no failure. */
+    /* For connecting, and for a connection whose other end has stopped acknowledging. A peer that
+     * is merely slow to post is no failure. */
     int64_t timeout_ms;
+    int64_t nccl_timeout_ms; /* for NCCL to start, once connected; `timeout_ms` if that is longer */
+    /* All replicas share their gradients, so below, "the group" is the assignment's `replicas`. */
+    bool replicas_are_group;
     /* Called on the transport thread, with no lock held, when the phase has changed. */
     void (*changed)(void *context);
     void *context;
@@ -52,6 +55,7 @@ typedef struct {
     uint8_t bootstrap[RUMOR_BOOTSTRAP_BYTES];
     size_t bootstrap_size;
     int32_t failed_peer; /* FAILED: the rank at the other end, or RUMOR_NO_RANK */
+    bool is_hopeless;    /* FAILED: NCCL has never worked here, and a new epoch will not help */
     rumor_error failure;
 } rumor_link_state;
 
@@ -104,16 +108,27 @@ typedef struct {
 } rumor_reduce_part;
 
 /* Queue an all-reduce in place of up to 8 parts, with the same bits on every member and in every
- * run. It starts when all earlier batches are done, and later ones wait for it. */
+ * run. It starts when all earlier batches are done, and later ones wait for it.
+ *
+ * The exception is an all-reduce of the assignment's group on a GPU. Once rumor_link_await_stream
+ * has seen its stream get there, it may overtake a confirmed batch with ranks outside the group,
+ * and the group's all-gathers that wait for that batch. It must share no buffer with those. */
 rumor_status rumor_link_allreduce(rumor_link *link, uint32_t epoch, const Rumor__V1__Team *team,
                                   const rumor_reduce_part *parts, size_t count, void *stream,
                                   rumor_ticket *ticket, rumor_error *err);
 
-/* Queue an all-gather in place on the device, ordered like an all-reduce. Member i holds part i of
- * `count` elements, split as in common/split.h. */
+/* Queue an all-gather in place on the device, which starts when all earlier batches are done.
+ * Member i holds part i of `count` elements, split as in common/split.h. */
 rumor_status rumor_link_allgather(rumor_link *link, uint32_t epoch, const Rumor__V1__Team *team,
                                   void *data, size_t count, size_t element_bytes, void *stream,
                                   rumor_ticket *ticket, rumor_error *err);
+
+/* Sleep while the caller's own work is what a batch waits for: the work before it or an earlier
+ * batch, or before the mark. False if that still holds after `timeout_ms`. */
+bool rumor_link_await_stream(rumor_link *link, rumor_ticket ticket, int64_t timeout_ms);
+/* Put the mark behind the work now on `stream`. No batch waits for it, but until it is done, the
+ * caller loses no time to a peer. */
+rumor_status rumor_link_mark_stream(rumor_link *link, void *stream, rumor_error *err);
 
 /* Sleep until a batch is done, for at most `timeout_ms` (0 polls). Tickets may be waited for in any
  * order, repeatedly or never.

@@ -24,6 +24,7 @@ static rumor_status admit(rumor_link *link, uint32_t epoch, rumor_batch *batch, 
         RUMOR_TRY(rumor_roster_find(&link->roster, schedule->ahead[round], &slot, err));
         RUMOR_TRY(rumor_roster_find(&link->roster, schedule->behind[round], &slot, err));
     }
+    batch->in_group = batch->is_collective && rumor_roster_is_group(&link->roster, batch->team);
     return rumor_roster_address(&link->roster, batch->operations, batch->count, err);
 }
 
@@ -92,6 +93,7 @@ static rumor_status post_collective(rumor_link *link, uint32_t epoch, const Rumo
     rumor_status status = take_batch(link, RUMOR_MAX_STEP_OPERATIONS, &batch, err);
     if (status == RUMOR_OK) {
         batch->is_collective = true;
+        batch->team = team;
         status = rumor_schedule_init(&batch->schedule, team, collective, err);
     }
     return submit(link, epoch, batch, status, stream, ticket, err);
@@ -130,6 +132,69 @@ rumor_status rumor_link_allgather(rumor_link *link, uint32_t epoch, const Rumor_
         .count = 1,
     };
     return post_collective(link, epoch, team, &collective, stream, ticket, err);
+}
+
+rumor_status rumor_link_mark_stream(rumor_link *link, void *stream, rumor_error *err)
+{
+    rumor_device *device = &link->options.device;
+    if (!link->mark) {
+        RUMOR_TRY(device->ops->create_event(device, &link->mark, err));
+    }
+    return device->ops->record_event(device, link->mark, stream, err);
+}
+
+/* With the mutex held, which it lets go of meanwhile. An error ends the wait for the stream, and is
+ * left for the transport thread to find. */
+static bool is_busy(rumor_link *link, void *event, bool *done)
+{
+    rumor_device *device = &link->options.device;
+    *done = false;
+    pthread_mutex_unlock(&link->mutex);
+    rumor_status status = device->ops->query_event(device, event, done, NULL);
+    pthread_mutex_lock(&link->mutex);
+    return status == RUMOR_OK && !*done;
+}
+
+/* Only this thread uses a batch again, so one that ends during a query is still the same one. */
+static bool waits_for_stream(rumor_link *link, rumor_ticket ticket)
+{
+    bool done = false;
+    for (rumor_batch *at = link->queue.unstarted; at && at->ticket <= ticket;) {
+        if (at->is_reached) {
+            at = at->next;
+            continue;
+        }
+        bool waits = is_busy(link, at->event, &done);
+        if (!done) {
+            return waits;
+        }
+        at->is_reached = true;
+        link->transport->wake(link->transport_state);
+        at = link->queue.unstarted;
+    }
+    return link->mark && is_busy(link, link->mark, &done);
+}
+
+bool rumor_link_await_stream(rumor_link *link, rumor_ticket ticket, int64_t timeout_ms)
+{
+    if (link->options.device.is_host) {
+        return true;
+    }
+    int64_t deadline_ms = rumor_now_ms() + RUMOR_MIN(timeout_ms, INT64_MAX / 2);
+    int32_t pending = RUMOR_NO_RANK;
+    bool waits = true;
+    pthread_mutex_lock(&link->mutex);
+    for (;;) {
+        waits = waits_for_stream(link, ticket) &&
+                rumor_queue_check(&link->queue, ticket, &pending) == RUMOR_TIMEOUT;
+        int64_t now_ms = rumor_now_ms();
+        if (!waits || now_ms >= deadline_ms) {
+            break;
+        }
+        rumor_cond_wait_until(&link->settled, &link->mutex, now_ms + 1);
+    }
+    pthread_mutex_unlock(&link->mutex);
+    return !waits;
 }
 
 rumor_status rumor_link_wait(rumor_link *link, rumor_ticket ticket, int64_t timeout_ms,

@@ -22,7 +22,10 @@ rumor_status rumor_batch_prepare(rumor_batch **batch, rumor_device *device, size
         fresh->capacity = capacity;
     }
     fresh->count = 0;
+    fresh->is_reached = false;
     fresh->is_collective = false;
+    fresh->in_group = false;
+    fresh->won_vote = false;
     fresh->wants_confirmation = false;
     fresh->pending = RUMOR_NO_RANK;
     return fresh->event ? RUMOR_OK : device->ops->create_event(device, &fresh->event, err);

@@ -12,7 +12,10 @@ typedef struct rumor_batch {
     void *event; /* marks the caller's work that comes first */
     rumor_operation *operations;
     size_t count, capacity;
+    atomic_bool is_reached; /* that work was seen to be done */
     bool is_collective;
+    const Rumor__V1__Team *team; /* the caller's, so only until it is queued */
+    bool in_group;               /* a collective of the roster's group */
     bool wants_confirmation;
     rumor_schedule schedule;
     _Atomic int32_t pending; /* a rank that it waits for */
@@ -22,6 +25,7 @@ typedef struct rumor_batch {
     size_t finished; /* operations before this one are done */
     uint32_t step;
     uint32_t confirmations; /* begun, after the last step */
+    bool won_vote;          /* see turns.c */
     bool is_stepwise;       /* runs the schedule, as opposed to one set of operations */
 } rumor_batch;
 

@@ -3,6 +3,8 @@
 
 #include <stdlib.h>
 
+#include "worker/link/schedule.h"
+
 static int by_rank(const void *left, const void *right)
 {
     uint32_t a = (*(const Rumor__V1__Peer *const *)left)->rank;
@@ -23,8 +25,23 @@ static rumor_status check_peers(const Rumor__V1__Assignment *assignment, uint32_
     return RUMOR_OK;
 }
 
+static rumor_status choose_group(rumor_roster *roster, const rumor_link_options *options,
+                                 rumor_error *err)
+{
+    const Rumor__V1__Assignment *assignment = roster->assignment;
+    const Rumor__V1__Team *group =
+        options->replicas_are_group ? assignment->replicas : assignment->group;
+    if (options->device.is_host || assignment->purpose != RUMOR__V1__PURPOSE__PURPOSE_TRAIN ||
+        !group || group->size < 2) {
+        return RUMOR_OK;
+    }
+    roster->group = group;
+    rumor_schedule checked;
+    return rumor_schedule_init(&checked, group, &(rumor_collective){0}, err);
+}
+
 static rumor_status fill(rumor_roster *roster, const Rumor__V1__Assignment *assignment,
-                         uint32_t rank, rumor_error *err)
+                         const rumor_link_options *options, rumor_error *err)
 {
     size_t count = assignment->n_peers;
     roster->assignment = rumor_message_copy(&roster->arena, assignment);
@@ -36,14 +53,15 @@ static rumor_status fill(rumor_roster *roster, const Rumor__V1__Assignment *assi
     if (count > 1) {
         qsort(roster->assignment->peers, count, sizeof(Rumor__V1__Peer *), by_rank);
     }
-    return check_peers(roster->assignment, rank, err);
+    RUMOR_TRY(check_peers(roster->assignment, options->rank, err));
+    return choose_group(roster, options, err);
 }
 
 rumor_status rumor_roster_init(rumor_roster *roster, const Rumor__V1__Assignment *assignment,
-                               uint32_t rank, rumor_error *err)
+                               const rumor_link_options *options, rumor_error *err)
 {
     *roster = (rumor_roster){0};
-    rumor_status status = fill(roster, assignment, rank, err);
+    rumor_status status = fill(roster, assignment, options, err);
     if (status != RUMOR_OK) {
         rumor_roster_free(roster);
     }
@@ -72,6 +90,27 @@ rumor_status rumor_roster_find(const rumor_roster *roster, uint32_t rank, size_t
     }
     *slot = (size_t)(found - assignment->peers);
     return RUMOR_OK;
+}
+
+bool rumor_roster_is_group(const rumor_roster *roster, const Rumor__V1__Team *team)
+{
+    const Rumor__V1__Team *group = roster->group;
+    bool is_same = group && team->size == group->size && team->index == group->index;
+    for (size_t i = 0; is_same && i < group->n_ahead; i++) {
+        is_same = team->ahead[i] == group->ahead[i] && team->behind[i] == group->behind[i];
+    }
+    return is_same;
+}
+
+bool rumor_roster_is_group_neighbour(const rumor_roster *roster, uint32_t rank)
+{
+    const Rumor__V1__Team *group = roster->group;
+    for (size_t i = 0; group && i < group->n_ahead; i++) {
+        if (group->ahead[i] == rank || group->behind[i] == rank) {
+            return true;
+        }
+    }
+    return false;
 }
 
 rumor_status rumor_roster_address(const rumor_roster *roster, rumor_operation *operations,

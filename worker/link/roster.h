@@ -6,20 +6,25 @@
 #include "worker/link/transport.h"
 
 /* Zero is an empty roster. */
-typedef struct {
+struct rumor_roster {
     rumor_arena arena;
     Rumor__V1__Assignment *assignment; /* a copy, with its peers in rank order */
     uint64_t *sent, *received;         /* by slot */
-} rumor_roster;
+    /* The ranks that share gradients at every step, if they get a communicator of their own. */
+    const Rumor__V1__Team *group;
+};
 
-/* Copy and check an assignment to `rank`. Leaves `roster` empty on failure. */
+/* Copy and check an assignment. Leaves `roster` empty on failure. */
 rumor_status rumor_roster_init(rumor_roster *roster, const Rumor__V1__Assignment *assignment,
-                               uint32_t rank, rumor_error *err);
+                               const rumor_link_options *options, rumor_error *err);
 void rumor_roster_free(rumor_roster *roster);
 
 /* A peer's place among the assignment's peers. */
 rumor_status rumor_roster_find(const rumor_roster *roster, uint32_t rank, size_t *slot,
                                rumor_error *err);
+/* Both are false where there is no group. */
+bool rumor_roster_is_group(const rumor_roster *roster, const Rumor__V1__Team *team);
+bool rumor_roster_is_group_neighbour(const rumor_roster *roster, uint32_t rank);
 /* Fill in the operations' slots. */
 rumor_status rumor_roster_address(const rumor_roster *roster, rumor_operation *operations,
                                   size_t count, rumor_error *err);

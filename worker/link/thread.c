@@ -55,12 +55,14 @@ static void reset(rumor_link *link, orders *current)
 }
 
 /* The failure is told first, since halting can take seconds. */
-static void fail(rumor_link *link, const orders *current, int32_t peer, const rumor_error *failure)
+static void fail(rumor_link *link, const orders *current, const rumor_transport_report *report,
+                 const rumor_error *failure)
 {
     rumor_link_state state;
     rumor_link_get_state(link, &state);
     state.phase = RUMOR_LINK_FAILED;
-    state.failed_peer = peer;
+    state.failed_peer = report->peer;
+    state.is_hopeless = report->is_hopeless;
     state.failure = *failure;
     publish(link, current, &state);
     link->transport->halt(link->transport_state);
@@ -71,10 +73,7 @@ static rumor_status fail_open(const rumor_link *link, int32_t peer, rumor_error 
 {
     double seconds = (double)link->options.timeout_ms / 1e3;
     size_t slot = 0;
-    if (rumor_roster_find(&link->roster, (uint32_t)peer, &slot, NULL) != RUMOR_OK) {
-        return rumor_fail(err, RUMOR_TIMEOUT, "the epoch's %u members did not all answer in %g s",
-                          link->roster.assignment->members, seconds);
-    }
+    RUMOR_TRY(rumor_roster_find(&link->roster, (uint32_t)peer, &slot, err));
     return rumor_fail(err, RUMOR_TIMEOUT, "no connection with rank %d at %s after %g s", peer,
                       link->roster.assignment->peers[slot]->address, seconds);
 }
@@ -84,7 +83,7 @@ static rumor_status keep_opening(rumor_link *link, orders *current, rumor_transp
 {
     if (current->open_deadline_ms == 0) {
         current->open_deadline_ms = rumor_now_ms() + link->options.timeout_ms;
-        RUMOR_TRY(link->transport->open(link->transport_state, link->roster.assignment, err));
+        RUMOR_TRY(link->transport->open(link->transport_state, &link->roster, err));
     }
     RUMOR_TRY(link->transport->progress(link->transport_state, report, err));
     if (report->up) {
@@ -93,6 +92,9 @@ static rumor_status keep_opening(rumor_link *link, orders *current, rumor_transp
         state.phase = RUMOR_LINK_UP;
         publish(link, current, &state);
         *limit_us = 0;
+        return RUMOR_OK;
+    }
+    if (report->is_starting) {
         return RUMOR_OK;
     }
     int64_t left_ms = current->open_deadline_ms - rumor_now_ms();
@@ -131,7 +133,7 @@ static void take_turn(rumor_link *link, orders *current)
         status = move_data(link, &report, &limit_us, &failure);
     }
     if (status != RUMOR_OK) {
-        fail(link, current, report.peer, &failure);
+        fail(link, current, &report, &failure);
     } else if (limit_us > 0) {
         link->transport->sleep(link->transport_state, limit_us);
     }

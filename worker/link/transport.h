@@ -33,9 +33,15 @@ typedef struct {
 } rumor_collective;
 
 typedef struct {
-    bool up;      /* every peer has answered */
-    int32_t peer; /* at the other end of a failure, else one that has not answered; if known */
+    bool up;          /* every peer has answered */
+    int32_t peer;     /* at the other end of a failure, else one that has not answered; if known */
+    bool is_starting; /* all are connected, and the transport itself limits the time for the rest */
+    bool is_hopeless; /* as in rumor_link_state */
 } rumor_transport_report;
+
+typedef struct rumor_roster rumor_roster;
+typedef rumor_status rumor_start(void *self, rumor_operation *operations, size_t count,
+                                 rumor_error *err);
 
 typedef struct {
     /* Work may be started while earlier work is in flight. */
@@ -53,18 +59,22 @@ typedef struct {
     /* Fill in the address and, if asked, the bootstrap data. */
     rumor_status (*prepare)(void *self, bool makes_bootstrap, rumor_link_state *state,
                             rumor_error *err);
-    /* Begin to connect. The peers are in rank order; the assignment lives until `close`. */
-    rumor_status (*open)(void *self, const Rumor__V1__Assignment *assignment, rumor_error *err);
+    /* Begin to connect. The roster lives until `close`. */
+    rumor_status (*open)(void *self, const rumor_roster *roster, rumor_error *err);
     /* After a failure: forget all operations and stop touching their buffers. */
     void (*halt)(void *self);
     /* Halt, and give up everything of the epoch. Both may be repeated. */
     void (*close)(void *self);
 
-    rumor_status (*start)(void *self, rumor_operation *operations, size_t count, rumor_error *err);
-    /* May be NULL. Run a collective of all the epoch's members in the backend's own way; the parts
-     * of an all-gather are equal. `operations` only stand for it, and become done with it. */
-    rumor_status (*start_collective)(void *self, const rumor_collective *collective,
+    rumor_start *start;
+    /* May be NULL. Run a collective of all the epoch's members, or of the roster's group, in the
+     * backend's own way; the parts of an all-gather are equal. `operations` only stand for it, and
+     * become done with it. A group's may be started while one set of transfers is in flight. */
+    rumor_status (*start_collective)(void *self, const rumor_collective *collective, bool in_group,
                                      rumor_operation *operations, size_t count, rumor_error *err);
+    /* Needed with `start_collective` or `aborts_look_done`. Start small transfers of host memory
+     * that pair up only with other signals, wait for nothing in flight, and are never wrong. */
+    rumor_start *signal;
     /* Do a bounded amount of work, without waiting for any peer. */
     rumor_status (*progress)(void *self, rumor_transport_report *report, rumor_error *err);
 
@@ -74,10 +84,7 @@ typedef struct {
     void (*wake)(void *self);
 } rumor_transport;
 
-extern const rumor_transport rumor_tcp_transport;
-
-#define RUMOR_NCCL_TRANSPORT_SYMBOL "rumor_nccl_transport"
-RUMOR_API extern const rumor_transport rumor_nccl_transport;
+extern const rumor_transport rumor_tcp_transport, rumor_gpu_transport;
 
 /* How long to sleep between looks at a GPU that has been busy for `waited_seconds`: short at first,
  * and never adding more than a sixteenth to a long wait. */

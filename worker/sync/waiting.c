@@ -24,11 +24,21 @@ rumor_status rumor_sync_post(rumor_worker *worker, const rumor_transfer *transfe
     return rumor_sync_checked(worker, status, err);
 }
 
+/* The caller may have queued a whole round's steps. */
+static double stream_patience_seconds(const rumor_worker *worker)
+{
+    return worker->seat->spec->timeouts->stall_seconds * worker->method.every;
+}
+
 /* A peer that is stuck or gone is dropped before this runs out, even with a whole round to go. */
 static double patience_seconds(const rumor_worker *worker)
 {
-    const Rumor__V1__Timeouts *timeouts = worker->seat->spec->timeouts;
-    return timeouts->stall_seconds * worker->method.every + 2 * timeouts->lease_seconds;
+    return stream_patience_seconds(worker) + 2 * worker->seat->spec->timeouts->lease_seconds;
+}
+
+static bool must_stop(rumor_worker *worker, double waited_seconds)
+{
+    return rumor_control_should_stop(worker->control) && waited_seconds > STOP_GRACE_SECONDS;
 }
 
 static void give_up(rumor_worker *worker, int32_t peer, double waited_seconds, bool is_stopping)
@@ -45,7 +55,31 @@ static void give_up(rumor_worker *worker, int32_t peer, double waited_seconds, b
                               is_stopping ? RUMOR_NO_RANK : peer, why.message);
 }
 
-rumor_status rumor_sync_wait(rumor_worker *worker, rumor_ticket ticket, rumor_error *err)
+/* While the worker's own GPU is busy, no peer is late. If this fails, the epoch is broken. */
+static rumor_status await_stream(rumor_worker *worker, rumor_ticket ticket, rumor_error *err)
+{
+    double since_seconds = rumor_now_seconds();
+    while (!rumor_link_await_stream(worker->seat->link, ticket, SLICE_MS)) {
+        double waited_seconds = rumor_now_seconds() - since_seconds;
+        if (must_stop(worker, waited_seconds)) {
+            give_up(worker, RUMOR_NO_RANK, waited_seconds, true);
+            break;
+        }
+        if (waited_seconds > stream_patience_seconds(worker)) {
+            rumor_error why;
+            rumor_error_set(&why, RUMOR_DEVICE,
+                            "waited %.0f s for the work on its own stream of %s; look for a kernel "
+                            "that hangs, or raise timeouts.stallSeconds",
+                            waited_seconds, worker->device.name);
+            rumor_control_break_epoch(worker->control, worker->epoch.number, RUMOR_NO_RANK,
+                                      why.message);
+            return rumor_fail(err, why.code, "%s", why.message);
+        }
+    }
+    return RUMOR_OK;
+}
+
+static rumor_status await_peers(rumor_worker *worker, rumor_ticket ticket)
 {
     rumor_link *link = worker->seat->link;
     int32_t pending = RUMOR_NO_RANK;
@@ -64,14 +98,21 @@ rumor_status rumor_sync_wait(rumor_worker *worker, rumor_ticket ticket, rumor_er
         if (status != RUMOR_TIMEOUT || has_given_up) {
             continue;
         }
-        bool is_stopping =
-            rumor_control_should_stop(worker->control) && waited_seconds > STOP_GRACE_SECONDS;
+        bool is_stopping = must_stop(worker, waited_seconds);
         has_given_up = is_stopping || waited_seconds > patience_seconds(worker);
         if (has_given_up) {
             give_up(worker, pending, waited_seconds, is_stopping);
         }
     }
-    return rumor_sync_checked(worker, status, err);
+    return status;
+}
+
+rumor_status rumor_sync_wait(rumor_worker *worker, rumor_ticket ticket, rumor_error *err)
+{
+    rumor_status own = await_stream(worker, ticket, err);
+    rumor_status status =
+        rumor_sync_checked(worker, await_peers(worker, ticket), own == RUMOR_OK ? err : NULL);
+    return own == RUMOR_OK ? status : own;
 }
 
 rumor_status rumor_sync_reduce(rumor_worker *worker, const Rumor__V1__Team *team,

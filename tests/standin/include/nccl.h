@@ -7,6 +7,7 @@
 typedef enum {
     ncclSuccess,
     ncclSystemError,
+    ncclInvalidArgument,
     ncclInvalidUsage,
     ncclRemoteError,
     ncclInProgress,
@@ -19,10 +20,11 @@ typedef struct {
 } ncclUniqueId;
 typedef struct {
     int blocking;
+    int maxCTAs;
 } ncclConfig_t;
 #define NCCL_CONFIG_INITIALIZER                                                                    \
     {                                                                                              \
-        .blocking = 1                                                                              \
+        .blocking = 1, .maxCTAs = 32                                                               \
     }
 
 ncclResult_t ncclGetVersion(int *version);

@@ -3,6 +3,8 @@
 
 #include <libgen.h>
 #include <limits.h>
+#include <linux/filter.h>
+#include <netinet/in.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -16,7 +18,7 @@
 
 #include "common/clock.h"
 
-enum { MAX_EPOCHS = 16, POLL_US = 500 };
+enum { MAX_EPOCHS = 16, MAX_FD = 256, POLL_US = 500 };
 
 typedef struct {
     rumor_link_state state;
@@ -76,6 +78,13 @@ static void open_device(member *self)
         setenv("RUMOR_CUDA_LIBRARY", path, 1);
     }
     MUST(rumor_device_open(is_standin ? "cuda" : chosen_backend, &self->device, &self->err));
+}
+
+rumor_standin_control *standin(void)
+{
+    rumor_standin_control *control = (rumor_standin_control *)rumor_cuda_table("rumor_standin");
+    assert_non_null(control);
+    return control;
 }
 
 static void note_change(void *context)
@@ -188,6 +197,21 @@ void cluster_freeze(member *self)
     kill(getpid(), SIGSTOP);
 }
 
+void cluster_pull_cable(void)
+{
+    struct sock_filter drop = BPF_STMT(BPF_RET | BPF_K, 0);
+    const struct sock_fprog program = {1, &drop};
+    for (int fd = STDERR_FILENO + 1; fd < MAX_FD; fd++) {
+        int protocol = 0;
+        socklen_t size = sizeof protocol;
+        if (getsockopt(fd, SOL_SOCKET, SO_PROTOCOL, &protocol, &size) == 0 &&
+            protocol == IPPROTO_TCP) {
+            assert_int_equal(setsockopt(fd, SOL_SOCKET, SO_ATTACH_FILTER, &program, sizeof program),
+                             0);
+        }
+    }
+}
+
 void *cluster_shared(void)
 {
     return board->shared;
@@ -224,6 +248,14 @@ rumor_link_state cluster_await(member *self, rumor_link_phase phase)
     pthread_mutex_unlock(&self->mutex);
     assert_int_equal(state.epoch, self->epoch);
     return state;
+}
+
+void cluster_await_loss(member *self, int32_t peer, const char *why)
+{
+    rumor_link_state state = cluster_await(self, RUMOR_LINK_FAILED);
+    assert_int_equal(state.failed_peer, peer);
+    assert_mentions(state.failure.message, cluster_address(self, (uint32_t)peer));
+    assert_mentions(state.failure.message, why);
 }
 
 void cluster_prepare(member *self, uint32_t epoch, unsigned ranks)
@@ -273,6 +305,12 @@ void cluster_open(member *self, unsigned ranks)
             peers[i].address = cluster_address(self, list[i]);
             pointers[assignment.n_peers++] = &peers[i];
         }
+    }
+    team_storage group;
+    if (self->group) {
+        cluster_team(self, self->group, &group);
+        *(self->options.replicas_are_group ? &assignment.replicas : &assignment.group) =
+            &group.team;
     }
     MUST(rumor_link_open(self->link, &assignment, &self->err));
 }

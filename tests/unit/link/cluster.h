@@ -5,6 +5,7 @@
 #include <pthread.h>
 
 #include "common/team.h"
+#include "tests/standin/control.h"
 #include "tests/unit/check.h"
 #include "worker/link/link.h"
 
@@ -15,6 +16,7 @@ typedef struct {
     rumor_device device;
     rumor_link_options options; /* may be changed until the first epoch */
     bool shares_gpu;            /* likewise; at first, all ranks but 0 are told so */
+    unsigned group;             /* the ranks of its group in the next epoch, if any */
     rumor_link *link;
     uint32_t epoch;
     rumor_error err;
@@ -32,6 +34,8 @@ void assert_mentions(const char *text, const char *part);
 void cluster_use(const char *backend);
 /* Run a group of tests on the GPU of that name, else on the CPU and on the stand-in. */
 int cluster_run_contract(const char *given, const struct CMUnitTest *tests, size_t count);
+/* In a rank that runs on the stand-in. */
+rumor_standin_control *standin(void);
 /* Fails unless each rank returns, or ends by cluster_die or cluster_freeze. */
 void cluster_run(uint32_t size, void (*body)(member *self));
 
@@ -53,6 +57,8 @@ void cluster_run_case(void **state);
 void cluster_meet(member *self);
 void cluster_die(member *self);
 void cluster_freeze(member *self);
+/* From now on this process's TCP sockets drop whatever arrives, as if its cable were pulled. */
+void cluster_pull_cable(void);
 /* Memory that all ranks see, zeroed at the start. */
 enum { SHARED_BYTES = 1 << 16 };
 void *cluster_shared(void);
@@ -67,6 +73,8 @@ char *cluster_address(const member *self, uint32_t rank);
 
 /* Wait, by the link's own notifications, until it is in `phase`. */
 rumor_link_state cluster_await(member *self, rumor_link_phase phase);
+/* It fails, names the peer and its address, and mentions `why`. */
+void cluster_await_loss(member *self, int32_t peer, const char *why);
 
 typedef struct {
     Rumor__V1__Team team;

@@ -233,6 +233,19 @@ static void allgather_hands_every_part_to_everyone(member *self)
     }
 }
 
+static void a_groups_collectives_work_in_each_epoch(member *self)
+{
+    self->group = self->rank < 3 ? 0x7 : 0x18;
+    for (uint32_t epoch = 1; epoch <= 2; epoch++) {
+        cluster_enter(self, epoch, EVERYONE);
+        reduce_once(self, self->group, 10007);
+        gather_once(self, self->group, 420);
+        gather_once(self, self->group, 10007);
+        reduce_once(self, EVERYONE, 10);
+        cluster_meet(self);
+    }
+}
+
 /* Each batch uses what the one before it leaves, and only the last is waited for. */
 static void a_collective_comes_between_its_neighbours(member *self)
 {
@@ -427,6 +440,7 @@ int main(void)
         ON_RANKS(allreduce_gives_everyone_the_same_bits, 7),
         ON_RANKS(allreduce_moves_the_least_bytes, 5),
         ON_RANKS(allgather_hands_every_part_to_everyone, 6),
+        ON_RANKS(a_groups_collectives_work_in_each_epoch, 5),
         ON_RANKS(a_collective_comes_between_its_neighbours, 3),
         ON_RANKS(a_lone_member_is_up_by_itself, 1),
         ON_RANKS(what_cannot_be_posted_is_refused, 2),

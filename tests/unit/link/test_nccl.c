@@ -4,15 +4,8 @@
 #include <unistd.h>
 
 #include "common/macros.h"
-#include "tests/standin/control.h"
+#include "tests/standin/include/cuda_runtime_api.h"
 #include "tests/unit/link/traffic.h"
-
-static rumor_standin_control *standin(void)
-{
-    rumor_standin_control *control = (rumor_standin_control *)rumor_cuda_table("rumor_standin");
-    assert_non_null(control);
-    return control;
-}
 
 static void an_old_nccl_is_refused(member *self)
 {
@@ -49,14 +42,157 @@ static void only_the_later_worker_on_a_gpu_poses_as_a_host(member *self)
     pass_around(self, EVERYONE, 64);
 }
 
-static void a_refusal_to_join_is_passed_on(member *self)
+static rumor_link_state fail_to_start(member *self, uint32_t epoch)
+{
+    cluster_prepare(self, epoch, EVERYONE);
+    cluster_open(self, EVERYONE);
+    rumor_link_state state = cluster_await(self, RUMOR_LINK_FAILED);
+    assert_int_equal(state.failed_peer, RUMOR_NO_RANK);
+    cluster_meet(self);
+    return state;
+}
+
+static void a_refusal_to_join_is_hopeless_at_once(member *self)
 {
     unsetenv("NCCL_HOSTID");
     self->shares_gpu = false;
+    rumor_link_state state = fail_to_start(self, 1);
+    assert_true(state.is_hopeless);
+    assert_mentions(state.failure.message, "invalid usage: two ranks on one GPU");
+    assert_mentions(state.failure.message, "before it uses NCCL for anything else");
+}
+
+static void another_failure_to_start_is_hopeless_the_third_time(member *self)
+{
+    setenv("RUMOR_STANDIN_NCCL_FAULT", "no room in shared memory", 1);
+    for (uint32_t epoch = 1; epoch <= 3; epoch++) {
+        rumor_link_state state = fail_to_start(self, epoch);
+        assert_mentions(state.failure.message, "no room in shared memory");
+        assert_int_equal(state.is_hopeless, epoch == 3);
+    }
+}
+
+static void a_refusal_is_the_fault_of_the_rank_that_never_worked(member *self)
+{
+    if (self->rank == 2) {
+        standin()->version = 22700;
+    } else {
+        cluster_enter(self, 1, 0x3);
+    }
+    cluster_meet(self);
+    assert_int_equal(fail_to_start(self, 2).is_hopeless, self->rank == 2);
+}
+
+/* Rank 1 answers on TCP, but was given no id with which to join NCCL. */
+static void nccls_start_has_a_time_limit_of_its_own(member *self)
+{
+    self->options.timeout_ms = self->rank == 0 ? 4000 : PATIENCE_MS;
+    self->options.nccl_timeout_ms = 4500;
     cluster_prepare(self, 1, EVERYONE);
+    Rumor__V1__Peer peer = RUMOR__V1__PEER__INIT;
+    Rumor__V1__Assignment elsewhere = RUMOR__V1__ASSIGNMENT__INIT;
+    if (self->rank == 1) {
+        elsewhere.epoch = 1;
+        elsewhere.members = 2;
+        elsewhere.n_peers = 1;
+        elsewhere.peers = (Rumor__V1__Peer *[]){&peer};
+        MUST(rumor_link_open(self->link, &elsewhere, &self->err));
+        rumor_link_state state = cluster_await(self, RUMOR_LINK_FAILED);
+        assert_mentions(state.failure.message, "0 bytes for NCCL's id");
+        return;
+    }
     cluster_open(self, EVERYONE);
     rumor_link_state state = cluster_await(self, RUMOR_LINK_FAILED);
-    assert_mentions(state.failure.message, "invalid usage: two ranks on one GPU");
+    assert_mentions(state.failure.message, "did not connect the epoch's 2 members in 4.5 s");
+}
+
+static void a_death_is_noticed_while_idle_and_named(member *self)
+{
+    cluster_enter(self, 1, EVERYONE);
+    cluster_meet(self);
+    if (self->rank == 2) {
+        cluster_die(self);
+    }
+    cluster_await_loss(self, 2, "closed the connection");
+}
+
+/* The test's own time limit is far below NCCL's. Only rank 0 has a transfer in flight. */
+static void a_cut_is_noticed_within_the_links_timeout(member *self)
+{
+    self->options.timeout_ms = 4000;
+    self->options.nccl_timeout_ms = 100 * (int64_t)PATIENCE_MS;
+    cluster_enter(self, 1, EVERYONE);
+    void *memory = device_allocate(self, 64);
+    rumor_ticket ticket = self->rank == 0 ? post_one(self, receive_from(1, memory, 64)) : 0;
+    cluster_meet(self);
+    cluster_pull_cable();
+    cluster_await_loss(self, 1 - (int32_t)self->rank, "has stopped answering");
+    await_ticket(self, ticket, ticket ? RUMOR_INTERRUPTED : RUMOR_OK);
+    device_release(self, memory);
+}
+
+#define CUDA_CALL(name, ...)                                                                       \
+    assert_int_equal(((__typeof__(name) *)rumor_cuda_table(#name))(__VA_ARGS__), cudaSuccess)
+
+/* The stream is busy at first, so that all of the link's CUDA calls come later. */
+static void a_graph_is_captured_during_a_round(member *self)
+{
+    cluster_enter(self, 1, EVERYONE);
+    rumor_device *device = &self->device;
+    void *memory = device_allocate(self, 64);
+    void *stream = NULL;
+    void *captured = NULL;
+    MUST(device->ops->create_stream(device, &stream, &self->err));
+    MUST(device->ops->create_stream(device, &captured, &self->err));
+    standin()->held_stream = stream;
+    MUST(device->ops->zero(device, memory, 64, stream, &self->err));
+    double header = self->rank + 1;
+    const rumor_transfer round[] = {{1 - self->rank, self->rank == 1, true, &header, sizeof header},
+                                    {1 - self->rank, self->rank == 1, false, memory, 64}};
+    rumor_ticket ticket = 0;
+    MUST(rumor_link_post_confirmed(self->link, 1, round, 2, stream, &ticket, &self->err));
+
+    cudaGraph_t graph = NULL;
+    CUDA_CALL(cudaStreamBeginCapture, captured, cudaStreamCaptureModeGlobal);
+    standin()->held_stream = NULL;
+    await_ticket(self, ticket, RUMOR_OK);
+    CUDA_CALL(cudaStreamEndCapture, captured, &graph);
+    CUDA_CALL(cudaGraphDestroy, graph);
+    assert_true(header == 2);
+    device_release(self, memory);
+}
+
+static void only_the_wait_for_its_own_stream_is_the_callers(member *self)
+{
+    cluster_enter(self, 1, EVERYONE);
+    rumor_device *device = &self->device;
+    char *memory = device_allocate(self, 128);
+    void *stream = NULL;
+    rumor_ticket ticket = 0;
+    if (self->rank == 0) {
+        MUST(device->ops->create_stream(device, &stream, &self->err));
+        standin()->held_stream = stream;
+        MUST(device->ops->zero(device, memory, 64, stream, &self->err));
+        rumor_transfer transfer = receive_from(1, memory, 64);
+        MUST(rumor_link_post(self->link, 1, &transfer, 1, stream, &ticket, &self->err));
+        assert_false(rumor_link_await_stream(self->link, ticket, 20));
+        standin()->held_stream = NULL;
+        assert_true(rumor_link_await_stream(self->link, ticket, PATIENCE_MS));
+
+        standin()->held_stream = stream;
+        MUST(device->ops->zero(device, memory + 64, 64, stream, &self->err));
+        MUST(rumor_link_mark_stream(self->link, stream, &self->err));
+        assert_false(rumor_link_await_stream(self->link, ticket, 20));
+        assert_int_equal(rumor_link_wait(self->link, ticket, 0, NULL), RUMOR_TIMEOUT);
+    }
+    cluster_meet(self);
+    if (self->rank == 1) {
+        ticket = post_one(self, send_to(0, memory, 64));
+    }
+    assert_true(rumor_link_await_stream(self->link, ticket, PATIENCE_MS));
+    await_ticket(self, ticket, RUMOR_OK);
+    standin()->held_stream = NULL;
+    device_release(self, memory);
 }
 
 static void every_peer_is_connected_before_the_link_is_up(member *self)
@@ -97,6 +233,7 @@ static void a_slow_abort_holds_up_only_the_buffers(member *self)
     void *memory = device_allocate(self, 64);
     rumor_ticket ticket = post_one(self, receive_from(1 - self->rank, memory, 64));
     standin()->holds_abort = true;
+    cluster_meet(self);
     rumor_link_reset(self->link, 2, false);
     await_abort();
 
@@ -129,6 +266,7 @@ static void an_error_is_told_before_the_abort_ends(member *self)
     assert_int_equal(rumor_link_wait(self->link, ticket, 0, NULL),
                      ticket ? RUMOR_TIMEOUT : RUMOR_OK);
 
+    cluster_meet(self);
     standin()->reports_error = false;
     standin()->holds_abort = false;
     await_ticket(self, ticket, ticket ? RUMOR_INTERRUPTED : RUMOR_OK);
@@ -151,6 +289,7 @@ static void a_busy_stream_of_the_callers_does_not_hold_up_an_abort(member *self)
     MUST(rumor_link_post(self->link, 1, &transfer, 1, stream, &ticket, &self->err));
     assert_int_equal(rumor_link_wait(self->link, ticket, 20, NULL), RUMOR_TIMEOUT);
 
+    cluster_meet(self);
     cluster_enter(self, 2, EVERYONE);
     assert_int_equal(rumor_link_wait(self->link, ticket, 0, NULL), RUMOR_INTERRUPTED);
     standin()->held_stream = NULL;
@@ -196,7 +335,8 @@ static rumor_ticket start_exchange(member *self, bool is_collective, float *memo
     return ticket;
 }
 
-/* Rank 0's kernel runs on during its abort, as NCCL's does, and so lets rank 1's end. */
+/* Rank 0 aborts for an error of its own, and so stays connected. Its kernel runs on meanwhile, as
+ * NCCL's does, and lets rank 1's end. */
 static void meet_an_aborting_peer(member *self, bool is_collective)
 {
     cluster_enter(self, 1, EVERYONE);
@@ -209,16 +349,17 @@ static void meet_an_aborting_peer(member *self, bool is_collective)
             usleep(500);
         }
         standin()->holds_abort = true;
-        rumor_link_reset(self->link, 0, false);
+        standin()->reports_error = true;
         await_abort();
     }
     cluster_meet(self);
     if (self->rank == 1) {
-        int launches = standin()->launches;
         ticket = start_exchange(self, is_collective, memory);
-        while (standin()->launches < launches + 2) {
+        for (uint64_t sent = 0, received = 0; received == 0;) {
             assert_int_equal(rumor_link_wait(self->link, ticket, 1, NULL), RUMOR_TIMEOUT);
+            rumor_link_traffic(self->link, 0, &sent, &received);
         }
+        assert_int_equal(rumor_link_wait(self->link, ticket, 50, NULL), RUMOR_TIMEOUT);
         rumor_link_reset(self->link, 0, false);
     }
     cluster_meet(self);
@@ -269,24 +410,20 @@ static void the_maker_of_the_id_dies_before_the_others_join(member *self)
     pass_around(self, 0x6, 64);
 }
 
-static void an_epoch_without_an_id_fails(member *self)
-{
-    cluster_prepare(self, 1, EVERYONE);
-    Rumor__V1__Assignment assignment = RUMOR__V1__ASSIGNMENT__INIT;
-    assignment.epoch = 1;
-    assignment.members = 2;
-    MUST(rumor_link_open(self->link, &assignment, &self->err));
-    rumor_link_state state = cluster_await(self, RUMOR_LINK_FAILED);
-    assert_mentions(state.failure.message, "0 bytes for NCCL's id");
-}
-
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         ON_RANKS(an_old_nccl_is_refused, 1),
         ON_RANKS(a_fixed_communicator_id_is_refused, 1),
         ON_RANKS(only_the_later_worker_on_a_gpu_poses_as_a_host, 3),
-        ON_RANKS(a_refusal_to_join_is_passed_on, 2),
+        ON_RANKS(a_refusal_to_join_is_hopeless_at_once, 2),
+        ON_RANKS(another_failure_to_start_is_hopeless_the_third_time, 2),
+        ON_RANKS(a_refusal_is_the_fault_of_the_rank_that_never_worked, 3),
+        ON_RANKS(nccls_start_has_a_time_limit_of_its_own, 2),
+        ON_RANKS(a_death_is_noticed_while_idle_and_named, 3),
+        ON_RANKS(a_cut_is_noticed_within_the_links_timeout, 2),
+        ON_RANKS(a_graph_is_captured_during_a_round, 2),
+        ON_RANKS(only_the_wait_for_its_own_stream_is_the_callers, 2),
         ON_RANKS(every_peer_is_connected_before_the_link_is_up, 4),
         ON_RANKS(only_the_whole_epoch_uses_nccls_collectives, 4),
         ON_RANKS(a_slow_abort_holds_up_only_the_buffers, 2),
@@ -297,7 +434,6 @@ int main(void)
         ON_RANKS(a_sum_with_an_aborting_peer_does_not_count, 2),
         ON_RANKS(a_pinned_upload_does_not_wait_for_its_stream, 1),
         ON_RANKS(the_maker_of_the_id_dies_before_the_others_join, 3),
-        ON_RANKS(an_epoch_without_an_id_fails, 1),
     };
     cluster_use("standin");
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,6 +1,5 @@
 /* What is particular to the TCP transport: addresses, strangers, and dead or slow peers. */
 #include <arpa/inet.h>
-#include <linux/filter.h>
 #include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,7 +9,7 @@
 #include "common/macros.h"
 #include "tests/unit/link/traffic.h"
 
-enum { LARGE_BYTES = 32 << 20, MAX_FD = 256 };
+enum { LARGE_BYTES = 32 << 20 };
 
 static unsigned port_in(const char *address)
 {
@@ -49,14 +48,6 @@ static void assert_turned_away(int fd)
     assert_int_equal(poll(&(struct pollfd){.fd = fd, .events = POLLIN}, 1, PATIENCE_MS), 1);
     assert_true(read(fd, &byte, 1) <= 0);
     close(fd);
-}
-
-static void assert_lost(member *self, int32_t peer, const char *why)
-{
-    rumor_link_state state = cluster_await(self, RUMOR_LINK_FAILED);
-    assert_int_equal(state.failed_peer, peer);
-    assert_mentions(state.failure.message, cluster_address(self, (uint32_t)peer));
-    assert_mentions(state.failure.message, why);
 }
 
 static void names_and_both_families_are_reached(member *self)
@@ -127,7 +118,7 @@ static void a_wrong_address_is_named_at_once(member *self)
     assert_string_equal(cluster_address(self, self->rank), wrong);
     cluster_open(self, EVERYONE);
     if (self->rank == 0) {
-        assert_lost(self, 1, "refused");
+        cluster_await_loss(self, 1, "refused");
     }
 }
 
@@ -137,7 +128,7 @@ static void another_jobs_worker_is_not_admitted(member *self)
     cluster_prepare(self, 1, EVERYONE);
     cluster_open(self, EVERYONE);
     if (self->rank == 0) {
-        assert_lost(self, 1, "does not know this job's secret");
+        cluster_await_loss(self, 1, "does not know this job's secret");
     }
     cluster_meet(self);
     if (self->rank == 1) {
@@ -176,10 +167,10 @@ static void a_size_that_differs_fails_the_link(member *self)
     if (self->rank == 0) {
         memset(bytes, 1, sizeof bytes);
         post_one(self, send_to(1, bytes, 101));
-        assert_lost(self, 1, "closed the connection");
+        cluster_await_loss(self, 1, "closed the connection");
     } else {
         await_ticket(self, post_one(self, receive_from(0, bytes, 100)), RUMOR_INTERRUPTED);
-        assert_lost(self, 0, "sent 101 bytes where 100 were expected");
+        cluster_await_loss(self, 0, "sent 101 bytes where 100 were expected");
         assert_int_equal(bytes[100], 0);
     }
 }
@@ -207,7 +198,7 @@ static void a_death_is_noticed_while_idle_and_blamed_on_the_dead(member *self)
         assert_int_equal(rumor_link_wait(self->link, ticket, 50, NULL), RUMOR_TIMEOUT);
         cluster_die(self);
     }
-    assert_lost(self, 2, "closed the connection");
+    cluster_await_loss(self, 2, "closed the connection");
 }
 
 static void a_forked_child_does_not_hide_a_death(member *self)
@@ -216,7 +207,7 @@ static void a_forked_child_does_not_hide_a_death(member *self)
     cluster_enter(self, 1, EVERYONE);
     cluster_meet(self);
     if (self->rank == 0) {
-        assert_lost(self, 1, "closed the connection");
+        cluster_await_loss(self, 1, "closed the connection");
         __atomic_store_n(released, 1, __ATOMIC_SEQ_CST);
         return;
     }
@@ -229,22 +220,6 @@ static void a_forked_child_does_not_hide_a_death(member *self)
         _exit(0);
     }
     cluster_die(self);
-}
-
-/* From now on this process's TCP sockets drop whatever arrives, as if its cable were pulled. */
-static void pull_cable(void)
-{
-    struct sock_filter drop = BPF_STMT(BPF_RET | BPF_K, 0);
-    const struct sock_fprog program = {1, &drop};
-    for (int fd = STDERR_FILENO + 1; fd < MAX_FD; fd++) {
-        int protocol = 0;
-        socklen_t size = sizeof protocol;
-        if (getsockopt(fd, SOL_SOCKET, SO_PROTOCOL, &protocol, &size) == 0 &&
-            protocol == IPPROTO_TCP) {
-            assert_int_equal(setsockopt(fd, SOL_SOCKET, SO_ATTACH_FILTER, &program, sizeof program),
-                             0);
-        }
-    }
 }
 
 /* Three pairs wait side by side: 0 is cut off from 1 while idle, 2 is cut off from 3 while it
@@ -263,7 +238,7 @@ static void a_cut_link_fails_and_a_late_reader_does_not(member *self)
     cluster_await(self, RUMOR_LINK_UP);
     cluster_meet(self);
     if (pair < 2) {
-        pull_cable();
+        cluster_pull_cable();
     }
     cluster_meet(self);
     rumor_ticket ticket = 0;
@@ -271,7 +246,7 @@ static void a_cut_link_fails_and_a_late_reader_does_not(member *self)
         ticket = post_one(self, send_to(other, memory, LARGE_BYTES));
     }
     if (pair < 2) {
-        assert_lost(self, (int32_t)other, "has stopped answering");
+        cluster_await_loss(self, (int32_t)other, "has stopped answering");
     }
     cluster_meet(self);
     if (pair == 2 && !is_first) {

@@ -1,5 +1,6 @@
 /* The CPU's transport: one TCP connection a peer and an epoch, under one epoll. */
 #include <errno.h>
+#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -11,6 +12,7 @@
 #include "worker/backend/cpu/tcp/address.h"
 #include "worker/backend/cpu/tcp/mesh.h"
 #include "worker/backend/cpu/tcp/socket.h"
+#include "worker/link/roster.h"
 
 enum { EVENTS_A_TURN = 64, CUT_CHECK_MS = 500 };
 
@@ -65,12 +67,12 @@ static rumor_status tcp_prepare(void *self, bool makes_bootstrap, rumor_link_sta
     return RUMOR_OK;
 }
 
-static rumor_status tcp_open(void *self, const Rumor__V1__Assignment *assignment, rumor_error *err)
+static rumor_status tcp_open(void *self, const rumor_roster *roster, rumor_error *err)
 {
     tcp_transport *tcp = self;
     tcp->active = true;
     tcp->mesh.has_callers = true;
-    return rumor_mesh_open(&tcp->mesh, assignment, err);
+    return rumor_mesh_open(&tcp->mesh, roster->assignment, err);
 }
 
 /* Healthy connections stay open until the next epoch. Closing them would spread the failure, and
@@ -154,9 +156,15 @@ static bool has_work(const rumor_mesh *mesh)
 static void tcp_sleep(void *self, int64_t limit_us)
 {
     tcp_transport *tcp = self;
-    int64_t limit_ms = (limit_us + 999) / 1000;
     if (tcp->active) {
-        limit_ms = has_work(&tcp->mesh) ? 0 : RUMOR_MIN(limit_ms, CUT_CHECK_MS);
+        limit_us = has_work(&tcp->mesh) ? 0 : RUMOR_MIN(limit_us, CUT_CHECK_MS * 1000L);
+    }
+    /* epoll counts in milliseconds, which is too coarse for looking after a GPU. */
+    int64_t limit_ms = (limit_us + 999) / 1000;
+    if (limit_us > 0 && limit_us < 1000) {
+        struct pollfd any = {.fd = tcp->mesh.epoll, .events = POLLIN};
+        ppoll(&any, 1, &(struct timespec){.tv_nsec = limit_us * 1000}, NULL);
+        limit_ms = 0;
     }
     struct epoll_event events[EVENTS_A_TURN];
     int count = epoll_wait(tcp->mesh.epoll, events, EVENTS_A_TURN, (int)limit_ms);

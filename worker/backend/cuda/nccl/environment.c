@@ -8,9 +8,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "common/error.h"
-
-enum { OLDEST_VERSION = 22600 };
+#include "worker/backend/cuda/backend.h"
 
 rumor_status rumor_nccl_check_environment(rumor_error *err)
 {
@@ -20,7 +18,7 @@ rumor_status rumor_nccl_check_environment(rumor_error *err)
                           "communicator id; unset it");
     }
     int version = 0;
-    if (ncclGetVersion(&version) != ncclSuccess || version < OLDEST_VERSION) {
+    if (ncclGetVersion(&version) != ncclSuccess || version < RUMOR_OLDEST_NCCL) {
         return rumor_fail(err, RUMOR_PRECONDITION,
                           "this process has loaded NCCL %d.%d, and recovery needs 2.26 or later; "
                           "upgrade NCCL, or the PyTorch that brought it",

@@ -1,72 +1,27 @@
 """PyTorch scripts within a job, through faults."""
 
-import multiprocessing
 import os
 import signal
 
 import pytest
 
 from support import binding
-from support.processes import DEVICE, TIMEOUT, wait_until
+from support.processes import TIMEOUT, wait_until
 
 binding.require()
 torch = pytest.importorskip("torch")
+torch_jobs = pytest.importorskip("torch_jobs")
 scripts = pytest.importorskip("torch_workers")
 
 pytestmark = pytest.mark.gpu
 
-# Importing PyTorch once, instead of in every worker, saves most of these tests' time.
-CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch._dynamo"])
-
-
-class Job:
-    def __init__(self, coordinator, folder):
-        self.coordinator = coordinator
-        self.folder = folder
-        self.started = []
-
-    def create(self, name="job", workers=2, **fields):
-        self.name = name
-        self.coordinator.create({"name": name, "workers": workers, "device": DEVICE, **fields})
-
-    def start(self, rank, script="until_told", **options):
-        environment = {"RUMOR_COORDINATOR": self.coordinator.url, "RUMOR_JOB": self.name}
-        arguments = (self.folder, rank, environment, script, options)
-        self.started.append(CONTEXT.Process(target=scripts.main, args=arguments))
-        self.started[-1].start()
-        return self.started[-1]
-
-    def result(self, worker):
-        worker.join(TIMEOUT)
-        assert worker.exitcode == 0
-        return torch.load(self.folder / f"result-{worker.pid}.pt")
-
-    def step_of(self, rank):
-        workers = self.coordinator.workers(self.name)
-        return max((w["step"] for w in workers if w["rank"] == rank), default=0)
-
-    def wait_for_more_steps(self, rank, steps=50):
-        goal = self.step_of(rank) + steps
-        self.coordinator.wait_for(self.name, lambda _: self.step_of(rank) >= goal, f"step {goal}")
-
-    def wait_for_file(self, name):
-        wait_until((self.folder / name).exists, f"the file '{name}'")
-
-
-@pytest.fixture
-def job(coordinator, tmp_path):
-    job = Job(coordinator, tmp_path)
-    yield job
-    for worker in job.started:
-        worker.kill()
-        worker.join(TIMEOUT)
+job = torch_jobs.job
 
 
 @pytest.mark.parametrize("wrapped", [False, True])
 def test_allreduce_equals_one_process_on_all_the_samples(job, wrapped):
     job.create(sync={"algorithm": "allreduce"})
-    workers = [job.start(rank, "shared_gradients", wrapped=wrapped) for rank in range(2)]
+    workers = [job.start(rank, scripts.shared_gradients, wrapped=wrapped) for rank in range(2)]
 
     x, y = (values.view(-1, 2, scripts.BATCH, values.shape[1]) for values in scripts.make_data())
     model = scripts.make_model(0, norm=False)
@@ -150,7 +105,7 @@ def test_a_slow_first_step_and_an_evaluation_stall_nobody(job):
 )
 def test_an_exception_leaves_the_job_at_once(job, how, words):
     job.create(workers=1, timeouts={"leaseSeconds": 600})
-    assert words in job.result(job.start(0, "misbehave", how=how))
+    assert words in job.result(job.start(0, scripts.misbehave, how=how))
     assert job.coordinator.events("job", "left")
 
 
@@ -175,7 +130,7 @@ def test_sigterm_saves_and_another_job_goes_on_from_there(job):
 
 def test_ctrl_c_ends_a_wait_for_the_others(job):
     job.create()
-    worker = job.start(0, "misbehave", how="")
+    worker = job.start(0, scripts.misbehave, how="")
     # Rank 0 is named too, as missing or loading, until it is inside `join`.
     job.coordinator.wait_for_reason("job", "waiting for workers: rank 1 is missing")
     os.kill(worker.pid, signal.SIGINT)
@@ -186,11 +141,11 @@ def train_example_through_a_loss(job, command, steps):
     # With both workers required, the job cannot end before the replacement has started.
     job.create(minWorkers=2)
     command += f" --steps {steps} --save model.pt"
-    survivor = job.start(0, "example", command=command)
-    victim = job.start(1, "example", command=command, dies_at=steps // 2)
+    survivor = job.start(0, scripts.example, command=command)
+    victim = job.start(1, scripts.example, command=command, dies_at=steps // 2)
     wait_until(lambda: victim.exitcode is not None, "the middle of the job")
     assert victim.exitcode == -signal.SIGKILL
-    job.result(job.start(1, "example", command=command))
+    job.result(job.start(1, scripts.example, command=command))
     job.result(survivor)
     assert job.coordinator.events("job", "heal")[0]["message"] == "rank 1 heals from rank 0"
     result = job.coordinator.wait_for_state("job", "succeeded")["result"]

@@ -24,7 +24,7 @@ def main(folder, rank, environment, script, options):
     # A shell has its background jobs ignore Ctrl-C.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     torch.set_num_threads(1)
-    torch.save(globals()[script](**options), f"result-{os.getpid()}.pt")
+    torch.save(script(**options), f"result-{os.getpid()}.pt")
 
 
 def make_data():

@@ -41,6 +41,12 @@ class Role(enum.IntEnum):
     FROZEN = 2
 
 
+class Flag(enum.IntFlag):
+    NONE = 0
+    EXTERNAL = 2
+    TRANSIENT = 4
+
+
 class Failure(ctypes.Structure):
     _fields_ = (("code", c_int), ("message", c_char * 1020))
 
@@ -108,8 +114,10 @@ class Evaluation(ctypes.Structure):
     _fields_ = (("loss", c_double), ("accuracy", c_double))
 
 
-Save = CFUNCTYPE(c_int, c_void_p, POINTER(c_char_p), POINTER(c_size_t), c_void_p)
+Save = CFUNCTYPE(c_int, c_void_p, POINTER(c_void_p), POINTER(c_size_t), c_void_p)
 Restore = CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t, c_void_p)
+RestoreOwn = CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t, c_uint32, c_void_p)
+ListModel = CFUNCTYPE(c_int, c_void_p, POINTER(c_void_p), POINTER(c_uint32), c_void_p)
 Update = CFUNCTYPE(c_int, c_void_p, c_void_p)
 AddGradient = CFUNCTYPE(c_int, c_void_p, c_uint32, c_void_p)
 Evaluate = CFUNCTYPE(c_int, c_void_p, POINTER(Evaluation), c_void_p)
@@ -124,6 +132,9 @@ class Hooks(Sized):
         ("update", Update),
         ("add_gradient", AddGradient),
         ("evaluate", Evaluate),
+        ("save_own", Save),
+        ("restore_own", RestoreOwn),
+        ("list_model", ListModel),
     )
 
 
@@ -132,6 +143,8 @@ class Info(Sized):
         *_counts("size rank workers live replica replicas epoch step round is_leader heals"),
         ("host_workers", c_uint32),
         ("lr_scale", c_double),
+        ("batches", c_uint64),
+        *_counts("resumes host_index"),
     )
 
 
@@ -163,6 +176,7 @@ _TYPES: dict[str, Any] = {
     "s": c_int,  # a status
     "i": c_int32,
     "u": c_uint32,
+    "U": c_uint64,
     "z": c_size_t,
     "d": c_double,
     "t": c_char_p,
@@ -172,7 +186,7 @@ _TYPES: dict[str, Any] = {
 # The result, then the arguments.
 _SIGNATURES = {
     "status_name": "t s",
-    "sample_indices": "- pup",
+    "sample_indices_from": "- pUp",
     "grid_create": "s ppupp",
     "grid_create_pipe_data": "s upp",
     "grid_destroy": "- p",
@@ -202,12 +216,15 @@ _SIGNATURES = {
     "worker_device": "t p",
     "worker_job": "t p",
     "worker_grid": "p p",
+    "worker_declare": "s pttp",
     "worker_join": "s ppppp",
     "worker_next": "s pppp",
     "worker_step": "s ppp",
     "worker_finish": "s ppp",
     "worker_away": "s pp",
     "worker_request_stop": "- p",
+    "worker_fail": "- pt",
+    "worker_compare_start": "- pUU",
     "worker_get_info": "- pp",
     "worker_expect": "- puu",
     "worker_log": "s ptdp",

@@ -1,9 +1,11 @@
 """This process's place in a job: one native worker, and the signals that concern it."""
 
 import atexit
+import contextlib
 import json
 import logging
 import os
+import re
 import signal
 import threading
 from collections.abc import Callable
@@ -12,9 +14,12 @@ from types import FrameType
 from typing import Any
 
 from rumor import _abi
+from rumor._environment import Variables
 from rumor.errors import Error, Stopped
 
 _logger = logging.getLogger("rumor")
+# The lines that say where the last copy of the state went, or that it is lost.
+_WHEREABOUTS = re.compile("before leaving")
 _USUAL_HANDLERS: dict[int, Any] = {
     signal.SIGTERM: signal.SIG_DFL,
     signal.SIGINT: signal.default_int_handler,
@@ -28,25 +33,59 @@ class Worker:
 
     def __init__(self, device: str | None) -> None:
         self.handle = c_void_p()
+        self.info = _abi.Info()
         self.has_joined = False
-        self._in_call = False
-        self._stops = False
+        self.is_in_call = False
+        self.stops = False
+        self.waits_for_children = False
+        self.before_close: Callable[[], None] | None = None
+        self.after_close = contextlib.ExitStack()
+        self._is_closing = False
+        self._child_handler: Any = None
+        self._whereabouts = ""
         self._raised: BaseException | None = None
+        self._variables = Variables()
         self._take_signals()
         self._options = _abi.WorkerOptions(
             rank=-1,
             device=device and _abi.text(device),
-            should_stop=_abi.ShouldStop(lambda _: self._stops),
-            log=_abi.Log(lambda _, line: _logger.info("%s", line.decode(errors="replace"))),
+            should_stop=_abi.ShouldStop(lambda _: self.stops),
+            log=_abi.Log(lambda _, line: self._log(line.decode(errors="replace"))),
         )
         try:
             self._call("worker_open", byref(self._options), byref(self.handle))
         except BaseException:
             self.release_signals()
+            self._variables.remove()
             raise
         self.device: str = _abi.function("worker_device")(self.handle).decode()
         self.job: dict[str, Any] = json.loads(_abi.function("worker_job")(self.handle))
+        self.look()
+        self._variables.fill(self.info, self.device)
         Worker.current = self
+
+    @property
+    def is_leaving(self) -> bool:
+        return self.stops or self._is_closing
+
+    def look(self) -> None:
+        if self.handle:
+            _abi.function("worker_get_info")(self.handle, byref(self.info))
+
+    def note_joined(self) -> None:
+        self.has_joined = True
+        self._variables.fill(self.info, self.device)
+
+    def fail(self, reason: str) -> None:
+        """Fail the whole job, for a fault that a replacement would meet too."""
+        _abi.function("worker_fail")(self.handle, _abi.text(reason))
+
+    def _log(self, line: str) -> None:
+        if _WHEREABOUTS.search(line):
+            self._whereabouts = line
+            _logger.warning("rumor: %s", line)
+        else:
+            _logger.info("%s", line)
 
     def call(self, name: str, *arguments: Any) -> None:
         if not self.handle:
@@ -54,11 +93,18 @@ class Worker:
         self._call(name, self.handle, *arguments)
 
     def _call(self, name: str, *arguments: Any) -> None:
-        was_in_call, self._in_call = self._in_call, True
+        was_in_call, self.is_in_call = self.is_in_call, True
         try:
+            self._guard_children()
             _abi.call(name, *arguments)
+        except Stopped:
+            # Whatever else went wrong on the way out came of the stop.
+            if isinstance(self._raised, Exception):
+                _logger.warning("rumor: while stopping: %r", self._raised)
+                self._raised = None
+            raise
         finally:
-            self._in_call = was_in_call
+            self.is_in_call = was_in_call
             raised, self._raised = self._raised, None
             if raised:
                 raise raised from None
@@ -79,21 +125,67 @@ class Worker:
         return guarded
 
     def close(self) -> None:
-        handle, self.handle = self.handle, c_void_p()
-        _abi.function("worker_close")(handle)
-        self.release_signals()
-        Worker.current = None
+        """Leave, which saves the state if this worker is among its last holders."""
+        if not self.handle or self._is_closing:
+            return
+        self.is_in_call = self._is_closing = True
+        try:
+            self._guard_children()
+            if self.before_close:
+                self.before_close()
+        except Exception as raised:
+            self._raised = raised
+        finally:
+            handle, self.handle = self.handle, c_void_p()
+            _abi.function("worker_close")(handle)
+            self.before_close = Worker.current = None
+            self.after_close.close()
+            self.release_signals()
+            self.is_in_call = False
+        raised_within, self._raised = self._raised, None
+        if isinstance(raised_within, KeyboardInterrupt):
+            raise raised_within
+        # It must not take the place of the exception that ended the script.
+        if raised_within:
+            _logger.warning("rumor: while leaving: %r", raised_within)
+
+    def explain_stop(self) -> Stopped:
+        """For a stop that reached the script as some other exception."""
+        reason = f"stopped on request at step {self.info.step}"
+        return Stopped(f"{reason}; {self._whereabouts}" if self._whereabouts else reason)
 
     def _on_signal(self, number: int, _frame: FrameType | None) -> None:
         if number == signal.SIGINT:
-            if not self._in_call:
+            if not self.is_in_call:
                 raise KeyboardInterrupt
             self._raised = KeyboardInterrupt()
-        elif not self._in_call and not self.has_joined:
+        elif not self.is_in_call and not self.has_joined:
             raise Stopped("stopped on request before joining")
-        self._stops = True
+        self.stops = True
+        self._guard_children()
         if self.handle:
             _abi.function("worker_request_stop")(self.handle)
+
+    def _guard_children(self) -> None:
+        """A DataLoader's handler of SIGCHLD raises wherever the program is when a child dies, as
+        they all do when SIGTERM goes to the process group. It must not cut a step or a save short.
+        """
+        handler = signal.getsignal(signal.SIGCHLD)
+        if handler is self._child_handler or not callable(handler) or not _on_main_thread():
+            return
+
+        def guarded(number: int, frame: FrameType | None) -> None:
+            try:
+                handler(number, frame)
+            except Exception as raised:
+                if self.stops and not self.waits_for_children:
+                    return
+                if not self.is_in_call:
+                    raise
+                self._raised = self._raised or raised
+
+        self._child_handler = guarded
+        signal.signal(signal.SIGCHLD, guarded)
 
     def _take_signals(self) -> None:
         # A handler of the program's own stays.

@@ -6,42 +6,14 @@ import itertools
 import json
 import weakref
 from collections.abc import Iterator, Mapping
-from ctypes import byref, c_uint64, c_void_p
+from ctypes import byref, c_void_p
 from typing import Any
 
 import torch
 
 from rumor import _abi
 from rumor.errors import Error
-from rumor.torch._tensors import Entry
-
-# In the order of rumor_dtype.
-DTYPES = [
-    *(torch.float32, torch.bfloat16, torch.float16, torch.float64),
-    *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
-]
-
-
-def _form(tensor: torch.Tensor) -> str:
-    order = "" if tensor.is_contiguous() else f" with strides {tensor.stride()}"
-    return f"{tensor.dtype} {list(tensor.shape)}{order} on {tensor.device}"
-
-
-def _describe(entry: Entry) -> _abi.Tensor:
-    tensor = entry.tensor
-    if tensor.dtype not in DTYPES or tensor.layout != torch.strided:
-        raise Error(f"'{entry.name}' is {tensor.dtype} {tensor.layout}, which Rumor cannot hold")
-    numbers = c_uint64 * tensor.dim()
-    return _abi.Tensor(
-        dtype=DTYPES.index(tensor.dtype),
-        role=entry.role,
-        name=_abi.text(entry.name),
-        data=tensor.data_ptr(),
-        shape=numbers(*tensor.shape),
-        strides=None if tensor.is_contiguous() else numbers(*tensor.stride()),
-        dims=tensor.dim(),
-        group=entry.group,
-    )
+from rumor.torch._entry import DTYPES, Entry, form, make_usable, refuse_thawed
 
 
 def _table(addresses: list[int]) -> bytes:
@@ -55,6 +27,8 @@ def _destroy(handle: c_void_p, gpu: int) -> None:
 
 
 class Engine:
+    """The entries that it updates come first."""
+
     def __init__(self, entries: list[Entry], description: Mapping[str, Any]) -> None:
         self.entries = entries
         self.device = entries[0].tensor.device
@@ -64,8 +38,9 @@ class Engine:
                     f"'{entry.name}' is on {entry.tensor.device}, but '{entries[0].name}' is on "
                     f"{self.device}"
                 )
+        make_usable([entry.tensor for entry in entries])
         options = _abi.OptimizerOptions(
-            tensors=(_abi.Tensor * len(entries))(*map(_describe, entries)),
+            tensors=(_abi.Tensor * len(entries))(*map(Entry.describe, entries)),
             tensor_count=len(entries),
             description=json.dumps(description).encode(),
             device=str(self.device).encode(),
@@ -81,9 +56,11 @@ class Engine:
         # These keep the bound memory alive, so that no other tensor can take its address.
         self._bound = [tensor.detach() for tensor in self.tensors]
         self._addresses = [tensor.data_ptr() for tensor in self.tensors]
-        self._layouts = [(i, t.dtype, t.stride()) for i, t in enumerate(self.tensors)]
+        self.updated = [entry.tensor for entry in entries if entry.is_updated]
+        self._layouts = [(i, t.dtype, t.stride()) for i, t in enumerate(self.updated)]
+        self._not_updated = _table([0] * (len(entries) - len(self.updated)))
         self._no_gradients = _table([0] * len(entries))
-        self._gradients: list[torch.Tensor | None] = [None] * len(entries)
+        self._gradients: list[torch.Tensor | None] = []
         self._frozen = [e for e in entries if e.role == _abi.Role.FROZEN]
         self._tuned: dict[int, dict[str, float]] = {}
         self._scaler: tuple[torch.Tensor | None, ...] = ()
@@ -106,12 +83,21 @@ class Engine:
         addresses = list(map(torch.Tensor.data_ptr, self.tensors))
         if addresses == self._addresses:
             return
-        for entry, bound in zip(self.entries, self._bound, strict=True):
-            if _form(entry.tensor) != _form(bound):
+        moved = [
+            (entry, bound)
+            for entry, bound, now, before in zip(
+                self.entries, self._bound, addresses, self._addresses, strict=True
+            )
+            if now != before
+        ]
+        make_usable([entry.tensor for entry, _ in moved])
+        for entry, bound in moved:
+            if form(entry.tensor) != form(bound):
                 raise Error(
-                    f"'{entry.name}' was {_form(bound)} and is now {_form(entry.tensor)}; convert "
+                    f"'{entry.name}' was {form(bound)} and is now {form(entry.tensor)}; convert "
                     "the model before its first step and before joining"
                 )
+        addresses = list(map(torch.Tensor.data_ptr, self.tensors))
         _abi.call("optimizer_bind", self.handle, _table(addresses), None)
         self._bound = [tensor.detach() for tensor in self.tensors]
         self._addresses = addresses
@@ -126,23 +112,22 @@ class Engine:
         tensor.grad = torch.empty_like(tensor).copy_(gradient.detach().to_dense())
         return tensor.grad
 
-    def bind_gradients(self) -> None:
+    def check_frozen(self) -> None:
         for entry in self._frozen:
             if entry.tensor.grad is not None:
-                raise Error(
-                    f"'{entry.name}' was frozen when joining and now has a gradient; to thaw it "
-                    "later, join first and freeze it afterwards"
-                )
+                refuse_thawed(entry.name)
+
+    def bind_gradients(self) -> None:
         # This is most of what the binding adds to a step. A sparse gradient's strides are zeros.
         self._gradients = [
             gradient
             if (gradient := tensor.grad) is None
             or (gradient.dtype is dtype and gradient.stride() == strides)
             else self._in_order(index)
-            for tensor, (index, dtype, strides) in zip(self.tensors, self._layouts, strict=True)
+            for tensor, (index, dtype, strides) in zip(self.updated, self._layouts, strict=True)
         ]
         addresses = [0 if given is None else given.data_ptr() for given in self._gradients]
-        _abi.call("optimizer_bind", self.handle, None, _table(addresses))
+        _abi.call("optimizer_bind", self.handle, None, _table(addresses) + self._not_updated)
 
     def drop_gradients(self) -> None:
         """So that zero_grad frees them, and nothing is left pointing at them."""

@@ -1,108 +1,92 @@
 """The Python side of a worker's state: parameter groups, schedulers, scalers and the like."""
 
-import copy
-import io
-import numbers
-import pickle
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch import nn
 
 from rumor.errors import Error
-from rumor.torch.optimizer import Optimizer, group_options, set_group_options
-
-
-def _plain(value: Any) -> Any:
-    """NumPy's numbers, which schedules often return, would be refused on loading."""
-    if type(value) is dict:
-        return {key: _plain(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(_plain, value))
-    return value.item() if isinstance(value, numbers.Number) and hasattr(value, "item") else value
-
-
-def _unpack(packed: bytes) -> Any:
-    try:
-        # These bytes come from peers and files, so they may not run code.
-        return torch.load(io.BytesIO(packed), map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as refusal:
-        raise Error(
-            "the state given to join() must hold only tensors, numbers, text and containers of "
-            f"them: {refusal}"
-        ) from refusal
+from rumor.torch._generators import is_generator
+from rumor.torch._model_state import Remainder
+from rumor.torch._other_optimizers import OtherOptimizers, scheduled
+from rumor.torch._packing import check_loadable
+from rumor.torch._schedules import Schedules
+from rumor.torch._settings import Settings
+from rumor.torch._tensors import ModelTensors
+from rumor.torch.batches import Order
+from rumor.torch.optimizer import Optimizer, load_exactly
 
 
 class Extra:
-    def __init__(self, optimizer: Optimizer, objects: Mapping[str, Any]) -> None:
-        for name, value in objects.items():
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizer, state: Mapping[str, Any], order: Order
+    ) -> None:
+        self._named = {name: value for name, value in state.items() if not is_generator(value)}
+        for name, value in self._named.items():
             if not isinstance(value, dict) and not hasattr(value, "load_state_dict"):
-                raise TypeError(f"state['{name}'] must be a dict or have load_state_dict")
+                raise TypeError(
+                    f"state['{name}'] must be a dict or a random generator, or have load_state_dict"
+                )
         self._optimizer = optimizer
-        self._objects = dict(objects)
-        self._schedulers = [
-            value
-            for value in objects.values()
-            if isinstance(value, LRScheduler) and not isinstance(value, ReduceLROnPlateau)
-        ]
-        # The step that the schedulers are ready for.
-        self._step = 0
-        self._rewind_to: Any = None
+        self._order = order
+        # The joined one travels anyway.
+        self._objects = others = {
+            name: value
+            for name, value in (scheduled(optimizer, state) | self._named).items()
+            if getattr(value, "param_groups", None) is not optimizer.param_groups
+        }
+        self.tensors = ModelTensors(model, optimizer, others)
+        self.schedules = Schedules(others)
+        self.other_optimizers = OtherOptimizers(optimizer, others, self.tensors)
+        self._settings = Settings(optimizer, others)
+        self._remainder = Remainder(model, self.tensors)
         # Now, and not on the day that a worker dies.
-        _unpack(self.pack())
+        self.check()
 
-    def pack(self) -> bytes:
-        objects = {
-            name: value if isinstance(value, dict) else value.state_dict()
-            for name, value in self._objects.items()
-        }
-        state = {
-            "step": self._step,
+    def state_dict(self) -> dict[str, Any]:
+        return {
             "optimizer": self._optimizer._extra_state(),
-            "objects": objects,
+            "objects": {
+                name: value if isinstance(value, dict) else value.state_dict()
+                for name, value in self._objects.items()
+            },
+            "model": self._remainder.state_dict(),
+            "other_optimizers": self.other_optimizers.state_dict(),
+            "schedules": self.schedules.state_dict(),
+            "settings": self._settings.state_dict(),
+            "order": self._order.state_dict(),
         }
-        packed = io.BytesIO()
-        torch.save(_plain(state), packed)
-        return packed.getvalue()
 
-    def load(self, packed: bytes) -> None:
-        state = _unpack(packed)
-        if missing := self._objects.keys() - state["objects"].keys():
+    def check(self) -> None:
+        """Refuse a state that could be saved but never loaded."""
+        state = self.state_dict()
+        check_loadable(state["optimizer"], "the optimizer's state")
+        check_loadable(state["model"], "the model's state_dict")
+        for name, value in state["objects"].items():
+            check_loadable(value, f"state['{name}']")
+        for name, value in state["other_optimizers"].items():
+            check_loadable(value, f"the state of the {name}")
+
+    def load_state_dict(self, state: Mapping[str, Any], is_resume: bool) -> None:
+        saved = state["objects"]
+        if missing := (self._named.keys() & self._objects.keys()) - saved.keys():
             raise Error(f"the job's state has no '{min(missing)}', which was given to join()")
         for name, value in self._objects.items():
             if isinstance(value, dict):
                 value.clear()
-                value.update(state["objects"][name])
-            else:
-                value.load_state_dict(state["objects"][name])
+                value.update(saved[name])
+            elif not isinstance(value, torch.optim.Optimizer):
+                value.load_state_dict(saved[name])
+            elif name in saved:
+                load_exactly(value, saved[name])
         self._optimizer._load_extra_state(state["optimizer"])
-        self._step = state["step"]
-
-    def count_step(self, was_taken: bool) -> None:
-        """The caller is about to step its schedulers, whether or not the step was taken."""
-        if was_taken:
-            self._step += 1
+        if "model" in state:
+            self._remainder.load_state_dict(state["model"])
+        self.other_optimizers.load_state_dict(state.get("other_optimizers", {}))
+        self.schedules.load_state_dict(state.get("schedules", {}), state.get("step", 0))
+        self._order.load_state_dict(state.get("order", {}), is_resume)
+        if is_resume:
+            self._settings.resume(state.get("settings", {}), self.schedules)
         else:
-            states = [scheduler.state_dict() for scheduler in self._schedulers]
-            self._rewind_to = copy.deepcopy((states, group_options(self._optimizer)))
-
-    def rewind(self) -> None:
-        """Undo what the caller did to its schedulers for a step that was not taken."""
-        if self._rewind_to:
-            (states, options), self._rewind_to = self._rewind_to, None
-            for scheduler, state in zip(self._schedulers, states, strict=True):
-                scheduler.load_state_dict(state)
-            set_group_options(self._optimizer, options)
-
-    def catch_up(self, step: int) -> None:
-        """After a jump, advance the schedulers that the caller steps at every step."""
-        if step > self._step:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Detected call of")
-                for scheduler in self._schedulers:
-                    if 2 * scheduler.last_epoch > self._step:
-                        for _ in range(step - self._step):
-                            scheduler.step()
-        self._step = step
+            self._settings.heal(state.get("settings", {}))

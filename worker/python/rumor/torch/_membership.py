@@ -1,5 +1,6 @@
 """A model and its optimizer within a job: the calls to the worker, and the hooks that it calls."""
 
+import contextlib
 import ctypes
 from collections.abc import Callable, Mapping
 from ctypes import byref
@@ -7,32 +8,58 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from rumor import _abi
 from rumor._worker import Worker
+from rumor.errors import Error
+from rumor.torch import _packing
+from rumor.torch._engine import Engine
 from rumor.torch._extra import Extra
-from rumor.torch._tensors import ModelTensors
+from rumor.torch._first_steps import FirstSteps
+from rumor.torch._generators import Generators
+from rumor.torch._model_state import file_entries
+from rumor.torch.batches import Order
 from rumor.torch.optimizer import Optimizer
 from rumor.torch.wrapped import Wrapped
 
 Evaluate = Callable[[], Mapping[str, Any]]
 
 
+def _read(data: int, size: int) -> bytes:
+    return bytes((ctypes.c_char * size).from_address(data))
+
+
 class Membership:
     def __init__(
-        self, worker: Worker, model: nn.Module, optimizer: Optimizer, state: Mapping[str, Any]
+        self,
+        worker: Worker,
+        model: nn.Module,
+        optimizer: Optimizer,
+        state: Mapping[str, Any],
+        order: Order,
     ) -> None:
         self.worker = worker
-        self.info = _abi.Info()
+        self.info = worker.info
         self.is_in_step = False
+        self._model = model
         self._optimizer = optimizer
-        self._extra = Extra(optimizer, state)
-        self._model = ModelTensors(model, optimizer.param_groups)
-        self._engine = optimizer._build(self._model.entries)
+        self._order = order
+        self._extra = Extra(model, optimizer, state, order)
+        self._tensors = self._extra.tensors
+        self._schedules = self._extra.schedules
+        self._engine = optimizer._build(self._tensors.entries)
+        self._generators = Generators(state, self._engine.device, self.info.rank)
         sync = worker.job["sync"]
-        self._shares_gradients = sync["algorithm"] == "allreduce" or sync["group"]["size"] > 1
+        self._mixes = sync["algorithm"] != "allreduce"
+        self._shares_gradients = not self._mixes or sync["group"]["size"] > 1
+        trained = [e.tensor for e in self._tensors.entries if e.role == _abi.Role.TRAINABLE]
+        self.first_steps = FirstSteps(self._tensors.models, trained, sync.get("staleness", 0) > 1)
+        self._steps_taken = 0
+        self._resumes = 0
         self._evaluate: Evaluate | None = None
-        self._packed = b""
+        # What each hook has handed to the library, until the call returns.
+        self._lent: dict[str, Any] = {}
         self._hooks = _abi.Hooks(
             # A first step may compile, tune kernels or fill a loader's queue.
             slow_first_step=1,
@@ -41,60 +68,119 @@ class Membership:
             update=_abi.Update(worker.hook(self._update)),
             add_gradient=_abi.AddGradient(worker.hook(self._add_gradient)),
             evaluate=_abi.Evaluate(worker.hook(self._score)),
+            save_own=_abi.Save(worker.hook(self._save_own)),
+            restore_own=_abi.RestoreOwn(worker.hook(self._restore_own)),
+            list_model=_abi.ListModel(worker.hook(self._list_model)),
         )
 
     def _call(self, name: str, *arguments: Any) -> None:
         try:
             self.worker.call(name, *arguments)
         finally:
-            self._packed = b""
-        self._look()
+            self._lent.clear()
+            self.worker.look()
 
-    def _look(self) -> None:
-        _abi.function("worker_get_info")(self.worker.handle, byref(self.info))
+    def _call_with_buffers(self, name: str, *arguments: Any) -> None:
+        try:
+            self._call(name, *arguments)
+        finally:
+            self._tensors.update_buffers()
 
     def _follow_model(self) -> None:
-        self._model.check_parameters()
+        self._tensors.check_parameters()
         self._follow_storage()
 
     def _follow_storage(self) -> None:
-        self._engine.bind_weights(self._model.follow_buffers())
+        self._engine.bind_weights(self._tensors.follow_buffers())
+
+    def _catch_up(self) -> None:
+        self._schedules.catch_up(self.info.step)
+        self._order.settle(self.info.batches)
 
     def join(self) -> None:
-        self._call("worker_join", self._engine.handle, byref(self._hooks), self._engine.stream)
-        self.worker.has_joined = True
-        self._extra.catch_up(self.info.step)
-        self._optimizer._step_in_job = self.step
+        self.worker.call("worker_declare", b"the seed", _abi.text(str(self._order.seed)))
+        # This also keeps the hooks and the tensors alive until then.
+        self.worker.before_close = self._before_close
+        self._call_with_buffers(
+            "worker_join", self._engine.handle, byref(self._hooks), self._engine.stream
+        )
+        self.worker.note_joined()
+        self._catch_up()
+        self._optimizer._enter_job(self.step, self._shares_gradients, self._mixes)
+        self._tensors.watch_frozen()
+        self.worker.after_close.enter_context(
+            register_optimizer_step_pre_hook(self._before_any_step)
+        )
+        for release in (
+            self._optimizer._leave_job,
+            self._tensors.release,
+            self.first_steps.release,
+        ):
+            self.worker.after_close.callback(release)
 
     def begin_step(self) -> int:
-        self._extra.rewind()
+        self.is_in_step = False
+        self._schedules.end_step()
         self._follow_model()
-        self._call("worker_next", self._engine.stream, None)
-        self._extra.catch_up(self.info.step)
+        self._call_with_buffers("worker_next", self._engine.stream, None)
+        self._catch_up()
+        self._generators.begin_step()
+        if self.first_steps.is_watching:
+            self.first_steps.begin_step(self.info.step)
         self.is_in_step = True
         return int(self.info.step)
 
-    def step(self) -> None:
+    def step(self, is_skipped: bool = False) -> None:
         heals = self.info.heals
         if self.is_in_step:
             # A parameter that was replaced since is noticed by the next step or the finish.
             self._follow_storage()
         else:
             self.begin_step()
+        if self.first_steps.is_watching and self.first_steps.end_step():
+            self._compare_start()
         step = self.info.step
-        # A heal outdates the gradients.
-        if self.info.heals == heals:
-            self._optimizer._take_step(lambda engine: self._call("worker_step", engine.stream))
-        self.is_in_step = False
-        self._extra.count_step(was_taken=self.info.step != step)
+        try:
+            # A heal outdates the gradients.
+            if self.info.heals == heals:
+                self._optimizer._take_step(self._exchange)
+        finally:
+            self.is_in_step = False
+            self._schedules.count_step(self.info.step != step, is_skipped)
+        if self.info.step != step:
+            self._check_optimizers()
+
+    def _exchange(self, engine: Engine) -> None:
+        self._call_with_buffers("worker_step", engine.stream)
+
+    def _check_optimizers(self) -> None:
+        self._steps_taken += 1
+        try:
+            # Optimizers make their state as they go.
+            if self._steps_taken.bit_count() == 1:
+                self._extra.check()
+            if self.info.replicas > 1:
+                self._optimizer._check_mixable()
+        except Error as refusal:
+            self.worker.fail(str(refusal))
+            raise
+
+    def _compare_start(self) -> None:
+        _abi.function("worker_compare_start")(self.worker.handle, *self.first_steps.hashes())
+        self.first_steps.stop()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _before_any_step(self, optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> None:
+        if optimizer is not self._optimizer and not self.worker.is_in_call:
+            self._extra.other_optimizers.before_step(optimizer, self.info, self._shares_gradients)
 
     def step_without_gradients(self) -> None:
         """Peers wait for this step's round, although the caller has skipped the step."""
-        gradients = [(tensor, tensor.grad) for tensor in self._engine.tensors]
+        gradients = [(tensor, tensor.grad) for tensor in self._engine.updated]
         try:
             for tensor, _ in gradients:
                 tensor.grad = None
-            self.step()
+            self.step(is_skipped=True)
         finally:
             for tensor, gradient in gradients:
                 tensor.grad = gradient
@@ -111,38 +197,74 @@ class Membership:
 
     def finish(self, evaluate: Evaluate | None) -> None:
         self._evaluate = evaluate
-        self._extra.rewind()
+        self._schedules.end_step()
         self._follow_model()
+        self._generators.begin_step()
+        if self.first_steps.is_watching:
+            self._compare_start()
         # They would be taken for this worker's part in the steps that others still take.
-        for tensor in self._engine.tensors:
+        for tensor in self._engine.updated:
             tensor.grad = None
-        self._call("worker_finish", self._engine.stream)
+        self._optimizer._tune(self._engine)
+        self._call_with_buffers("worker_finish", self._engine.stream)
 
-    def close(self) -> None:
-        self.worker.close()
-        self._optimizer._step_in_job = None
+    def _before_close(self) -> None:
+        """Closing may save the state, wherever in a step the script has stopped."""
+        self._schedules.end_step(was_cut_short=True)
+        # The tensors of the last step are still bound if the model has been converted since.
+        with contextlib.suppress(Error):
+            self._follow_storage()
+
+    def _lend(self, hook: str, packed: memoryview | bytearray, data: Any, size: Any) -> None:
+        self._lent[hook] = ctypes.c_char.from_buffer(packed)
+        data[0], size[0] = ctypes.addressof(self._lent[hook]), len(packed)
 
     def _save(self, data: Any, size: Any) -> None:
-        self._packed = self._extra.pack()
-        data[0], size[0] = self._packed, len(self._packed)
+        self._lent.pop("save", None)
+        pack = _packing.pack_on_disk if self.worker.is_leaving else _packing.pack
+        self._lend("save", pack(self._extra.state_dict()), data, size)
 
     def _restore(self, data: int, size: int) -> None:
-        self._extra.load(bytes((ctypes.c_char * size).from_address(data)))
+        self.worker.look()
+        is_resume, self._resumes = self.info.resumes != self._resumes, self.info.resumes
+        self._tensors.update_buffers()
+        self._extra.load_state_dict(_packing.unpack(_read(data, size)), is_resume)
+        # A module's own way of loading may have replaced a buffer.
+        self._follow_storage()
+
+    def _save_own(self, data: Any, size: Any) -> None:
+        self._lend("save_own", bytearray(self._generators.save()), data, size)
+
+    def _restore_own(self, data: int, size: int, is_own: int) -> None:
+        self.worker.look()
+        if is_own:
+            self._generators.restore(_read(data, size))
+        else:
+            self._generators.derive(_read(data, size), self.info.step)
+
+    def _list_model(self, tensors: Any, count: Any) -> None:
+        self._tensors.update_buffers()
+        entries = file_entries(self._model)
+        described = (_abi.Tensor * len(entries))(*(entry.describe() for entry in entries))
+        self._lent["list_model"] = (entries, described)
+        tensors[0], count[0] = ctypes.addressof(described), len(entries)
 
     def _update(self) -> None:
         assert isinstance(self._optimizer, Wrapped)
-        self._look()
-        self._optimizer.update(self.info.lr_scale, self._shares_gradients)
+        self.worker.look()
+        self._optimizer.update(self.info.lr_scale)
         # Some optimizers give a parameter new storage.
         self._engine.bind_weights()
 
     def _add_gradient(self, index: int) -> None:
-        tensor = self._engine.tensors[index]
-        if tensor.grad is None:
-            tensor.grad = torch.zeros_like(tensor)
+        assert isinstance(self._optimizer, Wrapped)
+        entry = self._engine.entries[index]
+        if entry.is_updated and entry.tensor.grad is None:
+            self._optimizer.add_gradient(entry)
             self._engine.bind_gradients()
 
     def _score(self, evaluation: Any) -> None:
+        self._tensors.update_buffers()
         with torch.no_grad():
             scores = self._evaluate() if self._evaluate else {}
         evaluation[0].loss = float(scores.get("loss", 0))

@@ -1,77 +1,146 @@
 """Which tensors take part, and noticing when a model stops using them."""
 
+import functools
 import operator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
-from rumor._abi import Role
+from rumor._abi import Flag, Role
 from rumor.errors import Error
+from rumor.torch._buffers import Buffer, can_hold
+from rumor.torch._entry import Entry, grouped_entries, refuse_thawed
 
 
-@dataclass
-class Entry:
-    name: str
-    tensor: torch.Tensor
-    role: Role = Role.TRAINABLE
-    group: int = 0
+def named_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Each with the prefix of its tensors' names, of which torch.compile's wrapper is no part."""
+    yield prefix, module
+    for key, child in module._modules.items():
+        if child is not None:
+            yield from named_modules(child, prefix if key == "_orig_mod" else f"{prefix}{key}.")
 
 
-def grouped_entries(param_groups: list[dict[str, Any]]) -> list[Entry]:
-    """An optimizer's parameters alone, for use outside a job."""
-    return [
-        Entry(f"param_groups[{group}][{index}]", parameter, group=group)
-        for group, options in enumerate(param_groups)
-        for index, parameter in enumerate(options["params"])
-    ]
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 class ModelTensors:
-    """What a model's state_dict holds. A tied tensor goes by its first name."""
+    """A model's parameters and buffers, and what the optimizers in `state` train besides.
 
-    def __init__(self, model: nn.Module, param_groups: list[dict[str, Any]]) -> None:
-        self._entries: dict[int, Entry] = {}
+    A tied tensor goes by its first name.
+    """
+
+    def __init__(
+        self, model: nn.Module, optimizer: torch.optim.Optimizer, state: Mapping[str, Any]
+    ) -> None:
+        self.by_id: dict[int, Entry] = {}
+        self.buffers: list[Buffer] = []
+        self.models = [model]
+        self._device = parameters_of(optimizer)[0].device
         # Every (table, key) that leads to a parameter, and what it must go on holding.
         self._tables: list[dict[str, Any]] = []
         self._keys: list[str] = []
         self._held: list[object] = []
-        self._buffers: list[tuple[dict[str, Any], str, Entry]] = []
-        self._collect(model, "")
-        for outsider in grouped_entries(param_groups):
-            if id(outsider.tensor) not in self._entries:
+        self._thaw_hooks: list[RemovableHandle] = []
+
+        self._collect(model, "", Flag.NONE)
+        self._claim(optimizer)
+        others = {k: v for k, v in state.items() if isinstance(v, torch.optim.Optimizer)}
+        self._collect_beside_model(state, others)
+        self._expect_thaw(optimizer, Flag.NONE)
+        for other in others.values():
+            self._expect_thaw(other, Flag.EXTERNAL)
+        self.entries = sorted(self.by_id.values(), key=lambda entry: not entry.is_updated)
+        self._copied = [buffer for buffer in self.buffers if buffer.is_copied]
+
+    def _watch(self, table: dict[str, Any]) -> None:
+        for key, value in table.items():
+            if value is not None:
+                self._tables.append(table)
+                self._keys.append(key)
+                self._held.append(value)
+
+    def _add_parameter(self, name: str, parameter: torch.Tensor, flags: Flag) -> Entry:
+        entry = Entry(name, parameter, Role.FROZEN, flags)
+        if parameter.requires_grad:
+            entry.role, entry.flags = Role.TRAINABLE, flags | Flag.EXTERNAL
+        return self.by_id.setdefault(id(parameter), entry)
+
+    def _collect(self, model: nn.Module, root: str, flags: Flag) -> None:
+        slots = []
+        for prefix, module in named_modules(model, root):
+            self._watch(module._parameters)
+            self._watch(module._modules)
+            for key, parameter in module._parameters.items():
+                if parameter is not None:
+                    is_tied = id(parameter) in self.by_id
+                    entry = self._add_parameter(prefix + key, parameter, flags)
+                    entry.is_sparse = getattr(module, "sparse", None) is True and not is_tied
+            for key, buffer in module._buffers.items():
+                if can_hold(buffer):
+                    slots.append((key in module._non_persistent_buffers_set, prefix, module, key))
+        # A buffer that is persistent under any of its names is so under the one that it goes by.
+        for is_transient, prefix, module, key in sorted(slots, key=operator.itemgetter(0)):
+            if id(module._buffers[key]) not in self.by_id:
+                own_flags = flags | Flag.TRANSIENT if is_transient else flags
+                self.buffers.append(Buffer(module, key, prefix + key, own_flags, self._device))
+                self.by_id[id(module._buffers[key])] = self.buffers[-1].entry
+
+    def _claim(self, optimizer: torch.optim.Optimizer) -> None:
+        for own in grouped_entries(optimizer.param_groups):
+            entry = self.by_id.get(id(own.tensor))
+            if entry is None:
                 raise Error(
-                    f"the optimizer's {outsider.name} is not in the model; create the optimizer "
+                    f"the optimizer's {own.name} is not in the model; create the optimizer "
                     "after load_state_dict(assign=True), and join with a module that holds all of "
                     "its parameters"
                 )
-            self._entries[id(outsider.tensor)].group = outsider.group
-        self.entries = list(self._entries.values())
+            entry.group, entry.flags = own.group, Flag.NONE
 
-    def _watch(self, table: dict[str, Any], key: str) -> None:
-        self._tables.append(table)
-        self._keys.append(key)
-        self._held.append(table[key])
+    def _collect_beside_model(
+        self, state: Mapping[str, Any], optimizers: Mapping[str, torch.optim.Optimizer]
+    ) -> None:
+        """Such as a GAN's discriminator. They are no part of the model's file."""
+        trained = {id(p) for optimizer in optimizers.values() for p in parameters_of(optimizer)}
+        trained -= self.by_id.keys()
+        for name, value in state.items():
+            if isinstance(value, nn.Module) and trained.intersection(map(id, value.parameters())):
+                self._collect(value, f"state[{name}].", Flag.TRANSIENT)
+                self.models.append(value)
+        for name, optimizer in optimizers.items():
+            for own in grouped_entries(optimizer.param_groups):
+                self._add_parameter(f"state[{name}].{own.name}", own.tensor, Flag.TRANSIENT)
 
-    def _add(self, name: str, tensor: torch.Tensor, role: Role) -> Entry:
-        return self._entries.setdefault(id(tensor), Entry(name, tensor, role))
+    def _expect_thaw(self, optimizer: torch.optim.Optimizer, flags: Flag) -> None:
+        """An optimizer of nothing but frozen parameters is there for when they are thawed."""
+        entries = [self.by_id[id(parameter)] for parameter in parameters_of(optimizer)]
+        if all(entry.role == Role.FROZEN for entry in entries):
+            for entry in entries:
+                entry.role = Role.TRAINABLE
+                entry.flags |= flags
 
-    def _collect(self, module: nn.Module, prefix: str) -> None:
-        for key, parameter in module._parameters.items():
-            if parameter is not None:
-                self._watch(module._parameters, key)
-                role = Role.TRAINABLE if parameter.requires_grad else Role.FROZEN
-                self._add(prefix + key, parameter, role)
-        for key, buffer in module._buffers.items():
-            if buffer is not None and key not in module._non_persistent_buffers_set:
-                entry = self._add(prefix + key, buffer, Role.BUFFER)
-                self._buffers.append((module._buffers, key, entry))
-        for key, child in module._modules.items():
-            if child is not None:
-                self._watch(module._modules, key)
-                # torch.compile's wrapper is no part of a name.
-                self._collect(child, prefix if key == "_orig_mod" else f"{prefix}{key}.")
+    def watch_frozen(self) -> None:
+        """Another optimizer could use a gradient, and clear it, before this one's step."""
+        for entry in self.entries:
+            tensor = entry.tensor
+            if (
+                entry.role == Role.FROZEN
+                and tensor.is_floating_point()
+                and not tensor.is_inference()
+            ):
+                # Only then does it take a hook.
+                tensor.requires_grad_(True)
+                refuse = functools.partial(refuse_thawed, entry.name)
+                hook = tensor.register_post_accumulate_grad_hook(refuse)  # type: ignore[no-untyped-call]
+                self._thaw_hooks.append(hook)
+                tensor.requires_grad_(False)
+
+    def release(self) -> None:
+        for hook in self._thaw_hooks:
+            hook.remove()
 
     def check_parameters(self) -> None:
         now = list(map(dict.get, self._tables, self._keys))
@@ -83,12 +152,15 @@ class ModelTensors:
             )
 
     def follow_buffers(self) -> bool:
-        """Take up buffers that were replaced, and say whether there were any."""
-        moved = False
-        for table, key, entry in self._buffers:
-            buffer = table.get(key)
-            if buffer is not entry.tensor:
-                if buffer is None:
-                    raise Error(f"the buffer '{entry.name}' was removed after joining")
-                entry.tensor, moved = buffer, True
+        """Before the library reads them. Says whether any entry has another tensor."""
+        moved = True in list(map(Buffer.follow, self.buffers))
+        if moved:
+            self._copied = [buffer for buffer in self.buffers if buffer.is_copied]
+        for buffer in self._copied:
+            buffer.copy_in()
         return moved
+
+    def update_buffers(self) -> None:
+        """After the library may have written them."""
+        for buffer in self._copied:
+            buffer.copy_out()

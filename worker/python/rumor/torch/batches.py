@@ -1,9 +1,9 @@
 """Which samples a replica reads at a step, and keeping a DataLoader at that step."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from ctypes import byref
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 import torch.utils.data
@@ -18,36 +18,90 @@ _MOST_SKIPPED = 16
 
 class Position(NamedTuple):
     step: int
+    # How many batches the replicas have drawn before this step.
+    batches: int
     replica: int
     replicas: int
 
+    def at(self, step: int) -> "Position":
+        """Where this replica will be, unless the job is resized."""
+        return self._replace(step=step, batches=self.batches + (step - self.step) * self.replicas)
 
-def sample_indices(
-    position: Position, samples: int, batch: int, seed: int, shuffle: bool
-) -> torch.Tensor:
-    if samples < 1 or batch < 1:
-        raise ValueError(f"cannot take batches of {batch} from {samples} samples")
-    sampling = _abi.Sampling(
-        samples, seed, _abi.count(batch, "batch"), position.replica, position.replicas, shuffle
-    )
-    indices = torch.empty(batch, dtype=torch.int64, device="cpu")
-    _abi.function("sample_indices")(byref(sampling), position.step, indices.data_ptr())
-    return indices
+
+class Order:
+    """The order of samples. With another batch size, a resumed run goes on where the last ended."""
+
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+        # What is added to a position, by the number of samples and the batch size.
+        self._shifts: dict[tuple[int, int], int] = {}
+        self._earlier_shifts: dict[tuple[int, int], int] = {}
+        self._batches_at_resume: int | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "shifts": self._shifts,
+            "earlier_shifts": self._earlier_shifts,
+            "batches_at_resume": self._batches_at_resume,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any], is_resume: bool) -> None:
+        self._shifts = state.get("shifts", {})
+        self._earlier_shifts = state.get("earlier_shifts", {})
+        self._batches_at_resume = state.get("batches_at_resume")
+        if is_resume:
+            used = {samples for samples, _ in self._shifts}
+            unused = {key: v for key, v in self._earlier_shifts.items() if key[0] not in used}
+            self._shifts, self._earlier_shifts = {}, unused | self._shifts
+            self._batches_at_resume = None
+
+    def settle(self, batches: int) -> None:
+        """Once the workers have agreed on the step, since their checkpoints can be a step apart."""
+        if self._batches_at_resume is None:
+            self._batches_at_resume = batches
+
+    def _find_shift(self, samples: int, batch: int) -> int:
+        earlier = {
+            key[1]: shift for key, shift in self._earlier_shifts.items() if key[0] == samples
+        }
+        if batch in earlier:
+            return earlier[batch]
+        if not earlier or any(key[0] == samples for key in self._shifts):
+            return 0
+        batches = self._batches_at_resume or 0
+        return max(batches * size + shift for size, shift in earlier.items()) - batches * batch
+
+    def indices(self, position: Position, samples: int, batch: int, shuffle: bool) -> torch.Tensor:
+        if samples < 1 or batch < 1:
+            raise ValueError(f"cannot take batches of {batch} from {samples} samples")
+        sampling = _abi.Sampling(samples, self.seed, _abi.count(batch, "batch"), 0, 1, shuffle)
+        key = (int(samples), int(batch))
+        if key not in self._shifts:
+            self._shifts[key] = self._find_shift(*key)
+        first = (position.batches + position.replica) * key[1] + self._shifts[key]
+        indices = torch.empty(batch, dtype=torch.int64, device="cpu")
+        _abi.function("sample_indices_from")(byref(sampling), max(first, 0), indices.data_ptr())
+        return indices
 
 
 class Sampler(torch.utils.data.Sampler[list[int]]):
     """A DataLoader's `batch_sampler`: a batch for each step from the current one, for ever."""
 
     def __init__(
-        self, position: Callable[[], Position], samples: int, batch: int, seed: int, shuffle: bool
+        self,
+        position: Callable[[], Position],
+        order: Order,
+        samples: int,
+        batch: int,
+        shuffle: bool,
     ) -> None:
         self._position = position
-        self._sampling = (samples, batch, seed, shuffle)
+        self._order = order
+        self._sampling = (samples, batch, shuffle)
 
     def __iter__(self) -> Iterator[list[int]]:
-        start = self._position()
-        for step in itertools.count(start.step):
-            yield sample_indices(start._replace(step=step), *self._sampling).tolist()
+        for step in itertools.count(self._position().step):
+            yield self._order.indices(self._position().at(step), *self._sampling).tolist()
 
 
 class Batches(Generic[Batch]):
@@ -60,13 +114,15 @@ class Batches(Generic[Batch]):
 
     def at(self, position: Position) -> Batch:
         expected = self._next
-        if expected and expected.replicas == position.replicas:
+        if expected and expected.at(position.step) == position:
             skipped = position.step - expected.step
         else:
             skipped = -1
         if not 0 <= skipped <= _MOST_SKIPPED:
-            self._iterator, skipped = iter(self._loader), 0
-        self._next = position._replace(step=position.step + 1)
+            # Starting draws a seed, which an unbroken run does at its first step only.
+            with torch.random.fork_rng(devices=[], enabled=position.step > 0):
+                self._iterator, skipped = iter(self._loader), 0
+        self._next = position.at(position.step + 1)
         for batch in itertools.islice(self._iterator, skipped, None):
             return batch
         raise ValueError("the loader ran out; give it batch_sampler=run.sampler(...)")

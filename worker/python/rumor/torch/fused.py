@@ -7,7 +7,7 @@ from torch.optim.optimizer import ParamsT
 
 from rumor.errors import Error
 from rumor.torch._engine import Engine
-from rumor.torch._tensors import Entry
+from rumor.torch._entry import Entry
 from rumor.torch.optimizer import Optimizer
 
 # Hints for torch.optim's own kernels.
@@ -63,9 +63,11 @@ class Fused(Optimizer):
         self._state_type = names.get(state_dtype, str(state_dtype))
         super().__init__(params, defaults | {"maximize": maximize, "max_grad_norm": max_grad_norm})
         # Bad options are refused now, although the real engine waits for the first step.
-        Engine([Entry("probe", torch.zeros(1))], self._describe())
+        Engine([Entry("probe", torch.zeros(1))], self._describe(has_values=True))
 
-    def _describe(self) -> dict[str, Any]:
+    def _describe(self, has_values: bool = False) -> dict[str, Any]:
+        """Workers must give one description, and a scheduler may have moved a newcomer's values.
+        So it only says which are in use, and each step brings them."""
         first = self.param_groups[0]
         description: dict[str, Any] = {"kind": self.kind, "stateType": self._state_type}
         for key in filter(self.defaults.__contains__, _FIXED):
@@ -75,22 +77,26 @@ class Fused(Optimizer):
         if description.pop("decoupled_weight_decay", False):
             description["decay"] = "decoupled"
         tunables = [_tunables(group, self.defaults) for group in self.param_groups]
-        description |= tunables[0]
-        if "betas" in self.defaults:
-            description["betas"] = [description.pop("beta1"), description.pop("beta2")]
         # A stage that is 0 in every group is left out, unless keeping it costs no memory or pass.
         used = {name for values in tunables for name, value in values.items() if value}
-        return description | {"variable": sorted(used | {"lr", "weightDecay"})}
+        used |= {"lr", "weightDecay"}
+        description |= tunables[0] if has_values else {n: 0.5 * (n in used) for n in tunables[0]}
+        if "betas" in self.defaults:
+            description["betas"] = [description.pop("beta1"), description.pop("beta2")]
+        return description | {"variable": sorted(used)}
 
-    def _prepare(self, engine: Engine) -> None:
+    def _tune(self, engine: Engine) -> None:
         for index, group in enumerate(self.param_groups):
             engine.tune(index, _tunables(group, self.defaults))
+
+    def _prepare(self, engine: Engine) -> None:
+        engine.bind_gradients()
         engine.set_scaler(getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
 
     def _read_state(self) -> dict[torch.Tensor, Any]:
         if not self._engine:
             return dict(self.state)
-        tensors = enumerate(self._engine.tensors)
+        tensors = enumerate(self._engine.updated)
         return {p: state for index, p in tensors if (state := self._engine.read_state(index))}
 
     def _retire_engine(self) -> None:
@@ -101,7 +107,7 @@ class Fused(Optimizer):
     def _build(self, entries: list[Entry]) -> Engine:
         self._retire_engine()
         engine = super()._build(entries)
-        for index, tensor in enumerate(engine.tensors):
+        for index, tensor in enumerate(engine.updated):
             if state := self.state.pop(tensor, None):
                 engine.write_state(index, state)
         return engine
@@ -130,7 +136,7 @@ class Fused(Optimizer):
             p: state_dict["state"].get(key, {}) for key, p in zip(keys, parameters, strict=True)
         }
         if self._step_in_job and self._engine:
-            for index, tensor in enumerate(self._engine.tensors):
+            for index, tensor in enumerate(self._engine.updated):
                 self._engine.write_state(index, states.get(tensor, {}))
             return
         self._engine = None

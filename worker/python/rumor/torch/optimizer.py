@@ -7,7 +7,7 @@ import torch
 
 from rumor.errors import Error
 from rumor.torch._engine import Engine
-from rumor.torch._tensors import Entry, grouped_entries
+from rumor.torch._entry import Entry, grouped_entries
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -24,9 +24,22 @@ class Optimizer(torch.optim.Optimizer):
         """The native optimizer's description."""
         raise NotImplementedError
 
-    def _prepare(self, engine: Engine) -> None:
-        """Pass on this step's hyperparameters and scale."""
+    def _tune(self, engine: Engine) -> None:
+        """Pass on the hyperparameters."""
         raise NotImplementedError
+
+    def _prepare(self, engine: Engine) -> None:
+        """Pass on this step's gradients and their scale."""
+        raise NotImplementedError
+
+    def _enter_job(self, step: Callable[[], None], shares_gradients: bool, mixes: bool) -> None:
+        self._step_in_job = step
+
+    def _leave_job(self) -> None:
+        self._step_in_job = None
+
+    def _check_mixable(self) -> None:
+        """Raise if the steps so far show that it would undo a mix."""
 
     def _extra_state(self) -> dict[str, Any]:
         """What a heal must carry besides the engine's own state."""
@@ -52,7 +65,8 @@ class Optimizer(torch.optim.Optimizer):
     def _take_step(self, step: Callable[[Engine], None]) -> None:
         engine = self._need_engine()
         try:
-            engine.bind_gradients()
+            engine.check_frozen()
+            self._tune(engine)
             self._prepare(engine)
             step(engine)
         finally:
@@ -87,4 +101,24 @@ def set_group_options(optimizer: torch.optim.Optimizer, options: list[dict[str, 
             f"{len(optimizer.param_groups)}"
         )
     for group, values in zip(optimizer.param_groups, options, strict=True):
-        group.update(values)
+        for key, value in values.items():
+            # Compiled and captured steps read a rate that is a tensor where it is.
+            if key == "lr" and isinstance(group.get(key), torch.Tensor):
+                group[key].fill_(float(value))
+            else:
+                group[key] = value
+
+
+def load_exactly(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    """load_state_dict, but for its rounding of every state to the type of its parameter."""
+    optimizer.load_state_dict(saved)
+    if "param_groups" not in saved or "state" not in saved:
+        return
+    keys = (key for group in saved["param_groups"] for key in group["params"])
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    for key, parameter in zip(keys, parameters, strict=False):
+        state = optimizer.state.get(parameter, {})
+        for name, value in saved["state"].get(key, {}).items():
+            loaded = state.get(name)
+            if torch.is_tensor(value) and torch.is_tensor(loaded) and loaded.dtype != value.dtype:
+                state[name] = value.to(loaded.device)

@@ -15,7 +15,7 @@ from rumor._worker import Worker, is_in_job
 from rumor.errors import Error
 from rumor.grid import Grid
 from rumor.torch._membership import Evaluate, Membership
-from rumor.torch.batches import Batch, Batches, Position, Sampler, sample_indices
+from rumor.torch.batches import Batch, Batches, Order, Position, Sampler
 from rumor.torch.optimizer import Optimizer
 
 # Reading a figure from a GPU waits for it, so figures are read together, this often.
@@ -38,32 +38,34 @@ def join(
 ) -> "Run":
     """Enter the job, and return once the model holds its state. Outside a job, train alone.
 
-    state: schedulers, scalers and dicts that travel with heals and checkpoints.
+    state: schedulers, scalers, other optimizers, random generators and dicts, which travel
+        with heals and checkpoints.
     seed: of the order of samples, the same on all workers.
     """
     if not isinstance(optimizer, Optimizer):
         raise TypeError("join needs one of rumor.torch's optimizers; pass yours to wrap() first")
+    order = Order(seed)
     if not is_in_job():
-        return Run(None, seed)
+        return Run(None, order)
     if Worker.current and Worker.current.has_joined:
         raise Error("this process has already joined a job", "precondition")
     worker = Worker.current or Worker(str(optimizer.param_groups[0]["params"][0].device))
     try:
-        membership = Membership(worker, model, optimizer, state or {})
+        membership = Membership(worker, model, optimizer, state or {}, order)
         membership.join()
     except BaseException:
         worker.close()
         raise
-    return Run(membership, seed)
+    return Run(membership, order)
 
 
 class Run:
     """Leaving its `with` block finishes it, or after an exception leaves the job at once."""
 
-    def __init__(self, membership: Membership | None, seed: int) -> None:
+    def __init__(self, membership: Membership | None, order: Order) -> None:
         self._membership = membership
         self._info = membership.info if membership else _abi.Info(live=1, replicas=1, is_leader=1)
-        self._seed = seed
+        self._order = order
         self._is_open = True
         self._grid = Grid({"data": 1})
         self._expected = (0, 0)
@@ -101,7 +103,8 @@ class Run:
             self._grid = Grid._copy(c_void_p(handle))
 
     def _position(self) -> Position:
-        return Position(self._info.step, self._info.replica, self._info.replicas)
+        info = self._info
+        return Position(info.step, info.batches, info.replica, info.replicas)
 
     def _expect(self, total: int, batch: int) -> None:
         if self._membership and self._is_open and self._expected != (total, batch):
@@ -121,22 +124,41 @@ class Run:
         membership = self._membership
         batches = None if loader is None else Batches(loader)
         while (step := membership.begin_step() if membership else self.step) < total:
-            yield (step, batches.at(self._position())) if batches else step
+            yield (step, self._load(batches)) if batches else step
             if not membership:
                 self._info.step += 1
+                self._info.batches += 1
             elif membership.is_in_step:
                 membership.step_without_gradients()
 
+    def _load(self, batches: Batches[Batch]) -> Batch:
+        if not self._membership:
+            return batches.at(self._position())
+        worker = self._membership.worker
+        try:
+            worker.waits_for_children = True
+            try:
+                return batches.at(self._position())
+            finally:
+                worker.waits_for_children = False
+        except Exception:
+            # The signal has killed the loader's processes too. This saves and raises Stopped.
+            if worker.stops:
+                self._membership.begin_step()
+            raise
+
     def indices(self, samples: int, batch: int, *, shuffle: bool = True) -> torch.Tensor:
         """This replica's samples for this step. No two replicas share one within a pass."""
-        indices = sample_indices(self._position(), samples, batch, self._seed, shuffle)
+        indices = self._order.indices(self._position(), samples, batch, shuffle)
+        if self._membership and self._membership.first_steps.is_watching:
+            self._membership.first_steps.stop()
         self._expect(self._expected[0], batch)
         return indices
 
     def sampler(self, samples: int, batch: int, *, shuffle: bool = True) -> Sampler:
         """The same samples, as a DataLoader's `batch_sampler`. Pass the loader to `steps`."""
         self.indices(samples, batch)
-        return Sampler(self._position, samples, batch, self._seed, shuffle)
+        return Sampler(self._position, self._order, samples, batch, shuffle)
 
     def log(self, **figures: float | torch.Tensor) -> None:
         """Record figures such as `loss` for the progress bar and the dashboard."""
@@ -174,7 +196,7 @@ class Run:
         yield
 
     def finish(self, evaluate: Evaluate | None = None) -> None:
-        """Wait for the others. The model is then their exact mean, buffers included.
+        """Wait for the others. The weights are then their exact mean, and all have one model.
 
         evaluate: called on the leader with that model, for the job's "loss" and "accuracy".
         """
@@ -191,11 +213,11 @@ class Run:
             self.close()
 
     def close(self) -> None:
-        """Leave the job at once, if it still runs."""
-        if self._membership and self._is_open:
+        """Leave the job at once, if it still runs. The last workers save the state first."""
+        was_open, self._is_open = self._is_open, False
+        if self._membership and was_open and self._membership.worker.handle:
             self._read_grid()
-            self._membership.close()
-        self._is_open = False
+            self._membership.worker.close()
 
     def __enter__(self) -> "Run":
         return self
@@ -208,4 +230,9 @@ class Run:
     ) -> None:
         if raised is None:
             self.finish()
+        was_open = self._is_open
         self.close()
+        # SIGTERM to the process group kills a script's children, and the script trips over that.
+        worker = self._membership.worker if self._membership and was_open else None
+        if worker and worker.stops and isinstance(raised, Exception):
+            raise worker.explain_stop() from raised

@@ -1,11 +1,16 @@
 """Gossip and recovery around any other optimizer."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from rumor.errors import Error
 from rumor.torch._engine import Engine
-from rumor.torch.optimizer import Optimizer
+from rumor.torch._entry import Entry
+from rumor.torch._tensors import parameters_of
+from rumor.torch._weight_copies import WeightCopies
+from rumor.torch.optimizer import Optimizer, load_exactly
 
 
 class Wrapped(Optimizer):
@@ -14,6 +19,11 @@ class Wrapped(Optimizer):
     def __init__(self, inner: torch.optim.Optimizer) -> None:
         self.inner = inner
         self._overflowed = False
+        self._shares_gradients = False
+        # By a parameter's id: how many dimensions of its gradients are sparse.
+        self._sparse_dims: dict[int, int] = {}
+        self._copies: WeightCopies | None = None
+        self._keeps_copies = False
         # Sets up the hooks of torch.optim without taking over the parameters.
         self.__setstate__({"defaults": inner.defaults})
 
@@ -50,30 +60,67 @@ class Wrapped(Optimizer):
         return self.state_dict()
 
     def _load_extra_state(self, extra: dict[str, Any]) -> None:
-        self.load_state_dict(extra)
+        load_exactly(self, extra)
+
+    def _enter_job(self, step: Callable[[], None], shares_gradients: bool, mixes: bool) -> None:
+        super()._enter_job(step, shares_gradients, mixes)
+        self._shares_gradients = shares_gradients
+        self._copies = WeightCopies(self.inner) if mixes else None
+
+    def _leave_job(self) -> None:
+        super()._leave_job()
+        self._shares_gradients, self._copies = False, None
+
+    def _check_mixable(self) -> None:
+        if self._keeps_copies:
+            raise Error(
+                f"{type(self.inner).__name__} keeps its own copy of the weights and would write it "
+                "over every mix; use the algorithm allreduce, or one of rumor.torch's optimizers, "
+                "whose fp32 masters are mixed"
+            )
 
     def _gradients(self) -> list[torch.Tensor]:
-        parameters = (parameter for group in self.param_groups for parameter in group["params"])
-        return [parameter.grad for parameter in parameters if parameter.grad is not None]
+        return [p.grad for p in parameters_of(self) if p.grad is not None]
 
-    def _prepare(self, engine: Engine) -> None:
+    def _tune(self, engine: Engine) -> None:
         # SlowMo needs to know the rate.
         for index, group in enumerate(self.param_groups):
             engine.tune(index, {"lr": float(group.get("lr") or 1)})
+
+    def _prepare(self, engine: Engine) -> None:
         scale = getattr(self, "grad_scale", None)
         if scale is not None and (gradients := self._gradients()):
             torch._foreach_div_(gradients, scale.reshape(()))
         self._overflowed = bool(getattr(self, "found_inf", False))
+        # The library reads gradients only to average them, for which it makes them dense.
+        if self._shares_gradients:
+            for parameter in engine.updated:
+                if (gradient := parameter.grad) is not None and gradient.is_sparse:
+                    self._sparse_dims[id(parameter)] = gradient.sparse_dim()
+            engine.bind_gradients()
+
+    def add_gradient(self, entry: Entry) -> None:
+        """Room for the mean of a gradient that only peers have."""
+        if entry.is_sparse or isinstance(self.inner, torch.optim.SparseAdam):
+            self._sparse_dims.setdefault(id(entry.tensor), 1)
+        entry.tensor.grad = torch.zeros_like(entry.tensor)
+
+    def _restore_sparsity(self) -> None:
+        for parameter in parameters_of(self):
+            if parameter.grad is not None and (dims := self._sparse_dims.get(id(parameter))):
+                parameter.grad = parameter.grad.to_sparse(dims)
 
     def _step_alone(self, engine: Engine) -> None:
         self.update()
 
-    def update(self, lr_scale: float = 1, is_shared: bool = False) -> None:
+    def update(self, lr_scale: float = 1) -> None:
         """The inner step. Replicas that share gradients must all decide on it from their mean."""
-        if is_shared:
+        if self._shares_gradients:
             norms = torch._foreach_norm(self._gradients() or [torch.zeros(1)], float("inf"))
             if not torch.stack([norm.float() for norm in norms]).isfinite().all():
                 return
+            if self._sparse_dims:
+                self._restore_sparsity()
         elif self._overflowed:
             return
         scaled = [group for group in self.param_groups if lr_scale != 1 and group.get("lr")]
@@ -85,6 +132,8 @@ class Wrapped(Optimizer):
         finally:
             for group, rate in zip(scaled, rates, strict=True):
                 group["lr"] = rate
+        if self._copies and self._copies.updates_left and self._gradients():
+            self._keeps_copies |= self._copies.are_kept()
 
 
 def wrap(optimizer: torch.optim.Optimizer) -> Optimizer:

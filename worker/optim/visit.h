@@ -331,7 +331,8 @@ RUMOR_INLINE void rumor_visit(const rumor_pass *pass, rumor_pass_kind kind, cons
         break;
     case RUMOR_PASS_AVERAGE:
         /* A rounded reciprocal would move equal weights a little at every step. */
-        rumor_store_weight(span, at, lane_load(pass->from, RUMOR_FP32, flat) / pass->scale);
+        rumor_store_weight(span, at,
+                           lane_load(pass->from, RUMOR_FP32, flat) / lane_of(pass->scale));
         break;
     case RUMOR_PASS_OUTER:
         rumor_visit_outer(pass, span, at);

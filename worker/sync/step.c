@@ -30,7 +30,8 @@ static rumor_status unless_alone(const rumor_worker *worker, rumor_status status
     return status == RUMOR_INTERRUPTED && steps_alone ? RUMOR_OK : status;
 }
 
-static rumor_status collect_round(rumor_worker *worker, bool *has_arrived, rumor_error *err)
+static rumor_status collect_round(rumor_worker *worker, bool *has_arrived, void *stream,
+                                  rumor_error *err)
 {
     const rumor_gossip *gossip = &worker->gossip;
     *has_arrived = false;
@@ -42,6 +43,7 @@ static rumor_status collect_round(rumor_worker *worker, bool *has_arrived, rumor
         rumor_link_wait(worker->seat->link, gossip->ticket, 0, NULL) == RUMOR_TIMEOUT) {
         return RUMOR_OK;
     }
+    RUMOR_TRY(rumor_link_mark_stream(worker->seat->link, stream, err));
     rumor_status status = rumor_gossip_collect(worker, err);
     *has_arrived = status == RUMOR_OK;
     return unless_alone(worker, status);
@@ -137,7 +139,7 @@ rumor_status rumor_step_try(rumor_worker *worker, void *stream, rumor_error *err
         return RUMOR_OK;
     }
     bool mixes = false;
-    RUMOR_TRY(collect_round(worker, &mixes, err));
+    RUMOR_TRY(collect_round(worker, &mixes, stream, err));
     RUMOR_TRY(rumor_engine_measure(worker->state.optimizer, &update, stream, err));
     RUMOR_TRY(commit_step(worker, &mixes, err));
 

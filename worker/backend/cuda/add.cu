@@ -1,4 +1,5 @@
 /* to += from, on slices that may start at any element. */
+#include "worker/backend/cuda/launch.cuh"
 #include "worker/backend/cuda/runtime.h"
 
 namespace
@@ -31,6 +32,5 @@ __global__ void add(float *__restrict__ to, const float *__restrict__ from, size
 cudaError_t rumor_cuda_launch_add(float *to, const float *from, size_t count, cudaStream_t stream)
 {
     size_t blocks = (count + THREADS * PER_THREAD - 1) / (THREADS * PER_THREAD);
-    add<<<static_cast<unsigned>(blocks), THREADS, 0, stream>>>(to, from, count);
-    return cudaGetLastError();
+    return launch_kernel(add, static_cast<unsigned>(blocks), THREADS, stream, to, from, count);
 }

@@ -2,6 +2,7 @@
  * that a run repeats bit for bit. */
 #include "worker/backend/cuda/model_launch.h"
 
+#include "worker/backend/cuda/launch.cuh"
 #include "worker/backend/model_math.h"
 
 namespace
@@ -76,11 +77,12 @@ template <typename F>
 cudaError_t launch_map(F f, size_t count, const float *a, const float *b, rumor_gradient_out out,
                        cudaStream_t stream)
 {
-    if (count > 0 && out.data) {
-        size_t vectors = is_aligned(a) && is_aligned(b) && is_aligned(out.data) ? count / 4 : 0;
-        map<<<blocks_for(count, 4 * THREADS), THREADS, 0, stream>>>(f, vectors, count, a, b, out);
+    if (!out.data) {
+        return cudaSuccess;
     }
-    return cudaGetLastError();
+    size_t vectors = is_aligned(a) && is_aligned(b) && is_aligned(out.data) ? count / 4 : 0;
+    return launch_kernel(map<F>, blocks_for(count, 4 * THREADS), THREADS, stream, f, vectors, count,
+                         a, b, out);
 }
 
 __global__ void move(rumor_block_move block, bool accumulate)
@@ -138,11 +140,11 @@ template <typename F>
 cudaError_t launch_sum_rows(F term, size_t rows, size_t columns, rumor_gradient_out out,
                             cudaStream_t stream)
 {
-    if (columns > 0 && out.data) {
-        unsigned blocks = blocks_for(columns, WARP, INT32_MAX);
-        sum_rows<<<blocks, THREADS, 0, stream>>>(term, rows, columns, out);
+    if (!out.data) {
+        return cudaSuccess;
     }
-    return cudaGetLastError();
+    return launch_kernel(sum_rows<F>, blocks_for(columns, WARP, INT32_MAX), THREADS, stream, term,
+                         rows, columns, out);
 }
 
 /* Kernels along rows: a block takes one row at a time. */
@@ -329,11 +331,8 @@ cudaError_t rumor_cuda_launch_sum(size_t count, const float *a, const float *b, 
 cudaError_t rumor_cuda_launch_move(const rumor_block_move *block, bool accumulate,
                                    cudaStream_t stream)
 {
-    if (block->rows > 0 && block->columns > 0) {
-        dim3 grid(blocks_for(block->columns, THREADS), blocks_for(block->rows, 1));
-        move<<<grid, THREADS, 0, stream>>>(*block, accumulate);
-    }
-    return cudaGetLastError();
+    dim3 grid(blocks_for(block->columns, THREADS), blocks_for(block->rows, 1));
+    return launch_kernel(move, grid, THREADS, stream, *block, accumulate);
 }
 
 cudaError_t rumor_cuda_launch_sum_rows(size_t rows, size_t columns, const float *matrix,
@@ -344,18 +343,17 @@ cudaError_t rumor_cuda_launch_sum_rows(size_t rows, size_t columns, const float 
 
 cudaError_t rumor_cuda_launch_layernorm(const rumor_layernorm *op, float *y, cudaStream_t stream)
 {
-    if (op->rows > 0) {
-        layernorm<<<blocks_for(op->rows, 1), THREADS, 0, stream>>>(*op, y);
-    }
-    return cudaGetLastError();
+    return launch_kernel(layernorm, blocks_for(op->rows, 1), THREADS, stream, *op, y);
 }
 
 cudaError_t rumor_cuda_launch_layernorm_gradients(const rumor_layernorm *op, const float *dy,
                                                   rumor_gradient_out dx, rumor_gradient_out dweight,
                                                   cudaStream_t stream)
 {
-    if (op->rows > 0 && dx.data) {
-        layernorm_gradient<<<blocks_for(op->rows, 1), THREADS, 0, stream>>>(*op, dy, dx);
+    unsigned blocks = dx.data ? blocks_for(op->rows, 1) : 0;
+    cudaError_t result = launch_kernel(layernorm_gradient, blocks, THREADS, stream, *op, dy, dx);
+    if (result != cudaSuccess) {
+        return result;
     }
     return launch_sum_rows(LayernormWeightGradient{*op, dy}, op->rows, op->features, dweight,
                            stream);
@@ -364,21 +362,18 @@ cudaError_t rumor_cuda_launch_layernorm_gradients(const rumor_layernorm *op, con
 cudaError_t rumor_cuda_launch_loss(const rumor_loss *op, rumor_loss_sums *parts,
                                    rumor_loss_sums *sums, cudaStream_t stream)
 {
-    if (op->rows > 0) {
-        unsigned blocks = blocks_for(op->rows, 1, RUMOR_CUDA_LOSS_PARTS);
-        loss_parts<<<blocks, THREADS, 0, stream>>>(*op, parts);
-        add_loss_parts<<<1, THREADS, 0, stream>>>(parts, blocks, sums);
+    unsigned blocks = blocks_for(op->rows, 1, RUMOR_CUDA_LOSS_PARTS);
+    cudaError_t result = launch_kernel(loss_parts, blocks, THREADS, stream, *op, parts);
+    if (result != cudaSuccess || blocks == 0) {
+        return result;
     }
-    return cudaGetLastError();
+    return launch_kernel(add_loss_parts, 1, THREADS, stream, parts, blocks, sums);
 }
 
 cudaError_t rumor_cuda_launch_loss_gradient(const rumor_loss *op, float scale,
                                             const float *device_scale, rumor_gradient_out dx,
                                             cudaStream_t stream)
 {
-    if (op->rows > 0 && dx.data) {
-        loss_gradient<<<blocks_for(op->rows, 1), THREADS, 0, stream>>>(*op, scale, device_scale,
-                                                                       dx);
-    }
-    return cudaGetLastError();
+    unsigned blocks = dx.data ? blocks_for(op->rows, 1) : 0;
+    return launch_kernel(loss_gradient, blocks, THREADS, stream, *op, scale, device_scale, dx);
 }

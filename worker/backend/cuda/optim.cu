@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
-#include <cuda_runtime.h>
 
+#include "worker/backend/cuda/launch.cuh"
 #include "worker/backend/cuda/optim_lanes.cuh"
 #include "worker/optim/visit.h"
 
@@ -194,12 +194,9 @@ const char *launch(void *state, void *stream, uint32_t blocks, int threads,
                    void (*kernel)(Parameters...), const Arguments &...arguments)
 {
     cudaError_t result = cudaSetDevice(static_cast<cuda_state *>(state)->ordinal);
-    if (result == cudaSuccess && blocks > 0) {
-        cudaLaunchConfig_t config = {};
-        config.gridDim = dim3(blocks);
-        config.blockDim = dim3(threads);
-        config.stream = static_cast<cudaStream_t>(stream);
-        result = cudaLaunchKernelEx(&config, kernel, arguments...);
+    if (result == cudaSuccess) {
+        result =
+            launch_kernel(kernel, blocks, threads, static_cast<cudaStream_t>(stream), arguments...);
     }
     return failure_of(result);
 }

@@ -56,6 +56,11 @@ RUMOR_INLINE lane operator*(float x, lane y)
     return lane_of(x) * y;
 }
 
+RUMOR_INLINE lane operator/(lane x, float y)
+{
+    return x / lane_of(y);
+}
+
 RUMOR_INLINE lane lane_sqrt(lane x)
 {
     return EACH(sqrtf(x.of[i]));

@@ -1,10 +1,11 @@
 # Layout and static checks. FILES='a.c b.c' narrows the C side of format, tidy and lint.
 SOURCE_FOLDERS := $(wildcard common coordinator db examples proto tests worker)
 FILES ?= $(sort $(shell find $(SOURCE_FOLDERS) -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh'))
-# Without a CUDA toolkit, the backend that includes its headers is left out.
-TIDY_SOURCES = $(filter-out $(if $(CUDA_LIBRARY),,worker/backend/cuda/%),$(filter %.c,$(FILES)))
+TIDY_SOURCES = $(filter %.c %.cu,$(FILES))
 # The analyser gives up on a function after this many states; its default is five times as many.
-TIDY_FLAGS = $(RUMOR_CPPFLAGS) $(CPPFLAGS) -std=c11 -Xclang -analyzer-config -Xclang max-nodes=40000
+TIDY_FLAGS = $(RUMOR_CPPFLAGS) $(CPPFLAGS) $(TIDY_LANGUAGE) \
+    -Xclang -analyzer-config -Xclang max-nodes=40000
+TIDY_LANGUAGE := -std=c11
 TYPED_PYTHON = tests/support $(wildcard worker/python/rumor examples/*.py)
 LINT_TOOLS = $(VENV)/requirements-lint.installed
 
@@ -29,13 +30,23 @@ lint-python: $(LINT_TOOLS) python-packages
 	$(Q)$(VENV)/bin/ruff check
 	$(Q)$(VENV)/bin/mypy --cache-dir $(BUILD)/mypy $(TYPED_PYTHON)
 
-tidy: $(TIDY_SOURCES:%.c=$(BUILD)/tidy/%.ok)
+tidy: $(patsubst %,$(BUILD)/tidy/%.ok,$(TIDY_SOURCES:.c=))
 
-$(BUILD)/tidy/worker/backend/cuda/%.ok: RUMOR_CPPFLAGS += $(CUDA_CPPFLAGS)
+# CUDA code is read with the stand-in's headers, so that it is checked with no toolkit too.
+$(foreach folder,worker/backend/cuda tests/standin tests/unit/standin,$(BUILD)/tidy/$(folder)/%.ok): \
+    RUMOR_CPPFLAGS += $(STANDIN_CPPFLAGS)
+$(BUILD)/tidy/%.cu.ok: TIDY_LANGUAGE := $(KERNEL_LANGUAGE)
+
+define run_tidy
+@echo '  TIDY $<'; mkdir -p $(@D)
+$(Q)clang-tidy --quiet $< -- $(TIDY_FLAGS) >$@.log 2>&1 || { cat $@.log; exit 1; }
+$(Q)$(CC) $(RUMOR_CPPFLAGS) $(CPPFLAGS) $(TIDY_LANGUAGE) -M -MP -MT $@ $< -MF $(@:.ok=.d) && touch $@
+endef
 
 $(BUILD)/tidy/%.ok: %.c .clang-tidy | $(PROTO_HEADERS)
-	@echo '  TIDY $<'; mkdir -p $(@D)
-	$(Q)clang-tidy --quiet $< -- $(TIDY_FLAGS) >$@.log 2>&1 || { cat $@.log; exit 1; }
-	$(Q)$(CC) $(RUMOR_CPPFLAGS) $(CPPFLAGS) -M -MP -MT $@ $< -MF $(@:.ok=.d) && touch $@
+	$(run_tidy)
+
+$(BUILD)/tidy/%.cu.ok: %.cu .clang-tidy | $(PROTO_HEADERS)
+	$(run_tidy)
 
 -include $(shell find $(BUILD)/tidy -name '*.d' 2>/dev/null)

@@ -13,7 +13,7 @@ PYTEST = $(VENV)/bin/python -m pytest -q --numprocesses $(JOBS) --maxprocesses 4
 test:
 	$(call install_deps,test)
 	@$(MAKE) $(PARALLEL) $(call with_system,python-packages) test-programs
-	@RUMOR_BUILD=$(BUILD) tests/run $(call with_unit,$(UNIT_PROGRAMS)) \
+	@RUMOR_BUILD=$(BUILD) tests/run $(call with_unit,$(KERNEL_SUITES:=@standin) $(UNIT_PROGRAMS)) \
 	    $(call with_system,-- $(PYTEST) $(PYTEST_FLAGS))
 
 test-programs: all $(call with_unit,$(UNIT_PROGRAMS)) \

@@ -1,20 +1,22 @@
-/* A stand-in for the CUDA runtime and NCCL, so that the CUDA backend's own device and transport
- * code runs without a GPU. It moves real data between processes, and is stricter than the real
- * libraries: whatever could hang, crash or race there ends the process here, with the rule broken.
+/* A stand-in for the CUDA runtime, cuBLAS and NCCL, so that the whole CUDA backend runs without a
+ * GPU. It moves real data between processes, and is stricter than the real libraries: whatever
+ * could hang, crash or race there ends the process here, with the rule broken.
  *
  * - Device memory cannot be read or written by the host, and host memory is no NCCL buffer.
  * - Queued work is put off until someone asks about it, so a missing wait gives wrong data.
- * - A communicator is non-blocking, is the process's only one, and is used by one thread. That
- *   thread never blocks on a stream that waits for a peer.
+ * - A communicator is non-blocking, holds under 32 SMs, and is used by one thread at a time. There
+ *   are at most two, which launch one after the other and are aborted in one group. The thread that
+ *   aborts never blocks on a stream that waits for a peer.
  * - A thread that frees memory waits for the whole device, and holds up all other CUDA calls.
  * - After joining and after each group, its state is polled before it or its stream is touched.
- * - An id serves once, and its maker lives until all have joined. Ranks differ in NCCL_HOSTID.
+ * - An id serves once, and its maker lives until all have joined. Ranks have one version of NCCL,
+ *   and those on one GPU differ in NCCL_HOSTID.
  * - Both ends of a transfer agree on count and type, and nothing is buffered for long.
  * - A dead or frozen peer is never reported.
  *
- * Its kernels are the CPU's, so whole jobs run on it: point $RUMOR_CUDA_LIBRARY at it. Each abort
- * takes $RUMOR_STANDIN_ABORT_MS, and a test in C gets the controls below from
- * rumor_cuda_table("rumor_standin"). */
+ * The backend's own kernels run on it (see kernels/), and so do whole jobs: point
+ * $RUMOR_CUDA_LIBRARY at it. Each abort takes $RUMOR_STANDIN_ABORT_MS, and a test in C gets the
+ * controls below from rumor_cuda_table("rumor_standin"). */
 #ifndef RUMOR_TESTS_STANDIN_CONTROL_H
 #define RUMOR_TESTS_STANDIN_CONTROL_H
 

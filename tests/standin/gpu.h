@@ -66,12 +66,20 @@ void standin_drain(int ordinal);
 /* NCCL has work for this stream that is not on it yet. */
 void standin_set_launching(cudaStream_t stream, bool launching);
 
-/* Let a kernel, which is host code here, use device addresses; or no longer. */
+/* Let a kernel, which is host code here, use device addresses. That ends with the lock. */
 void standin_expose(bool exposed);
 
 /* Where a range of device memory really is; NULL if `memory` is the host's. */
 void *standin_find(const void *memory, size_t bytes);
 /* The same, for what must be memory of the working GPU. */
 void *standin_resolve(const void *memory, size_t bytes);
+
+typedef struct {
+    const char *start;
+    size_t bytes;
+} standin_extent;
+
+/* The allocation around `memory` if a kernel of the working GPU may use it; otherwise empty. */
+standin_extent standin_reachable(const void *memory);
 
 #endif

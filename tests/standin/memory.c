@@ -7,9 +7,8 @@
 #include <unistd.h>
 
 #include "tests/standin/gpu.h"
-#include "worker/backend/cuda/runtime.h"
 
-static const size_t CAPACITY = (size_t)4 << 30;
+static const size_t ADDRESS_BYTES = (size_t)64 << 30;
 enum { PAGE_BYTES = 4096 };
 
 typedef struct block {
@@ -28,16 +27,39 @@ static block *pinned; /* their offsets are host addresses */
 static void map_memory(void)
 {
     int fd = memfd_create("standin-memory", MFD_CLOEXEC);
-    REQUIRE(fd >= 0 && ftruncate(fd, (off_t)CAPACITY) == 0, "shared memory is available");
-    addresses = mmap(NULL, CAPACITY, PROT_NONE, MAP_SHARED, fd, 0);
-    contents = mmap(NULL, CAPACITY, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    REQUIRE(fd >= 0 && ftruncate(fd, (off_t)ADDRESS_BYTES) == 0, "shared memory is available");
+    addresses = mmap(NULL, ADDRESS_BYTES, PROT_NONE, MAP_SHARED, fd, 0);
+    contents = mmap(NULL, ADDRESS_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     REQUIRE(addresses != MAP_FAILED && contents != MAP_FAILED, "shared memory is available");
     close(fd);
+    /* A core dump would fill it all. */
+    madvise(addresses, ADDRESS_BYTES, MADV_DONTDUMP);
+    madvise(contents, ADDRESS_BYTES, MADV_DONTDUMP);
 }
 
 void standin_expose(bool exposed)
 {
-    mprotect(addresses, used, exposed ? PROT_READ | PROT_WRITE : PROT_NONE);
+    static bool is_exposed;
+    if (exposed == is_exposed) {
+        return;
+    }
+    is_exposed = exposed;
+    /* Its cost grows with the range, so what lies below the oldest allocation is left out. */
+    size_t start = used;
+    for (const block *at = blocks; at; at = at->next) {
+        start = at->offset - at->offset % (size_t)getpagesize();
+    }
+    mprotect(addresses + start, used - start, exposed ? PROT_READ | PROT_WRITE : PROT_NONE);
+}
+
+static const block *block_around(const void *memory)
+{
+    uintptr_t offset = (uintptr_t)memory - (uintptr_t)addresses;
+    const block *at = blocks;
+    while (at && offset - at->offset >= at->size) {
+        at = at->next;
+    }
+    return at;
 }
 
 /* NULL if `memory` is the host's. */
@@ -47,10 +69,7 @@ static const block *find_block(const void *memory, size_t bytes)
     if (offset >= used) {
         return NULL;
     }
-    const block *at = blocks;
-    while (at && offset - at->offset >= at->size) {
-        at = at->next;
-    }
+    const block *at = block_around(memory);
     REQUIRE(at && bytes <= at->size - (offset - at->offset), "a range lies in a live allocation");
     return at;
 }
@@ -83,17 +102,19 @@ cudaError_t cudaMalloc(void **memory, size_t bytes)
     if (!addresses) {
         map_memory();
     }
-    if (bytes > standin_current_gpu().memory_bytes - allocated[ordinal] ||
-        bytes > CAPACITY - used) {
+    if (bytes > standin_current_gpu().memory_bytes - allocated[ordinal]) {
         return standin_leave(cudaErrorMemoryAllocation);
     }
+    /* A gap follows, so that running past the end lands in no other allocation. */
+    size_t span = (bytes / PAGE_BYTES + 2) * PAGE_BYTES;
+    REQUIRE(span <= ADDRESS_BYTES - used, "a process allocates at most 64 GiB, freed or not");
     block *fresh = standin_alloc(sizeof *fresh);
     *fresh = (block){blocks, used, bytes, ordinal};
     allocated[ordinal] += bytes;
     blocks = fresh;
     memset(contents + used, 0xFF, bytes);
     *memory = addresses + used;
-    used += (bytes + PAGE_BYTES - 1) / PAGE_BYTES * PAGE_BYTES;
+    used += span;
     return standin_leave(cudaSuccess);
 }
 
@@ -103,6 +124,7 @@ cudaError_t cudaFree(void *memory)
     STANDIN_TRY(standin_enter_unsafe());
     const block *owned = find_block(memory, 0);
     standin_drain(owned ? owned->ordinal : standin_ordinal());
+    standin_expose(false);
     block **at = &blocks;
     while (*at && addresses + (*at)->offset != memory) {
         at = &(*at)->next;
@@ -133,6 +155,16 @@ static block **find_pinned(const void *memory)
         at = &(*at)->next;
     }
     return at;
+}
+
+standin_extent standin_reachable(const void *memory)
+{
+    const block *found = block_around(memory);
+    if (found && found->ordinal == standin_working_ordinal()) {
+        return (standin_extent){addresses + found->offset, found->size};
+    }
+    found = *find_pinned(memory);
+    return found ? (standin_extent){(const char *)found->offset, found->size} : (standin_extent){0};
 }
 
 cudaError_t cudaFreeHost(void *memory)
@@ -196,21 +228,4 @@ static bool run_fill(standin_task *task)
 cudaError_t cudaMemsetAsync(void *memory, int value, size_t bytes, cudaStream_t stream)
 {
     return queue(stream, (memory_task){{.run = run_fill}, memory, NULL, bytes, value});
-}
-
-static bool run_add(standin_task *task)
-{
-    const memory_task *add = (memory_task *)task;
-    float *to = standin_resolve(add->to, add->bytes);
-    const float *from = standin_resolve(add->from, add->bytes);
-    for (size_t i = 0; i < add->bytes / sizeof *to; i++) {
-        to[i] += from[i];
-    }
-    return true;
-}
-
-cudaError_t rumor_cuda_launch_add(float *to, const float *from, size_t count, cudaStream_t stream)
-{
-    REQUIRE(count > 0, "a kernel has at least one block");
-    return queue(stream, (memory_task){{.run = run_add}, to, from, count * sizeof *to, 0});
 }

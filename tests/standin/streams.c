@@ -21,7 +21,7 @@ struct standin_event {
 
 rumor_standin_control rumor_standin = {.version = 22600};
 
-static pthread_mutex_t gpu_lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t gpu_lock = PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP;
 /* Each heads the list of its GPU's streams. */
 static struct standin_stream default_streams[STANDIN_MAX_GPUS];
 static cudaStream_t running_stream;
@@ -32,11 +32,13 @@ void standin_enter_unhindered(void)
     standin_ordinal();
     REQUIRE(cudaGetLastError() == cudaSuccess,
             "no error is left behind for the host program to find");
-    pthread_mutex_lock(&gpu_lock);
+    /* cmocka catches a crash and goes on to the next test, with the lock still taken. */
+    REQUIRE(pthread_mutex_lock(&gpu_lock) == 0, "no earlier call has crashed");
 }
 
 cudaError_t standin_leave(cudaError_t result)
 {
+    standin_expose(false);
     pthread_mutex_unlock(&gpu_lock);
     return standin_result(result);
 }

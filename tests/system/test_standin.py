@@ -1,15 +1,18 @@
-"""Whole jobs on the CUDA backend's device and NCCL transport, against tests/standin.
+"""Whole jobs on the CUDA backend, its kernels included, built for the host against tests/standin.
 
 The stand-in ends a worker that touches device memory from the host or misuses NCCL, and it buffers
-nothing, so a wrong order of transfers hangs here as it could on a GPU. Its kernels are the CPU's.
+nothing, so a wrong order of transfers hangs here as it could on a GPU.
 """
+
+import json
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
 from support.cluster import SAFE_SECONDS
-from support.processes import BUILD
+from support.jobs import mlp
+from support.processes import BUILD, RUMOR
 
 LONG = 1_000_000
 SLOW_ABORT_MS = (SAFE_SECONDS + 1) * 1000
@@ -42,15 +45,51 @@ JOBS = {
 }
 
 
+def assert_same_model(output, reference):
+    got, wanted = (load_file(folder / "model.safetensors") for folder in (output, reference))
+    assert got.keys() == wanted.keys()
+    for name, expected in wanted.items():
+        np.testing.assert_allclose(got[name], expected, atol=1e-4, err_msg=name)
+
+
 @pytest.mark.parametrize("kind", JOBS)
 def test_a_job_gives_the_cpus_model(run_job, small_job, tmp_path, kind):
-    models = []
     for device in ("cpu", "cuda"):
         run_job(small_job(name=device, workers=4, steps=12, device=device, **JOBS[kind]))
-        models.append(load_file(tmp_path / device / "model.safetensors"))
-    assert models[0].keys() == models[1].keys()
-    for name, expected in models[0].items():
-        np.testing.assert_allclose(models[1][name], expected, atol=1e-4, err_msg=name)
+    assert_same_model(tmp_path / "cuda", tmp_path / "cpu")
+
+
+def test_a_job_goes_on_after_a_kill_and_learns(processes, small_job):
+    path = processes.folder / "job.json"
+    path.write_text(json.dumps(small_job(workers=3, steps=150, device="cuda")))
+    run = processes.run([RUMOR, "run", path, "--json", "--kill-one"])
+    assert "worker 2 was ended by signal 9" in run.stderr
+    result = json.loads(run.stdout)["result"]
+    assert result["steps"] == 150
+    assert result["accuracy"] > 0.95
+
+
+def test_a_model_too_large_for_the_gpu_says_so(coordinator, small_job):
+    coordinator.create(small_job(workers=1, device="cuda", model=mlp(hidden=20_000)))
+    worker = coordinator.start_worker("small", 0, {"RUMOR_STANDIN_MEMORY_MIB": 2})
+    worker.wait_for_log("cannot allocate on cuda:0: out of memory")
+    assert worker.wait() > 0
+
+
+def test_workers_on_two_hosts_of_two_gpus_give_the_cpus_model(
+    coordinator, run_job, small_job, tmp_path
+):
+    run_job(small_job(name="cpu", workers=4, steps=12, device="cpu"))
+    coordinator.create(small_job(workers=4, steps=12, device="cuda"))
+    for rank in range(4):
+        place = {
+            "RUMOR_STANDIN_HOST": f"host{rank // 2}",
+            "RUMOR_STANDIN_GPUS": 2,
+            "CUDA_VISIBLE_DEVICES": rank % 2,
+        }
+        coordinator.start_worker("small", rank, place)
+    coordinator.wait_for("small", lambda job: job["state"] == "succeeded", "success")
+    assert_same_model(tmp_path / "small", tmp_path / "cpu")
 
 
 def highest_step(coordinator):

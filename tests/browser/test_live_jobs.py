@@ -51,6 +51,7 @@ def test_names_the_straggler_and_the_dead_and_shows_the_recovery(
     dashboard.click("Cancel…")
     dashboard.click("Cancel the job")
     dashboard.sees(".summary", "cancelled")
+    dashboard.sees(".result", "Workers: 1 lost.")
     dashboard.counts(".graph .node[data-state=stopped]", 4)
     assert coordinator.job("live")["state"] == "cancelled"
 
@@ -61,7 +62,9 @@ def test_shows_a_finished_pipeline_with_its_grid_and_chains(coordinator, dashboa
         operator["stage"] = stage
     coordinator.launch(spec)
     dashboard.open(coordinator, "/jobs/small?tab=grid")
-    dashboard.sees(".summary", re.compile("succeeded.*60 of 60.*accuracy"))
+    dashboard.sees(".summary", re.compile("succeeded.*60 of 60.*accuracy.*on test data"))
+    dashboard.sees(".result", "1,920 of 1,920 planned samples (100%). Workers: 4 of 4 finished")
+    dashboard.sees(".result", f"The model is {spec['output']}/model.safetensors.")
     dashboard.sees(WORKERS, "4 of 4 finished")
     dashboard.sees(".legend", "group of 2 ranks")
     dashboard.counts(".graph .node[data-state=finished]", 2)

@@ -3,13 +3,16 @@
 /**
  * @typedef {{axes: string[], dims: number[]}} Grid
  * @typedef {{workers: number, grid: Grid, sync: {algorithm: string}, model?: object,
- *   launch?: object}} Spec
+ *   launch?: object, output: string}} Spec
  * @typedef {{step: number, live: number, loss?: number, stepsPerSecond: number, waitShare: number,
  *   disagreement: number}} Figures
  * @typedef {Figures & {time: number, epoch: number}} Point
  * @typedef {{name: string, state: string, reason: string, backend: string, createTime: number,
- *   spec: Spec, progress: Figures & {totalSteps: number},
- *   result?: {loss: number, accuracy: number, disagreement: number}}} Job
+ *   spec: Spec, progress: Figures & {totalSteps: number}, epoch: number, result: Result}} Job
+ * @typedef {{loss: number, accuracy: number, disagreement: number, scoredOn: string, model: string,
+ *   modelHost: string, samples?: number, plannedSamples?: number, replicaSteps?: number,
+ *   plannedReplicaSteps?: number, resumedStep?: number, rewinds: number, workersLost?: number,
+ *   workersFinished: number, ranksNeverJoined: number, ranksNotReplaced: number}} Result
  * @typedef {{rank: number, state: string, host: string, pid: number, step: number, round: number,
  *   detail: string, stepsPerSecond: number, sentBytesPerSecond: number, waitShare: number,
  *   disagreement: number, values: {name: string, value: number | string}[]}} Worker

@@ -37,7 +37,8 @@ function membership(feed) {
     return { tone: "bad", headline: subject(lost, "is lost", "are lost"), detail };
   }
   if (hasEnded(job)) {
-    return { tone: present ? "good" : "neutral", headline: tally, detail: `Job ${job.state}.` };
+    const tone = present === seats.length ? "good" : "warning";
+    return { tone: present ? tone : "neutral", headline: tally, detail: `Job ${job.state}.` };
   }
   if (awaited.length) {
     const tone = job.state === "pending" ? "neutral" : "warning";

@@ -5,7 +5,9 @@ import { graphPanel } from "../graph/panel.js";
 import { jobActions } from "../job/actions.js";
 import { jobCharts } from "../job/charts.js";
 import { JobFeed } from "../job/feed.js";
+import { hasEnded } from "../job/health.js";
 import { inspector } from "../job/inspector.js";
+import { resultNotice } from "../job/result.js";
 import { jobTabs } from "../job/tabs.js";
 import { verdicts } from "../job/verdicts.js";
 import { adjust, wholeParameter } from "../link.js";
@@ -21,6 +23,7 @@ function summary(job) {
     isAdvancing && `${duration((totalSteps - step) / stepsPerSecond)} left`,
     loss !== undefined && `final loss ${figure(loss)}`,
     accuracy > 0 && `accuracy ${figure(100 * accuracy)}%`,
+    loss !== undefined && (job.result.scoredOn === "test" ? "on test data" : "on training data"),
     [job.spec.sync.algorithm, job.backend && ` on ${job.backend}`],
   ];
   return [badge(job.state), parts.map((part) => part && html("span", { class: "note" }, part))];
@@ -30,6 +33,7 @@ function summary(job) {
 function reason(job) {
   return [
     job.reason && html("p", { class: "notice", "data-state": job.state }, job.reason),
+    hasEnded(job) && resultNotice(job),
     job.state === "pending" &&
       job.spec.model &&
       !job.spec.launch &&

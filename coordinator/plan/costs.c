@@ -1,5 +1,6 @@
 #include "coordinator/plan/costs.h"
 
+#include <math.h>
 #include <string.h>
 
 #include "common/dtype.h"
@@ -148,12 +149,14 @@ static void count_memory(const struct sync_shape *sync, const Rumor__V1__Optimiz
     memory->optimizer = parameters * optimizer->state_bytes;
     memory->activations =
         (double)rank->slots * (double)rank->slot_bytes + (double)rank->scratch_bytes;
+    double boxes = 0;
     if (sync->inboxes > 0) {
-        memory->sync += parameters * (1 + sync->inboxes) * (double)rumor_dtype_size(sync->wire);
+        boxes = parameters * (1 + sync->inboxes) * (double)rumor_dtype_size(sync->wire);
     }
-    if (sync->reduces_gradients || sync->averages || count_parameters(rank, true) > 0) {
-        memory->sync += memory->weights;
-    }
+    /* The final mean needs two copies. One is the buffer for reductions, or else gossip's boxes. */
+    bool reduces = sync->reduces_gradients || sync->averages || count_parameters(rank, true) > 0;
+    memory->sync =
+        memory->weights + (reduces ? memory->weights + boxes : fmax(memory->weights, boxes));
     if (sync->spec->outer) {
         memory->sync += 2 * memory->weights;
     }

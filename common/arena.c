@@ -18,18 +18,66 @@ enum { FIRST_BLOCK_BYTES = 1024, LARGEST_BLOCK_BYTES = 1 << 20 };
 
 struct rumor_arena_block {
     struct rumor_arena_block *older;
+    rumor_budget *budget; /* that was charged for it, or NULL */
     size_t capacity;
     size_t used;
     alignas(max_align_t) unsigned char bytes[];
 };
+
+static void refund(rumor_budget *budget, size_t bytes)
+{
+    if (budget) {
+        atomic_fetch_sub(&budget->used_bytes, bytes);
+    }
+}
 
 void rumor_arena_free(rumor_arena *arena)
 {
     while (arena->newest) {
         struct rumor_arena_block *block = arena->newest;
         arena->newest = block->older;
+        refund(block->budget, block->capacity);
         free(block);
     }
+    arena->held_bytes = 0;
+}
+
+/* *charged is the budget that has paid, if one had to. */
+static bool may_take(rumor_arena *arena, size_t bytes, rumor_budget **charged)
+{
+    *charged = bytes > arena->free_bytes ? arena->budget : NULL;
+    if (arena->limit_bytes && arena->held_bytes + bytes > arena->limit_bytes) {
+        arena->refusal = RUMOR_ARENA_OVER_LIMIT;
+        return false;
+    }
+    if (!*charged) {
+        arena->free_bytes -= RUMOR_MIN(bytes, arena->free_bytes);
+    } else if (atomic_fetch_add(&(*charged)->used_bytes, bytes) + bytes > (*charged)->limit_bytes &&
+               !arena->overdraws) {
+        refund(*charged, bytes);
+        arena->refusal = RUMOR_ARENA_OVER_BUDGET;
+        return false;
+    }
+    return true;
+}
+
+static struct rumor_arena_block *add_block(rumor_arena *arena, size_t capacity)
+{
+    rumor_budget *charged;
+    if (!may_take(arena, capacity, &charged)) {
+        return NULL;
+    }
+    struct rumor_arena_block *block = calloc(1, sizeof *block + capacity);
+    if (!block) {
+        refund(charged, capacity);
+        return NULL;
+    }
+    block->older = arena->newest;
+    block->budget = charged;
+    block->capacity = capacity;
+    arena->newest = block;
+    arena->held_bytes += capacity;
+    return block;
 }
 
 void *rumor_arena_alloc(rumor_arena *arena, size_t count, size_t size)
@@ -43,14 +91,14 @@ void *rumor_arena_alloc(rumor_arena *arena, size_t count, size_t size)
     if (!block || block->capacity - block->used < bytes) {
         size_t grown =
             block ? RUMOR_MIN(2 * block->capacity, (size_t)LARGEST_BLOCK_BYTES) : FIRST_BLOCK_BYTES;
-        size_t capacity = RUMOR_MAX(grown, bytes);
-        block = calloc(1, sizeof *block + capacity);
+        /* What is free comes first, so that a spent budget does not refuse a small need. */
+        if (arena->free_bytes > 0 && arena->free_bytes >= bytes) {
+            grown = RUMOR_MIN(grown, arena->free_bytes);
+        }
+        block = add_block(arena, RUMOR_MAX(grown, bytes));
         if (!block) {
             return NULL;
         }
-        block->older = arena->newest;
-        block->capacity = capacity;
-        arena->newest = block;
     }
     block->used += bytes;
     return block->bytes + block->used - bytes;

@@ -17,6 +17,8 @@ rumor_status rumor_json_parse(rumor_arena *arena, const ProtobufCMessageDescript
 
 /* lowerCamelCase, zero values and empty lists included. NULL when memory runs out. */
 json_t *rumor_json_write(const void *message);
+/* False when memory runs out or the stream fails. */
+bool rumor_json_stream(const void *message, bool indented, FILE *stream);
 /* The caller frees the text. */
 char *rumor_json_print(const void *message, bool indented);
 /* The same for any JSON value. Each number has the fewest digits that read back the same. */

@@ -11,12 +11,12 @@
 #include "common/utf8.h"
 #include "proto/base64.h"
 #include "proto/fields.h"
-#include "proto/json.h"
+#include "proto/json_reader.h"
 
-typedef struct {
-    rumor_arena *arena;
-    rumor_error *err;
-} reader;
+/* A tree of Jansson's takes up to 80 times its text, so larger texts are read in pieces. */
+enum { LARGEST_TREE_BYTES = 64 << 10 };
+
+typedef rumor_json_reader reader;
 
 static rumor_status read_message(const reader *r, const rumor_field_path *path,
                                  const ProtobufCMessageDescriptor *type, const json_t *json,
@@ -55,7 +55,8 @@ static bool as_number(const json_t *json, double *value)
             return true;
         }
     }
-    json_t *inner = json_loads(json_string_value(json), JSON_DECODE_ANY, NULL);
+    const char *text = json_string_value(json);
+    json_t *inner = strpbrk(text, "[{") ? NULL : json_loads(text, JSON_DECODE_ANY, NULL);
     bool is_number = json_is_number(inner);
     *value = json_number_value(inner);
     json_decref(inner);
@@ -177,9 +178,9 @@ static rumor_status read_bytes(const reader *r, const rumor_field_path *path, co
     return RUMOR_OK;
 }
 
-static rumor_status read_value(const reader *r, const rumor_field_path *path,
-                               const ProtobufCFieldDescriptor *field, const json_t *json,
-                               void *slot)
+rumor_status rumor_json_read_value(const reader *r, const rumor_field_path *path,
+                                   const ProtobufCFieldDescriptor *field, const json_t *json,
+                                   void *slot)
 {
     switch (field->type) {
     case PROTOBUF_C_TYPE_MESSAGE:
@@ -215,8 +216,8 @@ static rumor_status read_list(const reader *r, const rumor_field_path *path, con
     }
     for (size_t i = 0; i < *count; i++) {
         rumor_field_path item = {.parent = path, .index = i};
-        RUMOR_TRY(
-            read_value(r, &item, path->field, json_array_get(json, i), (char *)*items + i * size));
+        RUMOR_TRY(rumor_json_read_value(r, &item, path->field, json_array_get(json, i),
+                                        (char *)*items + i * size));
     }
     return RUMOR_OK;
 }
@@ -244,13 +245,14 @@ static rumor_status read_map(const reader *r, const rumor_field_path *path, cons
             return rumor_fail_memory(r->err, "a message");
         }
         rumor_field_path item = {.parent = path, .key = key};
-        RUMOR_TRY(read_value(r, &item, &type->fields[1], value, entry + type->fields[1].offset));
+        RUMOR_TRY(rumor_json_read_value(r, &item, &type->fields[1], value,
+                                        entry + type->fields[1].offset));
     }
     return RUMOR_OK;
 }
 
-static rumor_status read_field(const reader *r, const rumor_field_path *path, const json_t *json,
-                               char *message)
+rumor_status rumor_json_read_field(const reader *r, const rumor_field_path *path,
+                                   const json_t *json, char *message)
 {
     const ProtobufCFieldDescriptor *field = path->field;
     void *slot = message + field->offset;
@@ -266,11 +268,11 @@ static rumor_status read_field(const reader *r, const rumor_field_path *path, co
         }
         *chosen = field->id;
     }
-    return read_value(r, path, field, json, slot);
+    return rumor_json_read_value(r, path, field, json, slot);
 }
 
-static rumor_status refuse_field(const reader *r, const rumor_field_path *parent,
-                                 const ProtobufCMessageDescriptor *type, const char *key)
+rumor_status rumor_json_refuse_field(const reader *r, const rumor_field_path *parent,
+                                     const ProtobufCMessageDescriptor *type, const char *key)
 {
     const char **names = RUMOR_NEW(r->arena, const char *, type->n_fields);
     char *letters = rumor_arena_alloc(r->arena, type->n_fields, RUMOR_FIELD_NAME_SIZE);
@@ -303,13 +305,13 @@ static rumor_status read_message(const reader *r, const rumor_field_path *path,
     {
         rumor_field_path here = {.parent = path, .field = rumor_field_find(type, key)};
         if (!here.field) {
-            return refuse_field(r, path, type, key);
+            return rumor_json_refuse_field(r, path, type, key);
         }
         if (strcmp(key, here.field->name) != 0 && json_object_get(json, here.field->name)) {
             return rumor_refuse_at(&here, r->err, "given twice, also as %s", here.field->name);
         }
         if (!json_is_null(value)) {
-            RUMOR_TRY(read_field(r, &here, value, *out));
+            RUMOR_TRY(rumor_json_read_field(r, &here, value, *out));
         }
     }
     return RUMOR_OK;
@@ -324,8 +326,8 @@ rumor_status rumor_json_read(rumor_arena *arena, const ProtobufCMessageDescripto
     return RUMOR_OK;
 }
 
-static rumor_status refuse_syntax(const char *text, size_t size, json_error_t *problem,
-                                  rumor_error *err)
+rumor_status rumor_json_refuse_syntax(const char *text, size_t size, json_error_t *problem,
+                                      rumor_error *err)
 {
     if (json_error_code(problem) == json_error_out_of_memory) {
         return rumor_fail_memory(err, "the JSON document");
@@ -351,11 +353,14 @@ rumor_status rumor_json_parse(rumor_arena *arena, const ProtobufCMessageDescript
                               const char *text, size_t size, void *out, rumor_error *err)
 {
     size_t skipped = rumor_utf8_mark_size(text, size);
+    if (size > LARGEST_TREE_BYTES) {
+        return rumor_json_parse_pieces(arena, type, text + skipped, size - skipped, out, err);
+    }
     json_error_t problem;
     json_t *json = json_loadb(size ? text + skipped : "", size - skipped,
                               JSON_REJECT_DUPLICATES | JSON_DECODE_ANY, &problem);
     if (!json) {
-        return refuse_syntax(text, size, &problem, err);
+        return rumor_json_refuse_syntax(text, size, &problem, err);
     }
     rumor_status status = rumor_json_read(arena, type, json, out, err);
     json_decref(json);

@@ -181,7 +181,77 @@ static bool dump_value(FILE *stream, const json_t *json, int depth)
     return done;
 }
 
-char *rumor_json_dump(const json_t *json, bool indented)
+static bool dump_and_release(FILE *stream, json_t *json, int depth)
+{
+    bool done = json && dump_value(stream, json, depth);
+    json_decref(json);
+    return done;
+}
+
+static bool dump_message(FILE *stream, const void *message, int depth);
+
+static bool dump_item(FILE *stream, const ProtobufCFieldDescriptor *field, const void *slot,
+                      int depth)
+{
+    if (field->type == PROTOBUF_C_TYPE_MESSAGE && *(void *const *)slot) {
+        return dump_message(stream, *(void *const *)slot, depth);
+    }
+    return dump_and_release(stream, write_value(field, slot), depth);
+}
+
+static bool dump_field(FILE *stream, const void *message, const ProtobufCFieldDescriptor *field,
+                       int depth)
+{
+    if (field->label != PROTOBUF_C_LABEL_REPEATED) {
+        return dump_item(stream, field, rumor_field_value(message, field, 0), depth);
+    }
+    if (rumor_field_map_value(field)) {
+        return dump_and_release(stream, write_repeated(message, field), depth);
+    }
+    size_t count = rumor_field_count(message, field);
+    int inner = depth < 0 ? depth : depth + 1;
+    bool done = true;
+    fputc('[', stream);
+    for (size_t i = 0; done && i < count; i++) {
+        fputs(i > 0 ? "," : "", stream);
+        start_line(stream, inner);
+        done = dump_item(stream, field, rumor_field_value(message, field, i), inner);
+    }
+    start_line(stream, count > 0 ? depth : -1);
+    fputc(']', stream);
+    return done;
+}
+
+/* What dump_value makes of rumor_json_write, without the tree, which is many times as large. */
+static bool dump_message(FILE *stream, const void *message, int depth)
+{
+    const ProtobufCMessageDescriptor *type = ((const ProtobufCMessage *)message)->descriptor;
+    int inner = depth < 0 ? depth : depth + 1;
+    size_t count = 0;
+    bool done = true;
+    fputc('{', stream);
+    for (size_t i = 0; done && i < type->n_fields; i++) {
+        const ProtobufCFieldDescriptor *field = &type->fields[i];
+        if (field->label == PROTOBUF_C_LABEL_REPEATED || rumor_field_count(message, field) > 0) {
+            char name[RUMOR_FIELD_NAME_SIZE];
+            fputs(count++ > 0 ? "," : "", stream);
+            start_line(stream, inner);
+            fprintf(stream, "\"%s\":%s", rumor_field_json_name(field, name), depth < 0 ? "" : " ");
+            done = dump_field(stream, message, field, inner);
+        }
+    }
+    start_line(stream, count > 0 ? depth : -1);
+    fputc('}', stream);
+    return done && !ferror(stream);
+}
+
+bool rumor_json_stream(const void *message, bool indented, FILE *stream)
+{
+    return dump_message(stream, message, indented ? 0 : -1);
+}
+
+/* Of the message, or else of the value. */
+static char *to_text(const void *message, const json_t *json, bool indented)
 {
     char *text = NULL;
     size_t size = 0;
@@ -189,7 +259,8 @@ char *rumor_json_dump(const json_t *json, bool indented)
     if (!stream) {
         return NULL;
     }
-    bool done = dump_value(stream, json, indented ? 0 : -1) && !ferror(stream);
+    bool done = message ? rumor_json_stream(message, indented, stream)
+                        : dump_value(stream, json, indented ? 0 : -1) && !ferror(stream);
     if (fclose(stream) != 0 || !done) {
         free(text);
         return NULL;
@@ -197,10 +268,12 @@ char *rumor_json_dump(const json_t *json, bool indented)
     return text;
 }
 
+char *rumor_json_dump(const json_t *json, bool indented)
+{
+    return to_text(NULL, json, indented);
+}
+
 char *rumor_json_print(const void *message, bool indented)
 {
-    json_t *json = rumor_json_write(message);
-    char *text = json ? rumor_json_dump(json, indented) : NULL;
-    json_decref(json);
-    return text;
+    return to_text(message, NULL, indented);
 }

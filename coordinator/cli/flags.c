@@ -215,11 +215,12 @@ int rumor_cli_main(const rumor_usage *usage, int argc, char **argv, rumor_cli_wo
 rumor_status rumor_cli_print_json(const void *message, rumor_error *err)
 {
     bool is_plan = ((const ProtobufCMessage *)message)->descriptor == &rumor__v1__plan__descriptor;
-    char *text = is_plan ? rumor_plan_print_json(message, true) : rumor_json_print(message, true);
-    if (!text) {
+    bool done = is_plan ? rumor_plan_write_json(message, true, stdout)
+                        : rumor_json_stream(message, true, stdout);
+    /* A failure to write is told at the exit. */
+    if (!done && !ferror(stdout)) {
         return rumor_fail_memory(err, "the JSON output");
     }
-    puts(text);
-    free(text);
+    putchar('\n');
     return RUMOR_OK;
 }

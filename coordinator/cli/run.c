@@ -1,7 +1,5 @@
 /* `rumor run`: make a job of a file, flags and a command, and train it on this machine. */
 #include <errno.h>
-#include <libgen.h>
-#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,6 +10,7 @@
 #include "coordinator/cli/job_file.h"
 #include "coordinator/cli/remote.h"
 #include "coordinator/cli/supervisor.h"
+#include "coordinator/cli/worker_path.h"
 #include "coordinator/launch/local.h"
 #include "coordinator/plan/spec.h"
 #include "proto/json.h"
@@ -128,23 +127,13 @@ static rumor_status make_job(rumor_arena *arena, const request *asked, Rumor__V1
     return check_fits_here(asked, *spec, err);
 }
 
-static rumor_status find_worker(rumor_arena *arena, char **path, rumor_error *err)
-{
-    char self[PATH_MAX];
-    if (!realpath("/proc/self/exe", self)) {
-        return rumor_fail(err, RUMOR_IO, "cannot find this program's folder: %s", strerror(errno));
-    }
-    *path = rumor_arena_printf(arena, "%s/rumor-worker", dirname(self));
-    return *path ? RUMOR_OK : rumor_fail_memory(err, "a path");
-}
-
 static rumor_status run(rumor_arena *arena, void *context, rumor_error *err)
 {
     const request *asked = context;
     Rumor__V1__JobSpec *spec = NULL;
     char *worker[2] = {NULL};
     RUMOR_TRY(make_job(arena, asked, &spec, err));
-    RUMOR_TRY(asked->command ? RUMOR_OK : find_worker(arena, &worker[0], err));
+    RUMOR_TRY(asked->command ? RUMOR_OK : rumor_worker_path(arena, &worker[0], err));
     rumor_supervision supervision = asked->supervision;
     supervision.command = asked->command ? asked->command : worker;
 

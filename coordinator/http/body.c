@@ -21,28 +21,33 @@ rumor_status rumor_body_check_size(size_t size, rumor_error *err)
     return RUMOR_OK;
 }
 
-rumor_status rumor_body_append(rumor_body *body, const void *bytes, size_t size, rumor_error *err)
+static bool append(rumor_body *body, const void *bytes, size_t size)
 {
-    if (size == 0) {
-        return RUMOR_OK;
-    }
     size_t total = body->size + size;
-    RUMOR_TRY(rumor_body_check_size(total, err));
     if (!body->bytes || total > body->capacity) {
-        size_t capacity = RUMOR_MAX(total, 2 * body->capacity);
+        /* One more, since an empty body must not look like a failure. */
+        size_t capacity = RUMOR_MAX(total + 1, 2 * body->capacity);
         char *grown = realloc(body->bytes, capacity);
         if (!grown) {
-            return rumor_fail_memory(err, "a request's body");
+            return false;
         }
         body->bytes = grown;
         body->capacity = capacity;
     }
     memcpy(body->bytes + body->size, bytes, size);
     body->size = total;
-    return RUMOR_OK;
+    return true;
 }
 
-static rumor_status inflate_members(z_stream *stream, rumor_body *out, rumor_error *err)
+rumor_status rumor_body_append(rumor_body *body, const void *bytes, size_t size, rumor_error *err)
+{
+    RUMOR_TRY(rumor_body_check_size(body->size + size, err));
+    return append(body, bytes, size) ? RUMOR_OK : rumor_fail_memory(err, "a request's body");
+}
+
+/* It stops early, with RUMOR_EXHAUSTED, once `out` is past the limit. */
+static rumor_status inflate_members(z_stream *stream, size_t limit, rumor_body *out,
+                                    rumor_error *err)
 {
     for (;;) {
         unsigned char step[INFLATE_STEP_BYTES];
@@ -54,6 +59,9 @@ static rumor_status inflate_members(z_stream *stream, rumor_body *out, rumor_err
                               stream->msg ? stream->msg : "it ends too early");
         }
         RUMOR_TRY(rumor_body_append(out, step, sizeof step - stream->avail_out, err));
+        if (out->size > limit) {
+            return RUMOR_EXHAUSTED;
+        }
         if (result == Z_STREAM_END) {
             if (stream->avail_in == 0) {
                 return RUMOR_OK;
@@ -63,15 +71,28 @@ static rumor_status inflate_members(z_stream *stream, rumor_body *out, rumor_err
     }
 }
 
-static rumor_status inflate_body(const rumor_body *body, rumor_body *out, rumor_error *err)
+static rumor_status inflate_body(const rumor_body *body, size_t limit, rumor_body *out,
+                                 rumor_error *err)
 {
     z_stream stream = {.next_in = (Bytef *)body->bytes, .avail_in = (uInt)body->size};
     if (inflateInit2(&stream, GZIP_WINDOW_BITS) != Z_OK) {
         return rumor_fail_memory(err, "a gzip stream");
     }
-    rumor_status status = inflate_members(&stream, out, err);
+    rumor_status status = inflate_members(&stream, limit, out, err);
     inflateEnd(&stream);
     return status;
+}
+
+bool rumor_body_inflate_small(rumor_body *body, size_t limit)
+{
+    rumor_body inflated = {0};
+    if (body->size > limit || inflate_body(body, limit, &inflated, NULL) != RUMOR_OK) {
+        free(inflated.bytes);
+        return false;
+    }
+    free(body->bytes);
+    *body = inflated;
+    return true;
 }
 
 rumor_status rumor_body_read(rumor_arena *arena, const rumor_body *body, bool gzipped,
@@ -82,16 +103,23 @@ rumor_status rumor_body_read(rumor_arena *arena, const rumor_body *body, bool gz
     rumor_status status = RUMOR_OK;
     /* Connect leaves an empty message uncompressed, whatever the header says. */
     if (gzipped && body->size > 0) {
-        status = inflate_body(body, &inflated, err);
+        status = inflate_body(body, RUMOR_MAX_BODY_BYTES, &inflated, err);
         body = &inflated;
     }
     const char *bytes = body->bytes ? body->bytes : "";
+    arena->limit_bytes = RUMOR_MAX_REQUEST_BYTES;
     if (status == RUMOR_OK) {
         status = format == RUMOR_FORMAT_PROTO
                      ? rumor_proto_parse(arena, type, bytes, body->size, out, err)
                      : rumor_json_parse(arena, type, bytes, body->size, out, err);
     }
+    arena->limit_bytes = 0;
     free(inflated.bytes);
+    if (arena->refusal == RUMOR_ARENA_OVER_LIMIT) {
+        return rumor_fail(err, RUMOR_EXHAUSTED,
+                          "the request has too many values: they take more than %d MiB to hold",
+                          RUMOR_MAX_REQUEST_BYTES >> 20);
+    }
     return status;
 }
 
@@ -100,41 +128,65 @@ static rumor_body of_text(char *text)
     return (rumor_body){.bytes = text, .size = text ? strlen(text) : 0};
 }
 
-static rumor_body pack(const void *message)
+typedef struct {
+    rumor_body body;
+    bool is_too_large;
+} reply_sink;
+
+static ssize_t add_to_reply(void *context, const char *bytes, size_t size)
 {
-    /* One more, since an empty message must not look like a failure. */
-    rumor_body body = {.bytes = malloc(protobuf_c_message_get_packed_size(message) + 1)};
-    if (body.bytes) {
-        body.size = protobuf_c_message_pack(message, (uint8_t *)body.bytes);
-    }
-    return body;
+    reply_sink *sink = context;
+    sink->is_too_large |= sink->body.size + size > RUMOR_MAX_REPLY_BYTES;
+    return !sink->is_too_large && append(&sink->body, bytes, size) ? (ssize_t)size : 0;
 }
 
-static rumor_body draw_plan(const Rumor__V1__Plan *plan, rumor_format format)
+static bool pack(const void *message, reply_sink *sink)
 {
-    rumor_body body = {0};
-    FILE *out = open_memstream(&body.bytes, &body.size);
-    if (out) {
-        (format == RUMOR_FORMAT_DOT ? rumor_plan_write_dot : rumor_plan_write_text)(plan, out);
-        fclose(out);
+    size_t size = protobuf_c_message_get_packed_size(message);
+    sink->is_too_large = size > RUMOR_MAX_REPLY_BYTES;
+    /* One more, since an empty message must not look like a failure. */
+    sink->body.bytes = sink->is_too_large ? NULL : malloc(size + 1);
+    if (sink->body.bytes) {
+        sink->body.size = protobuf_c_message_pack(message, (uint8_t *)sink->body.bytes);
     }
-    return body;
+    return sink->body.bytes != NULL;
+}
+
+static bool print(const void *message, rumor_format format, reply_sink *sink)
+{
+    FILE *out = fopencookie(sink, "w", (cookie_io_functions_t){.write = add_to_reply});
+    if (!out) {
+        return false;
+    }
+    bool done = true;
+    if (format == RUMOR_FORMAT_MANIFEST) {
+        fputs(((const Rumor__V1__Manifest *)message)->document, out);
+    } else if (format != RUMOR_FORMAT_JSON) {
+        (format == RUMOR_FORMAT_DOT ? rumor_plan_write_dot : rumor_plan_write_text)(message, out);
+    } else if (((const ProtobufCMessage *)message)->descriptor == &rumor__v1__plan__descriptor) {
+        done = rumor_plan_write_json(message, false, out);
+    } else {
+        done = rumor_json_stream(message, false, out);
+    }
+    done &= !ferror(out);
+    return fclose(out) == 0 && done;
 }
 
 rumor_status rumor_body_write(const void *message, rumor_format format, rumor_body *out,
                               rumor_error *err)
 {
-    if (format == RUMOR_FORMAT_JSON) {
-        bool is_plan =
-            ((const ProtobufCMessage *)message)->descriptor == &rumor__v1__plan__descriptor;
-        *out = of_text(is_plan ? rumor_plan_print_json(message, false)
-                               : rumor_json_print(message, false));
-    } else if (format == RUMOR_FORMAT_MANIFEST) {
-        *out = of_text(strdup(((const Rumor__V1__Manifest *)message)->document));
-    } else {
-        *out = format == RUMOR_FORMAT_PROTO ? pack(message) : draw_plan(message, format);
+    reply_sink sink = {0};
+    if (format == RUMOR_FORMAT_PROTO ? pack(message, &sink) : print(message, format, &sink)) {
+        *out = sink.body;
+        return RUMOR_OK;
     }
-    return out->bytes ? RUMOR_OK : rumor_fail_memory(err, "the response");
+    free(sink.body.bytes);
+    return sink.is_too_large
+               ? rumor_fail(err, RUMOR_EXHAUSTED,
+                            "the response is over the limit of %d MiB; ask for a page of it, or "
+                            "for another format",
+                            RUMOR_MAX_REPLY_BYTES >> 20)
+               : rumor_fail_memory(err, "the response");
 }
 
 /* A message may quote a header, which need not be UTF-8. */

@@ -7,7 +7,12 @@
 #include "common/arena.h"
 #include "common/error.h"
 
-enum { RUMOR_MAX_BODY_BYTES = 16 << 20 };
+enum {
+    RUMOR_MAX_BODY_BYTES = 16 << 20,
+    /* As messages. The largest jobs take about 45 MiB, and a body of empty values far more. */
+    RUMOR_MAX_REQUEST_BYTES = 56 << 20,
+    RUMOR_MAX_REPLY_BYTES = 128 << 20,
+};
 
 typedef enum {
     RUMOR_FORMAT_JSON,
@@ -27,6 +32,9 @@ typedef struct {
 /* Refuses a body of this size if it is past the limit. */
 rumor_status rumor_body_check_size(size_t size, rumor_error *err);
 rumor_status rumor_body_append(rumor_body *body, const void *bytes, size_t size, rumor_error *err);
+
+/* Replace a gzipped body by its content, if that is no larger than this. */
+bool rumor_body_inflate_small(rumor_body *body, size_t limit);
 
 /* `out` points to the caller's message pointer. */
 rumor_status rumor_body_read(rumor_arena *arena, const rumor_body *body, bool gzipped,

@@ -66,9 +66,12 @@ static rumor_body expose(const rumor_site *site)
             "# HELP rumor_http_connections Open connections.\n"
             "# TYPE rumor_http_connections gauge\n"
             "rumor_http_connections %zu\n"
+            "# HELP rumor_http_unsent_bytes Large responses that clients have yet to read.\n"
+            "# TYPE rumor_http_unsent_bytes gauge\n"
+            "rumor_http_unsent_bytes %zu\n"
             "# HELP rumor_http_responses_total Responses by HTTP status.\n"
             "# TYPE rumor_http_responses_total counter\n",
-            site->connections);
+            site->connections, site->reply_bytes);
     for (unsigned status = 0; status < RUMOR_HTTP_STATUS_LIMIT; status++) {
         if (site->replies[status] > 0) {
             fprintf(out, "rumor_http_responses_total{status=\"%u\"} %" PRIu64 "\n", status,

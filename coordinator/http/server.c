@@ -1,5 +1,6 @@
 #include "coordinator/http/server.h"
 
+#include <malloc.h>
 #include <poll.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -8,15 +9,17 @@
 #include <unistd.h>
 
 #include "common/clock.h"
-#include "common/files.h"
 #include "common/macros.h"
 #include "common/thread.h"
+#include "coordinator/http/certificate.h"
 #include "coordinator/http/exchange.h"
 #include "coordinator/http/openapi.h"
 
 enum {
     DEFAULT_IDLE_SECONDS = 60,
     DEFAULT_MAX_JOBS = 10000,
+    /* The largest plan twice, as when its job is changed. */
+    DEFAULT_PLAN_MIB = 2048,
     /* For a request's headers and the buffers; most of what a worker costs. */
     CONNECTION_MEMORY_BYTES = 16 << 10,
     MAX_OPEN_FILES = 1 << 20,
@@ -25,7 +28,8 @@ enum {
     /* Accepted past the limit, only to be told about it. */
     SURPLUS_CONNECTIONS = 32,
     SURPLUS_IDLE_SECONDS = 2,
-    MAX_PEM_BYTES = 1 << 20,
+    /* Left to itself, malloc keeps each thread's largest use for good, and these add up. */
+    RETURNED_BLOCK_BYTES = 256 << 10,
     /* How long replies may take to go out at the stop. */
     DRAIN_MS = 1000,
 };
@@ -35,8 +39,7 @@ struct rumor_server {
     rumor_listener listener;
     struct MHD_Daemon *daemon;
     char *admin_token;
-    char *tls_cert;
-    char *tls_key;
+    rumor_certificate *certificate; /* NULL without TLS */
     char url[RUMOR_HOST_SIZE + sizeof "https://:65535"];
     rumor_error complaint; /* libmicrohttpd's first */
     pthread_t loop;
@@ -64,7 +67,9 @@ static int64_t turn(rumor_server *server, int64_t deadline_ms)
     }
     rumor_exchanges_resume(site);
     MHD_run(server->daemon);
-    return rumor_service_advance(site->service);
+    int64_t next_ms = rumor_service_advance(site->service);
+    rumor_exchanges_encode(site, atomic_load(&server->stopping));
+    return next_ms;
 }
 
 static void *run_loop(void *argument)
@@ -86,13 +91,19 @@ static void *run_loop(void *argument)
     return NULL;
 }
 
-static void count_connection(void *context, struct MHD_Connection *connection, void **surplus,
-                             enum MHD_ConnectionNotificationCode code)
+static void note_connection(void *context, struct MHD_Connection *connection, void **surplus,
+                            enum MHD_ConnectionNotificationCode code)
 {
-    rumor_site *site = context;
+    rumor_server *server = context;
+    rumor_site *site = &server->site;
     if (code == MHD_CONNECTION_NOTIFY_CLOSED) {
         site->connections--;
-    } else if (++site->connections > site->max_connections) {
+        return;
+    }
+    if (server->certificate) {
+        rumor_certificate_present(server->certificate, connection);
+    }
+    if (++site->connections > site->max_connections) {
         *surplus = site;
         MHD_set_connection_option(connection, MHD_CONNECTION_OPTION_TIMEOUT,
                                   (unsigned)SURPLUS_IDLE_SECONDS);
@@ -138,9 +149,13 @@ static rumor_status start_daemon(rumor_server *server, const rumor_server_option
     size_t kept = RESERVED_FILES + SURPLUS_CONNECTIONS;
     size_t files = raise_file_limit();
     site->max_connections = RUMOR_MAX(files, 2 * kept) - kept;
+    if (options->max_connections) {
+        site->max_connections = RUMOR_MIN(site->max_connections, options->max_connections);
+    }
+    const rumor_certificate *certificate = server->certificate;
     const struct MHD_OptionItem tls[] = {
-        {MHD_OPTION_HTTPS_MEM_CERT, 0, server->tls_cert},
-        {MHD_OPTION_HTTPS_MEM_KEY, 0, server->tls_key},
+        {MHD_OPTION_HTTPS_MEM_CERT, 0, certificate ? rumor_certificate_chain(certificate) : NULL},
+        {MHD_OPTION_HTTPS_MEM_KEY, 0, certificate ? rumor_certificate_key(certificate) : NULL},
         {MHD_OPTION_HTTPS_PRIORITIES, 0, "NORMAL:-VERS-ALL:+VERS-TLS1.3:+VERS-TLS1.2"},
         {MHD_OPTION_END, 0, NULL},
     };
@@ -150,22 +165,17 @@ static rumor_status start_daemon(rumor_server *server, const rumor_server_option
         {MHD_OPTION_CONNECTION_MEMORY_LIMIT, CONNECTION_MEMORY_BYTES, NULL},
         {MHD_OPTION_CONNECTION_TIMEOUT,
          options->idle_seconds ? options->idle_seconds : DEFAULT_IDLE_SECONDS, NULL},
-        {server->tls_cert ? MHD_OPTION_ARRAY : MHD_OPTION_END, 0, (void *)tls},
+        {server->certificate ? MHD_OPTION_ARRAY : MHD_OPTION_END, 0, (void *)tls},
         {MHD_OPTION_END, 0, NULL},
     };
     unsigned flags = MHD_USE_EPOLL | MHD_ALLOW_SUSPEND_RESUME | MHD_USE_ERROR_LOG |
-                     (server->tls_cert ? MHD_USE_TLS : 0);
+                     (server->certificate ? MHD_USE_TLS : 0);
     server->daemon = MHD_start_daemon(
         flags, 0, NULL, NULL, rumor_exchange_step, site, MHD_OPTION_EXTERNAL_LOGGER, keep_complaint,
         &server->complaint, MHD_OPTION_NOTIFY_COMPLETED, rumor_exchange_end, site,
-        MHD_OPTION_NOTIFY_CONNECTION, count_connection, site, MHD_OPTION_UNESCAPE_CALLBACK,
+        MHD_OPTION_NOTIFY_CONNECTION, note_connection, server, MHD_OPTION_UNESCAPE_CALLBACK,
         unescape, NULL, MHD_OPTION_ARRAY, values, MHD_OPTION_END);
     server->listener.fd = -1; /* the daemon closes it, also when it fails to start */
-    if (!server->daemon && server->tls_cert) {
-        return rumor_fail(err, RUMOR_INVALID,
-                          "%s and %s are not a PEM certificate and its unencrypted key: %s",
-                          options->tls_cert, options->tls_key, server->complaint.message);
-    }
     return server->daemon ? RUMOR_OK
                           : rumor_fail(err, RUMOR_IO, "cannot serve on %s: %s", options->listen,
                                        server->complaint.message);
@@ -183,12 +193,9 @@ static rumor_status load_secrets(rumor_server *server, const rumor_server_option
     if (!options->tls_cert != !options->tls_key) {
         return rumor_fail(err, RUMOR_INVALID, "TLS needs both a certificate and a key");
     }
-    if (options->tls_cert) {
-        size_t size;
-        RUMOR_TRY(rumor_file_read(options->tls_cert, MAX_PEM_BYTES, &server->tls_cert, &size, err));
-        RUMOR_TRY(rumor_file_read(options->tls_key, MAX_PEM_BYTES, &server->tls_key, &size, err));
-    }
-    return RUMOR_OK;
+    return options->tls_cert ? rumor_certificate_open(options->tls_cert, options->tls_key,
+                                                      &server->certificate, err)
+                             : RUMOR_OK;
 }
 
 static rumor_status build(rumor_server *server, const rumor_server_options *options,
@@ -197,12 +204,13 @@ static rumor_status build(rumor_server *server, const rumor_server_options *opti
     rumor_site *site = &server->site;
     RUMOR_TRY(load_secrets(server, options, err));
     RUMOR_TRY(rumor_listener_open(options->listen, !server->admin_token, &server->listener, err));
-    snprintf(server->url, sizeof server->url, "%s://%s:%u", server->tls_cert ? "https" : "http",
+    snprintf(server->url, sizeof server->url, "%s://%s:%u", server->certificate ? "https" : "http",
              server->listener.host, server->listener.port);
     RUMOR_TRY(rumor_lanes_create(&site->lanes, err));
+    size_t plan_mib = options->plan_mib ? options->plan_mib : DEFAULT_PLAN_MIB;
     RUMOR_TRY(rumor_service_create(options->db_path,
                                    options->max_jobs ? options->max_jobs : DEFAULT_MAX_JOBS,
-                                   site->lanes, &site->service, err));
+                                   plan_mib << 20, site->lanes, &site->service, err));
     rumor_launching_options launching = {options->advertise ? options->advertise : server->url,
                                          options->kubernetes, options->kubernetes_account};
     RUMOR_TRY(rumor_service_set_up_launching(site->service, &launching, err));
@@ -226,7 +234,8 @@ rumor_status rumor_server_start(const rumor_server_options *options, rumor_serve
         return rumor_fail_memory(err, "the coordinator");
     }
     server->listener.fd = -1;
-    STAILQ_INIT(&server->site.answered);
+    rumor_exchanges_init(&server->site);
+    mallopt(M_MMAP_THRESHOLD, RETURNED_BLOCK_BYTES);
     rumor_status status = build(server, options, err);
     if (status != RUMOR_OK) {
         rumor_server_stop(server);
@@ -261,7 +270,6 @@ void rumor_server_stop(rumor_server *server)
     rumor_lanes_destroy(server->site.lanes);
     free(server->site.openapi);
     free(server->admin_token);
-    free(server->tls_cert);
-    free(server->tls_key);
+    rumor_certificate_close(server->certificate);
     free(server);
 }

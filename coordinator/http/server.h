@@ -12,13 +12,15 @@ typedef struct {
     const char *listen;      /* "HOST:PORT" or "[V6]:PORT"; port 0 takes a free one */
     const char *db_path;     /* NULL: in memory, gone at the stop */
     const char *admin_token; /* NULL: no token is asked for, which only loopback allows */
-    const char *tls_cert;    /* PEM files; both or neither */
+    const char *tls_cert;    /* PEM files, which are read again when renewed; both or neither */
     const char *tls_key;
     const char *advertise;          /* its URL as pods reach it; NULL: where it listens */
     const char *kubernetes;         /* an API server's URL; NULL: it starts no pods */
     const char *kubernetes_account; /* a folder with `token`, `ca.crt` and `namespace` */
     uint32_t idle_seconds;          /* 0: the default */
     uint32_t max_jobs;              /* 0: the default */
+    uint32_t max_connections;       /* 0: as many as the limit on open files allows */
+    uint32_t plan_mib;              /* for all specs and plans; 0: the default */
 } rumor_server_options;
 
 /* Reloads the database and is serving on return. Keeps no pointer into `options`. It raises the

@@ -65,9 +65,9 @@ static void adopt_record(rumor_cluster *cluster, const Rumor__V1__ClusterRecord 
     rumor_words_format(cluster->reason, "%s", record->reason);
     snprintf(cluster->backend, sizeof cluster->backend, "%s", record->backend);
     const Rumor__V1__Result *result =
-        record->result ? rumor_jobs_checked(
-                             cluster, rumor_message_copy(&cluster->layout_arena, record->result))
-                       : NULL;
+        record->result
+            ? rumor_jobs_checked(cluster, rumor_message_copy(&cluster->arena, record->result))
+            : NULL;
     cluster->result = result ? *result : no_result;
     cluster->tally = record->tally ? *record->tally : no_tally;
     cluster->tally.base = no_tally.base;
@@ -89,7 +89,8 @@ static void restore(rumor_cluster *cluster, const rumor_cluster_records *stored)
     }
     for (size_t i = 0; i < stored->layout_count; i++) {
         cluster->layouts[stored->layouts[i]->shard] = rumor_jobs_checked(
-            cluster, rumor_message_copy(&cluster->layout_arena, stored->layouts[i]));
+            cluster, rumor_message_copy(&cluster->layout_arenas[stored->layouts[i]->shard],
+                                        stored->layouts[i]));
     }
     if (stored->epoch && !cluster->out_of_memory) {
         rumor_epoch_restore(cluster, stored->epoch);
@@ -109,8 +110,11 @@ rumor_status rumor_cluster_create(const Rumor__V1__JobSpec *spec,
     cluster->now_ms = now_ms;
     adopt_record(cluster, stored ? stored->cluster : NULL);
     if (adopt_spec(cluster, spec)) {
+        cluster->layout_arenas = RUMOR_NEW(&cluster->arena, rumor_arena, cluster->shard_count);
+    }
+    if (cluster->layout_arenas) {
         cluster->layouts =
-            RUMOR_NEW(&cluster->layout_arena, Rumor__V1__LayoutRecord *, cluster->shard_count);
+            RUMOR_NEW(&cluster->arena, Rumor__V1__LayoutRecord *, cluster->shard_count);
     }
     if (cluster->layouts && stored) {
         restore(cluster, stored);
@@ -135,7 +139,10 @@ void rumor_cluster_destroy(rumor_cluster *cluster)
     rumor_roster_free(cluster);
     rumor_journal_free(&cluster->journal);
     rumor_arena_free(&cluster->epoch.arena);
-    rumor_arena_free(&cluster->layout_arena);
+    for (uint32_t shard = 0; cluster->layout_arenas && shard < cluster->shard_count; shard++) {
+        rumor_arena_free(&cluster->layout_arenas[shard]);
+    }
+    rumor_arena_free(&cluster->arena);
     rumor_arena_free(&cluster->spec_arena);
     free(cluster);
 }

@@ -388,7 +388,7 @@ static void commit_mean(rumor_cluster *cluster)
 
 static char *keep(rumor_cluster *cluster, const char *text)
 {
-    char *copy = rumor_jobs_checked(cluster, rumor_arena_strdup(&cluster->layout_arena, text));
+    char *copy = rumor_jobs_checked(cluster, rumor_arena_strdup(&cluster->arena, text));
     return copy ? copy : "";
 }
 

@@ -161,10 +161,14 @@ static rumor_status accept_layout(rumor_cluster *cluster, uint32_t rank, Rumor__
     record.rank = rank;
     record.layout = layout;
     record.release = RUMOR_VERSION;
-    Rumor__V1__LayoutRecord *kept = rumor_message_copy(&cluster->layout_arena, &record);
+    rumor_arena arena = {0};
+    Rumor__V1__LayoutRecord *kept = rumor_message_copy(&arena, &record);
     if (!kept) {
+        rumor_arena_free(&arena);
         return rumor_fail_memory(err, "a layout");
     }
+    rumor_arena_free(&cluster->layout_arenas[shard]);
+    cluster->layout_arenas[shard] = arena;
     cluster->layouts[shard] = kept;
     rumor_rank_set_add(&cluster->journal.shards, shard);
     return RUMOR_OK;

@@ -127,7 +127,7 @@ struct rumor_cluster {
     int64_t stall_ms;
 
     Rumor__V1__ClusterRecord record;
-    Rumor__V1__Result result; /* its texts are in `layout_arena` */
+    Rumor__V1__Result result; /* its texts are in `arena` */
     Rumor__V1__TallyRecord tally;
     uint32_t next_unsaved; /* where the search for unsaved work goes on */
     char reason[REASON_BYTES];
@@ -149,8 +149,9 @@ struct rumor_cluster {
     } claims[CLAIM_SLOTS];
     uint32_t next_claim;
 
-    rumor_arena layout_arena;
+    rumor_arena arena;                 /* for what lasts as long as the cluster */
     Rumor__V1__LayoutRecord **layouts; /* by shard */
+    rumor_arena *layout_arenas;        /* by shard, since a layout can be replaced */
 
     struct epoch epoch;
     char cause[REASON_BYTES]; /* the first change since the last epoch opened */

@@ -1,4 +1,4 @@
-/* A plan as JSON. Each message costs about a kilobyte on the way, so a very large plan is abridged:
+/* A plan as JSON. A very large one would be too much for a browser, and is abridged:
  * first the ranks' instructions and buffers go, then the tasks and chains. */
 #include "proto/json.h"
 
@@ -78,7 +78,7 @@ static bool abridge(rumor_arena *arena, Rumor__V1__Plan *plan)
     return true;
 }
 
-char *rumor_plan_print_json(const Rumor__V1__Plan *plan, bool indented)
+bool rumor_plan_write_json(const Rumor__V1__Plan *plan, bool indented, FILE *out)
 {
     size_t count = count_outline(plan);
     for (size_t i = 0; i < plan->n_ranks; i++) {
@@ -87,7 +87,7 @@ char *rumor_plan_print_json(const Rumor__V1__Plan *plan, bool indented)
     rumor_arena arena = {0};
     Rumor__V1__Plan shown = *plan;
     bool is_ready = count <= MOST_MESSAGES || abridge(&arena, &shown);
-    char *text = is_ready ? rumor_json_print(&shown, indented) : NULL;
+    bool done = is_ready && rumor_json_stream(&shown, indented, out);
     rumor_arena_free(&arena);
-    return text;
+    return done;
 }

@@ -116,11 +116,12 @@ rumor_status rumor_plan_create(rumor_arena *arena, const Rumor__V1__JobSpec *spe
         return rumor_fail_memory(err, "a plan");
     }
     plan->name = spec->name;
-    rumor_arena scratch = {0};
+    rumor_arena scratch = {.budget = arena->budget};
     rumor_status status = spec->model ? plan_model(arena, &scratch, spec, plan, err) : RUMOR_OK;
     if (status == RUMOR_OK) {
         status = rumor_plan_add_costs(arena, &scratch, spec, plan, err);
     }
+    arena->refusal = scratch.refusal ? scratch.refusal : arena->refusal;
     rumor_arena_free(&scratch);
     *out = status == RUMOR_OK ? plan : NULL;
     return status;

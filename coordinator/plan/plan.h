@@ -12,7 +12,8 @@
 
 /* Check and plan a normalised job, with or without a model. While `data.features` is 0 the plan
  * leaves out what depends on it and must not be run. RUMOR_INVALID starts with the field's path and
- * names the operator. The plan may point into `spec`. */
+ * names the operator. The plan may point into `spec`. Its scratch memory is on the budget of
+ * `arena`. */
 rumor_status rumor_plan_create(rumor_arena *arena, const Rumor__V1__JobSpec *spec,
                                Rumor__V1__Plan **out, rumor_error *err);
 
@@ -24,8 +25,7 @@ Rumor__V1__RankPlan *rumor_plan_of_rank(const Rumor__V1__Plan *plan,
 void rumor_plan_write_text(const Rumor__V1__Plan *plan, FILE *out);
 void rumor_plan_write_dot(const Rumor__V1__Plan *plan, FILE *out);
 
-/* Use this instead of rumor_json_print: it abridges a very large plan, with a warning. The caller
- * frees the text, which is NULL when memory runs out. */
-char *rumor_plan_print_json(const Rumor__V1__Plan *plan, bool indented);
+/* Use this instead of rumor_json_stream: it abridges a very large plan, with a warning. */
+bool rumor_plan_write_json(const Rumor__V1__Plan *plan, bool indented, FILE *out);
 
 #endif

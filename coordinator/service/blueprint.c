@@ -31,8 +31,8 @@ static rumor_status fill(rumor_blueprint *blueprint, const rumor_draft *draft, r
     return RUMOR_OK;
 }
 
-static rumor_status make(const rumor_draft *draft, bool planned, rumor_blueprint **out,
-                         rumor_error *err)
+static rumor_status make(const rumor_draft *draft, bool planned, rumor_budget *budget,
+                         rumor_blueprint **out, rumor_error *err)
 {
     *out = NULL;
     rumor_blueprint *blueprint = calloc(1, sizeof *blueprint);
@@ -40,12 +40,20 @@ static rumor_status make(const rumor_draft *draft, bool planned, rumor_blueprint
         return rumor_fail_memory(err, "a job");
     }
     blueprint->references = 1;
+    blueprint->arena = blueprint->plan_arena =
+        (rumor_arena){.budget = budget, .overdraws = !planned};
     rumor_status status = fill(blueprint, draft, err);
     if (status == RUMOR_OK && planned) {
-        status = rumor_plan_create(&blueprint->arena, blueprint->spec, &blueprint->plan, err);
+        status = rumor_plan_create(&blueprint->plan_arena, blueprint->spec, &blueprint->plan, err);
     }
     if (status == RUMOR_OK && planned && blueprint->spec->model) {
-        status = rumor_plan_facts(&blueprint->arena, blueprint->plan, &blueprint->graph, err);
+        status = rumor_plan_facts(&blueprint->plan_arena, blueprint->plan, &blueprint->graph, err);
+    }
+    if (blueprint->arena.refusal || blueprint->plan_arena.refusal) {
+        status = rumor_fail(err, RUMOR_EXHAUSTED,
+                            "the plan does not fit in the %zu MiB that the coordinator has for all "
+                            "jobs and plans; try again, delete a large job, or raise --plan-mib",
+                            budget->limit_bytes >> 20);
     }
     if (status != RUMOR_OK) {
         rumor_blueprint_release(blueprint);
@@ -55,15 +63,25 @@ static rumor_status make(const rumor_draft *draft, bool planned, rumor_blueprint
     return RUMOR_OK;
 }
 
-rumor_status rumor_blueprint_plan(const rumor_draft *draft, rumor_blueprint **out, rumor_error *err)
+rumor_status rumor_blueprint_plan(const rumor_draft *draft, rumor_budget *budget,
+                                  rumor_blueprint **out, rumor_error *err)
 {
-    return make(draft, true, out, err);
+    return make(draft, true, budget, out, err);
 }
 
-rumor_status rumor_blueprint_restore(const Rumor__V1__JobSpec *spec, rumor_blueprint **out,
-                                     rumor_error *err)
+rumor_status rumor_blueprint_restore(const Rumor__V1__JobSpec *spec, rumor_budget *budget,
+                                     rumor_blueprint **out, rumor_error *err)
 {
-    return make(&(rumor_draft){.spec = spec}, false, out, err);
+    return make(&(rumor_draft){.spec = spec}, false, budget, out, err);
+}
+
+void rumor_blueprint_drop_plan(rumor_blueprint *blueprint)
+{
+    if (blueprint->references == 1) {
+        rumor_arena_free(&blueprint->plan_arena);
+        blueprint->plan = NULL;
+        blueprint->graph = (rumor_graph_facts){0};
+    }
 }
 
 rumor_blueprint *rumor_blueprint_share(rumor_blueprint *blueprint)
@@ -75,6 +93,7 @@ rumor_blueprint *rumor_blueprint_share(rumor_blueprint *blueprint)
 void rumor_blueprint_release(rumor_blueprint *blueprint)
 {
     if (blueprint && --blueprint->references == 0) {
+        rumor_arena_free(&blueprint->plan_arena);
         rumor_arena_free(&blueprint->arena);
         free(blueprint);
     }

@@ -9,9 +9,10 @@
 typedef struct {
     size_t references;
     rumor_arena arena;
+    rumor_arena plan_arena; /* for `plan` and `graph` */
     Rumor__V1__JobSpec *spec;
     size_t spec_bytes;
-    Rumor__V1__Plan *plan;   /* NULL in one that was reloaded, until a plan is needed */
+    Rumor__V1__Plan *plan;   /* may be NULL in a job that was reloaded or has ended */
     rumor_graph_facts graph; /* with the plan of a declared model */
 } rumor_blueprint;
 
@@ -23,12 +24,16 @@ typedef struct {
     uint32_t features;                          /* replaces data.features unless 0 */
 } rumor_draft;
 
-/* These give the caller one reference, and any thread may call them. */
-rumor_status rumor_blueprint_plan(const rumor_draft *draft, rumor_blueprint **out,
-                                  rumor_error *err);
-/* Unplanned, from a stored spec. */
-rumor_status rumor_blueprint_restore(const Rumor__V1__JobSpec *spec, rumor_blueprint **out,
-                                     rumor_error *err);
+/* These give the caller one reference, and any thread may call them. One that does not fit in the
+ * budget is RUMOR_EXHAUSTED. */
+rumor_status rumor_blueprint_plan(const rumor_draft *draft, rumor_budget *budget,
+                                  rumor_blueprint **out, rumor_error *err);
+/* Unplanned, from a stored spec. It counts against the budget, but always fits. */
+rumor_status rumor_blueprint_restore(const Rumor__V1__JobSpec *spec, rumor_budget *budget,
+                                     rumor_blueprint **out, rumor_error *err);
+
+/* Free the plan, unless someone besides the caller has a reference. */
+void rumor_blueprint_drop_plan(rumor_blueprint *blueprint);
 
 rumor_blueprint *rumor_blueprint_share(rumor_blueprint *blueprint);
 /* Accepts NULL. */

@@ -193,7 +193,7 @@ static rumor_status restore(rumor_job *job, struct stored_job *stored, rumor_err
     job->create_time = row->create_time;
     job->shrunk_to = row->shrunk_to;
     rumor_blueprint *blueprint;
-    RUMOR_TRY(rumor_blueprint_restore(row->spec, &blueprint, err));
+    RUMOR_TRY(rumor_blueprint_restore(row->spec, &job->service->plan_budget, &blueprint, err));
     rumor_status status = rumor_job_adopt(job, blueprint, err);
     rumor_blueprint_release(blueprint);
     RUMOR_TRY(status);

@@ -17,7 +17,8 @@ struct planning {
 static void plan(void *context)
 {
     struct planning *planning = context;
-    rumor_blueprint_plan(&planning->draft, &planning->made, &planning->call->err);
+    rumor_blueprint_plan(&planning->draft, &planning->service->plan_budget, &planning->made,
+                         &planning->call->err);
 }
 
 static rumor_status go_on(const struct planning *planning, rumor_job *job)
@@ -53,6 +54,17 @@ static void finish(void *context)
     rumor_service_resume_deferred(service);
 }
 
+/* They are made again for whoever asks. */
+static void drop_plans_of_ended_jobs(const rumor_service *service)
+{
+    for (size_t i = 0; i < service->job_count; i++) {
+        const rumor_job *job = service->jobs[i];
+        if (job->condition == RUMOR_JOB_READY && rumor_cluster_has_ended(job->cluster)) {
+            rumor_blueprint_drop_plan(job->blueprint);
+        }
+    }
+}
+
 rumor_status rumor_planning_start(rumor_service *service, rumor_job *job, rumor_call *call,
                                   rumor_draft draft, rumor_planned *then)
 {
@@ -71,6 +83,7 @@ rumor_status rumor_planning_start(rumor_service *service, rumor_job *job, rumor_
         planning->base = job->blueprint;
         job->planning = true;
     }
+    drop_plans_of_ended_jobs(service);
     planning->task = (rumor_task){.work = plan, .done = finish, .context = planning};
     /* Workers wait for their job's plan, so it does not queue behind those of new jobs. */
     rumor_lanes_submit(service->lanes, job ? RUMOR_LANE_REPLAN : RUMOR_LANE_PLAN, &planning->task);

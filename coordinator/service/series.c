@@ -26,7 +26,9 @@ void rumor_series_report(rumor_job *job, uint32_t rank, const Rumor__V1__WorkerM
     if (!metrics || rank >= job->ranks) {
         return;
     }
-    rumor_gauge_update(&job->gauges[rank], metrics);
+    Rumor__V1__WorkerMetrics kept = *metrics;
+    kept.n_edges = RUMOR_MIN(kept.n_edges, job->ranks);
+    rumor_gauge_update(&job->gauges[rank], &kept);
     rumor_series *series = &job->series;
     if (metrics->steps == 0 || rumor_cluster_has_ended(job->cluster)) {
         return;

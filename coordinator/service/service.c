@@ -80,8 +80,8 @@ void *rumor_call_new_response(rumor_call *call)
     return response;
 }
 
-rumor_status rumor_service_create(const char *db_path, uint32_t max_jobs, rumor_lanes *lanes,
-                                  rumor_service **out, rumor_error *err)
+rumor_status rumor_service_create(const char *db_path, uint32_t max_jobs, size_t plan_bytes,
+                                  rumor_lanes *lanes, rumor_service **out, rumor_error *err)
 {
     *out = NULL;
     rumor_service *service = calloc(1, sizeof *service);
@@ -90,6 +90,7 @@ rumor_status rumor_service_create(const char *db_path, uint32_t max_jobs, rumor_
     }
     service->lanes = lanes;
     service->max_jobs = max_jobs;
+    service->plan_budget.limit_bytes = plan_bytes;
     service->now_ms = service->lease_ms = rumor_now_ms();
     TAILQ_INIT(&service->touched);
     TAILQ_INIT(&service->deferred);

@@ -40,9 +40,10 @@ typedef struct rumor_call {
     } poll;
 } rumor_call;
 
-/* Opens the database (NULL: in memory) and reloads its jobs. */
-rumor_status rumor_service_create(const char *db_path, uint32_t max_jobs, rumor_lanes *lanes,
-                                  rumor_service **out, rumor_error *err);
+/* Opens the database (NULL: in memory) and reloads its jobs. `plan_bytes` bounds the specs and
+ * plans of all jobs and calls together. */
+rumor_status rumor_service_create(const char *db_path, uint32_t max_jobs, size_t plan_bytes,
+                                  rumor_lanes *lanes, rumor_service **out, rumor_error *err);
 
 typedef struct {
     const char *advertise;  /* the coordinator's URL, as pods reach it */

@@ -106,6 +106,7 @@ struct rumor_service {
     rumor_job **jobs; /* by name */
     size_t job_count;
     uint32_t max_jobs;
+    rumor_budget plan_budget; /* for every blueprint, made or in the making */
     int64_t last_key;
     struct rumor_deleted_job *deleted; /* a ring */
     size_t deletions;

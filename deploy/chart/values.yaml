@@ -20,7 +20,7 @@ token:
   existingSecret: ""
 
 tls:
-  # A Secret of type kubernetes.io/tls. Empty: plain HTTP.
+  # A Secret of type kubernetes.io/tls, which may be renewed in place. Empty: plain HTTP.
   existingSecret: ""
 
 service:
@@ -35,7 +35,14 @@ storage:
 # More flags for `rumor serve`.
 extraArgs: []
 
+# The memory below covers the worst that requests can do within these two: 640 MiB, plus planMiB,
+# plus 160 KiB for each connection. Raise it along with them. A worker needs two connections, and
+# the largest plan about 750 MiB, or twice that while its job is changed.
+maxConnections: 2048
+planMiB: 1024
+
 resources:
-  requests: {cpu: 250m, memory: 256Mi}
+  requests: {cpu: 250m, memory: 2Gi}
+  limits: {memory: 2Gi}
 nodeSelector: {}
 tolerations: []

@@ -12,7 +12,7 @@
 #include "proto/fields.h"
 #include "proto/json.h"
 
-enum { MAX_CALLS = 64, MAX_JOBS = 4, MAX_WORKERS = 64 };
+enum { MAX_CALLS = 64, MAX_JOBS = 4, MAX_WORKERS = 64, PLAN_BYTES = 1 << 20 };
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size);
 
@@ -74,7 +74,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
     rumor_service *service;
     rumor_log_set_level(RUMOR_LOG_ERROR);
     if ((!lanes && rumor_lanes_create(&lanes, NULL) != RUMOR_OK) ||
-        rumor_service_create(NULL, MAX_JOBS, lanes, &service, NULL) != RUMOR_OK ||
+        rumor_service_create(NULL, MAX_JOBS, PLAN_BYTES, lanes, &service, NULL) != RUMOR_OK ||
         rumor_service_set_up_launching(
             service, &(rumor_launching_options){.advertise = "http://rumor"}, NULL) != RUMOR_OK) {
         abort();

@@ -5,6 +5,7 @@ import gzip
 import http.client
 import json
 import socket
+import ssl
 
 import pytest
 
@@ -86,13 +87,18 @@ def test_a_token_file_is_read_as_editors_save_it(processes, rumor, tmp_path):
         assert "must hold one token" in refused.stderr
 
 
-@pytest.fixture
-def certificate(processes, tmp_path):
-    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+def make_certificate(processes, folder):
+    folder.mkdir(exist_ok=True)
+    cert, key = folder / "cert.pem", folder / "key.pem"
     request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
     names = ["-addext", "subjectAltName=IP:127.0.0.1"]
     processes.run([*request.split(), *names, "-out", cert, "-keyout", key])
     return cert, key
+
+
+@pytest.fixture
+def certificate(processes, tmp_path):
+    return make_certificate(processes, tmp_path)
 
 
 def test_a_job_trains_over_tls_with_its_own_token(processes, rumor, small_job, certificate):
@@ -110,6 +116,46 @@ def test_a_job_trains_over_tls_with_its_own_token(processes, rumor, small_job, c
     workers = [coordinator.start_worker("small", rank, own) for rank in range(2)]
     assert [worker.wait() for worker in workers] == [0, 0]
     assert json.loads(rumor("status", "small", "--json", env=admin).stdout)["state"] == "succeeded"
+
+
+def test_a_renewed_certificate_is_taken_up_once_it_is_whole(processes, tmp_path):
+    old, new = (make_certificate(processes, tmp_path / name) for name in ("old", "new"))
+    # As the kubelet mounts a Secret, and renews it by turning one link.
+    link = tmp_path / "..data"
+    link.symlink_to("old")
+    files = [tmp_path / file.name for file in old]
+    for file in files:
+        file.symlink_to(link / file.name)
+    coordinator = Coordinator(processes, "--tls-cert", files[0], "--tls-key", files[1])
+
+    def mount(name, cert, key):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "cert.pem").write_text(cert)
+        (tmp_path / name / "key.pem").write_text(key)
+        (tmp_path / "next").symlink_to(name)
+        (tmp_path / "next").replace(link)
+
+    def presented():
+        return ssl.get_server_certificate(("127.0.0.1", coordinator.port))
+
+    cert, key = (file.read_text() for file in new)
+    trust = ssl.create_default_context(cafile=old[0])
+    lasting = http.client.HTTPSConnection("127.0.0.1", coordinator.port, context=trust)
+    with contextlib.closing(lasting):
+        lasting.connect()
+        broken = [(cert, old[1].read_text()), (cert + cert[:200], key), (cert, "")]
+        for count, pair in enumerate(broken, 1):
+            mount(f"broken-{count}", *pair)
+
+            def is_noticed(count=count):
+                assert presented() == old[0].read_text()
+                return coordinator.process.stderr.count("earlier certificate stays") == count
+
+            wait_until(is_noticed, "a warning")
+        mount("renewed", cert, key)
+        wait_until(lambda: presented() == cert, "the renewed certificate")
+        lasting.request("GET", "/healthz")
+        assert lasting.getresponse().status == 200
 
 
 def test_tls_files_that_cannot_work_are_named(rumor, certificate):

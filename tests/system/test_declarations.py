@@ -78,7 +78,8 @@ def test_the_graph_depends_neither_on_placement_nor_on_order(coordinator, small_
     ]
     grid = {"axes": ["data", "pipe"], "dims": [1, 2]}
     coordinator.create(small_job("whole", 2, model={"ops": ops}))
-    coordinator.create(small_job("split", 2, model={"ops": ops[::-1]}, grid=grid))
+    staged = [op | {"stage": place // 2} for place, op in enumerate(ops)]
+    coordinator.create(small_job("split", 2, model={"ops": staged[::-1]}, grid=grid))
     for name in ("whole", "split"):
         graph = joined(coordinator, 1, name).call("GetTasks", features=12)["graph"]
         assert [(fact["name"], fact["value"]) for fact in graph] == [

@@ -39,6 +39,8 @@ spec:
             - --db=/var/lib/rumor/rumor.db
             - --token-file=/etc/rumor/token/token
             - {{ print "--advertise=" (.Values.advertise | default $service) | quote }}
+            - --max-connections={{ int .Values.maxConnections }}
+            - --plan-mib={{ int .Values.planMiB }}
             {{- if .Values.launch.enabled }}
             - {{ print "--kubernetes=" .Values.launch.apiServer | quote }}
             {{- end }}

@@ -195,6 +195,17 @@ static void a_job_without_a_model_has_only_its_traffic(void **state)
     assert_int_equal(plan->bytes_per_parameter->between_nodes, 4);
 }
 
+/* The caller frees it. */
+static char *as_json(const Rumor__V1__Plan *plan)
+{
+    char *text = NULL;
+    size_t size;
+    FILE *out = open_memstream(&text, &size);
+    assert_true(rumor_plan_write_json(plan, false, out));
+    fclose(out);
+    return text;
+}
+
 static void json_abridges_a_very_large_plan(void **state)
 {
     static const struct {
@@ -205,7 +216,7 @@ static void json_abridges_a_very_large_plan(void **state)
         {{.ops = MLP, .batch = 80000, .micro_batches = 80000}, false},
     };
     for (size_t i = 0; i < RUMOR_COUNT(cases); i++) {
-        char *text = rumor_plan_print_json(test_plan(*state, &cases[i].job), false);
+        char *text = as_json(test_plan(*state, &cases[i].job));
         assert_non_null(strstr(text, "\"activations\""));
         assert_non_null(strstr(text, "\"pass\""));
         assert_int_equal(strstr(text, "\"reads\"") != NULL, cases[i].has_instructions);
@@ -220,16 +231,74 @@ static void json_abridges_a_very_large_plan(void **state)
     for (size_t i = 0; i < plan->n_chains; i++) {
         plan->chains[i] = chain;
     }
-    char *text = rumor_plan_print_json(plan, false);
+    char *text = as_json(plan);
     assert_non_null(strstr(text, "it has only the operators"));
     assert_true(strlen(text) < 10000);
     assert_int_equal(plan->n_warnings, 0);
     free(text);
 }
 
+static void memory_covers_the_final_mean(void **state)
+{
+    static const struct {
+        uint32_t replicas;
+        const char *more;
+        double bytes_per_parameter;
+    } cases[] = {
+        {1, NULL, 4 + 4},
+        {4, "\"topology\": {\"graph\": \"ring\", \"peers\": 1}", 4 + 2 * 4},
+        {4, "\"topology\": {\"graph\": \"ring\", \"peers\": 1}, \"sync\": {\"wire\": \"bf16\"}",
+         4 + 4},
+        {4, "\"sync\": {\"algorithm\": \"allreduce\"}", 4 + 4},
+        {4,
+         "\"topology\": {\"graph\": \"ring\", \"peers\": 1}, \"sync\": {\"group\": {\"size\": 2}}",
+         4 + 4 + 2 * 4},
+    };
+    for (size_t i = 0; i < RUMOR_COUNT(cases); i++) {
+        test_job job = {.ops = MLP, .replicas = cases[i].replicas, .more = cases[i].more};
+        const Rumor__V1__Plan *plan = test_plan(*state, &job);
+        assert_int_equal(plan->ranks[0]->memory->sync,
+                         plan->parameters * cases[i].bytes_per_parameter);
+    }
+}
+
+static void planning_stops_cleanly_wherever_its_budget_ends(void **state)
+{
+    for (uint64_t seed = 0; seed < 8; seed++) {
+        test_job job = test_random_job(*state, seed, 3);
+        const Rumor__V1__JobSpec *spec = test_spec(*state, &job);
+        /* Blocks are cut to the free bytes, so these move the failure through the allocations. */
+        for (size_t free_bytes = 0;; free_bytes += 48) {
+            rumor_budget budget = {.limit_bytes = SIZE_MAX};
+            rumor_arena arena = {
+                .budget = &budget, .free_bytes = free_bytes, .limit_bytes = free_bytes + 1};
+            Rumor__V1__Plan *plan;
+            rumor_status status = rumor_plan_create(&arena, spec, &plan, NULL);
+            assert_true(status == RUMOR_OK || arena.refusal == RUMOR_ARENA_OVER_LIMIT);
+            rumor_arena_free(&arena);
+            assert_int_equal(budget.used_bytes, 0);
+            if (status == RUMOR_OK) {
+                break;
+            }
+        }
+        for (rumor_budget budget = {0};; budget.limit_bytes += 1024) {
+            rumor_arena arena = {.budget = &budget};
+            Rumor__V1__Plan *plan;
+            rumor_status status = rumor_plan_create(&arena, spec, &plan, NULL);
+            assert_true(status == RUMOR_OK || arena.refusal == RUMOR_ARENA_OVER_BUDGET);
+            rumor_arena_free(&arena);
+            if (status == RUMOR_OK) {
+                break;
+            }
+        }
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
+        ARENA_TEST(memory_covers_the_final_mean),
+        ARENA_TEST(planning_stops_cleanly_wherever_its_budget_ends),
         ARENA_TEST(stages_alternate_one_forward_with_one_backward),
         ARENA_TEST(random_plans_pass_the_dry_run),
         ARENA_TEST(the_dry_run_finds_broken_plans),

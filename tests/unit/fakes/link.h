@@ -1,0 +1,67 @@
+/* What the parts of the fake link share. */
+#ifndef RUMOR_TESTS_FAKES_LINK_H
+#define RUMOR_TESTS_FAKES_LINK_H
+
+#include "tests/unit/fakes/network.h"
+
+enum { FAKE_MOST_RANKS = 64 };
+
+typedef enum { FAKE_TRANSFERS, FAKE_ALLREDUCE, FAKE_ALLGATHER } fake_batch_kind;
+
+/* A transfer, or a part of a collective. */
+typedef struct {
+    rumor_transfer transfer;
+    rumor_reduction reduction;
+    size_t element_bytes;
+    bool has_moved;
+} fake_piece;
+
+typedef struct fake_batch {
+    struct fake_batch *next;
+    rumor_ticket ticket;
+    fake_batch_kind kind;
+    const Rumor__V1__Team *team;
+    int64_t done_ms; /* FAKE_NEVER until all of it has moved */
+    int64_t slowness_ms;
+    size_t count;
+    fake_piece pieces[];
+} fake_batch;
+
+struct rumor_link {
+    rumor_link *next;
+    rumor_link_options options;
+    uint32_t pid;
+    fake_fibre *fibre;
+    bool has_news;
+    bool is_stopping;
+
+    rumor_link_state state;
+    bool makes_bootstrap;
+    uint32_t kept_epoch; /* whose connections it has not closed */
+    bool has_opened;
+    int64_t open_deadline_ms;
+    int64_t notice_ms; /* when it will act on what has gone wrong, or 0 */
+    uint32_t peer_pids[FAKE_MOST_RANKS];
+
+    fake_batch *oldest;
+    rumor_ticket issued;
+    rumor_ticket last_lost;
+    uint64_t sent[FAKE_MOST_RANKS];
+    uint64_t received[FAKE_MOST_RANKS];
+    uint64_t total_sent;
+};
+
+/* link.c */
+
+/* NULL if that peer has hung up. */
+rumor_link *fake_link_peer(const rumor_link *link, uint32_t rank);
+void fake_link_alert(rumor_link *link);
+int64_t fake_link_delay_ms(void);
+
+/* batches.c */
+
+/* Finish what is due, and return when more will be. */
+int64_t fake_batches_advance(rumor_link *link);
+void fake_batches_interrupt(rumor_link *link);
+
+#endif

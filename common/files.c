@@ -1,27 +1,36 @@
 #include "common/files.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <ftw.h>
-#include <inttypes.h>
-#include <libgen.h>
-#include <limits.h>
+#include <stdarg.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/random.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "common/draft.h"
 #include "common/macros.h"
 
-enum { FIRST_READ_BYTES = 1 << 16, OPEN_FOLDERS = 16 };
+enum { FIRST_READ_BYTES = 1 << 16, BLOCK_BYTES = 1 << 20, OPEN_FOLDERS = 16 };
 
 rumor_status rumor_file_fail(const char *verb, const char *path, rumor_error *err)
 {
     rumor_status code = errno == ENOENT ? RUMOR_NOT_FOUND : RUMOR_IO;
     return rumor_fail(err, code, "cannot %s %s: %m", verb, path);
+}
+
+rumor_status rumor_path_print(char path[PATH_MAX], rumor_error *err, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    int length = vsnprintf(path, PATH_MAX, format, arguments);
+    va_end(arguments);
+    return length < PATH_MAX ? RUMOR_OK : rumor_fail(err, RUMOR_IO, "a path is too long: %s", path);
 }
 
 /* Read until the end or one byte past the limit. *bytes is the caller's to free in any case. */
@@ -84,67 +93,89 @@ rumor_status rumor_file_read(const char *path, size_t limit, char **bytes, size_
     return status;
 }
 
-static bool copy_path(char copy[PATH_MAX], const char *path)
-{
-    if (snprintf(copy, PATH_MAX, "%s", path) >= PATH_MAX) {
-        errno = ENAMETOOLONG;
-        return false;
-    }
-    return true;
-}
-
-static bool write_synced(int file, const char *bytes, size_t size)
+static rumor_status read_exactly(int file, const char *path, size_t offset, size_t size, char *to,
+                                 rumor_error *err)
 {
     for (size_t done = 0; done < size;) {
-        ssize_t written = write(file, bytes + done, size - done);
-        if (written < 0 && errno != EINTR) {
-            return false;
+        ssize_t got = pread(file, to + done, size - done, (off_t)(offset + done));
+        if (got == 0) {
+            return rumor_fail(err, RUMOR_INVALID, "%s is cut short", path);
         }
-        done += written > 0 ? (size_t)written : 0;
+        if (got < 0 && errno != EINTR) {
+            return rumor_file_fail("read", path, err);
+        }
+        done += got > 0 ? (size_t)got : 0;
     }
-    return fsync(file) == 0;
+    return RUMOR_OK;
 }
 
-static rumor_status replace_in(int folder, const char *path, const void *bytes, size_t size,
-                               rumor_error *err)
+rumor_status rumor_file_scan(const char *path, size_t offset, size_t size, rumor_block_taker take,
+                             void *context, rumor_error *err)
 {
-    /* Random, since workers on several machines may write to one shared folder. */
-    uint64_t tag;
-    if (getrandom(&tag, sizeof tag, 0) != sizeof tag) {
-        return rumor_file_fail("name a file beside", path, err);
-    }
-    char partial[32];
-    snprintf(partial, sizeof partial, ".partial-%016" PRIx64, tag);
-    int file = openat(folder, partial, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a pipe must not block */
     if (file < 0) {
-        return rumor_file_fail("write", path, err);
+        return rumor_file_fail("open", path, err);
     }
-    rumor_status status = RUMOR_OK;
-    if (!write_synced(file, bytes, size) || renameat(folder, partial, AT_FDCWD, path) != 0) {
-        status = rumor_file_fail("write", path, err);
-        unlinkat(folder, partial, 0);
-    } else if (fsync(folder) != 0 && errno != EINVAL) { /* some file systems sync no folders */
-        status = rumor_file_fail("sync the folder of", path, err);
+    char *block = malloc(RUMOR_MIN(size + 1, BLOCK_BYTES));
+    rumor_status status = block ? RUMOR_OK : rumor_fail_memory(err, "room to read a file");
+    for (size_t done = 0; status == RUMOR_OK && done < size; done += BLOCK_BYTES) {
+        size_t some = RUMOR_MIN(size - done, BLOCK_BYTES);
+        status = read_exactly(file, path, offset + done, some, block, err);
+        status = status == RUMOR_OK ? take(context, block, some, err) : status;
     }
+    free(block);
     close(file);
     return status;
 }
 
+static rumor_status append_block(void *end, const void *bytes, size_t size, rumor_error *err)
+{
+    (void)err;
+    *(void **)end = mempcpy(*(void **)end, bytes, size);
+    return RUMOR_OK;
+}
+
+rumor_status rumor_file_read_part(const char *path, size_t offset, size_t size, void *to,
+                                  rumor_error *err)
+{
+    return rumor_file_scan(path, offset, size, append_block, (void *)&to, err);
+}
+
 rumor_status rumor_file_replace(const char *path, const void *bytes, size_t size, rumor_error *err)
 {
-    char copy[PATH_MAX];
-    if (!copy_path(copy, path)) {
-        return rumor_file_fail("write", path, err);
+    rumor_draft draft = {0};
+    RUMOR_TRY(rumor_draft_open(&draft, path, size, err));
+    RUMOR_TRY(rumor_draft_write(&draft, bytes, size, err));
+    return rumor_draft_commit(&draft, err);
+}
+
+static int by_falling_number(const struct dirent **left, const struct dirent **right)
+{
+    return versionsort(right, left);
+}
+
+rumor_status rumor_folder_list(const char *folder, const char *pattern, rumor_arena *arena,
+                               rumor_listing *out, rumor_error *err)
+{
+    *out = (rumor_listing){0};
+    struct dirent **entries = NULL;
+    int count = scandir(folder, &entries, NULL, by_falling_number);
+    if (count < 0) {
+        return errno == ENOENT || errno == ENOTDIR ? RUMOR_OK
+                                                   : rumor_file_fail("list", folder, err);
     }
-    const char *parent = dirname(copy);
-    RUMOR_TRY(rumor_folder_make(parent, err));
-    int folder = open(parent, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (folder < 0) {
-        return rumor_file_fail("open the folder", parent, err);
+    out->paths = RUMOR_NEW(arena, const char *, (size_t)count);
+    bool allocated = out->paths != NULL;
+    for (int i = 0; i < count; i++) {
+        if (allocated && fnmatch(pattern, entries[i]->d_name, FNM_EXTMATCH) == 0) {
+            out->paths[out->count] = rumor_arena_printf(arena, "%s/%s", folder, entries[i]->d_name);
+            allocated = out->paths[out->count++] != NULL;
+        }
+        free(entries[i]);
     }
-    rumor_status status = replace_in(folder, path, bytes, size, err);
-    close(folder);
-    return status;
+    free(entries);
+    out->count = allocated ? out->count : 0;
+    return allocated ? RUMOR_OK : rumor_fail_memory(err, "a list of files");
 }
 
 static bool make_one_folder(const char *path)
@@ -164,7 +195,8 @@ static bool make_one_folder(const char *path)
 rumor_status rumor_folder_make(const char *path, rumor_error *err)
 {
     char prefix[PATH_MAX];
-    bool made = copy_path(prefix, path);
+    RUMOR_TRY(rumor_path_print(prefix, err, "%s", path));
+    bool made = true;
     for (char *slash = prefix; made && *slash && (slash = strchr(slash + 1, '/'));) {
         *slash = '\0';
         made = make_one_folder(prefix);

@@ -88,16 +88,16 @@ static rumor_status read_tensor(rumor_safetensors *file, size_t data_start, json
     if ((size_t)end > file->size - data_start) {
         return rumor_fail(err, RUMOR_INVALID, "the file is cut short before its end");
     }
-    tensor->data = (char *)file->bytes + data_start + begin;
+    tensor->offset = data_start + (size_t)begin;
     return RUMOR_OK;
 }
 
 static int by_position(const void *left, const void *right)
 {
-    const rumor_stored_tensor *a = left;
-    const rumor_stored_tensor *b = right;
-    if (a->data != b->data) {
-        return (char *)a->data < (char *)b->data ? -1 : 1;
+    const rumor_stored_tensor *a = *(const rumor_stored_tensor *const *)left;
+    const rumor_stored_tensor *b = *(const rumor_stored_tensor *const *)right;
+    if (a->offset != b->offset) {
+        return a->offset < b->offset ? -1 : 1;
     }
     return (a->size > b->size) - (a->size < b->size);
 }
@@ -105,19 +105,22 @@ static int by_position(const void *left, const void *right)
 /* The format allows neither gaps nor overlaps. */
 static rumor_status check_coverage(rumor_safetensors *file, size_t data_start, rumor_error *err)
 {
-    rumor_stored_tensor *sorted = RUMOR_NEW(&file->arena, rumor_stored_tensor, file->count);
+    const rumor_stored_tensor **sorted = file->by_offset =
+        RUMOR_NEW(&file->arena, const rumor_stored_tensor *, file->count);
     if (!sorted) {
         return rumor_fail_memory(err, "a list of tensors");
     }
-    memcpy(sorted, file->tensors, file->count * sizeof *sorted);
-    qsort(sorted, file->count, sizeof *sorted, by_position);
+    for (size_t i = 0; i < file->count; i++) {
+        sorted[i] = &file->tensors[i];
+    }
+    qsort((void *)sorted, file->count, sizeof *sorted, by_position);
     size_t position = data_start;
     for (size_t i = 0; i < file->count; i++) {
-        if (sorted[i].data != (char *)file->bytes + position) {
+        if (sorted[i]->offset != position) {
             return rumor_fail(err, RUMOR_INVALID, "tensor '%s' overlaps another or follows a gap",
-                              sorted[i].name);
+                              sorted[i]->name);
         }
-        position += sorted[i].size;
+        position += sorted[i]->size;
     }
     if (position != file->size) {
         return rumor_fail(err, RUMOR_INVALID, "%zu bytes follow the last tensor",
@@ -166,43 +169,69 @@ static rumor_status index_header(rumor_safetensors *file, size_t data_start, rum
     return check_coverage(file, data_start, err);
 }
 
-static rumor_status read_image(rumor_safetensors *file, rumor_error *err)
+static uint64_t header_length(const void *bytes)
+{
+    uint64_t length;
+    memcpy(&length, bytes, sizeof length);
+    return le64toh(length);
+}
+
+/* `bytes` holds the first `known` of an image. */
+static rumor_status read_header(rumor_safetensors *file, size_t known, rumor_error *err)
 {
     const char *bytes = file->bytes;
-    if (file->size >= 4 && memcmp(bytes, "PK\3\4", 4) == 0) {
+    if (known >= 4 && memcmp(bytes, "PK\3\4", 4) == 0) {
         return rumor_fail(err, RUMOR_INVALID,
                           "this is a zip archive, as from torch.save, not a safetensors file; "
                           "write it with safetensors.torch.save_file");
     }
-    if (file->size <= LENGTH_BYTES || bytes[LENGTH_BYTES] != '{') {
+    if (known <= LENGTH_BYTES || bytes[LENGTH_BYTES] != '{') {
         return rumor_fail(err, RUMOR_INVALID, "this is not a safetensors file");
     }
-    uint64_t length;
-    memcpy(&length, bytes, sizeof length);
-    length = le64toh(length);
+    uint64_t length = header_length(bytes);
     if (length > MAX_HEADER_BYTES) {
         return rumor_fail(err, RUMOR_INVALID, "the header is larger than the limit of %d bytes",
                           MAX_HEADER_BYTES);
     }
-    if (length > file->size - LENGTH_BYTES) {
+    if (length > known - LENGTH_BYTES || known > file->size) {
         return rumor_fail(err, RUMOR_INVALID, "the file is cut short inside its header");
     }
-    json_error_t problem;
+    json_error_t problem = {0};
     file->index = json_loadb(bytes + LENGTH_BYTES, length, JSON_REJECT_DUPLICATES, &problem);
+    if (!file->index && json_error_code(&problem) == json_error_out_of_memory) {
+        return rumor_fail_memory(err, "a safetensors header");
+    }
     if (!file->index) {
         return rumor_fail(err, RUMOR_INVALID, "the header is not valid JSON at byte %d",
                           problem.position);
     }
-    return index_header(file, LENGTH_BYTES + length, err);
+    file->header_size = LENGTH_BYTES + length;
+    return index_header(file, file->header_size, err);
 }
 
-static rumor_status read_or_free(rumor_safetensors *file, rumor_error *err)
+static rumor_status read_header_or_free(rumor_safetensors *file, size_t known, rumor_error *err)
 {
-    rumor_status status = read_image(file, err);
+    rumor_status status = read_header(file, known, err);
     if (status != RUMOR_OK) {
         rumor_safetensors_free(file);
     }
     return status;
+}
+
+static rumor_status read_or_free(rumor_safetensors *file, rumor_error *err)
+{
+    RUMOR_TRY(read_header_or_free(file, file->size, err));
+    for (size_t i = 0; i < file->count; i++) {
+        file->tensors[i].data = (char *)file->bytes + file->tensors[i].offset;
+    }
+    return RUMOR_OK;
+}
+
+rumor_status rumor_safetensors_adopt_header(void *bytes, size_t header_size, size_t size,
+                                            rumor_safetensors *out, rumor_error *err)
+{
+    *out = (rumor_safetensors){.bytes = bytes, .size = size};
+    return read_header_or_free(out, header_size, err);
 }
 
 rumor_status rumor_safetensors_adopt(void *bytes, size_t size, rumor_safetensors *out,
@@ -241,6 +270,33 @@ rumor_status rumor_safetensors_open(const char *path, rumor_safetensors *out, ru
     rumor_status status = map_file(file, path, out, err);
     close(file);
     return status;
+}
+
+rumor_status rumor_safetensors_open_header(const char *path, rumor_safetensors *out,
+                                           rumor_error *err)
+{
+    *out = (rumor_safetensors){0};
+    struct stat about;
+    if (stat(path, &about) != 0) {
+        return rumor_file_fail("open", path, err);
+    }
+    size_t size = (size_t)about.st_size;
+    char start[LENGTH_BYTES];
+    RUMOR_TRY(rumor_file_read_part(path, 0, sizeof start, start, err));
+    uint64_t length = header_length(start);
+    /* One byte more is enough to say what is wrong with a length past the limit. */
+    size_t known = RUMOR_MIN(size, LENGTH_BYTES + (length > MAX_HEADER_BYTES ? 1 : length));
+    void *bytes = malloc(known);
+    if (!bytes) {
+        return rumor_fail_memory(err, "a safetensors header");
+    }
+    rumor_status status = rumor_file_read_part(path, 0, known, bytes, err);
+    if (status != RUMOR_OK) {
+        free(bytes);
+        return status;
+    }
+    status = rumor_safetensors_adopt_header(bytes, known, size, out, err);
+    return status == RUMOR_OK ? status : rumor_fail_within(err, status, "%s", path);
 }
 
 /* NULL when memory runs out. The offsets are filled in by place_tensors. */
@@ -307,12 +363,12 @@ static rumor_status add_metadata(json_t *header, const rumor_metadata *metadata,
     return RUMOR_OK;
 }
 
-static rumor_status build_image(const json_t *header, size_t data_size, rumor_safetensors *out,
-                                rumor_error *err)
+static rumor_status build_image(const json_t *header, size_t data_size, bool has_data,
+                                rumor_safetensors *out, rumor_error *err)
 {
     size_t length = json_dumpb(header, NULL, 0, JSON_COMPACT);
     size_t padded = (length + WIDEST_ELEMENT - 1) / WIDEST_ELEMENT * WIDEST_ELEMENT;
-    size_t size = LENGTH_BYTES + padded + data_size;
+    size_t size = LENGTH_BYTES + padded + (has_data ? data_size : 0);
     char *bytes = calloc(1, size);
     if (!bytes) {
         return rumor_fail(err, RUMOR_NO_MEMORY, "cannot allocate %zu bytes of tensors", size);
@@ -321,12 +377,13 @@ static rumor_status build_image(const json_t *header, size_t data_size, rumor_sa
     memcpy(bytes, &stored_length, sizeof stored_length);
     memset(bytes + LENGTH_BYTES, ' ', padded);
     json_dumpb(header, bytes + LENGTH_BYTES, length, JSON_COMPACT);
-    return rumor_safetensors_adopt(bytes, size, out, err);
+    return has_data ? rumor_safetensors_adopt(bytes, size, out, err)
+                    : rumor_safetensors_adopt_header(bytes, size, size + data_size, out, err);
 }
 
-rumor_status rumor_safetensors_create(const rumor_stored_tensor *tensors, size_t count,
-                                      const rumor_metadata *metadata, size_t metadata_count,
-                                      rumor_safetensors *out, rumor_error *err)
+static rumor_status create(const rumor_stored_tensor *tensors, size_t count,
+                           const rumor_metadata *metadata, size_t metadata_count, bool has_data,
+                           rumor_safetensors *out, rumor_error *err)
 {
     *out = (rumor_safetensors){0};
     json_auto_t *header = json_object();
@@ -337,7 +394,21 @@ rumor_status rumor_safetensors_create(const rumor_stored_tensor *tensors, size_t
     if (metadata_count == 0) {
         json_object_del(header, METADATA_KEY);
     }
-    return build_image(header, data_size, out, err);
+    return build_image(header, data_size, has_data, out, err);
+}
+
+rumor_status rumor_safetensors_create(const rumor_stored_tensor *tensors, size_t count,
+                                      const rumor_metadata *metadata, size_t metadata_count,
+                                      rumor_safetensors *out, rumor_error *err)
+{
+    return create(tensors, count, metadata, metadata_count, true, out, err);
+}
+
+rumor_status rumor_safetensors_create_header(const rumor_stored_tensor *tensors, size_t count,
+                                             const rumor_metadata *metadata, size_t metadata_count,
+                                             rumor_safetensors *out, rumor_error *err)
+{
+    return create(tensors, count, metadata, metadata_count, false, out, err);
 }
 
 void rumor_safetensors_free(rumor_safetensors *file)

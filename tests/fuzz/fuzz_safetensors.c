@@ -1,15 +1,43 @@
-/* The safetensors reader. Whatever it accepts must lie inside the image and be writable again. */
+/* The safetensors reader, and the checkpoint files on top of it. Whatever it accepts must lie
+ * inside the image and be writable again. */
 #include <assert.h>
 #include <endian.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
-#include "common/formats/safetensors.h"
+#include "worker/state/checkpoint.h"
+#include "worker/state/seal.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size);
 
+static void check_checkpoint(const void *image, size_t size)
+{
+    int memory = memfd_create("checkpoint", MFD_CLOEXEC);
+    if (write(memory, image, size) != (ssize_t)size) {
+        abort();
+    }
+    char path[32];
+    (void)snprintf(path, sizeof path, "/proc/self/fd/%d", memory);
+    rumor_checkpoint_file file;
+    rumor_error err;
+    if (rumor_checkpoint_file_open(path, &file, &err) == RUMOR_OK) {
+        assert(file.header.size == size && file.origin.shard < file.origin.shards);
+        rumor_state state = {.facts = &(rumor_fact){.name = "the seed", .value = "0"},
+                             .fact_count = 1};
+        (void)rumor_checkpoint_file_verify(&file, NULL, NULL, &err);
+        (void)rumor_checkpoint_file_compare(&file, &state, &err);
+        (void)rumor_image_stretch(&file.header, &state.stretch, &err);
+        rumor_checkpoint_file_close(&file);
+    }
+    close(memory);
+}
+
 static void check_image(char *image, size_t size)
 {
+    check_checkpoint(image, size);
     rumor_safetensors file;
     if (rumor_safetensors_adopt(image, size, &file, &(rumor_error){0}) != RUMOR_OK) {
         return;
@@ -22,6 +50,11 @@ static void check_image(char *image, size_t size)
         assert(rumor_safetensors_find(&file, file.tensors[i].name) == &file.tensors[i]);
         assert(copy.tensors[i].size == file.tensors[i].size);
         memcpy(copy.tensors[i].data, file.tensors[i].data, file.tensors[i].size);
+    }
+    /* Again with the checksums put right, which every edit spoils. */
+    if (size >= file.header_size + sizeof(rumor_seal)) {
+        rumor_seal_image(&file);
+        check_checkpoint(file.bytes, size);
     }
     rumor_safetensors_free(&copy);
     rumor_safetensors_free(&file);

@@ -1,181 +1,170 @@
-/* Finding, judging and removing checkpoint folders. */
-#include <dirent.h>
-#include <errno.h>
-#include <fnmatch.h>
+/* Finding and judging checkpoint folders. */
+#include <jansson.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/files.h"
 #include "common/macros.h"
 #include "worker/state/checkpoint.h"
 
-typedef struct {
-    const char **paths; /* highest number first */
-    size_t count;
-} listing;
+static const char FILE_PATTERN[] = "rank-+([0-9]).safetensors";
 
-static int by_falling_number(const struct dirent **left, const struct dirent **right)
+rumor_status rumor_shelf_open(rumor_shelf *shelf, const char *output, const char *job_id,
+                              const rumor_state *state, rumor_error *err)
 {
-    return versionsort(right, left);
-}
-
-static rumor_status list(const char *folder, const char *pattern, rumor_arena *arena, listing *out,
-                         rumor_error *err)
-{
-    *out = (listing){0};
-    struct dirent **entries = NULL;
-    int count = folder ? scandir(folder, &entries, NULL, by_falling_number) : 0;
-    if (count < 0) {
-        return errno == ENOENT || errno == ENOTDIR ? RUMOR_OK
-                                                   : rumor_file_fail("list", folder, err);
+    *shelf = (rumor_shelf){.output = output,
+                           .jobs = json_pack("{s:b}", job_id, true),
+                           .weights = json_object(),
+                           .damaged = json_object()};
+    pthread_mutex_init(&shelf->mutex, NULL);
+    bool allocated = shelf->jobs && shelf->weights && shelf->damaged;
+    for (size_t i = 0; allocated && i < state->layout->tensor_count; i++) {
+        const rumor_tensor *tensor = &state->layout->tensors[i].tensor;
+        allocated = tensor->role != RUMOR_TRAINABLE ||
+                    json_object_set_new_nocheck(shelf->weights, tensor->name, json_true()) == 0;
     }
-    out->paths = RUMOR_NEW(arena, const char *, (size_t)count);
-    bool allocated = folder && out->paths;
-    for (int i = 0; i < count; i++) {
-        if (allocated && fnmatch(pattern, entries[i]->d_name, FNM_EXTMATCH) == 0) {
-            out->paths[out->count] = rumor_arena_printf(arena, "%s/%s", folder, entries[i]->d_name);
-            allocated = out->paths[out->count++] != NULL;
-        }
-        free(entries[i]);
-    }
-    free(entries);
     return allocated ? RUMOR_OK : rumor_fail_memory(err, "a list of checkpoints");
 }
 
-static rumor_status list_folders(const char *output, rumor_arena *arena, listing *out,
-                                 rumor_error *err)
+void rumor_shelf_close(rumor_shelf *shelf)
 {
-    return list(rumor_arena_printf(arena, "%s/checkpoints", output), "step-+([0-9])", arena, out,
-                err);
+    if (shelf->output) {
+        json_decref(shelf->jobs);
+        json_decref(shelf->weights);
+        json_decref(shelf->damaged);
+        pthread_mutex_destroy(&shelf->mutex);
+    }
+    *shelf = (rumor_shelf){0};
 }
 
-static uint32_t step_of(const char *folder)
+rumor_status rumor_shelf_list(const char *output, rumor_arena *arena, rumor_listing *folders,
+                              rumor_error *err)
+{
+    char path[PATH_MAX];
+    *folders = (rumor_listing){0};
+    RUMOR_TRY(rumor_path_print(path, err, "%s/checkpoints", output));
+    return rumor_folder_list(path, "step-+([0-9])", arena, folders, err);
+}
+
+uint32_t rumor_folder_step(const char *folder)
 {
     return (uint32_t)strtoul(strrchr(folder, '-') + 1, NULL, 10);
 }
 
-static rumor_status read_origin(rumor_checkpoint_file *file, rumor_error *err)
+/* Whether a file has failed verification. One that is written again gets another key. */
+static bool recall_damage(rumor_shelf *shelf, const rumor_checkpoint_file *file, bool has_failed)
 {
-    const rumor_safetensors *image = &file->image;
-    uint32_t format = 0;
-    RUMOR_TRY(rumor_image_count(image, "rumor_checkpoint", &format, err));
-    if (format > RUMOR_CHECKPOINT_FORMAT) {
-        return rumor_fail(err, RUMOR_UNIMPLEMENTED,
-                          "it has checkpoint format %u and this Rumor reads up to %d; upgrade it",
-                          format, RUMOR_CHECKPOINT_FORMAT);
+    char key[PATH_MAX + 32];
+    (void)snprintf(key, sizeof key, "%.0f %s", file->saved_ms, file->path);
+    pthread_mutex_lock(&shelf->mutex);
+    if (has_failed) {
+        json_object_set_new_nocheck(shelf->damaged, key, json_true());
     }
-    rumor_origin *origin = &file->origin;
-    uint32_t parting = 0;
-    RUMOR_TRY(rumor_image_count(image, "replica", &origin->replica, err));
-    RUMOR_TRY(rumor_image_count(image, "replicas", &origin->replicas, err));
-    RUMOR_TRY(rumor_image_count(image, "shard", &origin->shard, err));
-    RUMOR_TRY(rumor_image_count(image, "shards", &origin->shards, err));
-    RUMOR_TRY(rumor_image_count(image, "live", &origin->live, err));
-    RUMOR_TRY(rumor_image_count(image, "parting", &parting, err));
-    RUMOR_TRY(rumor_image_number(image, "saved_ms", 0x1p53, &file->saved_ms, err));
-    origin->parting = parting != 0;
-    origin->sharding = rumor_safetensors_metadata(image, "sharding");
-    if (!origin->sharding || origin->shard >= origin->shards || origin->replicas == 0) {
-        return rumor_fail(err, RUMOR_INVALID, "its metadata names no place in a grid");
-    }
-    return rumor_image_progress(image, &file->progress, err);
+    bool is_damaged = json_object_get(shelf->damaged, key) != NULL;
+    pthread_mutex_unlock(&shelf->mutex);
+    return is_damaged;
 }
 
-static rumor_status open_file(rumor_checkpoint *checkpoint, const char *path, rumor_error *err)
+static void add_damage(rumor_error *damage, const rumor_error *more)
 {
-    rumor_checkpoint_file *file = &checkpoint->files[checkpoint->file_count];
-    rumor_error problem;
-    rumor_status status = rumor_safetensors_open(path, &file->image, &problem);
-    if (status == RUMOR_OK && (status = read_origin(file, &problem)) != RUMOR_OK) {
-        rumor_error_prefix(&problem, "%s", path);
+    if (more->code != RUMOR_OK) {
+        rumor_error_set(damage, more->code, "%s%s%s", damage->message,
+                        damage->code == RUMOR_OK ? "" : "; ", more->message);
     }
-    if (status == RUMOR_OK) {
+}
+
+/* Only what says nothing about the file is an error. One that is gone has just been pruned. */
+static rumor_status note_fault(rumor_checkpoint *checkpoint, const rumor_error *fault,
+                               rumor_error *err)
+{
+    if (fault->code == RUMOR_UNIMPLEMENTED || fault->code == RUMOR_NO_MEMORY) {
+        return rumor_fail(err, fault->code, "%s", fault->message);
+    }
+    if (fault->code != RUMOR_NOT_FOUND) {
+        checkpoint->has_damage = true;
+        add_damage(&checkpoint->damage, fault);
+    }
+    return RUMOR_OK;
+}
+
+static bool is_used(const rumor_checkpoint_file *file)
+{
+    return file->standing == RUMOR_FILE_UNVERIFIED || file->standing == RUMOR_FILE_VERIFIED;
+}
+
+static rumor_status add_folder(rumor_checkpoint *checkpoint, const char *folder, rumor_look look,
+                               rumor_error *err)
+{
+    rumor_shelf *shelf = checkpoint->shelf;
+    rumor_listing paths;
+    RUMOR_TRY(rumor_folder_list(folder, FILE_PATTERN, &checkpoint->arena, &paths, err));
+    rumor_checkpoint_file *files =
+        RUMOR_NEW(&checkpoint->arena, rumor_checkpoint_file, checkpoint->file_count + paths.count);
+    if (!files) {
+        return rumor_fail_memory(err, "a list of checkpoints");
+    }
+    for (size_t i = 0; i < checkpoint->file_count; i++) {
+        files[i] = checkpoint->files[i];
+    }
+    checkpoint->files = files;
+    for (size_t i = paths.count; i-- > 0;) {
+        rumor_checkpoint_file *file = &files[checkpoint->file_count];
+        rumor_error fault;
+        if (rumor_checkpoint_file_open(paths.paths[i], file, &fault) != RUMOR_OK) {
+            RUMOR_TRY(note_fault(checkpoint, &fault, err));
+            continue;
+        }
         checkpoint->file_count++;
-        return RUMOR_OK;
+        if (look != RUMOR_LOOK_AT_ANY_JOB && !json_object_get(shelf->jobs, file->job_id)) {
+            file->standing = RUMOR_FILE_UNUSED;
+        } else if (recall_damage(shelf, file, false)) {
+            file->standing = RUMOR_FILE_DAMAGED;
+            checkpoint->has_damage = true;
+        }
+        if (shelf->pulse) {
+            atomic_fetch_add(shelf->pulse, 1);
+        }
     }
-    rumor_safetensors_free(&file->image);
-    if (status == RUMOR_UNIMPLEMENTED || status == RUMOR_NO_MEMORY) {
-        return rumor_fail(err, status, "%s", problem.message);
-    }
-    checkpoint->damage = problem;
     return RUMOR_OK;
 }
 
 /* A run under another grid may have left files behind. The last one written says which counts. */
-static void drop_other_shardings(rumor_checkpoint *checkpoint)
+static const rumor_checkpoint_file *settle_sharding(rumor_checkpoint *checkpoint)
 {
-    rumor_checkpoint_file *files = checkpoint->files;
-    size_t newest = 0;
-    for (size_t i = 1; i < checkpoint->file_count; i++) {
-        newest = files[i].saved_ms > files[newest].saved_ms ? i : newest;
-    }
-    rumor_origin wanted = files[newest].origin;
-    size_t kept = 0;
+    const rumor_checkpoint_file *newest = NULL;
     for (size_t i = 0; i < checkpoint->file_count; i++) {
-        if (files[i].origin.shards == wanted.shards &&
-            strcmp(files[i].origin.sharding, wanted.sharding) == 0) {
-            files[kept++] = files[i];
-        } else {
-            rumor_safetensors_free(&files[i].image);
+        const rumor_checkpoint_file *file = &checkpoint->files[i];
+        if (file->standing != RUMOR_FILE_UNUSED && (!newest || file->saved_ms > newest->saved_ms)) {
+            newest = file;
         }
     }
-    checkpoint->file_count = kept;
-}
-
-static void judge(rumor_checkpoint *checkpoint)
-{
+    if (!newest) {
+        return NULL;
+    }
+    checkpoint->shards = newest->origin.shards;
+    checkpoint->sharding = newest->origin.sharding;
     uint32_t live = UINT32_MAX;
     for (size_t i = 0; i < checkpoint->file_count; i++) {
-        const rumor_checkpoint_file *file = &checkpoint->files[i];
-        live = RUMOR_MIN(live, file->origin.parting ? 0 : file->origin.live);
-        checkpoint->round = RUMOR_MAX(checkpoint->round, file->progress.round);
+        rumor_checkpoint_file *file = &checkpoint->files[i];
+        if (!rumor_checkpoint_is_alike(checkpoint, &file->origin)) {
+            file->standing = RUMOR_FILE_UNUSED;
+        } else if (file->standing != RUMOR_FILE_UNUSED) {
+            checkpoint->used_count++;
+            live = RUMOR_MIN(live, file->origin.parting ? 0 : file->origin.live);
+        }
     }
-    uint32_t shard = 0;
-    while (rumor_checkpoint_pick(checkpoint, 0, shard)) {
-        shard++;
-    }
-    checkpoint->usable = shard == checkpoint->files[0].origin.shards;
-    checkpoint->complete = checkpoint->usable && checkpoint->file_count >= live;
+    checkpoint->complete = checkpoint->used_count >= live;
+    return newest;
 }
 
-static rumor_status open_folder(const char *folder, rumor_checkpoint *checkpoint, rumor_error *err)
+rumor_checkpoint_file *rumor_checkpoint_pick(const rumor_checkpoint *checkpoint, uint32_t replica,
+                                             uint32_t shard)
 {
-    *checkpoint = (rumor_checkpoint){.step = step_of(folder)};
-    listing paths;
-    checkpoint->folder = rumor_arena_strdup(&checkpoint->arena, folder);
-    RUMOR_TRY(
-        list(checkpoint->folder, "rank-+([0-9]).safetensors", &checkpoint->arena, &paths, err));
-    checkpoint->files = RUMOR_NEW(&checkpoint->arena, rumor_checkpoint_file, paths.count);
-    if (!checkpoint->files) {
-        return rumor_fail_memory(err, "a list of checkpoints");
-    }
-    for (size_t i = paths.count; i-- > 0;) {
-        RUMOR_TRY(open_file(checkpoint, paths.paths[i], err));
-    }
-    if (checkpoint->file_count > 0) {
-        drop_other_shardings(checkpoint);
-        judge(checkpoint);
-    }
-    return RUMOR_OK;
-}
-
-void rumor_checkpoint_close(rumor_checkpoint *checkpoint)
-{
+    rumor_checkpoint_file *best = NULL;
     for (size_t i = 0; i < checkpoint->file_count; i++) {
-        rumor_safetensors_free(&checkpoint->files[i].image);
-    }
-    rumor_arena_free(&checkpoint->arena);
-    *checkpoint = (rumor_checkpoint){0};
-}
-
-const rumor_checkpoint_file *rumor_checkpoint_pick(const rumor_checkpoint *checkpoint,
-                                                   uint32_t replica, uint32_t shard)
-{
-    const rumor_checkpoint_file *best = NULL;
-    for (size_t i = 0; i < checkpoint->file_count; i++) {
-        const rumor_checkpoint_file *file = &checkpoint->files[i];
+        rumor_checkpoint_file *file = &checkpoint->files[i];
         bool is_own = file->origin.replica == replica % file->origin.replicas;
-        if (file->origin.shard == shard &&
+        if (is_used(file) && file->origin.shard == shard &&
             (!best || file->progress.step > best->progress.step ||
              (file->progress.step == best->progress.step && is_own))) {
             best = file;
@@ -184,22 +173,133 @@ const rumor_checkpoint_file *rumor_checkpoint_pick(const rumor_checkpoint *check
     return best;
 }
 
-rumor_status rumor_checkpoint_find(const char *output, uint32_t last_step, rumor_checkpoint *found,
-                                   rumor_error *err)
+rumor_status rumor_checkpoint_verify(rumor_checkpoint *checkpoint, rumor_checkpoint_file *file,
+                                     rumor_error *err)
+{
+    rumor_shelf *shelf = checkpoint->shelf;
+    rumor_error fault;
+    if (file->standing != RUMOR_FILE_UNVERIFIED) {
+        return RUMOR_OK;
+    }
+    if (rumor_checkpoint_file_verify(file, shelf->weights, shelf->pulse, &fault) == RUMOR_OK) {
+        file->standing = RUMOR_FILE_VERIFIED;
+        return RUMOR_OK;
+    }
+    RUMOR_TRY(note_fault(checkpoint, &fault, err));
+    file->standing = RUMOR_FILE_DAMAGED;
+    checkpoint->is_in_doubt |= fault.code != RUMOR_INVALID;
+    recall_damage(shelf, file, true);
+    return RUMOR_OK;
+}
+
+rumor_status rumor_checkpoint_choose(rumor_checkpoint *checkpoint, uint32_t replica,
+                                     rumor_error *err)
+{
+    for (size_t i = 0; i < checkpoint->file_count; i++) {
+        uint32_t shard = checkpoint->files[i].origin.shard;
+        for (rumor_checkpoint_file *file;
+             (file = rumor_checkpoint_pick(checkpoint, replica, shard)) &&
+             file->standing == RUMOR_FILE_UNVERIFIED;) {
+            RUMOR_TRY(rumor_checkpoint_verify(checkpoint, file, err));
+        }
+    }
+    return RUMOR_OK;
+}
+
+static rumor_status judge(rumor_checkpoint *checkpoint, rumor_look look, rumor_error *err)
+{
+    if (look == RUMOR_LOOK_VERIFYING) {
+        RUMOR_TRY(rumor_checkpoint_choose(checkpoint, 0, err));
+    }
+    uint32_t shard = 0;
+    while (rumor_checkpoint_pick(checkpoint, 0, shard)) {
+        shard++;
+    }
+    checkpoint->usable = shard == checkpoint->shards;
+    return RUMOR_OK;
+}
+
+/* Take the shards that it lacks from the same job's parting files under `step`. */
+static rumor_status borrow(rumor_checkpoint *checkpoint, const char *job_id, uint32_t step,
+                           rumor_look look, rumor_error *err)
+{
+    char folder[PATH_MAX];
+    RUMOR_TRY(
+        rumor_path_print(folder, err, "%s/checkpoints/step-%u", checkpoint->shelf->output, step));
+    rumor_checkpoint before = {.file_count = checkpoint->file_count};
+    RUMOR_TRY(add_folder(checkpoint, folder, look, err));
+    before.files = checkpoint->files;
+    for (size_t i = before.file_count; i < checkpoint->file_count; i++) {
+        rumor_checkpoint_file *file = &checkpoint->files[i];
+        if (!file->origin.parting || strcmp(file->job_id, job_id) != 0 ||
+            !rumor_checkpoint_is_alike(checkpoint, &file->origin) ||
+            rumor_checkpoint_pick(&before, 0, file->origin.shard)) {
+            file->standing = RUMOR_FILE_UNUSED;
+        } else {
+            checkpoint->first_step = RUMOR_MIN(checkpoint->first_step, step);
+            checkpoint->last_step = RUMOR_MAX(checkpoint->last_step, step);
+        }
+    }
+    return judge(checkpoint, look, err);
+}
+
+rumor_status rumor_checkpoint_open(rumor_shelf *shelf, const char *folder, rumor_look look,
+                                   rumor_checkpoint *checkpoint, rumor_error *err)
+{
+    uint32_t step = rumor_folder_step(folder);
+    *checkpoint =
+        (rumor_checkpoint){.shelf = shelf, .step = step, .first_step = step, .last_step = step};
+    checkpoint->folder = rumor_arena_strdup(&checkpoint->arena, folder);
+    RUMOR_TRY(checkpoint->folder ? add_folder(checkpoint, folder, look, err)
+                                 : rumor_fail_memory(err, "a list of checkpoints"));
+    checkpoint->own_count = checkpoint->file_count;
+    const rumor_checkpoint_file *newest = settle_sharding(checkpoint);
+    if (!newest) {
+        return RUMOR_OK;
+    }
+    RUMOR_TRY(judge(checkpoint, look, err));
+    const char *job_id = newest->job_id;
+    bool may_borrow = newest->origin.parting && *job_id && checkpoint->shards > 1;
+    if (!checkpoint->usable && may_borrow) {
+        RUMOR_TRY(borrow(checkpoint, job_id, step - 1, look, err));
+    }
+    if (!checkpoint->usable && may_borrow) {
+        RUMOR_TRY(borrow(checkpoint, job_id, step + 1, look, err));
+    }
+    checkpoint->complete &= checkpoint->usable;
+    for (size_t i = 0; i < checkpoint->file_count; i++) {
+        const rumor_checkpoint_file *file = &checkpoint->files[i];
+        checkpoint->round = RUMOR_MAX(checkpoint->round, is_used(file) ? file->progress.round : 0);
+    }
+    return RUMOR_OK;
+}
+
+void rumor_checkpoint_close(rumor_checkpoint *checkpoint)
+{
+    for (size_t i = 0; i < checkpoint->file_count; i++) {
+        rumor_checkpoint_file_close(&checkpoint->files[i]);
+    }
+    rumor_arena_free(&checkpoint->arena);
+    *checkpoint = (rumor_checkpoint){0};
+}
+
+rumor_status rumor_checkpoint_find(rumor_shelf *shelf, uint32_t last_step, rumor_look look,
+                                   rumor_checkpoint *found, rumor_error *err)
 {
     *found = (rumor_checkpoint){0};
-    rumor_error damage = {0};
-    rumor_arena arena = {0};
-    listing folders;
-    rumor_status status = list_folders(output, &arena, &folders, err);
+    rumor_checkpoint passed = {0};
+    rumor_listing folders;
+    rumor_status status = rumor_shelf_list(shelf->output, &passed.arena, &folders, err);
     bool is_settled = false;
     for (size_t i = 0; status == RUMOR_OK && i < folders.count && !is_settled; i++) {
-        if (step_of(folders.paths[i]) > last_step) {
+        if (rumor_folder_step(folders.paths[i]) > last_step) {
             continue;
         }
         rumor_checkpoint candidate;
-        status = open_folder(folders.paths[i], &candidate, err);
-        damage = candidate.damage.code != RUMOR_OK ? candidate.damage : damage;
+        status = rumor_checkpoint_open(shelf, folders.paths[i], look, &candidate, err);
+        add_damage(&passed.damage, &candidate.damage);
+        passed.has_damage |= candidate.has_damage;
+        passed.is_in_doubt |= candidate.is_in_doubt;
         if (status == RUMOR_OK && candidate.usable) {
             /* Whoever has not written an older one by now never will. */
             is_settled = candidate.complete || found->usable || candidate.step == last_step;
@@ -209,55 +309,12 @@ rumor_status rumor_checkpoint_find(const char *output, uint32_t last_step, rumor
             rumor_checkpoint_close(&candidate);
         }
     }
-    rumor_arena_free(&arena);
+    rumor_arena_free(&passed.arena);
     if (status != RUMOR_OK) {
         rumor_checkpoint_close(found);
     }
-    found->damage = damage;
-    return status;
-}
-
-rumor_status rumor_checkpoint_prune(const char *output, rumor_error *err)
-{
-    rumor_checkpoint newest;
-    RUMOR_TRY(rumor_checkpoint_find(output, UINT32_MAX, &newest, err));
-    uint32_t resumed_step = newest.step;
-    rumor_checkpoint_close(&newest);
-    rumor_checkpoint before;
-    RUMOR_TRY(rumor_checkpoint_find(output, RUMOR_MAX(resumed_step, 1) - 1, &before, err));
-    uint32_t spare_step = before.step;
-    rumor_checkpoint_close(&before);
-
-    rumor_arena arena = {0};
-    listing folders;
-    rumor_status status = list_folders(output, &arena, &folders, err);
-    for (size_t i = 0; status == RUMOR_OK && i < folders.count; i++) {
-        uint32_t step = step_of(folders.paths[i]);
-        if (step < resumed_step && step != spare_step) {
-            status = rumor_folder_remove(folders.paths[i], err);
-        }
-    }
-    rumor_arena_free(&arena);
-    return status;
-}
-
-rumor_status rumor_checkpoint_remove_parting(const char *output, rumor_error *err)
-{
-    rumor_arena arena = {0};
-    listing folders;
-    rumor_status status = list_folders(output, &arena, &folders, err);
-    for (size_t i = 0; status == RUMOR_OK && i < folders.count; i++) {
-        rumor_checkpoint checkpoint;
-        status = open_folder(folders.paths[i], &checkpoint, err);
-        bool is_parting = status == RUMOR_OK && checkpoint.file_count > 0;
-        for (size_t f = 0; f < checkpoint.file_count; f++) {
-            is_parting &= checkpoint.files[f].origin.parting;
-        }
-        rumor_checkpoint_close(&checkpoint);
-        if (is_parting) {
-            status = rumor_folder_remove(folders.paths[i], err);
-        }
-    }
-    rumor_arena_free(&arena);
+    found->damage = passed.damage;
+    found->has_damage = passed.has_damage;
+    found->is_in_doubt = passed.is_in_doubt;
     return status;
 }

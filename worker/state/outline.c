@@ -257,6 +257,13 @@ rumor_status rumor_outline_draw(const rumor_state *state, const rumor_capture *c
     return outline->out_of_memory ? rumor_fail_memory(err, "a list of the state") : RUMOR_OK;
 }
 
+rumor_status rumor_outline_header(const rumor_outline *outline, rumor_safetensors *header,
+                                  rumor_error *err)
+{
+    return rumor_safetensors_create_header(outline->tensors, outline->count, outline->metadata,
+                                           outline->metadata_count, header, err);
+}
+
 void rumor_outline_free(rumor_outline *outline)
 {
     free(outline->window);

@@ -31,6 +31,8 @@ rumor_status rumor_outline_draw(const rumor_state *state, const rumor_capture *c
                                 rumor_outline *outline, rumor_error *err);
 void rumor_outline_free(rumor_outline *outline);
 
+rumor_status rumor_outline_header(const rumor_outline *outline, rumor_safetensors *header,
+                                  rumor_error *err);
 /* Bytes of a tensor as it is stored, in whole elements. They are there on return. */
 rumor_status rumor_outline_read(rumor_outline *outline, size_t tensor, size_t offset, size_t bytes,
                                 void *to, void *stream, rumor_error *err);

@@ -141,10 +141,6 @@ typedef struct {
 rumor_status rumor_image_rows(const rumor_safetensors *image, const rumor_stored_tensor *stored,
                               rumor_rows *rows, rumor_error *err);
 
-/* Join the RUMOR_SCOPE_MODEL images of a replica's ranks into one file of whole tensors. */
-rumor_status rumor_model_file_write(const char *path, const rumor_safetensors *images, size_t count,
-                                    rumor_error *err);
-
 /* "[256, 784]". NULL when memory runs out. */
 char *rumor_shape_text(rumor_arena *arena, const uint64_t *shape, uint32_t dims);
 /* What the ranks of a shard must agree on. NULL when memory runs out. */

@@ -1,36 +1,48 @@
 /* Tensors that have a replica group of their own are saved with every group's values. */
 #include <string.h>
 
+#include "common/macros.h"
 #include "common/placement.h"
 #include "worker/sync/worker.h"
 
+typedef struct {
+    const rumor_engine_tensor *entry;
+    rumor_group_values *out;
+    uint32_t own_row;
+    bool fills; /* this rank is its group's first member */
+    double *filled;
+    float *table; /* on the device, with a row of `width` for each group */
+    size_t width;
+} gathering;
+
 /* Sum, over all replicas, a table in which each group's first member has filled its own row. */
-static rumor_status sum_rows(rumor_worker *worker, const rumor_engine_tensor *entry, float *table,
-                             double *filled, rumor_group_values *out, void *stream,
-                             rumor_error *err)
+static rumor_status sum_rows(rumor_worker *worker, const gathering *gather, size_t first,
+                             void *stream, rumor_error *err)
 {
-    const Rumor__V1__Assignment *assignment = worker->epoch.assignment;
+    const rumor_engine_tensor *entry = gather->entry;
     rumor_device *device = &worker->device;
-    size_t row_bytes = entry->count * sizeof(float);
-    uint32_t own_row =
-        rumor_group_of(worker->state.layout->own_groups[entry->own_group], worker->origin.replica);
-    if (assignment->own_groups[entry->own_group]->index == 0) {
-        filled[own_row] = 1;
-        RUMOR_TRY(device->ops->copy(device, table + own_row * entry->count,
-                                    worker->flat + entry->flat_begin, row_bytes, stream, err));
+    uint32_t groups = gather->out->groups;
+    size_t count = RUMOR_MIN(entry->count - first, gather->width);
+    size_t row_bytes = count * sizeof(float);
+    RUMOR_TRY(device->ops->zero(device, gather->table, groups * row_bytes, stream, err));
+    memset(gather->filled, 0, groups * sizeof(double));
+    if (gather->fills) {
+        gather->filled[gather->own_row] = 1;
+        RUMOR_TRY(device->ops->copy(device, gather->table + gather->own_row * count,
+                                    worker->flat + entry->flat_begin + first, row_bytes, stream,
+                                    err));
     }
-    const rumor_reduce_part parts[] = {{RUMOR_SUM_FLOATS, table, out->groups * entry->count},
-                                       {RUMOR_SUM_HOST_DOUBLES, filled, out->groups}};
-    RUMOR_TRY(rumor_sync_reduce(worker, assignment->replicas, parts, 2, stream, err));
-    RUMOR_TRY(
-        rumor_device_copy_now(device, out->values, table, out->groups * row_bytes, stream, err));
-    for (uint32_t row = 0; row < out->groups; row++) {
-        if (filled[row] == 0) {
+    const rumor_reduce_part parts[] = {{RUMOR_SUM_FLOATS, gather->table, groups * count},
+                                       {RUMOR_SUM_HOST_DOUBLES, gather->filled, groups}};
+    RUMOR_TRY(rumor_sync_reduce(worker, worker->epoch.assignment->replicas, parts, 2, stream, err));
+    for (uint32_t row = 0; row < groups; row++) {
+        uint32_t source = gather->filled[row] == 0 ? gather->own_row : row;
+        if (source != row && first == 0) {
             rumor_control_warn(worker->control, "a replica group has no live member; the model "
                                                 "file holds the leader's values in its place");
-            memcpy(out->values + row * entry->count, out->values + own_row * entry->count,
-                   row_bytes);
         }
+        RUMOR_TRY(rumor_device_copy_now(device, gather->out->values + row * entry->count + first,
+                                        gather->table + source * count, row_bytes, stream, err));
     }
     return RUMOR_OK;
 }
@@ -38,39 +50,64 @@ static rumor_status sum_rows(rumor_worker *worker, const rumor_engine_tensor *en
 static rumor_status gather_tensor(rumor_worker *worker, const rumor_engine_tensor *entry,
                                   rumor_group_values *out, void *stream, rumor_error *err)
 {
-    uint32_t group_size = worker->state.layout->own_groups[entry->own_group]->size;
-    out->groups = worker->origin.replicas / group_size;
-    out->values = RUMOR_NEW(&worker->arena, float, out->groups * entry->count);
-    double *filled = RUMOR_NEW(&worker->arena, double, out->groups);
-    if (!out->values || !filled) {
+    const Rumor__V1__GroupSpec *group = worker->state.layout->own_groups[entry->own_group];
+    gathering gather = {
+        .entry = entry,
+        .out = out,
+        .own_row = rumor_group_of(group, worker->origin.replica),
+        .fills = worker->epoch.assignment->own_groups[entry->own_group]->index == 0,
+        .filled = RUMOR_NEW(&worker->arena, double, out->groups),
+        .width = RUMOR_MIN(entry->count, RUMOR_CHUNK_BYTES / sizeof(float) / out->groups + 1)};
+    if (!gather.filled) {
         return rumor_fail_memory(err, "every replica group's tensors");
     }
     rumor_device *device = &worker->device;
-    void *table = NULL;
-    RUMOR_TRY(
-        device->ops->allocate(device, out->groups * entry->count * sizeof(float), &table, err));
-    rumor_status status = sum_rows(worker, entry, table, filled, out, stream, err);
-    device->ops->release(device, table);
+    rumor_status status = device->ops->allocate(device, out->groups * gather.width * sizeof(float),
+                                                (void **)&gather.table, err);
+    for (size_t first = 0; status == RUMOR_OK && first < entry->count; first += gather.width) {
+        status = sum_rows(worker, &gather, first, stream, err);
+    }
+    device->ops->release(device, gather.table);
     return status;
+}
+
+rumor_status rumor_own_groups_reserve(rumor_worker *worker, rumor_error *err)
+{
+    const rumor_engine_layout *layout = worker->state.layout;
+    rumor_group_values **room = &worker->saving.group_room;
+    if (layout->own_group_count == 0 || !rumor_publish_keeps_model(worker)) {
+        return RUMOR_OK;
+    }
+    if (!*room && !(*room = RUMOR_NEW(&worker->arena, rumor_group_values, layout->tensor_count))) {
+        return rumor_fail_memory(err, "every replica group's tensors");
+    }
+    for (size_t t = 0; t < layout->tensor_count; t++) {
+        const rumor_engine_tensor *entry = &layout->tensors[t];
+        if (entry->own_group == RUMOR_COMMON_GROUP || entry->tensor.role != RUMOR_TRAINABLE) {
+            continue;
+        }
+        rumor_group_values *values = &(*room)[t];
+        uint32_t groups = worker->origin.replicas / layout->own_groups[entry->own_group]->size;
+        if (groups > values->groups &&
+            !(values->values = RUMOR_NEW(&worker->arena, float, groups * entry->count))) {
+            return rumor_fail_memory(err, "every replica group's tensors");
+        }
+        values->groups = groups;
+    }
+    return RUMOR_OK;
 }
 
 rumor_status rumor_own_groups_gather(rumor_worker *worker, void *stream, rumor_error *err)
 {
     const rumor_engine_layout *layout = worker->state.layout;
-    if (layout->own_group_count == 0 || !*worker->seat->spec->output) {
-        return RUMOR_OK;
-    }
-    rumor_group_values *grouped =
-        RUMOR_NEW(&worker->arena, rumor_group_values, layout->tensor_count);
-    if (!grouped) {
-        return rumor_fail_memory(err, "every replica group's tensors");
-    }
-    for (size_t t = 0; t < layout->tensor_count; t++) {
-        const rumor_engine_tensor *entry = &layout->tensors[t];
-        if (entry->own_group != RUMOR_COMMON_GROUP && entry->tensor.role == RUMOR_TRAINABLE) {
-            RUMOR_TRY(gather_tensor(worker, entry, &grouped[t], stream, err));
+    /* The job may have grown. */
+    RUMOR_TRY(rumor_own_groups_reserve(worker, err));
+    rumor_group_values *room = worker->saving.group_room;
+    for (size_t t = 0; room && t < layout->tensor_count; t++) {
+        if (room[t].groups > 0) {
+            RUMOR_TRY(gather_tensor(worker, &layout->tensors[t], &room[t], stream, err));
         }
     }
-    worker->finish.grouped = grouped;
+    worker->finish.grouped = room;
     return RUMOR_OK;
 }

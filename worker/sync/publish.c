@@ -1,50 +1,77 @@
-/* The leader's replica scores the final model, and the leader writes it. */
-#include "common/placement.h"
+/* The leader writes the final model, its replica scores it, and then it takes its name. */
+#include <math.h>
+
+#include "worker/sync/model_exchange.h"
 #include "worker/sync/worker.h"
 
-/* images[0] is the leader's own. */
-static rumor_status write_model(rumor_worker *worker, rumor_safetensors *images, rumor_arena *arena,
-                                rumor_error *err)
+typedef struct {
+    rumor_worker *worker;
+    void *stream;
+    rumor_model_exchange exchange;
+    rumor_model_names names;
+    rumor_destination *where; /* NULL: nowhere */
+    rumor_error hindrance;    /* why it is not in the output */
+    rumor_error rescue_hindrance;
+} publication;
+
+bool rumor_publish_keeps_model(const rumor_worker *worker)
 {
-    const char *output = worker->seat->spec->output;
-    for (uint32_t shard = 1; shard < worker->origin.shards; shard++) {
-        uint32_t peer =
-            rumor_rank_at(worker->epoch.assignment->grid, worker->origin.replica, shard);
-        RUMOR_TRY(rumor_image_receive(worker, peer, &images[shard], err));
-    }
-    const char *path = rumor_arena_printf(arena, "%s/model.safetensors", output);
-    if (!path) {
-        return rumor_fail_memory(err, "the model's path");
-    }
-    RUMOR_TRY(rumor_model_file_write(path, images, worker->origin.shards, err));
-    rumor_error problem;
-    if (rumor_checkpoint_remove_parting(output, &problem) != RUMOR_OK) {
-        rumor_control_warn(worker->control, problem.message);
-    }
-    return RUMOR_OK;
+    return *worker->seat->spec->output || worker->seat->spec->model;
 }
 
-static rumor_status save_model(rumor_worker *worker, rumor_arena *arena, void *stream,
-                               rumor_error *err)
+static bool is_in_output(const publication *model)
 {
-    rumor_safetensors *images = RUMOR_NEW(arena, rumor_safetensors, worker->origin.shards);
-    if (!images) {
-        return rumor_fail_memory(err, "the model's pieces");
+    const rumor_output *output = model->worker->saving.output;
+    return output && model->where == output->destination;
+}
+
+static rumor_status write_model(void *context, rumor_destination *destination, rumor_error *err)
+{
+    publication *model = context;
+    RUMOR_TRY(rumor_model_exchange_greet(&model->exchange, err));
+    return rumor_model_write(destination, &model->names, &model->exchange.pieces, err);
+}
+
+/* A disk's fault is no error here, and leaves `where` NULL if every disk has one. */
+static rumor_status write_somewhere(publication *model, rumor_output *output, rumor_error *err)
+{
+    /* The replica's other ranks wait for a whole stall. */
+    double stall_seconds = model->worker->seat->spec->timeouts->stall_seconds;
+    rumor_status status = RUMOR_NOT_FOUND;
+    const rumor_error *problem = &model->hindrance;
+    if (output) {
+        output->destination->patience_seconds = stall_seconds / 2;
+        status = write_model(model, output->destination, &model->hindrance);
+        output->destination->patience_seconds = stall_seconds;
+        model->where = status == RUMOR_OK ? output->destination : NULL;
     }
-    rumor_capture model = {.scope = {.kind = RUMOR_SCOPE_MODEL}, .grouped = worker->finish.grouped};
-    RUMOR_TRY(rumor_state_capture(&worker->state, &model, stream, &images[0], err));
-    rumor_status status =
-        worker->is_leader
-            ? write_model(worker, images, arena, err)
-            : rumor_image_send(worker, worker->epoch.assignment->leader, &images[0], err);
-    for (uint32_t shard = 0; shard < worker->origin.shards; shard++) {
-        rumor_safetensors_free(&images[shard]);
+    if (rumor_is_folders_fault(status)) {
+        problem = &model->rescue_hindrance;
+        status = rumor_saving_to_rescue(model->worker, (rumor_cargo){write_model, model},
+                                        stall_seconds / 2, &model->where, &model->rescue_hindrance);
     }
+    return status == RUMOR_OK || rumor_is_folders_fault(status)
+               ? RUMOR_OK
+               : rumor_fail(err, status, "%s", problem->message);
+}
+
+static rumor_status write_unscored(publication *model, rumor_output *output, rumor_error *err)
+{
+    rumor_worker *worker = model->worker;
+    rumor_saving_hold_spare(worker, false);
+    rumor_status status = rumor_model_exchange_open(worker, model->stream, &model->exchange, err);
+    if (status == RUMOR_OK && worker->is_leader) {
+        status = write_somewhere(model, output, err);
+    }
+    if (status == RUMOR_OK && worker->is_leader) {
+        status = rumor_model_exchange_dismiss(&model->exchange, err);
+    }
+    rumor_model_exchange_free(&model->exchange);
+    rumor_saving_hold_spare(worker, true);
     return status;
 }
 
-rumor_status rumor_publish(rumor_worker *worker, void *stream, Rumor__V1__Result *result,
-                           rumor_error *err)
+static rumor_status evaluate(rumor_worker *worker, Rumor__V1__Result *result, rumor_error *err)
 {
     const rumor_hooks *hooks = &worker->state.hooks;
     if (hooks->evaluate) {
@@ -53,11 +80,139 @@ rumor_status rumor_publish(rumor_worker *worker, void *stream, Rumor__V1__Result
         result->loss = evaluation.loss;
         result->accuracy = evaluation.accuracy;
     }
-    if (!*worker->seat->spec->output) {
+    return RUMOR_OK;
+}
+
+static rumor_status refuse_loss(rumor_worker *worker, double loss, rumor_error *err)
+{
+    rumor_error_set(
+        err, RUMOR_ABORTED,
+        "the final loss is %s, so no model was written and no checkpoint removed; "
+        "check the data, or lower the learning rate and remove the checkpoints that have gone bad",
+        isnan(loss) ? "NaN" : "infinite");
+    rumor_saving_fail_job(worker, err->message);
+    return RUMOR_ABORTED;
+}
+
+/* Give the file its name, and set the path of whatever holds the model in the end. */
+static rumor_status settle(publication *model, rumor_error *err)
+{
+    rumor_worker *worker = model->worker;
+    char *path = worker->saving.model_path;
+    if (is_in_output(model)) {
+        if (rumor_model_settle(model->where, &model->names, true, &model->hindrance) == RUMOR_OK) {
+            return rumor_path_print(path, err, "%s/" RUMOR_MODEL_FILE, model->where->path);
+        }
+        if (model->hindrance.code != RUMOR_NOT_FOUND) {
+            RUMOR_TRY(
+                rumor_path_print(path, err, "%s/%s", model->where->path, model->names.unscored));
+        }
+        model->where = NULL;
+        /* The other ranks of a replica have gone on. */
+        RUMOR_TRY(worker->method.is_sharded ? RUMOR_OK : write_unscored(model, NULL, err));
+    }
+    if (!model->where) {
         return RUMOR_OK;
     }
-    rumor_arena arena = {0};
-    rumor_status status = save_model(worker, &arena, stream, err);
-    rumor_arena_free(&arena);
+    rumor_status status =
+        rumor_model_settle(model->where, &model->names, false, &model->rescue_hindrance);
+    return status == RUMOR_NOT_FOUND
+               ? RUMOR_OK
+               : rumor_path_print(path, err, "%s/%s", model->where->path,
+                                  status == RUMOR_OK ? RUMOR_MODEL_FILE : model->names.unscored);
+}
+
+/* Only a script has its own way to save. */
+static rumor_status announce(const publication *model, rumor_error *err)
+{
+    rumor_worker *worker = model->worker;
+    const char *path = worker->saving.model_path;
+    char host[RUMOR_HOST_BYTES];
+    rumor_saving_host(host);
+    rumor_error words = {0};
+    if (!*path) {
+        rumor_error_set(&words, RUMOR_IO,
+                        "the model could not be written anywhere: %s, and no rescue folder took it "
+                        "(RUMOR_RESCUE names one): %s",
+                        model->hindrance.message, model->rescue_hindrance.message);
+    } else if (!is_in_output(model)) {
+        rumor_error_set(&words, RUMOR_OK, "the model is rescued in %s on %s, because %s", path,
+                        host, model->hindrance.message);
+    } else if (*model->names.earlier) {
+        rumor_error_set(&words, RUMOR_OK, "an earlier run's model is kept as %s/%s",
+                        model->where->path, model->names.earlier);
+    }
+    if (!*path && worker->seat->spec->model) {
+        rumor_saving_fail_job(worker, words.message);
+        return rumor_fail(err, RUMOR_IO, "%s", words.message);
+    }
+    if (*words.message) {
+        rumor_control_warn(worker->control, words.message);
+    }
+    return RUMOR_OK;
+}
+
+/* `scored` is how the evaluation went, and `problem` holds its error. */
+static rumor_status conclude(publication *model, rumor_status scored, Rumor__V1__Result *result,
+                             rumor_error *problem)
+{
+    rumor_worker *worker = model->worker;
+    rumor_saving *saving = &worker->saving;
+    rumor_error own;
+    saving->model_path[0] = '\0';
+    rumor_status status = settle(model, &own);
+    status = status == RUMOR_OK ? announce(model, &own) : status;
+    saving->model_went_astray = !*saving->model_path || (saving->output && !is_in_output(model));
+    if (scored != RUMOR_OK) {
+        if (*saving->model_path) {
+            rumor_error_set(problem, scored, "%s; the model is in %s", problem->message,
+                            saving->model_path);
+        }
+        return scored;
+    }
+    if (status != RUMOR_OK) {
+        return rumor_fail(problem, status, "%s", own.message);
+    }
+    result->model = saving->model_path;
+    if (is_in_output(model)) {
+        rumor_output_remove_parting(saving->output);
+    }
+    return RUMOR_OK;
+}
+
+static rumor_status publish(publication *model, Rumor__V1__Result *result, rumor_error *err)
+{
+    rumor_worker *worker = model->worker;
+    bool keeps = rumor_publish_keeps_model(worker);
+    rumor_status status = keeps ? write_unscored(model, worker->saving.output, err) : RUMOR_OK;
+    bool is_wanted = status == RUMOR_OK && worker->is_leader;
+    status = status == RUMOR_OK ? evaluate(worker, result, err) : status;
+    /* Another worker may lead by now. */
+    if (is_wanted && (status == RUMOR_INTERRUPTED ||
+                      rumor_sync_commit(worker, worker->state.progress, NULL) != RUMOR_OK)) {
+        is_wanted = false;
+        status = status == RUMOR_OK ? rumor_sync_interrupt(worker, err) : status;
+    }
+    if (is_wanted && status == RUMOR_OK && !isfinite(result->loss)) {
+        is_wanted = false;
+        status = refuse_loss(worker, result->loss, err);
+    }
+    if (is_wanted && keeps) {
+        return conclude(model, status, result, err);
+    }
+    if (model->where) {
+        rumor_model_discard(model->where, &model->names);
+    }
     return status;
+}
+
+rumor_status rumor_publish(rumor_worker *worker, void *stream, Rumor__V1__Result *result,
+                           rumor_error *err)
+{
+    publication model = {
+        .worker = worker,
+        .stream = stream,
+        .names = rumor_model_names_make(worker->saving.provenance.job_id, worker->epoch.number),
+        .hindrance = {.message = "the job has no output"}};
+    return publish(&model, result, err);
 }

@@ -5,7 +5,8 @@
 #include "common/split.h"
 #include "tests/unit/check.h"
 
-void rank_open(test_rank *rank, const char *kind, uint32_t shard, uint32_t shards)
+static void open_rank(test_rank *rank, const char *kind, uint32_t shard, uint32_t shards,
+                      uint64_t cache_size)
 {
     *rank = (test_rank){.first_row = rumor_split_begin(ROWS, shards, shard),
                         .rows = rumor_split_count(ROWS, shards, shard)};
@@ -30,11 +31,18 @@ void rank_open(test_rank *rank, const char *kind, uint32_t shard, uint32_t shard
          .data = &rank->count,
          .dtype = RUMOR_INT64,
          .role = RUMOR_BUFFER},
+        {.size = sizeof(rumor_tensor),
+         .name = "cache",
+         .data = rank->cache,
+         .shape = &cache_size,
+         .dims = 1,
+         .role = RUMOR_BUFFER,
+         .flags = RUMOR_TENSOR_TRANSIENT},
     };
     char description[64];
     (void)snprintf(description, sizeof description, "{\"kind\": \"%s\", \"lr\": 0.1}", kind);
     rumor_optimizer_options options = {.size = sizeof options,
-                                       .tensor_count = 3,
+                                       .tensor_count = 3 + (cache_size > 0),
                                        .tensors = tensors,
                                        .description = description,
                                        .split_tensors = 1,
@@ -46,6 +54,16 @@ void rank_open(test_rank *rank, const char *kind, uint32_t shard, uint32_t shard
     rank->state.weight = 1;
 }
 
+void rank_open(test_rank *rank, const char *kind, uint32_t shard, uint32_t shards)
+{
+    open_rank(rank, kind, shard, shards, 0);
+}
+
+void rank_open_with_cache(test_rank *rank, uint64_t cache_size)
+{
+    open_rank(rank, "adam", 0, 1, cache_size);
+}
+
 void rank_train(test_rank *rank)
 {
     float weight_gradient[ROWS * COLUMNS];
@@ -55,7 +73,7 @@ void rank_train(test_rank *rank)
         weight_gradient[i] = 10.5F - rank->weight[i];
     }
     rank->count = 41;
-    void *const gradients[] = {weight_gradient, bias_gradient, NULL};
+    void *const gradients[] = {weight_gradient, bias_gradient, NULL, NULL};
     ASSERT_OK(rumor_optimizer_bind(rank->state.optimizer, NULL, gradients, &err));
     ASSERT_OK(rumor_optimizer_step(rank->state.optimizer, NULL, &err));
 }
@@ -80,4 +98,17 @@ void rank_assert_matches(test_rank *rank, test_rank *whole)
     ASSERT_OK(rumor_optimizer_read_slot(whole->state.optimizer, 0, "exp_avg", whole_moment,
                                         sizeof whole_moment, NULL, &err));
     assert_memory_equal(moment, whole_moment + offset, bytes);
+}
+
+int output_make(void **output)
+{
+    *output = strdup("/tmp/rumor-output-XXXXXX");
+    return mkdtemp(*output) ? 0 : -1;
+}
+
+int output_remove(void **output)
+{
+    rumor_status status = rumor_folder_remove(*output, NULL);
+    free(*output);
+    return status;
 }

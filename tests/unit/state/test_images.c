@@ -1,7 +1,5 @@
 /* State into images and back, under any split. */
-#include <stdio.h>
-#include <unistd.h>
-
+#include "common/macros.h"
 #include "tests/unit/check.h"
 #include "tests/unit/state/ranks.h"
 
@@ -65,6 +63,7 @@ static void missing_rows_are_refused_by_name(void **unused)
     rank_open(&rank, "adam", 0, 1);
     ASSERT_FAILS(rumor_state_load(&rank.state, all, &first, 1, NULL, &err), RUMOR_INVALID,
                  "'weight' is incomplete");
+    assert_true(rank.state.is_torn);
     rank_close(&rank);
     free_images(images, 2);
 }
@@ -147,28 +146,148 @@ static void strided_tensors_are_stored_row_major(void **unused)
     rumor_optimizer_destroy(state.optimizer);
 }
 
-static void the_model_file_holds_whole_tensors_alone(void **unused)
+/* A tensor of `shape` whose every element holds its row-major position. */
+static void check_strided_reads(const uint64_t shape[3], const uint64_t strides[3], bool is_host)
+{
+    size_t count = shape[0] * shape[1] * shape[2];
+    int32_t *values = malloc(2 * count * sizeof *values);
+    int32_t *read = malloc(count * sizeof *read);
+    for (size_t i = 0; i < count; i++) {
+        values[i / shape[2] / shape[1] * strides[0] + i / shape[2] % shape[1] * strides[1] +
+               i % shape[2] * strides[2]] = (int32_t)i;
+    }
+    rumor_device device;
+    ASSERT_OK(rumor_device_open("cpu", &device, &err));
+    device.is_host = is_host;
+    rumor_outline outline = {
+        .tensors = &(rumor_stored_tensor){.dtype = RUMOR_INT32, .dims = 3, .shape = shape},
+        .sources = &(rumor_source){values, RUMOR_INT32, strides},
+        .device = &device};
+    for (size_t first = 0, some = 1; first < count; first += some, some = 2 * some + 1) {
+        some = RUMOR_MIN(some, count - first);
+        ASSERT_OK(rumor_outline_read(&outline, 0, first * sizeof *read, some * sizeof *read,
+                                     read + first, NULL, &err));
+    }
+    for (size_t i = 0; i < count; i++) {
+        if (read[i] != (int32_t)i) {
+            FAIL("element %zu is %d", i, read[i]);
+        }
+    }
+    rumor_outline_free(&outline);
+    free(values);
+    free(read);
+}
+
+static void any_run_of_a_strided_tensor_can_be_read(void **unused)
 {
     (void)unused;
-    char path[] = "/tmp/rumor-model-XXXXXX";
-    close(mkstemp(path));
-    rumor_safetensors images[MOST_SHARDS];
-    capture_shards((rumor_scope){.kind = RUMOR_SCOPE_MODEL}, MOST_SHARDS, images);
-    ASSERT_OK(rumor_model_file_write(path, images, MOST_SHARDS, &err));
-    free_images(images, MOST_SHARDS);
+    /* Larger than the window that a GPU's memory comes through. */
+    const uint64_t shape[] = {70, 130, 150};
+    const uint64_t orders[][3] = {{1, 70, 70 * 130}, {130 * 150, 1, 130}, {2 * 130 * 150, 300, 2}};
+    for (size_t i = 0; i < RUMOR_COUNT(orders); i++) {
+        check_strided_reads(shape, orders[i], true);
+        check_strided_reads(shape, orders[i], false);
+    }
+}
 
-    test_rank whole;
-    rank_open(&whole, "adam", 0, 1);
-    rank_train(&whole);
-    rumor_safetensors model;
-    ASSERT_OK(rumor_safetensors_open(path, &model, &err));
-    assert_int_equal(model.count, 3);
-    const rumor_stored_tensor *weight = rumor_safetensors_find(&model, "weight");
-    assert_int_equal(weight->shape[0], ROWS);
-    assert_memory_equal(weight->data, whole.weight, sizeof whole.weight);
-    rumor_safetensors_free(&model);
-    rank_close(&whole);
-    unlink(path);
+/* Both save hooks use one buffer, as they may. */
+typedef struct {
+    char buffer;
+    char extra;
+    char own;
+    int is_own; /* -1 until `restore_own` is called */
+} program;
+
+static rumor_status give(program *self, char byte, const void **bytes, size_t *size)
+{
+    self->buffer = byte;
+    *bytes = &self->buffer;
+    *size = 1;
+    return RUMOR_OK;
+}
+
+static rumor_status save(void *self, const void **bytes, size_t *size, rumor_error *err)
+{
+    (void)err;
+    return give(self, 'e', bytes, size);
+}
+
+static rumor_status save_own(void *self, const void **bytes, size_t *size, rumor_error *err)
+{
+    (void)err;
+    return give(self, 'o', bytes, size);
+}
+
+static rumor_status restore(void *self, const void *bytes, size_t size, rumor_error *err)
+{
+    (void)err;
+    memcpy(&((program *)self)->extra, bytes, size);
+    return RUMOR_OK;
+}
+
+static rumor_status restore_own(void *self, const void *bytes, size_t size, uint32_t is_own,
+                                rumor_error *err)
+{
+    (void)err;
+    memcpy(&((program *)self)->own, bytes, size);
+    ((program *)self)->is_own = (int)is_own;
+    return RUMOR_OK;
+}
+
+static void a_heal_gives_own_state_only_to_a_newcomer(void **unused)
+{
+    (void)unused;
+    static const struct {
+        uint32_t step;
+        bool has_own_state;
+        char own;
+        int is_own;
+    } cases[] = {{5, false, 'o', 0}, {5, true, 0, -1}, {0, false, 0, -1}};
+    for (size_t i = 0; i < RUMOR_COUNT(cases); i++) {
+        program self = {.is_own = -1};
+        test_rank rank;
+        rank_open(&rank, "sgd", 0, 1);
+        rank.state.hooks = (rumor_hooks){.context = &self,
+                                         .save = save,
+                                         .restore = restore,
+                                         .save_own = save_own,
+                                         .restore_own = restore_own};
+        rank.state.progress.step = cases[i].step;
+        rank.state.stretch = (rumor_stretch){2, 3, 4, 1ULL << 40};
+        rumor_safetensors image;
+        const rumor_safetensors *list = &image;
+        ASSERT_OK(rumor_state_capture(&rank.state, &(rumor_capture){0}, NULL, &image, &err));
+        rank.state.stretch = (rumor_stretch){0};
+        rank.state.has_own_state = cases[i].has_own_state;
+        ASSERT_OK(rumor_state_load(&rank.state, all, &list, 1, NULL, &err));
+        assert_true(self.extra == 'e' && self.own == cases[i].own);
+        assert_int_equal(self.is_own, cases[i].is_own);
+        assert_int_equal(rank.state.stretch.resizes, 2);
+        assert_int_equal(rumor_stretch_batches(&rank.state.stretch, 6), (1ULL << 40) + 6);
+        rumor_safetensors_free(&image);
+        rank_close(&rank);
+    }
+}
+
+static void a_transient_tensor_may_be_missing_or_of_another_shape(void **unused)
+{
+    (void)unused;
+    for (int stored_size = 0; stored_size <= 3; stored_size++) {
+        test_rank saver;
+        rank_open_with_cache(&saver, (uint64_t)stored_size);
+        saver.cache[0] = 1;
+        rumor_safetensors image;
+        const rumor_safetensors *list = &image;
+        ASSERT_OK(rumor_state_capture(&saver.state, &(rumor_capture){0}, NULL, &image, &err));
+        test_rank rank;
+        rank_open_with_cache(&rank, 2);
+        rank.cache[0] = 9;
+        ASSERT_OK(rumor_state_load(&rank.state, all, &list, 1, NULL, &err));
+        assert_float_equal(rank.cache[0], stored_size == 2 ? 1 : 9, 0);
+        rumor_safetensors_free(&image);
+        rank_close(&rank);
+        rank_close(&saver);
+    }
 }
 
 int main(void)
@@ -179,7 +298,9 @@ int main(void)
         cmocka_unit_test(another_shape_or_type_is_refused_by_name),
         cmocka_unit_test(a_narrow_scope_moves_nothing_else),
         cmocka_unit_test(strided_tensors_are_stored_row_major),
-        cmocka_unit_test(the_model_file_holds_whole_tensors_alone),
+        cmocka_unit_test(any_run_of_a_strided_tensor_can_be_read),
+        cmocka_unit_test(a_heal_gives_own_state_only_to_a_newcomer),
+        cmocka_unit_test(a_transient_tensor_may_be_missing_or_of_another_shape),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

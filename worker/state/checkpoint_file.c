@@ -1,0 +1,183 @@
+/* One checkpoint file: what goes into it, and whether it is whole. */
+#include <jansson.h>
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "common/clock.h"
+#include "common/dtype.h"
+#include "common/macros.h"
+#include "worker/state/checkpoint.h"
+#include "worker/state/seal.h"
+
+enum { FORMAT_WITH_CHECKSUMS = 2, VALUES_AT_ONCE = 1024 };
+
+rumor_status rumor_checkpoint_plan_draw(const rumor_state *state, const rumor_origin *origin,
+                                        const rumor_provenance *provenance, uint32_t step,
+                                        void *stream, rumor_checkpoint_plan *plan, rumor_error *err)
+{
+    *plan = (rumor_checkpoint_plan){.stream = stream};
+    (void)snprintf(plan->name, sizeof plan->name, "checkpoints/step-%u/rank-%u.safetensors", step,
+                   origin->rank);
+    rumor_arena *arena = &plan->arena;
+    const rumor_metadata metadata[] = {
+        {"rumor_checkpoint", rumor_arena_printf(arena, "%d", RUMOR_CHECKPOINT_FORMAT)},
+        {"job_id", provenance->job_id},
+        {"facts_hash", provenance->facts_hash},
+        {"replica", rumor_arena_printf(arena, "%u", origin->replica)},
+        {"replicas", rumor_arena_printf(arena, "%u", origin->replicas)},
+        {"shard", rumor_arena_printf(arena, "%u", origin->shard)},
+        {"shards", rumor_arena_printf(arena, "%u", origin->shards)},
+        {"sharding", origin->sharding},
+        {"live", rumor_arena_printf(arena, "%u", origin->live)},
+        {"parting", origin->parting ? "1" : "0"},
+        {"saved_ms", rumor_arena_printf(arena, "%.0f", rumor_unix_seconds() * 1000)},
+    };
+    static const rumor_seal blank;
+    const rumor_blob blobs[] = {{RUMOR_FACTS_TENSOR, provenance->facts, strlen(provenance->facts)},
+                                {RUMOR_SEAL_TENSOR, &blank, sizeof blank}};
+    rumor_capture all = {.metadata = metadata,
+                         .metadata_count = RUMOR_COUNT(metadata),
+                         .blobs = blobs,
+                         .blob_count = RUMOR_COUNT(blobs)};
+    RUMOR_TRY(rumor_outline_draw(state, &all, &plan->outline, err));
+    return rumor_outline_header(&plan->outline, &plan->header, err);
+}
+
+static rumor_status read_planned(void *context, size_t tensor, size_t offset, size_t bytes,
+                                 void *to, rumor_error *err)
+{
+    rumor_checkpoint_plan *plan = context;
+    return rumor_outline_read(&plan->outline, tensor, offset, bytes, to, plan->stream, err);
+}
+
+rumor_status rumor_checkpoint_plan_write(rumor_checkpoint_plan *plan,
+                                         rumor_destination *destination, rumor_error *err)
+{
+    rumor_contents contents = {
+        .header = &plan->header, .is_sealed = true, .read = read_planned, .context = plan};
+    return rumor_destination_write(destination, plan->name, &contents, err);
+}
+
+void rumor_checkpoint_plan_free(rumor_checkpoint_plan *plan)
+{
+    rumor_outline_free(&plan->outline);
+    rumor_safetensors_free(&plan->header);
+    rumor_arena_free(&plan->arena);
+}
+
+static rumor_status read_origin(rumor_checkpoint_file *file, rumor_error *err)
+{
+    const rumor_safetensors *header = &file->header;
+    RUMOR_TRY(rumor_image_count(header, "rumor_checkpoint", &file->format, err));
+    if (file->format > RUMOR_CHECKPOINT_FORMAT) {
+        return rumor_fail(err, RUMOR_UNIMPLEMENTED,
+                          "it has checkpoint format %u and this Rumor reads up to %d; upgrade it",
+                          file->format, RUMOR_CHECKPOINT_FORMAT);
+    }
+    rumor_origin *origin = &file->origin;
+    uint32_t parting = 0;
+    RUMOR_TRY(rumor_image_count(header, "replica", &origin->replica, err));
+    RUMOR_TRY(rumor_image_count(header, "replicas", &origin->replicas, err));
+    RUMOR_TRY(rumor_image_count(header, "shard", &origin->shard, err));
+    RUMOR_TRY(rumor_image_count(header, "shards", &origin->shards, err));
+    RUMOR_TRY(rumor_image_count(header, "live", &origin->live, err));
+    RUMOR_TRY(rumor_image_count(header, "parting", &parting, err));
+    RUMOR_TRY(rumor_image_number(header, "saved_ms", 0x1p53, &file->saved_ms, err));
+    origin->parting = parting != 0;
+    origin->sharding = rumor_safetensors_metadata(header, "sharding");
+    if (!origin->sharding || origin->shard >= origin->shards || origin->replicas == 0) {
+        return rumor_fail(err, RUMOR_INVALID, "its metadata names no place in a grid");
+    }
+    const char *job_id = rumor_safetensors_metadata(header, "job_id");
+    file->job_id = job_id ? job_id : "";
+    return rumor_image_progress(header, &file->progress, err);
+}
+
+static rumor_status read_header(rumor_checkpoint_file *file, rumor_error *err)
+{
+    RUMOR_TRY(rumor_safetensors_open_header(file->path, &file->header, err));
+    /* First, since one flipped bit makes a later format of this one. */
+    bool is_sealed = rumor_safetensors_find(&file->header, RUMOR_SEAL_TENSOR) != NULL;
+    if (is_sealed) {
+        RUMOR_TRY(rumor_seal_check_header(file->path, &file->header, err));
+    }
+    rumor_status status = read_origin(file, err);
+    if (status == RUMOR_OK && is_sealed != (file->format >= FORMAT_WITH_CHECKSUMS)) {
+        status = rumor_fail(err, RUMOR_INVALID, "its checksums do not fit its format");
+    }
+    return status == RUMOR_OK ? status : rumor_fail_within(err, status, "%s", file->path);
+}
+
+rumor_status rumor_checkpoint_file_open(const char *path, rumor_checkpoint_file *file,
+                                        rumor_error *err)
+{
+    *file = (rumor_checkpoint_file){.path = path};
+    rumor_status status = read_header(file, err);
+    if (status != RUMOR_OK) {
+        rumor_checkpoint_file_close(file);
+    }
+    return status;
+}
+
+void rumor_checkpoint_file_close(rumor_checkpoint_file *file)
+{
+    rumor_safetensors_free(&file->header);
+    rumor_safetensors_free(&file->image);
+}
+
+typedef struct {
+    const char *path;
+    const rumor_stored_tensor *stored;
+    atomic_uint *pulse;
+} scanning;
+
+static rumor_status require_finite(void *context, const void *bytes, size_t size, rumor_error *err)
+{
+    const scanning *scan = context;
+    size_t width = rumor_dtype_size(scan->stored->dtype);
+    double values[VALUES_AT_ONCE];
+    for (size_t done = 0; done < size / width; done += VALUES_AT_ONCE) {
+        size_t count = RUMOR_MIN(size / width - done, VALUES_AT_ONCE);
+        rumor_dtype_convert(values, RUMOR_FP64, (const char *)bytes + done * width,
+                            scan->stored->dtype, count);
+        for (size_t i = 0; i < count; i++) {
+            if (!isfinite(values[i])) {
+                return rumor_fail(err, RUMOR_INVALID, "%s is damaged: tensor '%s' is not finite",
+                                  scan->path, scan->stored->name);
+            }
+        }
+    }
+    if (scan->pulse) {
+        atomic_fetch_add(scan->pulse, 1);
+    }
+    return RUMOR_OK;
+}
+
+/* A buffer may well be infinite, as a mask is. Every reader must judge a file alike, so its own
+ * names count only where it has them all. */
+static bool is_weight(const rumor_checkpoint_file *file, const json_t *weights, const char *name)
+{
+    static const char master[] = "state/master/";
+    char steps[PATH_MAX];
+    (void)snprintf(steps, sizeof steps, "state/step/%s", name);
+    return rumor_safetensors_find(&file->header, steps) ||
+           strncmp(name, master, sizeof master - 1) == 0 ||
+           (file->origin.shards == 1 && json_object_get(weights, name));
+}
+
+rumor_status rumor_checkpoint_file_verify(const rumor_checkpoint_file *file, const json_t *weights,
+                                          atomic_uint *pulse, rumor_error *err)
+{
+    if (file->format >= FORMAT_WITH_CHECKSUMS) {
+        return rumor_seal_check_file(file->path, file->header.size, pulse, err);
+    }
+    for (size_t i = 0; i < file->header.count; i++) {
+        scanning scan = {file->path, file->header.by_offset[i], pulse};
+        if (is_weight(file, weights, scan.stored->name)) {
+            RUMOR_TRY(rumor_file_scan(file->path, scan.stored->offset, scan.stored->size,
+                                      require_finite, &scan, err));
+        }
+    }
+    return RUMOR_OK;
+}

@@ -1,0 +1,129 @@
+/* Removing checkpoints. */
+#include <errno.h>
+#include <jansson.h>
+#include <unistd.h>
+
+#include "common/macros.h"
+#include "worker/state/checkpoint.h"
+
+typedef struct {
+    uint32_t first;
+    uint32_t last;
+} step_range;
+
+static rumor_status remove_if_ours(rumor_shelf *shelf, const char *folder, bool only_parting,
+                                   rumor_error *err)
+{
+    rumor_checkpoint checkpoint;
+    rumor_status status =
+        rumor_checkpoint_open(shelf, folder, RUMOR_LOOK_AT_HEADERS, &checkpoint, err);
+    bool goes = status == RUMOR_OK && (checkpoint.own_count > 0 || !only_parting);
+    for (size_t i = 0; i < checkpoint.own_count; i++) {
+        const rumor_checkpoint_file *file = &checkpoint.files[i];
+        goes &=
+            json_object_get(shelf->jobs, file->job_id) && (file->origin.parting || !only_parting);
+    }
+    rumor_checkpoint_close(&checkpoint);
+    return goes ? rumor_folder_remove(folder, err) : status;
+}
+
+/* The folders of the checkpoint to resume from and of the one before it; zero for none. */
+static rumor_status find_kept(rumor_shelf *shelf, rumor_look look, step_range kept[2],
+                              rumor_error *damage, rumor_error *err)
+{
+    uint32_t last_step = UINT32_MAX;
+    for (int i = 0; i < 2; i++) {
+        rumor_checkpoint found;
+        RUMOR_TRY(rumor_checkpoint_find(shelf, last_step, look, &found, err));
+        *damage = found.damage.code != RUMOR_OK ? found.damage : *damage;
+        kept[i] = (step_range){found.first_step, found.last_step};
+        last_step = RUMOR_MAX(found.first_step, 1) - 1;
+        rumor_checkpoint_close(&found);
+    }
+    return RUMOR_OK;
+}
+
+static bool is_surplus(const char *folder, const step_range kept[2])
+{
+    uint32_t step = rumor_folder_step(folder);
+    return step < kept[0].first && (step < kept[1].first || step > kept[1].last);
+}
+
+static rumor_status prune_folders(rumor_shelf *shelf, const rumor_listing *folders,
+                                  rumor_error *damage, rumor_error *err)
+{
+    step_range kept[2];
+    rumor_error unverified = {0};
+    RUMOR_TRY(find_kept(shelf, RUMOR_LOOK_AT_HEADERS, kept, &unverified, err));
+    bool any = false;
+    for (size_t i = 0; i < folders->count; i++) {
+        any |= is_surplus(folders->paths[i], kept);
+    }
+    if (!any) {
+        return RUMOR_OK;
+    }
+    RUMOR_TRY(find_kept(shelf, RUMOR_LOOK_VERIFYING, kept, damage, err));
+    for (size_t i = 0; i < folders->count; i++) {
+        if (is_surplus(folders->paths[i], kept)) {
+            RUMOR_TRY(remove_if_ours(shelf, folders->paths[i], false, err));
+        }
+    }
+    return RUMOR_OK;
+}
+
+rumor_status rumor_checkpoint_prune(rumor_shelf *shelf, rumor_error *damage, rumor_error *err)
+{
+    *damage = (rumor_error){0};
+    rumor_arena arena = {0};
+    rumor_listing folders;
+    rumor_status status = rumor_shelf_list(shelf->output, &arena, &folders, err);
+    status = status == RUMOR_OK ? prune_folders(shelf, &folders, damage, err) : status;
+    rumor_arena_free(&arena);
+    return status;
+}
+
+rumor_status rumor_checkpoint_remove_parting(rumor_shelf *shelf, rumor_error *err)
+{
+    rumor_arena arena = {0};
+    rumor_listing folders;
+    rumor_status status = rumor_shelf_list(shelf->output, &arena, &folders, err);
+    for (size_t i = 0; status == RUMOR_OK && i < folders.count; i++) {
+        status = remove_if_ours(shelf, folders.paths[i], true, err);
+    }
+    rumor_arena_free(&arena);
+    return status;
+}
+
+static rumor_status remove_file(const char *folder, uint32_t rank, uint32_t *spared,
+                                rumor_error *err)
+{
+    char path[PATH_MAX];
+    RUMOR_TRY(rumor_path_print(path, err, "%s/rank-%u.safetensors", folder, rank));
+    if (access(path, F_OK) != 0) {
+        return RUMOR_OK;
+    }
+    if (*spared > 0) {
+        --*spared;
+        return RUMOR_OK;
+    }
+    if (unlink(path) != 0 && errno != ENOENT) {
+        return rumor_file_fail("remove", path, err);
+    }
+    rmdir(folder);
+    return RUMOR_OK;
+}
+
+rumor_status rumor_checkpoint_remove_rank(const char *output, uint32_t rank, uint32_t step,
+                                          uint32_t spared, rumor_error *err)
+{
+    rumor_arena arena = {0};
+    rumor_listing folders;
+    rumor_status status = rumor_shelf_list(output, &arena, &folders, err);
+    for (size_t i = 0; status == RUMOR_OK && i < folders.count; i++) {
+        if (rumor_folder_step(folders.paths[i]) < step) {
+            status = remove_file(folders.paths[i], rank, &spared, err);
+        }
+    }
+    rumor_arena_free(&arena);
+    return status;
+}

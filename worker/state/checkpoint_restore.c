@@ -1,0 +1,116 @@
+/* One rank's state out of a checkpoint that was found by verifying. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/macros.h"
+#include "worker/state/checkpoint.h"
+
+bool rumor_checkpoint_is_alike(const rumor_checkpoint *checkpoint, const rumor_origin *reader)
+{
+    return checkpoint->shards == reader->shards &&
+           strcmp(checkpoint->sharding, reader->sharding) == 0;
+}
+
+/* Ranks of different shards may use one name for different tensors, so its own comes first. */
+uint32_t rumor_checkpoint_first_shard(const rumor_checkpoint *checkpoint,
+                                      const rumor_origin *reader)
+{
+    return rumor_checkpoint_is_alike(checkpoint, reader) ? reader->shard : 0;
+}
+
+static rumor_checkpoint_file *first_file(const rumor_checkpoint *checkpoint,
+                                         const rumor_origin *reader)
+{
+    return rumor_checkpoint_pick(checkpoint, reader->replica,
+                                 rumor_checkpoint_first_shard(checkpoint, reader));
+}
+
+rumor_status rumor_checkpoint_progress(rumor_checkpoint *checkpoint, const rumor_origin *reader,
+                                       rumor_progress *progress, rumor_error *err)
+{
+    RUMOR_TRY(rumor_checkpoint_choose(checkpoint, reader->replica, err));
+    *progress = first_file(checkpoint, reader)->progress;
+    /* Going on from an earlier step would repeat samples that some shard has seen. */
+    for (uint32_t shard = 0; shard < checkpoint->shards; shard++) {
+        const rumor_checkpoint_file *file =
+            rumor_checkpoint_pick(checkpoint, reader->replica, shard);
+        progress->step = RUMOR_MAX(progress->step, file->progress.step);
+    }
+    return RUMOR_OK;
+}
+
+static rumor_status map(rumor_checkpoint_file *file, rumor_error *err)
+{
+    if (!file->image.bytes) {
+        RUMOR_TRY(rumor_safetensors_open(file->path, &file->image, err));
+    }
+    return file->image.size == file->header.size &&
+                   memcmp(file->image.bytes, file->header.bytes, file->header.header_size) == 0
+               ? RUMOR_OK
+               : rumor_fail(err, RUMOR_IO, "%s changed while it was read", file->path);
+}
+
+rumor_status rumor_checkpoint_restore_own(rumor_checkpoint *checkpoint, const rumor_origin *reader,
+                                          rumor_state *state, rumor_error *err)
+{
+    rumor_checkpoint_file *own = NULL;
+    for (size_t i = 0; i < checkpoint->file_count; i++) {
+        rumor_checkpoint_file *file = &checkpoint->files[i];
+        if (file->origin.replica == reader->replica && file->origin.shard == reader->shard &&
+            rumor_checkpoint_is_alike(checkpoint, reader)) {
+            RUMOR_TRY(rumor_checkpoint_verify(checkpoint, file, err));
+            bool is_newer = !own || file->saved_ms > own->saved_ms;
+            own = file->standing == RUMOR_FILE_VERIFIED && is_newer ? file : own;
+        }
+    }
+    if (!state->hooks.restore_own) {
+        return RUMOR_OK;
+    }
+    RUMOR_TRY(own ? RUMOR_OK : rumor_checkpoint_choose(checkpoint, reader->replica, err));
+    rumor_checkpoint_file *file = own ? own : first_file(checkpoint, reader);
+    RUMOR_TRY(map(file, err));
+    return rumor_state_load_own(state, &file->image, own != NULL, err);
+}
+
+static rumor_status restore_round(const rumor_checkpoint *checkpoint, const rumor_origin *reader,
+                                  rumor_state *state, rumor_error *err)
+{
+    const rumor_checkpoint_file *file = first_file(checkpoint, reader);
+    uint32_t round_pending = 0;
+    RUMOR_TRY(rumor_image_count(&file->header, "round_pending", &round_pending, err));
+    state->round_pending = round_pending != 0;
+    /* The weights sum to the number of nodes only if everyone takes up its own again. */
+    if (checkpoint->used_count == reader->live && file->origin.replicas == reader->replicas &&
+        file->origin.replica == reader->replica) {
+        double weight = 0;
+        RUMOR_TRY(rumor_image_number(&file->header, "weight", UINT32_MAX, &weight, err));
+        state->weight = weight > 0 ? weight : 1;
+    }
+    return RUMOR_OK;
+}
+
+rumor_status rumor_checkpoint_restore(rumor_checkpoint *checkpoint, const rumor_origin *reader,
+                                      rumor_scope scope, rumor_state *state, void *stream,
+                                      rumor_error *err)
+{
+    RUMOR_TRY(rumor_checkpoint_choose(checkpoint, reader->replica, err));
+    uint32_t shards = checkpoint->shards;
+    const rumor_safetensors **images = calloc(shards, sizeof(const rumor_safetensors *));
+    if (!images) {
+        return rumor_fail_memory(err, "a list of checkpoint files");
+    }
+    rumor_status status = RUMOR_OK;
+    for (uint32_t i = 0; status == RUMOR_OK && i < shards; i++) {
+        uint32_t shard = (rumor_checkpoint_first_shard(checkpoint, reader) + i) % shards;
+        rumor_checkpoint_file *file = rumor_checkpoint_pick(checkpoint, reader->replica, shard);
+        status = map(file, err);
+        images[i] = &file->image;
+    }
+    if (status == RUMOR_OK) {
+        status = rumor_state_load(state, scope, images, shards, stream, err);
+    }
+    free((void *)images);
+    return status == RUMOR_OK && rumor_scope_is_whole(scope)
+               ? restore_round(checkpoint, reader, state, err)
+               : status;
+}

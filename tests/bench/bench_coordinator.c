@@ -338,6 +338,7 @@ static void init_worker(struct worker *worker, uint32_t rank)
     worker->identity.job = swarm.job;
     worker->identity.job_id = worker->job_id;
     worker->identity.worker_id = worker->id;
+    worker->identity.release = RUMOR_VERSION;
     worker->standing.progress = &worker->progress;
 }
 

@@ -129,8 +129,6 @@ static rumor_status add(rumor_device *device, float *to, const float *from, size
         return RUMOR_OK;
     }
     RUMOR_TRY(rumor_cuda_select(device, err));
-    /* A launch reports the thread's last error, and NCCL may have left a harmless one. */
-    cudaGetLastError();
     return rumor_cuda_check(device, rumor_cuda_launch_add(to, from, count, stream), "add", err);
 }
 

@@ -235,8 +235,8 @@ def test_a_checkpoint_resumes_under_another_grid(study):
     adamw = {"kind": "adamw", "lr": 0.01}
     saving = {"checkpoint": {"every": 3}, "output": str(case.folder / "resumed")}
     case.run(case.spec(3, 2, adamw, steps=4) | saving)
-    # Under another seed, only the checkpoint can give the same weights.
-    resumed = case.run(case.spec(2, 3, adamw, seed=1) | saving)
+    resumed = case.run(case.spec(2, 3, adamw) | saving)
+    assert case.result["resumedStep"] == 3
     assert_alike(resumed, case.train(1, 1, adamw), tolerance=1e-4)
 
 

@@ -90,11 +90,6 @@ rumor_status rumor_heal_discard(rumor_worker *worker, const char *fault, rumor_e
     return withdraw(worker, err);
 }
 
-rumor_status rumor_heal_check(rumor_worker *worker, void *stream, rumor_error *err)
-{
-    return rumor_guard_measure(worker, stream, err);
-}
-
 rumor_status rumor_heal_commit_state(rumor_worker *worker, rumor_progress progress,
                                      rumor_error *err)
 {

@@ -38,7 +38,11 @@ void rumor_leaving_depart(rumor_worker *worker)
     rumor_status status = rumor_saving_parting(worker, step, worker->stream, &problem);
     rumor_control_leave(worker->control, reason, false, &step);
     if (status == RUMOR_OK) {
-        add_to_end(worker, "", rumor_saving_whereabouts(worker));
+        const char *whereabouts = rumor_saving_whereabouts(worker);
+        if (worker->end.code == RUMOR_OK && *whereabouts) {
+            rumor_control_say(worker->control, "%s", whereabouts);
+        }
+        add_to_end(worker, "", whereabouts);
         return;
     }
     rumor_control_say(worker->control, "the state was not saved: %s", problem.message);

@@ -185,7 +185,6 @@ rumor_status rumor_heal_commit_state(rumor_worker *worker, rumor_progress progre
                                      rumor_error *err);
 /* Give up a state that has gone bad. `fault` follows "the weights". */
 rumor_status rumor_heal_discard(rumor_worker *worker, const char *fault, rumor_error *err);
-rumor_status rumor_heal_check(rumor_worker *worker, void *stream, rumor_error *err);
 rumor_status rumor_image_send(rumor_worker *worker, uint32_t peer, const rumor_safetensors *image,
                               rumor_error *err);
 rumor_status rumor_image_receive(rumor_worker *worker, uint32_t peer, rumor_safetensors *image,

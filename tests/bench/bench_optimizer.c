@@ -106,7 +106,7 @@ static void step(bench *b)
                      .shares = (const float[]){0.5F}};
     must(rumor_optimizer_bind(b->optimizer, NULL, b->gradients[b->turn++ % 2], &error));
     must(rumor_engine_measure(b->optimizer, &update, NULL, &error));
-    must(rumor_engine_apply(b->optimizer, &update, &mix, NULL, &error));
+    must(rumor_engine_apply(b->optimizer, &update, &mix, 1, NULL, &error));
 }
 
 static void copy_slices(void *context)

@@ -71,7 +71,7 @@ static rumor_status step_and_check(model *m, rumor_error *err)
     rumor_mix mix = {
         .wire = RUMOR_BF16, .outbox = m->outbox, .mixes = true, .snapshots = true, .keep = 0.5F};
     RUMOR_TRY(rumor_engine_measure(m->optimizer, &update, NULL, err));
-    RUMOR_TRY(rumor_engine_apply(m->optimizer, &update, &mix, NULL, err));
+    RUMOR_TRY(rumor_engine_apply(m->optimizer, &update, &mix, 1, NULL, err));
     float norm = 0;
     RUMOR_TRY(copy(m, &norm, rumor_optimizer_gradient_norm(m->optimizer), sizeof norm, err));
     if (norm != NORM) {

@@ -1,8 +1,9 @@
 /* The optimizer's step in pieces, so that a job can put its exchanges between them.
  *
  * Trainable tensors are laid end to end in one *flat* index space, possibly with padding that
- * stays zero. Outboxes, inboxes and every `flat` buffer below are device memory in that space,
- * aligned to 16 bytes. The engine neither reads nor writes their padding.
+ * stays zero. Every `flat` buffer below is device memory for all of that space, and a box for one
+ * range of it, aligned to 16 bytes. The engine neither reads nor writes their padding. A NULL range
+ * is the whole space.
  * "The weights" are the fp32 masters where there are any; writing them also writes the caller's. */
 #ifndef RUMOR_WORKER_OPTIM_ENGINE_H
 #define RUMOR_WORKER_OPTIM_ENGINE_H
@@ -17,12 +18,11 @@ enum { RUMOR_COMMON_GROUP = -1 };
 
 /* A run of tensors that are shared alike. */
 typedef struct {
-    size_t begin;
-    size_t count;
+    rumor_range range;
     int32_t own_group; /* an index into own_groups, or RUMOR_COMMON_GROUP */
     bool replicated;
     bool external;
-} rumor_flat_range;
+} rumor_section;
 
 typedef struct {
     rumor_tensor tensor; /* as registered, with its current address */
@@ -38,8 +38,8 @@ typedef struct {
     size_t flat_count;
     const rumor_engine_tensor *tensors;
     size_t tensor_count;
-    const rumor_flat_range *ranges;
-    size_t range_count;
+    const rumor_section *sections;
+    size_t section_count;
     /* The distinct groups among the description's overrides, in order, whether or not this rank
      * has a tensor in them. */
     Rumor__V1__GroupSpec **own_groups;
@@ -49,6 +49,9 @@ typedef struct {
 
 /* Owned by the optimizer, and kept up to date by it. */
 const rumor_engine_layout *rumor_engine_describe(const rumor_optimizer *optimizer);
+
+/* One of `pieces` ranges of about equal size that make up the flat space. It may be empty. */
+rumor_range rumor_engine_cut(const rumor_optimizer *optimizer, uint32_t index, uint32_t pieces);
 
 /* The description with what has been tuned since, as a JSON object that the caller releases. NULL
  * when memory runs out. */
@@ -66,7 +69,7 @@ typedef struct {
     double lr_scale;    /* multiplies the rate */
     double delta_scale; /* multiplies the whole update: 1 / max(w, 1/2) */
     /* Sums of gathered gradients to use instead of the bound ones, with how many replicas each
-     * range sums and which tensors have any (present[i] > 0); or all NULL. */
+     * section sums and which tensors have any (present[i] > 0); or all NULL. */
     const float *reduced;
     const double *replicas;
     const double *present;
@@ -88,6 +91,7 @@ rumor_status rumor_engine_measure(rumor_optimizer *optimizer, const rumor_update
  *     z <- z + (keep - 1) * (z - s) + sum_j shares[j] * (s_j - s)
  * A non-finite s_j counts as s. Snapshots saturate finite values; others stay non-finite. */
 typedef struct {
+    const rumor_range *range;
     rumor_dtype wire;
     void *outbox;
     bool mixes;     /* apply the rule above */
@@ -100,10 +104,12 @@ typedef struct {
     const float *shares;
 } rumor_mix;
 
-/* The one writing pass: update (after rumor_engine_measure with the same argument), mix and
- * snapshot. Either part may be NULL. Mixing goes ahead when the update is skipped. */
+/* The one writing pass: update (after rumor_engine_measure with the same argument), and in each
+ * mix's range mix and snapshot. `update` may be NULL. The ranges rise and do not overlap. Mixing
+ * goes ahead when the update is skipped. */
 rumor_status rumor_engine_apply(rumor_optimizer *optimizer, const rumor_update *update,
-                                const rumor_mix *mix, void *stream, rumor_error *err);
+                                const rumor_mix *mixes, size_t mix_count, void *stream,
+                                rumor_error *err);
 
 /* Forget the micro-batches accumulated so far. */
 void rumor_engine_discard(rumor_optimizer *optimizer);
@@ -111,16 +117,12 @@ void rumor_engine_discard(rumor_optimizer *optimizer);
 /* The largest rate that a step at this position uses. */
 double rumor_engine_rate(const rumor_optimizer *optimizer, uint32_t step, double lr_scale);
 
-/* flat <- scale * weights, and weights <- scale * flat. */
-rumor_status rumor_engine_export(rumor_optimizer *optimizer, float *flat, double scale,
+/* flat <- scale * weights, weights <- scale * flat, and weights <- flat / ranks. */
+rumor_status rumor_engine_export(rumor_optimizer *optimizer, const rumor_range *range, float *flat, double scale,
                                  void *stream, rumor_error *err);
-rumor_status rumor_engine_import(rumor_optimizer *optimizer, const float *flat, double scale,
+rumor_status rumor_engine_import(rumor_optimizer *optimizer, const rumor_range *range, const float *flat, double scale,
                                  void *stream, rumor_error *err);
-
-/* For the external tensors alone: flat <- weights, and weights <- flat / ranks. */
-rumor_status rumor_engine_export_external(rumor_optimizer *optimizer, float *flat, void *stream,
-                                          rumor_error *err);
-rumor_status rumor_engine_average_external(rumor_optimizer *optimizer, const float *flat,
+rumor_status rumor_engine_average(rumor_optimizer *optimizer, const rumor_range *range, const float *flat,
                                            uint32_t ranks, void *stream, rumor_error *err);
 
 /* Add an outer anchor and momentum to the state. They start at zero. */
@@ -136,7 +138,7 @@ typedef struct {
 } rumor_outer;
 
 /* One pass: with the mean scale * flat, update momentum and anchor, and set the weights to it. */
-rumor_status rumor_engine_outer(rumor_optimizer *optimizer, const rumor_outer *outer,
+rumor_status rumor_engine_outer(rumor_optimizer *optimizer, const rumor_range *range, const rumor_outer *outer,
                                 const float *flat, double scale, void *stream, rumor_error *err);
 
 /* By-products of the writing pass. */
@@ -152,7 +154,7 @@ rumor_status rumor_engine_read_stats(rumor_optimizer *optimizer, bool wait, void
 
 /* A pass that only reads the weights, for `non_finite` and the magnitude. */
 rumor_status rumor_engine_probe(rumor_optimizer *optimizer, void *stream, rumor_error *err);
-/* Queue a copy of the weights' magnitude as of the last pass that mixed, took a snapshot or probed.
+/* Queue a copy of the weights' magnitude as of the last pass that took a snapshot or probed.
  * It is their 4-norm, which unlike the 2-norm shows one large weight among billions, and infinite
  * if that overflows or a weight is not finite. */
 rumor_status rumor_engine_read_magnitude(rumor_optimizer *optimizer, float *to, void *stream,

@@ -8,11 +8,6 @@
 
 #include "worker/optim/kernels.h"
 
-RUMOR_INLINE bool rumor_visits_all(const rumor_pass *pass)
-{
-    return pass->mixes || pass->snapshots || pass->probes;
-}
-
 RUMOR_INLINE bool rumor_caller_overflowed(const rumor_pass *pass)
 {
     return pass->found_inf && *pass->found_inf != 0;
@@ -165,10 +160,10 @@ RUMOR_INLINE void rumor_finish_pass(const rumor_pass *pass)
     if (!(probe >= 0)) {
         tables->report->non_finite = 1;
     }
-    if (rumor_visits_all(pass)) {
+    if (pass->probes) {
         tables->scalars->magnitude = probe >= 0 ? sqrtf(sqrtf(probe)) : INFINITY;
     }
-    if (pass->mixes && pass->inbox_count > 0) {
+    if (pass->inbox_count > 0) {
         float own = total[RUMOR_SUM_WEIGHTS] * (float)pass->inbox_count;
         tables->report->disagreement = own > 0 ? sqrtf(total[RUMOR_SUM_SQUARES] / own) : 0;
     }

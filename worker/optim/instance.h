@@ -29,7 +29,7 @@ struct rumor_optimizer {
     /* One for each part. */
     rumor_part *parts;
     uint32_t *part_tensors;
-    uint32_t *part_ranges;
+    uint32_t *part_sections;
     rumor_binding *bindings;
     bool *accumulated; /* a micro-batch of this step had a gradient for it */
     bool bindings_changed;

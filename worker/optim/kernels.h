@@ -18,6 +18,14 @@ enum {
     RUMOR_FLAT_ALIGNMENT = 32,
 };
 
+/* A run of whole chunks, and its place in the flat space. */
+typedef struct {
+    size_t begin;
+    size_t count; /* with the padding */
+    uint32_t first_chunk;
+    uint32_t chunk_count;
+} rumor_range;
+
 /* What never changes about a trainable tensor. Parts are in flat order. */
 typedef struct {
     size_t count;
@@ -150,9 +158,10 @@ typedef struct {
     float by_momentum;
 } rumor_outer_step;
 
-/* One sweep over all parts. It is a kernel's argument, so it stays below 4 KB. */
+/* One sweep over a range. It is a kernel's argument, so it stays below 4 KB. */
 typedef struct {
     rumor_tables tables;
+    rumor_range range;
     rumor_pass_kind kind;
     bool follows_edits; /* a master counts only where it rounds to its weight */
     bool updates;
@@ -161,8 +170,7 @@ typedef struct {
     bool mixes;
     bool snapshots;
     bool snapshot_is_current;
-    bool probes; /* visit every weight, even with nothing to write */
-    bool only_external;
+    bool probes; /* visit every weight, even with nothing to write, for their magnitude */
     double rate_scale;
     const float *gradients; /* flat, in place of the bound ones; or NULL */
     const float *grad_scale;
@@ -173,7 +181,7 @@ typedef struct {
     float keep;
     rumor_outer_step outer;
     rumor_dtype wire;
-    void *outbox;
+    void *outbox; /* it and the inboxes start with the range */
     uint32_t inbox_count;
     float shares[RUMOR_MAX_INBOXES];
     const void *inboxes[RUMOR_MAX_INBOXES];
@@ -196,7 +204,7 @@ typedef struct {
     const char *(*upload)(void *state, void *to, const void *from, size_t bytes, void *stream);
     /* rumor_prepare_part for every part. */
     const char *(*prepare)(void *state, const rumor_pass *pass, void *stream);
-    /* rumor_visit for every element, leaving each chunk's sums in `partials`. */
+    /* rumor_visit for every element of the range, leaving each chunk's sums in `partials`. */
     const char *(*sweep)(void *state, const rumor_pass *pass, void *stream);
     /* Add up the partials of `count` segments, in an order that is always the same. */
     const char *(*sum)(void *state, const rumor_tables *tables, uint32_t first, uint32_t count,

@@ -76,17 +76,18 @@ static void add_part(rumor_optimizer *optimizer, uint32_t tensor_index)
         .external = tensor->tensor.flags & RUMOR_TENSOR_EXTERNAL,
     };
     optimizer->part_tensors[index] = tensor_index;
-    optimizer->part_ranges[index] = (uint32_t)optimizer->layout.range_count;
+    optimizer->part_sections[index] = (uint32_t)optimizer->layout.section_count;
     optimizer->bindings[index].weight = tensor->tensor.data;
     optimizer->layout.flat_count += rumor_padded_count(tensor->count);
     tables->chunk_count += rumor_chunk_count(tensor->count);
 }
 
-static void add_range(rumor_optimizer *optimizer, rumor_flat_range *ranges, int32_t own_group,
+static void add_section(rumor_optimizer *optimizer, rumor_section *sections, int32_t own_group,
                       uint32_t flags)
 {
     rumor_engine_layout *layout = &optimizer->layout;
     size_t begin = layout->flat_count;
+    uint32_t first_chunk = optimizer->tables.chunk_count;
     uint32_t parts_before = optimizer->tables.part_count;
     for (uint32_t i = 0; i < layout->tensor_count; i++) {
         const rumor_engine_tensor *tensor = &optimizer->tensors[i];
@@ -96,8 +97,8 @@ static void add_range(rumor_optimizer *optimizer, rumor_flat_range *ranges, int3
         }
     }
     if (optimizer->tables.part_count > parts_before) {
-        ranges[layout->range_count++] =
-            (rumor_flat_range){begin, layout->flat_count - begin, own_group,
+        sections[layout->section_count++] =
+            (rumor_section){{begin, layout->flat_count - begin, first_chunk, optimizer->tables.chunk_count - first_chunk}, own_group,
                                flags == RUMOR_TENSOR_REPLICATED, flags == RUMOR_TENSOR_EXTERNAL};
     }
 }
@@ -107,28 +108,52 @@ rumor_status rumor_layout_build(rumor_optimizer *optimizer, rumor_error *err)
     rumor_arena *arena = &optimizer->arena;
     rumor_engine_layout *layout = &optimizer->layout;
     size_t most = layout->tensor_count;
-    rumor_flat_range *ranges = RUMOR_NEW(arena, rumor_flat_range, most);
+    rumor_section *sections = RUMOR_NEW(arena, rumor_section, most);
     layout->own_groups = RUMOR_NEW(arena, Rumor__V1__GroupSpec *, optimizer->spec->n_overrides);
     optimizer->parts = RUMOR_NEW(arena, rumor_part, most);
     optimizer->part_tensors = RUMOR_NEW(arena, uint32_t, most);
-    optimizer->part_ranges = RUMOR_NEW(arena, uint32_t, most);
+    optimizer->part_sections = RUMOR_NEW(arena, uint32_t, most);
     optimizer->bindings = RUMOR_NEW(arena, rumor_binding, most);
     optimizer->accumulated = RUMOR_NEW(arena, bool, most);
     optimizer->hypers = RUMOR_NEW(arena, rumor_hypers, most);
     optimizer->hyper_groups = RUMOR_NEW(arena, uint32_t, most);
-    if (!ranges || !layout->own_groups || !optimizer->parts || !optimizer->part_tensors ||
-        !optimizer->part_ranges || !optimizer->bindings || !optimizer->accumulated ||
+    if (!sections || !layout->own_groups || !optimizer->parts || !optimizer->part_tensors ||
+        !optimizer->part_sections || !optimizer->bindings || !optimizer->accumulated ||
         !optimizer->hypers || !optimizer->hyper_groups) {
         return rumor_fail_memory(err, "the optimizer's tables");
     }
     assign_own_groups(optimizer);
     for (int32_t group = RUMOR_COMMON_GROUP; group < (int32_t)layout->own_group_count; group++) {
-        add_range(optimizer, ranges, group, 0);
-        add_range(optimizer, ranges, group, RUMOR_TENSOR_REPLICATED);
-        add_range(optimizer, ranges, group, RUMOR_TENSOR_EXTERNAL);
+        add_section(optimizer, sections, group, 0);
+        add_section(optimizer, sections, group, RUMOR_TENSOR_REPLICATED);
+        add_section(optimizer, sections, group, RUMOR_TENSOR_EXTERNAL);
     }
-    layout->ranges = ranges;
+    layout->sections = sections;
     optimizer->bindings_changed = true;
     optimizer->hypers_changed = true;
     return RUMOR_OK;
+}
+
+/* An empty range at the start of the chunk that holds this share of the flat space. */
+static rumor_range boundary_at(const rumor_optimizer *optimizer, uint32_t index, uint32_t pieces)
+{
+    size_t position = (size_t)((__uint128_t)optimizer->layout.flat_count * index / pieces);
+    for (uint32_t i = 0; i < optimizer->tables.part_count; i++) {
+        const rumor_part *part = &optimizer->parts[i];
+        if (position < part->flat_begin + rumor_padded_count(part->count)) {
+            size_t chunks = (position - part->flat_begin) / RUMOR_CHUNK;
+            return (rumor_range){.begin = part->flat_begin + chunks * RUMOR_CHUNK,
+                                 .first_chunk = part->first_chunk + (uint32_t)chunks};
+        }
+    }
+    return (rumor_range){.begin = position, .first_chunk = optimizer->tables.chunk_count};
+}
+
+rumor_range rumor_engine_cut(const rumor_optimizer *optimizer, uint32_t index, uint32_t pieces)
+{
+    rumor_range range = boundary_at(optimizer, index, pieces);
+    rumor_range next = boundary_at(optimizer, index + 1, pieces);
+    range.count = next.begin - range.begin;
+    range.chunk_count = next.first_chunk - range.first_chunk;
+    return range;
 }

@@ -13,10 +13,19 @@ rumor_pass rumor_pass_new(const rumor_optimizer *optimizer, rumor_pass_kind kind
 {
     return (rumor_pass){
         .tables = optimizer->tables,
+        .range = {.count = optimizer->layout.flat_count, .chunk_count = optimizer->tables.chunk_count},
         .kind = kind,
         .follows_edits = !optimizer->layout.weights_untouched,
         .scale = 1,
     };
+}
+
+static rumor_pass pass_over(const rumor_optimizer *optimizer, const rumor_range *range,
+                            rumor_pass_kind kind)
+{
+    rumor_pass pass = rumor_pass_new(optimizer, kind);
+    pass.range = range ? *range : pass.range;
+    return pass;
 }
 
 static rumor_status upload_if(rumor_optimizer *optimizer, bool *changed, void *to, const void *from,
@@ -62,40 +71,30 @@ rumor_status rumor_pass_run(rumor_optimizer *optimizer, const rumor_pass *pass, 
     return sweep(optimizer, pass, stream, err);
 }
 
-rumor_status rumor_engine_export(rumor_optimizer *optimizer, float *flat, double scale,
+rumor_status rumor_engine_export(rumor_optimizer *optimizer, const rumor_range *range, float *flat, double scale,
                                  void *stream, rumor_error *err)
 {
-    rumor_pass pass = rumor_pass_new(optimizer, RUMOR_PASS_EXPORT);
+    rumor_pass pass = pass_over(optimizer, range, RUMOR_PASS_EXPORT);
     pass.to = flat;
     pass.scale = (float)scale;
     return rumor_pass_run(optimizer, &pass, stream, err);
 }
 
-rumor_status rumor_engine_import(rumor_optimizer *optimizer, const float *flat, double scale,
+rumor_status rumor_engine_import(rumor_optimizer *optimizer, const rumor_range *range, const float *flat, double scale,
                                  void *stream, rumor_error *err)
 {
-    rumor_pass pass = rumor_pass_new(optimizer, RUMOR_PASS_IMPORT);
+    rumor_pass pass = pass_over(optimizer, range, RUMOR_PASS_IMPORT);
     pass.from = flat;
     pass.scale = (float)scale;
     return rumor_pass_run(optimizer, &pass, stream, err);
 }
 
-rumor_status rumor_engine_export_external(rumor_optimizer *optimizer, float *flat, void *stream,
-                                          rumor_error *err)
-{
-    rumor_pass pass = rumor_pass_new(optimizer, RUMOR_PASS_EXPORT);
-    pass.to = flat;
-    pass.only_external = true;
-    return rumor_pass_run(optimizer, &pass, stream, err);
-}
-
-rumor_status rumor_engine_average_external(rumor_optimizer *optimizer, const float *flat,
+rumor_status rumor_engine_average(rumor_optimizer *optimizer, const rumor_range *range, const float *flat,
                                            uint32_t ranks, void *stream, rumor_error *err)
 {
-    rumor_pass pass = rumor_pass_new(optimizer, RUMOR_PASS_AVERAGE);
+    rumor_pass pass = pass_over(optimizer, range, RUMOR_PASS_AVERAGE);
     pass.from = flat;
     pass.scale = (float)ranks;
-    pass.only_external = true;
     return rumor_pass_run(optimizer, &pass, stream, err);
 }
 
@@ -116,13 +115,13 @@ static rumor_outer_step outer_factors(const rumor_outer *outer)
                               .by_momentum = (float)(outer->lr * outer->inner_lr)};
 }
 
-rumor_status rumor_engine_outer(rumor_optimizer *optimizer, const rumor_outer *outer,
+rumor_status rumor_engine_outer(rumor_optimizer *optimizer, const rumor_range *range, const rumor_outer *outer,
                                 const float *flat, double scale, void *stream, rumor_error *err)
 {
     if (!optimizer->anchor) {
         return rumor_fail(err, RUMOR_INTERNAL, "an outer step came before its state was added");
     }
-    rumor_pass pass = rumor_pass_new(optimizer, RUMOR_PASS_OUTER);
+    rumor_pass pass = pass_over(optimizer, range, RUMOR_PASS_OUTER);
     pass.from = flat;
     pass.scale = (float)scale;
     pass.outer = outer_factors(outer);

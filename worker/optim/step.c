@@ -1,7 +1,9 @@
 /* A step: collecting gradients, the read-only passes, and the one pass that writes. */
+#include <assert.h>
 #include <math.h>
 #include <string.h>
 
+#include "common/macros.h"
 #include "worker/optim/instance.h"
 
 rumor_status rumor_optimizer_accumulate(rumor_optimizer *optimizer, void *stream, rumor_error *err)
@@ -72,7 +74,7 @@ static double gradient_share(const rumor_optimizer *optimizer, const rumor_updat
     double replicas = 1;
     bool present = has_gradient(optimizer, part);
     if (update->reduced) {
-        replicas = update->replicas[optimizer->part_ranges[part]];
+        replicas = update->replicas[optimizer->part_sections[part]];
         present = update->present[optimizer->part_tensors[part]] > 0 && replicas > 0;
     }
     const double terms[] = {
@@ -135,11 +137,9 @@ static rumor_status prepare(rumor_optimizer *optimizer, const rumor_pass *pass, 
         optimizer, optimizer->kernels->prepare(optimizer->context.state, pass, stream), err);
 }
 
-static rumor_status sweep_and_sum(rumor_optimizer *optimizer, const rumor_pass *pass,
-                                  uint32_t first_segment, uint32_t segments, void *stream,
-                                  rumor_error *err)
+static rumor_status sum(rumor_optimizer *optimizer, uint32_t first_segment, uint32_t segments,
+                        void *stream, rumor_error *err)
 {
-    RUMOR_TRY(rumor_pass_run(optimizer, pass, stream, err));
     const char *failure = optimizer->kernels->sum(optimizer->context.state, &optimizer->tables,
                                                   first_segment, segments, stream);
     return rumor_kernel_check(optimizer, failure, err);
@@ -164,7 +164,8 @@ static rumor_status measure_trust(rumor_optimizer *optimizer, const rumor_update
     RUMOR_TRY(
         device->ops->zero(device, split, optimizer->split_tensors * sizeof *split, stream, err));
     RUMOR_TRY(prepare(optimizer, pass, stream, err));
-    RUMOR_TRY(sweep_and_sum(optimizer, pass, first, optimizer->tables.part_count, stream, err));
+    RUMOR_TRY(rumor_pass_run(optimizer, pass, stream, err));
+    RUMOR_TRY(sum(optimizer, first, optimizer->tables.part_count, stream, err));
     return agree(update, split, optimizer->split_tensors, stream, err);
 }
 
@@ -181,7 +182,8 @@ rumor_status rumor_engine_measure(rumor_optimizer *optimizer, const rumor_update
     }
     if (pass.checks) {
         uint32_t sharings = optimizer->tables.sharing_count;
-        RUMOR_TRY(sweep_and_sum(optimizer, &pass, 0, sharings, stream, err));
+        RUMOR_TRY(rumor_pass_run(optimizer, &pass, stream, err));
+        RUMOR_TRY(sum(optimizer, 0, sharings, stream, err));
         RUMOR_TRY(agree(update, optimizer->tables.totals, sharings, stream, err));
     }
     pass.kind = RUMOR_PASS_TRUST;
@@ -189,8 +191,9 @@ rumor_status rumor_engine_measure(rumor_optimizer *optimizer, const rumor_update
                                    : RUMOR_OK;
 }
 
-static rumor_status describe_mix(const rumor_mix *mix, rumor_pass *pass, rumor_error *err)
+static void describe_mix(const rumor_mix *mix, rumor_pass *pass)
 {
+    pass->range = mix->range ? *mix->range : pass->range;
     pass->wire = mix->wire;
     pass->outbox = mix->outbox;
     pass->mixes = mix->mixes;
@@ -198,31 +201,58 @@ static rumor_status describe_mix(const rumor_mix *mix, rumor_pass *pass, rumor_e
     pass->snapshot_is_current = mix->snapshot_is_current;
     pass->keep = mix->keep;
     pass->inbox_count = mix->mixes ? mix->inbox_count : 0;
-    if (pass->inbox_count > RUMOR_MAX_INBOXES) {
-        return rumor_fail(err, RUMOR_INVALID, "a round mixes at most %d peers, not %u",
-                          RUMOR_MAX_INBOXES, pass->inbox_count);
-    }
     for (uint32_t i = 0; i < pass->inbox_count; i++) {
         pass->inboxes[i] = mix->inboxes[i];
         pass->shares[i] = mix->shares[i];
     }
-    return RUMOR_OK;
 }
 
-static rumor_status run_writing_pass(rumor_optimizer *optimizer, const rumor_pass *pass,
-                                     void *stream, rumor_error *err)
+/* `plain` over the chunks from `first` up to `end`, which no mix covers. */
+static rumor_status sweep_gap(rumor_optimizer *optimizer, rumor_pass *plain, uint32_t first,
+                              uint32_t end, void *stream, rumor_error *err)
 {
-    RUMOR_TRY(sweep_and_sum(optimizer, pass, rumor_whole_segment(optimizer), 1, stream, err));
+    plain->range = (rumor_range){.first_chunk = first, .chunk_count = end - first};
+    return end > first ? rumor_pass_run(optimizer, plain, stream, err) : RUMOR_OK;
+}
+
+/* Every chunk is swept once, so that the sums are of the whole model. */
+static rumor_status run_writing_pass(rumor_optimizer *optimizer, rumor_pass *plain,
+                                     const rumor_mix *mixes, size_t mix_count, void *stream,
+                                     rumor_error *err)
+{
+    rumor_range whole = plain->range;
+    uint32_t swept = 0;
+    uint32_t most_inboxes = 0;
+    for (size_t i = 0; i < mix_count; i++) {
+        rumor_pass pass = *plain;
+        pass.range = whole;
+        describe_mix(&mixes[i], &pass);
+        assert(pass.range.first_chunk >= swept);
+        RUMOR_TRY(sweep_gap(optimizer, plain, swept, pass.range.first_chunk, stream, err));
+        RUMOR_TRY(rumor_pass_run(optimizer, &pass, stream, err));
+        swept = pass.range.first_chunk + pass.range.chunk_count;
+        most_inboxes = RUMOR_MAX(most_inboxes, pass.inbox_count);
+    }
+    RUMOR_TRY(sweep_gap(optimizer, plain, swept, whole.chunk_count, stream, err));
+    RUMOR_TRY(sum(optimizer, rumor_whole_segment(optimizer), 1, stream, err));
+    plain->inbox_count = most_inboxes;
     return rumor_kernel_check(
-        optimizer, optimizer->kernels->finish(optimizer->context.state, pass, stream), err);
+        optimizer, optimizer->kernels->finish(optimizer->context.state, plain, stream), err);
 }
 
 rumor_status rumor_engine_apply(rumor_optimizer *optimizer, const rumor_update *update,
-                                const rumor_mix *mix, void *stream, rumor_error *err)
+                                const rumor_mix *mixes, size_t mix_count, void *stream,
+                                rumor_error *err)
 {
     rumor_pass pass = rumor_pass_new(optimizer, RUMOR_PASS_WRITE);
-    if (mix) {
-        RUMOR_TRY(describe_mix(mix, &pass, err));
+    bool any_mixes = false;
+    for (size_t i = 0; i < mix_count; i++) {
+        if (mixes[i].mixes && mixes[i].inbox_count > RUMOR_MAX_INBOXES) {
+            return rumor_fail(err, RUMOR_INVALID, "a round mixes at most %d peers, not %u",
+                              RUMOR_MAX_INBOXES, mixes[i].inbox_count);
+        }
+        any_mixes |= mixes[i].mixes;
+        pass.probes |= mixes[i].snapshots;
     }
     if (update && rumor_optimizer_updates(optimizer)) {
         describe_update(optimizer, update, &pass);
@@ -233,17 +263,16 @@ rumor_status rumor_engine_apply(rumor_optimizer *optimizer, const rumor_update *
         optimizer->next_step = update->step + 1;
         rumor_engine_discard(optimizer);
     }
-    if (!pass.updates && !pass.mixes && !pass.snapshots) {
-        return RUMOR_OK;
-    }
-    return run_writing_pass(optimizer, &pass, stream, err);
+    return pass.updates || pass.probes || any_mixes
+               ? run_writing_pass(optimizer, &pass, mixes, mix_count, stream, err)
+               : RUMOR_OK;
 }
 
 rumor_status rumor_engine_probe(rumor_optimizer *optimizer, void *stream, rumor_error *err)
 {
     rumor_pass pass = rumor_pass_new(optimizer, RUMOR_PASS_WRITE);
     pass.probes = true;
-    return run_writing_pass(optimizer, &pass, stream, err);
+    return run_writing_pass(optimizer, &pass, NULL, 0, stream, err);
 }
 
 rumor_status rumor_engine_read_magnitude(rumor_optimizer *optimizer, float *to, void *stream,
@@ -263,7 +292,7 @@ rumor_status rumor_optimizer_step(rumor_optimizer *optimizer, void *stream, rumo
     }
     rumor_update update = {.step = optimizer->next_step, .lr_scale = 1, .delta_scale = 1};
     RUMOR_TRY(rumor_engine_measure(optimizer, &update, stream, err));
-    return rumor_engine_apply(optimizer, &update, NULL, stream, err);
+    return rumor_engine_apply(optimizer, &update, NULL, 0, stream, err);
 }
 
 rumor_status rumor_engine_read_stats(rumor_optimizer *optimizer, bool wait, void *stream,

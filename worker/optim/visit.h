@@ -107,7 +107,7 @@ RUMOR_INLINE bool rumor_span_open(const rumor_pass *pass, rumor_pass_kind kind, 
     span->scale = pass->scale;
     switch (kind) {
     case RUMOR_PASS_WRITE:
-        return span->form.updates || rumor_visits_all(pass);
+        return span->form.updates || pass->mixes || pass->snapshots || pass->probes;
     case RUMOR_PASS_TRUST:
         return span->form.updates;
     case RUMOR_PASS_NORM:
@@ -122,13 +122,20 @@ RUMOR_INLINE bool rumor_span_open(const rumor_pass *pass, rumor_pass_kind kind, 
     case RUMOR_PASS_MASTERS:
         return span->form.has_master;
     default:
-        return part->external || !pass->only_external;
+        return true;
     }
 }
 
 RUMOR_INLINE rumor_place rumor_flat_place(const rumor_span *span, rumor_place at)
 {
     at.index += span->flat_begin;
+    return at;
+}
+
+RUMOR_INLINE rumor_place rumor_box_place(const rumor_pass *pass, const rumor_span *span,
+                                         rumor_place at)
+{
+    at.index += span->flat_begin - pass->range.begin;
     return at;
 }
 
@@ -195,12 +202,12 @@ RUMOR_INLINE rumor_update_inputs rumor_load_inputs(const rumor_pass *pass, const
     return in;
 }
 
-RUMOR_INLINE lane rumor_mix_lane(const rumor_pass *pass, rumor_place flat, lane weight,
+RUMOR_INLINE lane rumor_mix_lane(const rumor_pass *pass, rumor_place box, lane weight,
                                  lane snapshot, lane first_inbox, rumor_lane_sums *sums)
 {
     lane change = (pass->keep - 1) * (weight - snapshot);
     for (uint32_t i = 0; i < pass->inbox_count; i++) {
-        lane theirs = i == 0 ? first_inbox : lane_load(pass->inboxes[i], pass->wire, flat);
+        lane theirs = i == 0 ? first_inbox : lane_load(pass->inboxes[i], pass->wire, box);
         lane gap = lane_if_finite(theirs, theirs - snapshot, lane_of(0));
         change = change + pass->shares[i] * gap;
         sums->of[RUMOR_SUM_SQUARES] = sums->of[RUMOR_SUM_SQUARES] + gap * gap;
@@ -209,13 +216,13 @@ RUMOR_INLINE lane rumor_mix_lane(const rumor_pass *pass, rumor_place flat, lane 
     return weight + change;
 }
 
-RUMOR_INLINE void rumor_store_snapshot(const rumor_pass *pass, rumor_place flat, lane weight)
+RUMOR_INLINE void rumor_store_snapshot(const rumor_pass *pass, rumor_place box, lane weight)
 {
     lane snapshot = rumor_saturate(weight, pass->wire);
     if (pass->mixes && !pass->snapshot_is_current) {
-        lane_store(pass->outbox, pass->wire, flat, snapshot);
+        lane_store(pass->outbox, pass->wire, box, snapshot);
     } else {
-        lane_send(pass->outbox, pass->wire, flat, snapshot);
+        lane_send(pass->outbox, pass->wire, box, snapshot);
     }
 }
 
@@ -225,17 +232,18 @@ RUMOR_INLINE void rumor_visit_write(const rumor_pass *pass, const rumor_span *sp
 {
     const rumor_form *form = &span->form;
     rumor_place flat = rumor_flat_place(span, at);
+    rumor_place box = rumor_box_place(pass, span, at);
     rumor_update_inputs in = rumor_load_inputs(pass, span, at);
     lane weight = rumor_load_weight(pass, span, at);
     lane inbox = lane_of(0);
     lane snapshot = lane_of(0);
     if (pass->inbox_count > 0) {
-        inbox = lane_load(pass->inboxes[0], pass->wire, flat);
+        inbox = lane_load(pass->inboxes[0], pass->wire, box);
     }
     if (pass->mixes) {
         snapshot = pass->snapshot_is_current
                        ? lane_round(rumor_saturate(weight, pass->wire), pass->wire)
-                       : lane_load(pass->outbox, pass->wire, flat);
+                       : lane_load(pass->outbox, pass->wire, box);
     }
 
     if (form->updates) {
@@ -247,7 +255,7 @@ RUMOR_INLINE void rumor_visit_write(const rumor_pass *pass, const rumor_span *sp
         rumor_store_moment(pass, form, RUMOR_EXTRA, flat, in.moments.extra);
     }
     if (pass->mixes) {
-        weight = rumor_mix_lane(pass, flat, weight, snapshot, inbox, sums);
+        weight = rumor_mix_lane(pass, box, weight, snapshot, inbox, sums);
     }
     if (form->updates || pass->mixes) {
         rumor_store_weight(span, at, weight);
@@ -257,7 +265,7 @@ RUMOR_INLINE void rumor_visit_write(const rumor_pass *pass, const rumor_span *sp
     lane square = visible * visible;
     sums->of[RUMOR_SUM_PROBE] = sums->of[RUMOR_SUM_PROBE] + (square * square + visible * 0.0F);
     if (pass->snapshots) {
-        rumor_store_snapshot(pass, flat, form->has_master ? weight : visible);
+        rumor_store_snapshot(pass, box, form->has_master ? weight : visible);
     }
 }
 

@@ -168,7 +168,7 @@ static void step_and_mix(trial *t, rumor_optimizer *optimizer, rumor_dtype wire)
         rumor_update update = {.step = step, .lr_scale = 1, .delta_scale = 1};
         mix.mixes = step > 0;
         ATTEMPT(t, rumor_engine_measure(optimizer, &update, NULL, &t->err));
-        ATTEMPT(t, rumor_engine_apply(optimizer, &update, &mix, NULL, &t->err));
+        ATTEMPT(t, rumor_engine_apply(optimizer, &update, &mix, 1, NULL, &t->err));
     }
     ATTEMPT(t, t->device.ops->synchronize(&t->device, NULL, &t->err));
 }

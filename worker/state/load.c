@@ -239,7 +239,7 @@ static rumor_status load_entries(loader *load, rumor_error *err)
         }
     }
     RUMOR_TRY(rumor_engine_restored(optimizer, lacks_masters, load->stream, err));
-    return lacks_anchor ? rumor_engine_export(optimizer, rumor_engine_anchor(optimizer), 1,
+    return lacks_anchor ? rumor_engine_export(optimizer, NULL, rumor_engine_anchor(optimizer), 1,
                                               load->stream, err)
                         : RUMOR_OK;
 }

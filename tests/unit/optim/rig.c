@@ -154,7 +154,7 @@ void rig_update(rig *r, const rumor_update *update, const rumor_mix *mix)
     if (update) {
         ASSERT_OK(rumor_engine_measure(r->optimizer, update, NULL, &err));
     }
-    ASSERT_OK(rumor_engine_apply(r->optimizer, update, mix, NULL, &err));
+    ASSERT_OK(rumor_engine_apply(r->optimizer, update, mix, mix != NULL, NULL, &err));
 }
 
 rumor_engine_stats rig_stats(rig *r)

@@ -142,13 +142,13 @@ static void tensors_shared_alike_lie_together_and_common_ones_clip_alone(void **
              .sizes = {1, 1, 1, 1},
              .tensors = {[1] = {.flags = RUMOR_TENSOR_REPLICATED}, [3] = {.role = RUMOR_BUFFER}}};
     rig_open(&r);
-    const rumor_flat_range *ranges = r.layout->ranges;
+    const rumor_section *sections = r.layout->sections;
     assert_int_equal(r.layout->own_group_count, 2);
-    assert_int_equal(r.layout->range_count, 3);
-    assert_true(ranges[0].own_group == RUMOR_COMMON_GROUP && !ranges[0].replicated);
-    assert_true(ranges[1].own_group == RUMOR_COMMON_GROUP && ranges[1].replicated);
-    assert_int_equal(ranges[2].own_group, 1);
-    assert_int_equal(ranges[2].begin, r.layout->tensors[0].flat_begin);
+    assert_int_equal(r.layout->section_count, 3);
+    assert_true(sections[0].own_group == RUMOR_COMMON_GROUP && !sections[0].replicated);
+    assert_true(sections[1].own_group == RUMOR_COMMON_GROUP && sections[1].replicated);
+    assert_int_equal(sections[2].own_group, 1);
+    assert_int_equal(sections[2].range.begin, r.layout->tensors[0].flat_begin);
 
     const double gradients[] = {12, 3, 4, 1};
     const double weights[] = {-12.0 / 13, -0.6, -0.8, 0};
@@ -258,10 +258,10 @@ static void outer_steps_follow_their_formulas(void **state)
         ASSERT_OK(rumor_engine_add_outer(r.optimizer, &err));
         rig_set_weight(&r, 0, 8);
         ASSERT_OK(
-            rumor_engine_export(r.optimizer, rumor_engine_anchor(r.optimizer), 0.5, NULL, &err));
+            rumor_engine_export(r.optimizer, NULL, rumor_engine_anchor(r.optimizer), 0.5, NULL, &err));
         for (int sum = 6; sum > 0; sum -= 4) {
             rig_fill(&r, sums, RUMOR_FP32, sum, SIZE);
-            ASSERT_OK(rumor_engine_outer(r.optimizer, &cases[i].outer, sums, 0.5, NULL, &err));
+            ASSERT_OK(rumor_engine_outer(r.optimizer, NULL, &cases[i].outer, sums, 0.5, NULL, &err));
         }
         assert_near(rig_weights(&r, 0)[LAST], cases[i].anchor);
         assert_near(rig_slot(&r, 0, "outer_anchor")[LAST], cases[i].anchor);
@@ -277,11 +277,11 @@ static void importing_writes_masters_and_weights(void **state)
     rig_open(&r);
     float *flat = rig_flat(&r, RUMOR_FP32);
     rig_fill(&r, flat, RUMOR_FP32, 2.002, SIZE);
-    ASSERT_OK(rumor_engine_import(r.optimizer, flat, 0.5, NULL, &err));
+    ASSERT_OK(rumor_engine_import(r.optimizer, NULL, flat, 0.5, NULL, &err));
     assert_near(rig_weights(&r, 0)[LAST], 1);
     for (int from_weights = 0; from_weights < 2; from_weights++) {
         ASSERT_OK(rumor_engine_restored(r.optimizer, from_weights, NULL, &err));
-        ASSERT_OK(rumor_engine_export(r.optimizer, flat, 1, NULL, &err));
+        ASSERT_OK(rumor_engine_export(r.optimizer, NULL, flat, 1, NULL, &err));
         assert_near(rig_get(&r, flat, RUMOR_FP32, SIZE)[LAST], from_weights ? 1 : 1.001);
     }
     rig_close(&r);

@@ -129,7 +129,7 @@ static void copy_state(trial *t)
 {
     rig *r = &t->rig;
     const Rumor__V1__OptimizerPlan *plan = t->reference.plan;
-    ASSERT_OK(rumor_engine_export(r->optimizer, t->reduced, 1, NULL, &err));
+    ASSERT_OK(rumor_engine_export(r->optimizer, NULL, t->reduced, 1, NULL, &err));
     for (int32_t i = 0; i < TENSORS; i++) {
         reference_tensor *tensor = &t->tensors[i];
         *tensor = (reference_tensor){

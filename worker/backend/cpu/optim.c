@@ -102,7 +102,8 @@ static const char *cpu_prepare(void *state, const rumor_pass *pass, void *stream
 static void claim_chunks(void *context)
 {
     shared_sweep *shared = context;
-    uint32_t count = shared->pass->tables.chunk_count;
+    const rumor_range *range = &shared->pass->range;
+    uint32_t end = range->first_chunk + range->chunk_count;
 #ifdef __x86_64__
     /* The moments of an idle weight decay into denormals, which are many times slower. Setting the
      * whole mode also makes every thread round alike. */
@@ -111,10 +112,10 @@ static void claim_chunks(void *context)
 #endif
     for (;;) {
         uint32_t first = atomic_fetch_add(&shared->next_chunk, CHUNKS_PER_CLAIM);
-        if (first >= count) {
+        if (first >= end) {
             break;
         }
-        shared->sweep(shared->pass, first, RUMOR_MIN(first + CHUNKS_PER_CLAIM, count));
+        shared->sweep(shared->pass, first, RUMOR_MIN(first + CHUNKS_PER_CLAIM, end));
     }
 #ifdef __x86_64__
     _mm_setcsr(caller_mode);
@@ -126,7 +127,7 @@ static const char *cpu_sweep(void *state, const rumor_pass *pass, void *stream)
 {
     (void)stream;
     cpu_state *cpu = state;
-    shared_sweep shared = {.sweep = cpu->sweep, .pass = pass};
+    shared_sweep shared = {.sweep = cpu->sweep, .pass = pass, .next_chunk = pass->range.first_chunk};
     rumor_pool_run(cpu->pool, claim_chunks, &shared);
     return NULL;
 }

@@ -94,6 +94,11 @@ __device__ __forceinline__ bool visit_plain(const rumor_pass &pass, rumor_span s
     return true;
 }
 
+__device__ __forceinline__ uint32_t own_chunk(const rumor_pass &pass)
+{
+    return pass.range.first_chunk + blockIdx.x;
+}
+
 __device__ __forceinline__ void store_partials(const rumor_pass &pass, const rumor_lane_sums &sums)
 {
     float own[RUMOR_SUM_COUNT];
@@ -102,7 +107,7 @@ __device__ __forceinline__ void store_partials(const rumor_pass &pass, const rum
         const float *of = sums.of[sum].of;
         own[sum] = (of[0] + of[1]) + (of[2] + of[3]);
     }
-    store_block_sums<THREADS>(own, &pass.tables.partials[blockIdx.x]);
+    store_block_sums<THREADS>(own, &pass.tables.partials[own_chunk(pass)]);
 }
 
 /* The passes of every step. */
@@ -112,7 +117,7 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 {
     rumor_lane_sums sums = {};
     rumor_span span;
-    if (rumor_span_open(&pass, KIND, blockIdx.x, &span) &&
+    if (rumor_span_open(&pass, KIND, own_chunk(pass), &span) &&
         !visit_plain<KIND, RUMOR_FP32>(pass, span, sums) &&
         !visit_plain<KIND, RUMOR_BF16>(pass, span, sums)) {
         visit_any(pass, KIND, span, sums);
@@ -125,7 +130,7 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 {
     rumor_lane_sums sums = {};
     rumor_span span;
-    if (pass.kind != RUMOR_PASS_WRITE && rumor_span_open(&pass, pass.kind, blockIdx.x, &span)) {
+    if (pass.kind != RUMOR_PASS_WRITE && rumor_span_open(&pass, pass.kind, own_chunk(pass), &span)) {
         visit_any(pass, pass.kind, span, sums);
     }
     store_partials(pass, sums);
@@ -278,7 +283,7 @@ const char *cuda_sweep(void *state, const rumor_pass *pass, void *stream)
     auto kernel = pass->kind == RUMOR_PASS_WRITE  ? sweep_kernel<RUMOR_PASS_WRITE>
                   : pass->kind == RUMOR_PASS_NORM ? sweep_kernel<RUMOR_PASS_NORM>
                                                   : other_sweep_kernel;
-    return launch(state, stream, pass->tables.chunk_count, THREADS, kernel, *pass);
+    return launch(state, stream, pass->range.chunk_count, THREADS, kernel, *pass);
 }
 
 const char *cuda_sum(void *state, const rumor_tables *tables, uint32_t first, uint32_t count,

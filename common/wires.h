@@ -1,0 +1,26 @@
+/* The formats in which models travel. */
+#ifndef RUMOR_COMMON_WIRES_H
+#define RUMOR_COMMON_WIRES_H
+
+#include <rumor/dtype.h>
+#include <stddef.h>
+
+#include "common/error.h"
+
+/* Values travel in blocks, which are never split. */
+typedef struct {
+    const char *name;  /* a job's sync.wire */
+    rumor_dtype dtype; /* as which the kernels load and store it */
+    size_t block_values;
+    size_t block_bytes;
+} rumor_wire;
+
+/* The error starts with "sync.wire". */
+rumor_status rumor_wire_find(const char *name, const rumor_wire **out, rumor_error *err);
+
+static inline double rumor_wire_value_bytes(const rumor_wire *wire)
+{
+    return (double)wire->block_bytes / (double)wire->block_values;
+}
+
+#endif

@@ -76,6 +76,7 @@ typedef struct {
     bool paused;
     bool was_removed;
     bool leads;
+    bool is_visitor; /* its first step only warms it up, since it has not mixed yet */
     bool stop_requested;
     bool wants_save;
     uint32_t save_step;

@@ -108,6 +108,7 @@ rumor_view rumor_control_look(rumor_control *control)
         .paused = control->paused,
         .was_removed = control->was_removed,
         .leads = control->leads,
+        .is_visitor = control->standing.warming_up && control->standing.mixed_epoch == 0,
         .stop_requested = atomic_load(&control->stop_requested),
         .wants_save = control->wants_save,
         .save_step = control->save_step,
@@ -234,6 +235,10 @@ void rumor_control_set_activity(rumor_control *control, Rumor__V1__Activity acti
 void rumor_control_set_warm(rumor_control *control)
 {
     pthread_mutex_lock(&control->mutex);
+    if (!control->standing.warming_up) {
+        pthread_mutex_unlock(&control->mutex);
+        return;
+    }
     control->standing.warming_up = false;
     report_and_unlock(control);
 }

@@ -118,12 +118,13 @@ void rumor_engine_discard(rumor_optimizer *optimizer);
 double rumor_engine_rate(const rumor_optimizer *optimizer, uint32_t step, double lr_scale);
 
 /* flat <- scale * weights, weights <- scale * flat, and weights <- flat / ranks. */
-rumor_status rumor_engine_export(rumor_optimizer *optimizer, const rumor_range *range, float *flat, double scale,
-                                 void *stream, rumor_error *err);
-rumor_status rumor_engine_import(rumor_optimizer *optimizer, const rumor_range *range, const float *flat, double scale,
-                                 void *stream, rumor_error *err);
-rumor_status rumor_engine_average(rumor_optimizer *optimizer, const rumor_range *range, const float *flat,
-                                           uint32_t ranks, void *stream, rumor_error *err);
+rumor_status rumor_engine_export(rumor_optimizer *optimizer, const rumor_range *range, float *flat,
+                                 double scale, void *stream, rumor_error *err);
+rumor_status rumor_engine_import(rumor_optimizer *optimizer, const rumor_range *range,
+                                 const float *flat, double scale, void *stream, rumor_error *err);
+rumor_status rumor_engine_average(rumor_optimizer *optimizer, const rumor_range *range,
+                                  const float *flat, uint32_t ranks, void *stream,
+                                  rumor_error *err);
 
 /* Add an outer anchor and momentum to the state. They start at zero. */
 rumor_status rumor_engine_add_outer(rumor_optimizer *optimizer, rumor_error *err);
@@ -138,8 +139,9 @@ typedef struct {
 } rumor_outer;
 
 /* One pass: with the mean scale * flat, update momentum and anchor, and set the weights to it. */
-rumor_status rumor_engine_outer(rumor_optimizer *optimizer, const rumor_range *range, const rumor_outer *outer,
-                                const float *flat, double scale, void *stream, rumor_error *err);
+rumor_status rumor_engine_outer(rumor_optimizer *optimizer, const rumor_range *range,
+                                const rumor_outer *outer, const float *flat, double scale,
+                                void *stream, rumor_error *err);
 
 /* By-products of the writing pass. */
 typedef struct {

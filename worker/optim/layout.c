@@ -83,7 +83,7 @@ static void add_part(rumor_optimizer *optimizer, uint32_t tensor_index)
 }
 
 static void add_section(rumor_optimizer *optimizer, rumor_section *sections, int32_t own_group,
-                      uint32_t flags)
+                        uint32_t flags)
 {
     rumor_engine_layout *layout = &optimizer->layout;
     size_t begin = layout->flat_count;
@@ -98,8 +98,11 @@ static void add_section(rumor_optimizer *optimizer, rumor_section *sections, int
     }
     if (optimizer->tables.part_count > parts_before) {
         sections[layout->section_count++] =
-            (rumor_section){{begin, layout->flat_count - begin, first_chunk, optimizer->tables.chunk_count - first_chunk}, own_group,
-                               flags == RUMOR_TENSOR_REPLICATED, flags == RUMOR_TENSOR_EXTERNAL};
+            (rumor_section){{begin, layout->flat_count - begin, first_chunk,
+                             optimizer->tables.chunk_count - first_chunk},
+                            own_group,
+                            flags == RUMOR_TENSOR_REPLICATED,
+                            flags == RUMOR_TENSOR_EXTERNAL};
     }
 }
 

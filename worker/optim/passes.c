@@ -13,7 +13,8 @@ rumor_pass rumor_pass_new(const rumor_optimizer *optimizer, rumor_pass_kind kind
 {
     return (rumor_pass){
         .tables = optimizer->tables,
-        .range = {.count = optimizer->layout.flat_count, .chunk_count = optimizer->tables.chunk_count},
+        .range = {.count = optimizer->layout.flat_count,
+                  .chunk_count = optimizer->tables.chunk_count},
         .kind = kind,
         .follows_edits = !optimizer->layout.weights_untouched,
         .scale = 1,
@@ -71,8 +72,8 @@ rumor_status rumor_pass_run(rumor_optimizer *optimizer, const rumor_pass *pass, 
     return sweep(optimizer, pass, stream, err);
 }
 
-rumor_status rumor_engine_export(rumor_optimizer *optimizer, const rumor_range *range, float *flat, double scale,
-                                 void *stream, rumor_error *err)
+rumor_status rumor_engine_export(rumor_optimizer *optimizer, const rumor_range *range, float *flat,
+                                 double scale, void *stream, rumor_error *err)
 {
     rumor_pass pass = pass_over(optimizer, range, RUMOR_PASS_EXPORT);
     pass.to = flat;
@@ -80,8 +81,8 @@ rumor_status rumor_engine_export(rumor_optimizer *optimizer, const rumor_range *
     return rumor_pass_run(optimizer, &pass, stream, err);
 }
 
-rumor_status rumor_engine_import(rumor_optimizer *optimizer, const rumor_range *range, const float *flat, double scale,
-                                 void *stream, rumor_error *err)
+rumor_status rumor_engine_import(rumor_optimizer *optimizer, const rumor_range *range,
+                                 const float *flat, double scale, void *stream, rumor_error *err)
 {
     rumor_pass pass = pass_over(optimizer, range, RUMOR_PASS_IMPORT);
     pass.from = flat;
@@ -89,8 +90,8 @@ rumor_status rumor_engine_import(rumor_optimizer *optimizer, const rumor_range *
     return rumor_pass_run(optimizer, &pass, stream, err);
 }
 
-rumor_status rumor_engine_average(rumor_optimizer *optimizer, const rumor_range *range, const float *flat,
-                                           uint32_t ranks, void *stream, rumor_error *err)
+rumor_status rumor_engine_average(rumor_optimizer *optimizer, const rumor_range *range,
+                                  const float *flat, uint32_t ranks, void *stream, rumor_error *err)
 {
     rumor_pass pass = pass_over(optimizer, range, RUMOR_PASS_AVERAGE);
     pass.from = flat;
@@ -115,8 +116,9 @@ static rumor_outer_step outer_factors(const rumor_outer *outer)
                               .by_momentum = (float)(outer->lr * outer->inner_lr)};
 }
 
-rumor_status rumor_engine_outer(rumor_optimizer *optimizer, const rumor_range *range, const rumor_outer *outer,
-                                const float *flat, double scale, void *stream, rumor_error *err)
+rumor_status rumor_engine_outer(rumor_optimizer *optimizer, const rumor_range *range,
+                                const rumor_outer *outer, const float *flat, double scale,
+                                void *stream, rumor_error *err)
 {
     if (!optimizer->anchor) {
         return rumor_fail(err, RUMOR_INTERNAL, "an outer step came before its state was added");

@@ -25,6 +25,7 @@ typedef struct {
     uint32_t shards;
     uint32_t live;
     const char *sharding; /* the axes other than `data`, such as "pipe=2,model=2" */
+    bool is_leader;       /* not stored */
     bool parting;         /* saved by the last workers on their way out */
 } rumor_origin;
 

@@ -31,9 +31,8 @@ static char *describe_tensor(const rumor_engine_tensor *entry, rumor_arena *aren
     return form;
 }
 
-Rumor__V1__Layout *rumor_state_describe(const rumor_state *state, rumor_arena *arena)
+Rumor__V1__Layout *rumor_state_describe(const rumor_engine_layout *engine, rumor_arena *arena)
 {
-    const rumor_engine_layout *engine = state->layout;
     Rumor__V1__Layout *layout = rumor_message_new(arena, &rumor__v1__layout__descriptor);
     Rumor__V1__TensorLayout **tensors =
         rumor_message_array(arena, &rumor__v1__tensor_layout__descriptor, engine->tensor_count);

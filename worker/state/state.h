@@ -40,7 +40,7 @@ typedef struct {
     rumor_device *device;
     rumor_hooks hooks;
     uint32_t replica;
-    rumor_fact *facts;
+    const rumor_fact *facts;
     size_t fact_count;
 
     rumor_progress progress;
@@ -144,6 +144,6 @@ rumor_status rumor_image_rows(const rumor_safetensors *image, const rumor_stored
 /* "[256, 784]". NULL when memory runs out. */
 char *rumor_shape_text(rumor_arena *arena, const uint64_t *shape, uint32_t dims);
 /* What the ranks of a shard must agree on. NULL when memory runs out. */
-Rumor__V1__Layout *rumor_state_describe(const rumor_state *state, rumor_arena *arena);
+Rumor__V1__Layout *rumor_state_describe(const rumor_engine_layout *engine, rumor_arena *arena);
 
 #endif

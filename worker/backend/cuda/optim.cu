@@ -130,7 +130,8 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 {
     rumor_lane_sums sums = {};
     rumor_span span;
-    if (pass.kind != RUMOR_PASS_WRITE && rumor_span_open(&pass, pass.kind, own_chunk(pass), &span)) {
+    if (pass.kind != RUMOR_PASS_WRITE &&
+        rumor_span_open(&pass, pass.kind, own_chunk(pass), &span)) {
         visit_any(pass, pass.kind, span, sums);
     }
     store_partials(pass, sums);

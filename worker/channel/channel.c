@@ -1,0 +1,202 @@
+#include "worker/channel/channel.h"
+
+#include <stdlib.h>
+
+#include "worker/channel/waiting.h"
+
+struct rumor_channel {
+    rumor_control *control;
+    rumor_link *link;
+    bool is_open;
+    uint32_t epoch;
+    uint32_t opened_epoch;
+    rumor_arena arena;
+    const Rumor__V1__Assignment *assignment;
+    rumor_progress progress;
+};
+
+rumor_channel *rumor_channel_create(rumor_control *control)
+{
+    rumor_channel *channel = calloc(1, sizeof *channel);
+    if (channel) {
+        channel->control = control;
+        channel->link = rumor_control_seat(control)->link;
+    }
+    return channel;
+}
+
+void rumor_channel_destroy(rumor_channel *channel)
+{
+    if (channel) {
+        rumor_arena_free(&channel->arena);
+        free(channel);
+    }
+}
+
+rumor_status rumor_channel_interrupt(rumor_channel *channel, rumor_error *err)
+{
+    channel->is_open = false;
+    return rumor_fail(err, RUMOR_INTERRUPTED, "epoch %u ended during a transfer", channel->epoch);
+}
+
+static rumor_status checked(rumor_channel *channel, rumor_status status, rumor_error *err)
+{
+    return status == RUMOR_INTERRUPTED ? rumor_channel_interrupt(channel, err) : status;
+}
+
+rumor_status rumor_channel_enter(rumor_channel *channel, uint32_t epoch, rumor_error *err)
+{
+    channel->epoch = epoch;
+    channel->is_open = false;
+    const Rumor__V1__Assignment *assignment =
+        rumor_control_take_assignment(channel->control, epoch, &channel->arena);
+    if (!assignment) {
+        return rumor_channel_interrupt(channel, err);
+    }
+    channel->assignment = assignment;
+    return RUMOR_OK;
+}
+
+rumor_status rumor_channel_open(rumor_channel *channel, const Rumor__V1__Result *result,
+                                rumor_error *err)
+{
+    if (!rumor_control_commit_done(channel->control, channel->epoch, channel->assignment->mixes,
+                                   result)) {
+        return rumor_channel_interrupt(channel, err);
+    }
+    channel->is_open = true;
+    channel->opened_epoch = channel->epoch;
+    return RUMOR_OK;
+}
+
+bool rumor_channel_is_open(const rumor_channel *channel)
+{
+    return channel->is_open;
+}
+
+rumor_status rumor_channel_check(rumor_channel *channel, rumor_error *err)
+{
+    return channel->is_open && rumor_control_look(channel->control).up_epoch == channel->epoch
+               ? RUMOR_OK
+               : rumor_channel_interrupt(channel, err);
+}
+
+rumor_status rumor_channel_withdraw(rumor_channel *channel, const char *reason, rumor_error *err)
+{
+    if (channel->opened_epoch != channel->epoch) {
+        rumor_control_break_epoch(channel->control, channel->epoch, RUMOR_NO_RANK, reason);
+    }
+    return rumor_channel_interrupt(channel, err);
+}
+
+uint32_t rumor_channel_epoch(const rumor_channel *channel)
+{
+    return channel->epoch;
+}
+
+const Rumor__V1__Assignment *rumor_channel_assignment(const rumor_channel *channel)
+{
+    return channel->assignment;
+}
+
+rumor_status rumor_channel_post(rumor_channel *channel, const rumor_transfer *transfers,
+                                size_t count, void *stream, rumor_ticket *ticket, rumor_error *err)
+{
+    rumor_status status = rumor_link_post_confirmed(channel->link, channel->epoch, transfers, count,
+                                                    stream, ticket, err);
+    return checked(channel, status, err);
+}
+
+rumor_status rumor_channel_post_unconfirmed(rumor_channel *channel, const rumor_transfer *transfers,
+                                            size_t count, void *stream, rumor_ticket *ticket,
+                                            rumor_error *err)
+{
+    rumor_status status =
+        rumor_link_post(channel->link, channel->epoch, transfers, count, stream, ticket, err);
+    return checked(channel, status, err);
+}
+
+rumor_status rumor_channel_gather(rumor_channel *channel, void *data, size_t count,
+                                  size_t element_bytes, void *stream, rumor_ticket *ticket,
+                                  rumor_error *err)
+{
+    rumor_status status =
+        rumor_link_allgather(channel->link, channel->epoch, channel->assignment->group, data, count,
+                             element_bytes, stream, ticket, err);
+    return checked(channel, status, err);
+}
+
+bool rumor_channel_is_pending(rumor_channel *channel, rumor_ticket ticket)
+{
+    return rumor_link_wait(channel->link, ticket, 0, NULL) == RUMOR_TIMEOUT;
+}
+
+rumor_status rumor_channel_mark_stream(rumor_channel *channel, void *stream, rumor_error *err)
+{
+    return rumor_link_mark_stream(channel->link, stream, err);
+}
+
+rumor_status rumor_channel_wait(rumor_channel *channel, rumor_ticket ticket, rumor_error *err)
+{
+    return checked(channel, rumor_await_batch(channel->control, channel->epoch, ticket, err), err);
+}
+
+rumor_status rumor_channel_move(rumor_channel *channel, uint32_t peer, bool is_send, void *data,
+                                size_t bytes, rumor_error *err)
+{
+    size_t most = rumor_control_seat(channel->control)->device.is_host ? bytes : (size_t)16 << 20;
+    for (size_t done = 0; done < bytes; done += most) {
+        rumor_transfer transfer = {.peer = peer,
+                                   .is_send = is_send,
+                                   .on_host = true,
+                                   .data = (char *)data + done,
+                                   .bytes = bytes - done < most ? bytes - done : most};
+        rumor_ticket ticket = 0;
+        RUMOR_TRY(rumor_channel_post(channel, &transfer, 1, NULL, &ticket, err));
+        RUMOR_TRY(rumor_channel_wait(channel, ticket, err));
+    }
+    return RUMOR_OK;
+}
+
+rumor_status rumor_channel_reduce(rumor_channel *channel, const Rumor__V1__Team *team,
+                                  const rumor_reduce_part *parts, size_t count, void *stream,
+                                  rumor_error *err)
+{
+    if (team->size < 2) {
+        return RUMOR_OK;
+    }
+    rumor_ticket ticket = 0;
+    rumor_status status = rumor_link_allreduce(channel->link, channel->epoch, team, parts, count,
+                                               stream, &ticket, err);
+    RUMOR_TRY(checked(channel, status, err));
+    return rumor_channel_wait(channel, ticket, err);
+}
+
+rumor_progress rumor_channel_progress(const rumor_channel *channel)
+{
+    return channel->progress;
+}
+
+rumor_status rumor_channel_commit(rumor_channel *channel, rumor_progress progress, rumor_error *err)
+{
+    if (!rumor_control_commit(channel->control, channel->epoch, progress)) {
+        return rumor_channel_interrupt(channel, err);
+    }
+    channel->progress = progress;
+    return RUMOR_OK;
+}
+
+rumor_status rumor_channel_commit_state(rumor_channel *channel, rumor_progress progress,
+                                        rumor_error *err)
+{
+    if (!rumor_control_commit_state(channel->control, channel->epoch, progress)) {
+        return rumor_channel_interrupt(channel, err);
+    }
+    channel->progress = progress;
+    return RUMOR_OK;
+}
+
+void rumor_channel_commit_alone(rumor_channel *channel)
+{
+    rumor_control_commit_step(channel->control, ++channel->progress.step);
+}

@@ -1,0 +1,12 @@
+/* Waiting for a batch of transfers, under the job's timeouts. */
+#ifndef RUMOR_WORKER_CHANNEL_WAITING_H
+#define RUMOR_WORKER_CHANNEL_WAITING_H
+
+#include "worker/control/control.h"
+
+/* As rumor_link_wait, for as long as it takes. A wait that must end breaks `epoch`. Only
+ * RUMOR_DEVICE, for a stream that hangs, fills `err`. */
+rumor_status rumor_await_batch(rumor_control *control, uint32_t epoch, rumor_ticket ticket,
+                               rumor_error *err);
+
+#endif

@@ -1,0 +1,244 @@
+#include "worker/method/stepper.h"
+
+#include <stdlib.h>
+
+#include "common/macros.h"
+#include "worker/exchange/gradients.h"
+#include "worker/method/method.h"
+
+/* Enough to cover a change of epoch, and too few for the replicas to drift apart. */
+enum { STEPS_ALONE = 16 };
+
+static const rumor_method *const methods[] = {
+#define METHOD(word, ...) &rumor_method_##word,
+#include "common/methods.def"
+#undef METHOD
+};
+
+struct rumor_stepper {
+    const rumor_kit *kit;
+    const rumor_method *method;
+    rumor_arena arena;
+    rumor_gradients *gradients;
+    rumor_turn turn;
+    uint32_t steps_alone; /* that each epoch allows */
+    uint32_t steps_alone_left;
+};
+
+static rumor_status build(rumor_stepper *self, void *stream, rumor_error *err)
+{
+    const rumor_kit *kit = self->kit;
+    self->gradients = rumor_gradients_create(&self->arena, kit, self->turn.buffers);
+    self->turn.state = rumor_arena_alloc(&self->arena, 1, self->method->state_bytes);
+    if (!self->gradients || !self->turn.state) {
+        return rumor_fail_memory(err, "what a step needs");
+    }
+    if (kit->sync->outer_every > 0) {
+        RUMOR_TRY(rumor_engine_add_outer(kit->optimizer, err));
+        RUMOR_TRY(rumor_engine_export(kit->optimizer, NULL, rumor_engine_anchor(kit->optimizer), 1,
+                                      stream, err));
+    }
+    return rumor_exchange_create(kit, self->turn.buffers, self->method->fragments,
+                                 &self->turn.exchange, err);
+}
+
+rumor_status rumor_stepper_create(const rumor_kit *kit, rumor_buffers *buffers, void *stream,
+                                  rumor_stepper **out, rumor_error *err)
+{
+    *out = NULL;
+    rumor_stepper *self = malloc(sizeof *self);
+    if (!self) {
+        return rumor_fail_memory(err, "what a step needs");
+    }
+    *self = (rumor_stepper){.kit = kit,
+                            .method = methods[kit->sync->traits - rumor_methods],
+                            .turn = {.kit = kit, .buffers = buffers, .lr_scale = 1},
+                            .steps_alone = kit->sync->needs_peers ? 0 : STEPS_ALONE};
+    rumor_status status = build(self, stream, err);
+    if (status != RUMOR_OK) {
+        rumor_stepper_destroy(self);
+        return status;
+    }
+    *out = self;
+    return RUMOR_OK;
+}
+
+void rumor_stepper_destroy(rumor_stepper *stepper)
+{
+    if (stepper) {
+        rumor_exchange_destroy(stepper->turn.exchange);
+        rumor_arena_free(&stepper->arena);
+        free(stepper);
+    }
+}
+
+rumor_exchange *rumor_stepper_exchange(const rumor_stepper *stepper)
+{
+    return stepper->turn.exchange;
+}
+
+void rumor_stepper_scale_rate(rumor_stepper *stepper, double lr_scale)
+{
+    stepper->turn.lr_scale = lr_scale;
+}
+
+static rumor_turn *turn_on(rumor_stepper *self, void *stream)
+{
+    self->turn.stream = stream;
+    return &self->turn;
+}
+
+/* Those who share gradients learn only from a step that all of them have finished. */
+static void assume_node_is_idle(rumor_stepper *self)
+{
+    self->turn.node_is_idle = self->turn.has_finished && !self->kit->sync->shares_gradients;
+}
+
+rumor_status rumor_stepper_enter(rumor_stepper *stepper, rumor_error *err)
+{
+    assume_node_is_idle(stepper);
+    stepper->turn.job_is_idle = false;
+    stepper->steps_alone_left = 0;
+    return rumor_exchange_begin_epoch(stepper->turn.exchange, err);
+}
+
+rumor_status rumor_stepper_begin(rumor_stepper *stepper, void *stream, rumor_error *err)
+{
+    stepper->steps_alone_left = stepper->steps_alone;
+    if (stepper->method->begin_epoch) {
+        stepper->method->begin_epoch(turn_on(stepper, stream));
+    }
+    return rumor_exchange_get_state(stepper->turn.exchange).round_pending
+               ? rumor_stepper_start_round(stepper, stream, err)
+               : RUMOR_OK;
+}
+
+bool rumor_stepper_may_step_alone(const rumor_stepper *stepper)
+{
+    return stepper->steps_alone_left > 0;
+}
+
+void rumor_stepper_stop_stepping_alone(rumor_stepper *stepper, bool for_good)
+{
+    stepper->steps_alone_left = 0;
+    stepper->steps_alone = for_good ? 0 : stepper->steps_alone;
+}
+
+rumor_status rumor_stepper_align(rumor_stepper *stepper, void *stream, rumor_error *err)
+{
+    return rumor_gradients_align(stepper->gradients, stream, err);
+}
+
+static rumor_status agree_over_replica(void *context, float *values, size_t count, void *stream,
+                                       rumor_error *err)
+{
+    rumor_channel *channel = context;
+    rumor_reduce_part part = {.reduction = RUMOR_SUM_FLOATS, .count = count};
+    part.data = values;
+    return rumor_channel_reduce(channel, rumor_channel_assignment(channel)->replica, &part, 1,
+                                stream, err);
+}
+
+static rumor_update describe_update(const rumor_stepper *self)
+{
+    const rumor_kit *kit = self->kit;
+    double weight = rumor_exchange_get_state(self->turn.exchange).weight;
+    return (rumor_update){
+        .step = rumor_channel_progress(kit->channel).step,
+        .lr_scale = self->turn.lr_scale,
+        .delta_scale = 1 / RUMOR_MAX(weight, 0.5),
+        .agree = kit->sync->is_sharded ? agree_over_replica : NULL,
+        .context = kit->channel,
+        .counts_replicated = kit->sync->counts_replicated,
+    };
+}
+
+/* A worker that can step alone takes no notice of an epoch's end. */
+static rumor_status unless_alone(const rumor_kit *kit, rumor_status status)
+{
+    bool steps_alone = !kit->sync->needs_peers && !rumor_guard_fault(kit->guard);
+    return status == RUMOR_INTERRUPTED && steps_alone ? RUMOR_OK : status;
+}
+
+static rumor_status commit(rumor_stepper *self, rumor_progress next, rumor_error *err)
+{
+    const rumor_kit *kit = self->kit;
+    if (rumor_channel_is_open(kit->channel)) {
+        RUMOR_TRY(unless_alone(kit, rumor_channel_commit(kit->channel, next, err)));
+    }
+    if (!rumor_channel_is_open(kit->channel)) {
+        self->steps_alone_left -= self->steps_alone_left > 0;
+        rumor_channel_commit_alone(kit->channel);
+    }
+    return RUMOR_OK;
+}
+
+static rumor_status apply(rumor_stepper *self, const rumor_update *update,
+                          rumor_engine_stats *stats, rumor_error *err)
+{
+    const rumor_hooks *hooks = self->kit->hooks;
+    if (hooks->update) {
+        RUMOR_TRY(hooks->update(hooks->context, err));
+    }
+    RUMOR_TRY(self->method->step(&self->turn, update, err));
+    return rumor_guard_glance(self->kit->guard, self->turn.stream, stats, err);
+}
+
+rumor_status rumor_stepper_step(rumor_stepper *stepper, void *stream, rumor_step_report *report,
+                                rumor_error *err)
+{
+    const rumor_kit *kit = stepper->kit;
+    rumor_turn *turn = turn_on(stepper, stream);
+    *report = (rumor_step_report){0};
+    RUMOR_TRY(unless_alone(kit, rumor_channel_check(kit->channel, err)));
+    RUMOR_TRY(rumor_gradients_align(stepper->gradients, stream, err));
+    rumor_update update = describe_update(stepper);
+    uint32_t training = 0;
+    RUMOR_TRY(rumor_gradients_reduce(stepper->gradients, turn->has_finished, stream, &update,
+                                     &training, err));
+    if (training == 0) {
+        turn->node_is_idle = true;
+        return RUMOR_OK;
+    }
+    rumor_progress next = rumor_channel_progress(kit->channel);
+    next.step++;
+    if (stepper->method->before_step && rumor_channel_is_open(kit->channel)) {
+        RUMOR_TRY(unless_alone(kit, stepper->method->before_step(turn, &next, err)));
+    }
+    RUMOR_TRY(rumor_engine_measure(kit->optimizer, &update, stream, err));
+    RUMOR_TRY(commit(stepper, next, err));
+
+    /* From here on the step has been taken, whatever becomes of the epoch. */
+    rumor_engine_stats stats = {0};
+    rumor_status status = apply(stepper, &update, &stats, err);
+    *report = (rumor_step_report){
+        true, rumor_engine_rate(kit->optimizer, update.step, update.lr_scale), stats.disagreement};
+    return status == RUMOR_INTERRUPTED ? RUMOR_OK : status;
+}
+
+void rumor_stepper_finish(rumor_stepper *stepper)
+{
+    stepper->turn.has_finished = true;
+    assume_node_is_idle(stepper);
+    rumor_stepper_stop_stepping_alone(stepper, true);
+    rumor_buffers_finish(stepper->turn.buffers);
+}
+
+rumor_duty rumor_stepper_duty(const rumor_stepper *stepper)
+{
+    if (!stepper->turn.node_is_idle) {
+        return RUMOR_DUTY_FOLLOW;
+    }
+    return stepper->turn.job_is_idle ? RUMOR_DUTY_NONE : RUMOR_DUTY_MIX;
+}
+
+rumor_status rumor_stepper_drain(rumor_stepper *stepper, void *stream, rumor_error *err)
+{
+    return stepper->method->drain ? stepper->method->drain(turn_on(stepper, stream), err)
+                                  : RUMOR_OK;
+}
+
+rumor_status rumor_stepper_start_round(rumor_stepper *stepper, void *stream, rumor_error *err)
+{
+    return stepper->method->start_round(turn_on(stepper, stream), err);
+}

@@ -1,0 +1,56 @@
+/* Takes a worker's steps by the job's method, and serves its peers once the caller has finished. */
+#ifndef RUMOR_WORKER_METHOD_STEPPER_H
+#define RUMOR_WORKER_METHOD_STEPPER_H
+
+#include "worker/exchange/exchange.h"
+
+typedef struct rumor_stepper rumor_stepper;
+
+/* It adds the outer state to the optimizer, if the job has any. */
+rumor_status rumor_stepper_create(const rumor_kit *kit, rumor_buffers *buffers, void *stream,
+                                  rumor_stepper **out, rumor_error *err);
+/* Accepts NULL. */
+void rumor_stepper_destroy(rumor_stepper *stepper);
+rumor_exchange *rumor_stepper_exchange(const rumor_stepper *stepper);
+
+/* The job's lrScale, from now on. */
+void rumor_stepper_scale_rate(rumor_stepper *stepper, double lr_scale);
+
+/* When an epoch has been entered, and when it has opened for training. */
+rumor_status rumor_stepper_enter(rumor_stepper *stepper, rumor_error *err);
+rumor_status rumor_stepper_begin(rumor_stepper *stepper, void *stream, rumor_error *err);
+
+/* Between epochs, a worker that needs no peers for a step takes a few alone. */
+bool rumor_stepper_may_step_alone(const rumor_stepper *stepper);
+/* Not before the next epoch, or never again. */
+void rumor_stepper_stop_stepping_alone(rumor_stepper *stepper, bool for_good);
+
+/* Before the caller computes a step's gradients, so that it sees what its peers see. */
+rumor_status rumor_stepper_align(rumor_stepper *stepper, void *stream, rumor_error *err);
+
+typedef struct {
+    bool is_taken;
+    double rate;
+    double disagreement;
+} rumor_step_report;
+
+/* One attempt. RUMOR_INTERRUPTED if the step was not taken. */
+rumor_status rumor_stepper_step(rumor_stepper *stepper, void *stream, rumor_step_report *report,
+                                rumor_error *err);
+
+/* The caller has taken its last step. */
+void rumor_stepper_finish(rumor_stepper *stepper);
+
+typedef enum {
+    RUMOR_DUTY_FOLLOW, /* others that share its gradients may still train: take their steps */
+    RUMOR_DUTY_MIX,    /* its node is idle, and others' may not be: take part in their rounds */
+    RUMOR_DUTY_NONE,   /* every node is idle */
+} rumor_duty;
+
+/* What a worker that has finished owes the others in this epoch. */
+rumor_duty rumor_stepper_duty(const rumor_stepper *stepper);
+/* For RUMOR_DUTY_MIX: complete the round in flight, and start the next. */
+rumor_status rumor_stepper_drain(rumor_stepper *stepper, void *stream, rumor_error *err);
+rumor_status rumor_stepper_start_round(rumor_stepper *stepper, void *stream, rumor_error *err);
+
+#endif

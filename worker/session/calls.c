@@ -1,0 +1,122 @@
+/* What every public call that trains begins and ends with, and the one way out of a job. */
+#include <assert.h>
+#include <unistd.h>
+
+#include "worker/session/internal.h"
+
+void rumor_session_move(rumor_worker *worker, rumor_phase phase)
+{
+    assert(rumor_phase_may_follow(worker->phase, phase));
+    Rumor__V1__Activity before = rumor_phase_activity(worker->phase);
+    worker->phase = phase;
+    if (phase != RUMOR_DEPARTED && rumor_phase_activity(phase) != before) {
+        rumor_control_set_activity(worker->control, rumor_phase_activity(phase));
+    }
+}
+
+static const char *reason_to_leave(const rumor_worker *worker)
+{
+    rumor_view view = rumor_control_look(worker->control);
+    if (view.was_removed) {
+        return "it was removed";
+    }
+    if (view.stop_requested) {
+        return "it was asked to stop";
+    }
+    return worker->end.code != RUMOR_OK ? worker->end.message
+                                        : "its program ended before it had finished";
+}
+
+static void add_to_end(rumor_worker *worker, const char *what, const char *detail)
+{
+    rumor_error end = worker->end;
+    if (end.code != RUMOR_OK && *detail) {
+        rumor_error_set(&worker->end, end.code, "%s; %s%s", end.message, what, detail);
+    }
+}
+
+void rumor_session_depart(rumor_worker *worker)
+{
+    if (worker->phase == RUMOR_DEPARTED) {
+        return;
+    }
+    rumor_session_move(worker, RUMOR_DEPARTED);
+    const char *reason = reason_to_leave(worker);
+    uint32_t step = 0;
+    if (!rumor_control_leave(worker->control, reason, rumor_recovery_has_state(worker->recovery),
+                             &step)) {
+        return;
+    }
+    rumor_control_say(worker->control, "saving step %u before leaving", step);
+    rumor_error problem = {0};
+    const char *whereabouts = "";
+    rumor_status status =
+        rumor_recovery_save_last(worker->recovery, step, worker->stream, &whereabouts, &problem);
+    rumor_control_leave(worker->control, reason, false, &step);
+    if (status == RUMOR_OK) {
+        if (worker->end.code == RUMOR_OK && *whereabouts) {
+            rumor_control_say(worker->control, "%s", whereabouts);
+        }
+        add_to_end(worker, "", whereabouts);
+        return;
+    }
+    rumor_control_say(worker->control, "the state was not saved: %s", problem.message);
+    /* The job goes on without it, but this is no success. */
+    worker->end.code = worker->end.code == RUMOR_ENDED ? status : worker->end.code;
+    add_to_end(worker, "the state was not saved: ", problem.message);
+}
+
+rumor_status rumor_call_begin(rumor_worker *worker, rumor_moment when, rumor_error *err)
+{
+    if (worker->pid != getpid()) {
+        return rumor_fail(err, RUMOR_PRECONDITION,
+                          "a forked process cannot use its parent's worker");
+    }
+    if (worker->end.code != RUMOR_OK) {
+        return rumor_fail(err, worker->end.code, "%s", worker->end.message);
+    }
+    if (worker->phase == RUMOR_DEPARTED) {
+        bool has_finished = worker->recovery && rumor_recovery_holds_final(worker->recovery);
+        return rumor_fail(err, RUMOR_ENDED, "this worker has %s",
+                          has_finished ? "finished" : "left");
+    }
+    bool has_joined = worker->kit.optimizer != NULL;
+    if (has_joined == (when == RUMOR_BEFORE_JOINING)) {
+        return rumor_fail(err, RUMOR_PRECONDITION, "this worker has %s joined",
+                          has_joined ? "already" : "not yet");
+    }
+    if (when == RUMOR_OWN_TURN && worker->call_depth > 0) {
+        return rumor_fail(err, RUMOR_PRECONDITION, "a hook cannot take a step or finish");
+    }
+    worker->call_depth++;
+    rumor_control_set_in_library(worker->control, true);
+    return RUMOR_OK;
+}
+
+rumor_status rumor_call_begin_on(rumor_worker *worker, rumor_moment when, void *stream,
+                                 rumor_error *err)
+{
+    RUMOR_TRY(rumor_call_begin(worker, when, err));
+    worker->stream = stream;
+    return RUMOR_OK;
+}
+
+/* A failure leaves the state in doubt, so the worker goes no further. */
+rumor_status rumor_call_end(rumor_worker *worker, rumor_status status, const rumor_error *problem,
+                            rumor_error *err)
+{
+    bool ends = status != RUMOR_OK && status != RUMOR_INTERRUPTED;
+    if (ends) {
+        rumor_error_set(&worker->end, status, "%s", problem->message);
+    }
+    if (worker->call_depth == 1 && worker->end.code != RUMOR_OK) {
+        rumor_session_depart(worker);
+    }
+    if (--worker->call_depth == 0) {
+        rumor_control_set_in_library(worker->control, false);
+    }
+    if (ends) {
+        return rumor_fail(err, worker->end.code, "%s", worker->end.message);
+    }
+    return status == RUMOR_OK ? RUMOR_OK : rumor_fail(err, status, "%s", problem->message);
+}

@@ -1,0 +1,89 @@
+/* A worker as its training thread sees it. Each part of it is written by the file named there, and
+ * a file calls only those above it here. */
+#ifndef RUMOR_WORKER_SESSION_INTERNAL_H
+#define RUMOR_WORKER_SESSION_INTERNAL_H
+
+#include <sys/types.h>
+
+#include "worker/control/meter.h"
+#include "worker/method/stepper.h"
+#include "worker/recovery/recovery.h"
+#include "worker/session/phase.h"
+
+struct rumor_worker {
+    /* lifecycle.c, when it opens */
+    rumor_worker_options options;
+    pid_t pid;
+    rumor_arena arena;
+    rumor_control *control;
+    const rumor_seat *seat;
+    rumor_device device;
+    rumor_channel *channel;
+    rumor_sync sync;
+    char *job_json;
+
+    /* calls.c */
+    rumor_phase phase;
+    uint32_t call_depth;
+    void *stream;    /* the caller's, as of its last call */
+    rumor_error end; /* once set, every call returns it */
+
+    /* facts.c */
+    rumor_fact *facts;
+    size_t fact_count;
+
+    /* following.c */
+    rumor_origin origin;
+    struct rumor_grid_version *grids;
+    double lr_scale;
+
+    /* joining.c */
+    rumor_hooks hooks;
+    rumor_kit kit;
+    rumor_buffers *buffers;
+    rumor_stepper *stepper;
+    rumor_recovery *recovery;
+};
+
+/* calls.c: what every public call that trains begins and ends with. */
+
+typedef enum {
+    RUMOR_BEFORE_JOINING,
+    RUMOR_ONCE_JOINED,
+    RUMOR_OWN_TURN, /* once joined, and not from a hook */
+} rumor_moment;
+
+/* It stops the stall clock. */
+rumor_status rumor_call_begin(rumor_worker *worker, rumor_moment when, rumor_error *err);
+/* The same for a call whose stream a last save may use. */
+rumor_status rumor_call_begin_on(rumor_worker *worker, rumor_moment when, void *stream,
+                                 rumor_error *err);
+/* Any failure but RUMOR_INTERRUPTED ends the worker. */
+rumor_status rumor_call_end(rumor_worker *worker, rumor_status status, const rumor_error *problem,
+                            rumor_error *err);
+/* The transition must be one that rumor_phase_may_follow allows. */
+void rumor_session_move(rumor_worker *worker, rumor_phase phase);
+/* The one way out, for a worker that has ended or is closed: leave the job, after saving the state
+ * if this may be its last copy. The end's message then says where it is. */
+void rumor_session_depart(rumor_worker *worker);
+
+/* facts.c */
+
+rumor_status rumor_facts_add(rumor_worker *worker, rumor_fact fact, rumor_error *err);
+/* What the ranks of a shard must agree on. NULL when memory runs out. */
+Rumor__V1__Layout *rumor_facts_describe(const rumor_worker *worker, rumor_arena *arena);
+
+/* following.c */
+
+/* Its place in the job as first given. */
+rumor_status rumor_session_take_place(rumor_worker *worker, rumor_error *err);
+void rumor_session_free_grids(rumor_worker *worker);
+/* Follow the coordinator until this worker has a step to take or, once finished, peers to serve. */
+rumor_status rumor_session_follow(rumor_worker *worker, void *stream, rumor_error *err);
+
+/* joining.c */
+
+/* Close the control thread, and release what joining has made. */
+void rumor_session_dismantle(rumor_worker *worker);
+
+#endif

@@ -1,0 +1,101 @@
+/* The public calls of the training loop. */
+#include "worker/session/internal.h"
+
+static rumor_status get_ready(rumor_worker *worker, bool is_visitor, void *stream, rumor_error *err)
+{
+    RUMOR_TRY(is_visitor ? RUMOR_OK : rumor_stepper_align(worker->stepper, stream, err));
+    return rumor_recovery_before_step(worker->recovery, stream, err);
+}
+
+static rumor_status begin_step(rumor_worker *worker, void *stream, rumor_error *err)
+{
+    rumor_session_move(worker, RUMOR_CATCHING_UP);
+    for (;;) {
+        RUMOR_TRY(rumor_session_follow(worker, stream, err));
+        bool is_visitor = rumor_control_look(worker->control).is_visitor;
+        rumor_status status = get_ready(worker, is_visitor, stream, err);
+        if (status == RUMOR_OK) {
+            rumor_session_move(worker, is_visitor ? RUMOR_WARMING_UP : RUMOR_STEPPING);
+        }
+        if (status != RUMOR_INTERRUPTED) {
+            return status;
+        }
+    }
+}
+
+rumor_status rumor_worker_next(rumor_worker *worker, void *stream, uint32_t *step, rumor_error *err)
+{
+    RUMOR_TRY(rumor_call_begin_on(worker, RUMOR_OWN_TURN, stream, err));
+    if (rumor_phase_is_in_step(worker->phase)) {
+        rumor_engine_discard(worker->kit.optimizer);
+    }
+    rumor_error problem = {0};
+    rumor_status status = begin_step(worker, stream, &problem);
+    if (step) {
+        *step = rumor_channel_progress(worker->channel).step;
+    }
+    return rumor_call_end(worker, status, &problem, err);
+}
+
+static rumor_status take_step(rumor_worker *worker, void *stream, rumor_error *err)
+{
+    uint32_t heals = rumor_recovery_look(worker->recovery).heals;
+    if (!rumor_phase_is_in_step(worker->phase)) {
+        RUMOR_TRY(begin_step(worker, stream, err));
+    }
+    /* A heal outdates the gradients. A step that is not taken is simply started again. */
+    bool applies =
+        worker->phase == RUMOR_STEPPING && rumor_recovery_look(worker->recovery).heals == heals;
+    rumor_step_report report = {0};
+    rumor_status status =
+        applies ? rumor_stepper_step(worker->stepper, stream, &report, err) : RUMOR_OK;
+    if (report.is_taken) {
+        rumor_meter_add_step(rumor_control_meter(worker->control), report.rate,
+                             report.disagreement);
+    }
+    rumor_engine_discard(worker->kit.optimizer);
+    rumor_control_set_warm(worker->control);
+    RUMOR_TRY(status == RUMOR_INTERRUPTED ? RUMOR_OK : status);
+    rumor_session_move(worker, RUMOR_READY);
+    return rumor_recovery_heed_guard(worker->recovery, err);
+}
+
+rumor_status rumor_worker_step(rumor_worker *worker, void *stream, rumor_error *err)
+{
+    RUMOR_TRY(rumor_call_begin_on(worker, RUMOR_OWN_TURN, stream, err));
+    rumor_error problem = {0};
+    return rumor_call_end(worker, take_step(worker, stream, &problem), &problem, err);
+}
+
+/* A hook, such as an evaluation that is also used during training, keeps nobody waiting by this. */
+static bool is_in_hook(const rumor_worker *worker)
+{
+    return worker->call_depth > 1;
+}
+
+rumor_status rumor_worker_away(rumor_worker *worker, rumor_error *err)
+{
+    RUMOR_TRY(rumor_call_begin(worker, RUMOR_ONCE_JOINED, err));
+    if (!is_in_hook(worker)) {
+        /* Steps from the model that it left with would be thrown away. */
+        rumor_stepper_stop_stepping_alone(worker->stepper, false);
+        rumor_session_move(worker, RUMOR_AWAY);
+    }
+    return rumor_call_end(worker, RUMOR_OK, NULL, err);
+}
+
+static rumor_status come_back(rumor_worker *worker, void *stream, rumor_error *err)
+{
+    rumor_session_move(worker, RUMOR_CATCHING_UP);
+    RUMOR_TRY(rumor_session_follow(worker, stream, err));
+    rumor_session_move(worker, RUMOR_READY);
+    return RUMOR_OK;
+}
+
+rumor_status rumor_worker_back(rumor_worker *worker, void *stream, rumor_error *err)
+{
+    RUMOR_TRY(rumor_call_begin_on(worker, RUMOR_ONCE_JOINED, stream, err));
+    rumor_error problem = {0};
+    rumor_status status = is_in_hook(worker) ? RUMOR_OK : come_back(worker, stream, &problem);
+    return rumor_call_end(worker, status, &problem, err);
+}

@@ -1,5 +1,5 @@
 # The unit tests of these areas run on the fibres and the in-memory link of tests/unit/fakes/.
-FAKED_AREAS := fakes sim
+FAKED_AREAS := fakes methods sim
 
 wraps_in = $(shell sed -n 's/^WRAPS(\(.*\));$$/-Wl,--wrap=\1/p' tests/unit/$(1)/*.c)
 FAKED_PROGRAMS := $(foreach area,$(FAKED_AREAS),$(filter $(BUILD)/tests/unit/$(area)/%,$(UNIT_PROGRAMS)))

@@ -9,7 +9,7 @@ TIDY_LANGUAGE := -std=c11
 TYPED_PYTHON = tests/support $(wildcard worker/python/rumor examples/*.py)
 LINT_TOOLS = $(VENV)/requirements-lint.installed
 
-.PHONY: format lint lint-layout lint-python tidy
+.PHONY: format lint lint-layers lint-layout lint-python tidy
 format:
 	$(call install_deps,lint)
 	@$(MAKE) $(PARALLEL) --silent $(LINT_TOOLS)
@@ -19,8 +19,11 @@ format:
 
 lint:
 	$(call install_deps,lint)
-	@$(MAKE) $(PARALLEL) --keep-going lint-python lint-layout tidy
+	@$(MAKE) $(PARALLEL) --keep-going lint-python lint-layers lint-layout tidy
 	@echo 'Lint passed'
+
+lint-layers:
+	$(Q)mk/check-layers $(filter-out tests/% examples/%,$(FILES))
 
 lint-layout:
 	$(Q)clang-format --dry-run -Werror $(FILES)

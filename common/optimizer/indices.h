@@ -3,7 +3,7 @@
 #ifndef RUMOR_COMMON_OPTIMIZER_INDICES_H
 #define RUMOR_COMMON_OPTIMIZER_INDICES_H
 
-/* A piece of per-element math in worker/optim/rules.h. */
+/* A piece of per-element math in worker/kernels/rules.h. */
 typedef enum {
     RUMOR_RULE_NONE,
     RUMOR_RULE_SGD,

@@ -3,7 +3,7 @@
 #include <dlfcn.h>
 #include <rumor/status.h>
 
-#include "worker/optim/kernels.h"
+#include "worker/kernels/pass.h"
 
 RUMOR_API rumor_optim_kernels rumor_cuda_optim_kernels;
 

@@ -4,7 +4,7 @@
 
 #include "common/clock.h"
 #include "common/utf8.h"
-#include "worker/control/shared.h"
+#include "worker/control/internal.h"
 
 enum { PARTING_TIMEOUT_MS = 2000, ASK_AGAIN_MS = 25 };
 

@@ -5,7 +5,7 @@
 
 #include "common/clock.h"
 #include "common/thread.h"
-#include "worker/control/shared.h"
+#include "worker/control/internal.h"
 
 /* NCCL's first communicator loads its kernels, which takes far longer than a lease. */
 enum { NCCL_TIMEOUT_MS = 60000 };

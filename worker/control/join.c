@@ -8,7 +8,7 @@
 #include "common/clock.h"
 #include "common/macros.h"
 #include "common/random.h"
-#include "worker/control/shared.h"
+#include "worker/control/internal.h"
 
 enum { FIRST_PAUSE_MS = 20, LONGEST_PAUSE_MS = 1000, SLICE_MS = 100, FIRST_TIMEOUT_MS = 5000 };
 

@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "common/clock.h"
-#include "worker/control/shared.h"
+#include "worker/control/internal.h"
 
 typedef enum { HEARTBEAT, FLUSH, REPORT, ENTER } call_kind;
 

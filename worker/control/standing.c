@@ -3,7 +3,7 @@
 #include <stdio.h>
 
 #include "common/clock.h"
-#include "worker/control/shared.h"
+#include "worker/control/internal.h"
 
 void rumor_control_announce(rumor_control *control)
 {

@@ -26,6 +26,7 @@ typedef struct {
     void *boxes[1 + RUMOR_MAX_INBOXES]; /* the outbox first */
     snapshot_header *sent;              /* pinned, since the device fills in the magnitude */
     snapshot_header received[RUMOR_MAX_INBOXES];
+    double left_out[RUMOR_MAX_INBOXES]; /* 1 or 0 for each of those */
     rumor_decoding decoding;
 } model_fragment;
 
@@ -248,7 +249,7 @@ rumor_status rumor_fragment_add_mix(rumor_exchange *exchange, uint32_t fragment,
     /* A snapshot that is left out counts as this worker's own. */
     for (size_t i = 0; i < edges->n_receives; i++) {
         const snapshot_header *header = &own->received[i];
-        if (!rumor_magnitude_has_run_away(header->magnitude, own->sent->magnitude.now)) {
+        if (own->left_out[i] == 0) {
             rumor_codec_decode(pass, &own->decoding, own->boxes[1 + i],
                                (float)(edges->receives[i]->weight * header->weight / mixed_weight));
             RUMOR_TRY(rumor_buffers_adopt(buffers_of(exchange, own), i, stream, err));
@@ -333,6 +334,25 @@ bool rumor_fragment_is_pending(const rumor_exchange *exchange, uint32_t fragment
     return rumor_channel_is_pending(exchange->kit->channel, exchange->fragments[fragment].ticket);
 }
 
+/* Ranks that hold the same tensors must leave out the same snapshots, whatever each was told. */
+static rumor_status choose_snapshots(const rumor_exchange *self, model_fragment *fragment,
+                                     rumor_error *err)
+{
+    size_t count = fragment->edges->n_receives;
+    for (size_t i = 0; i < count; i++) {
+        fragment->left_out[i] = rumor_magnitude_has_run_away(fragment->received[i].magnitude,
+                                                             fragment->sent->magnitude.now);
+    }
+    rumor_reduce_part part = {RUMOR_MAX_HOST_DOUBLES, fragment->left_out, count};
+    const Rumor__V1__Team *teams[] = {assignment_of(self)->group,
+                                      rumor_gradients_replicators(self->kit)};
+    for (size_t i = 0; count > 0 && i < RUMOR_COUNT(teams); i++) {
+        RUMOR_TRY(teams[i] ? rumor_channel_reduce(self->kit->channel, teams[i], &part, 1, NULL, err)
+                           : RUMOR_OK);
+    }
+    return RUMOR_OK;
+}
+
 rumor_status rumor_fragment_collect(rumor_exchange *exchange, uint32_t fragment, rumor_error *err)
 {
     const rumor_kit *kit = exchange->kit;
@@ -342,6 +362,7 @@ rumor_status rumor_fragment_collect(rumor_exchange *exchange, uint32_t fragment,
         RUMOR_TRY(rumor_guard_compare(kit->guard, own->sent->magnitude,
                                       own->received[i].magnitude.now, err));
     }
+    RUMOR_TRY(choose_snapshots(exchange, own, err));
     move(own, RUMOR_FRAGMENT_IN_FLIGHT, RUMOR_FRAGMENT_ARRIVED);
     return RUMOR_OK;
 }

@@ -17,13 +17,25 @@ struct rumor_gradients {
     uint32_t aligned_step;
 };
 
-bool rumor_gradients_are_shared(const rumor_kit *kit)
+static bool has_replicators(const rumor_kit *kit)
 {
     bool replicates = false;
     for (size_t i = 0; i < kit->layout->section_count; i++) {
         replicates |= kit->layout->sections[i].replicated;
     }
-    return kit->sync->shares_gradients || (replicates && kit->sync->model_axis >= 0);
+    return replicates && kit->sync->model_axis >= 0;
+}
+
+bool rumor_gradients_are_shared(const rumor_kit *kit)
+{
+    return kit->sync->shares_gradients || has_replicators(kit);
+}
+
+const Rumor__V1__Team *rumor_gradients_replicators(const rumor_kit *kit)
+{
+    return has_replicators(kit)
+               ? rumor_channel_assignment(kit->channel)->axes[kit->sync->model_axis]
+               : NULL;
 }
 
 rumor_gradients *rumor_gradients_create(rumor_arena *arena, const rumor_kit *kit,
@@ -86,24 +98,32 @@ rumor_status rumor_gradients_align(rumor_gradients *gradients, void *stream, rum
     return RUMOR_OK;
 }
 
-static rumor_status sum_replicated(const rumor_kit *kit, void *stream, rumor_error *err)
+/* A new rate reaches each rank at a moment of its own, but they must all take it in one step. */
+static rumor_reduce_part rate_part(rumor_update *update)
 {
-    const Rumor__V1__Assignment *assignment = rumor_channel_assignment(kit->channel);
-    int axis = kit->sync->model_axis;
-    for (size_t i = 0; axis >= 0 && i < kit->layout->section_count; i++) {
+    return (rumor_reduce_part){RUMOR_MAX_HOST_DOUBLES, &update->lr_scale, 1};
+}
+
+static rumor_status sum_replicated(const rumor_kit *kit, rumor_update *update, void *stream,
+                                   rumor_error *err)
+{
+    const Rumor__V1__Team *team = rumor_gradients_replicators(kit);
+    for (size_t i = 0; team && i < kit->layout->section_count; i++) {
         if (kit->layout->sections[i].replicated) {
-            rumor_reduce_part part = rumor_kit_flat_part(kit, &kit->layout->sections[i].range);
+            rumor_reduce_part parts[] = {rumor_kit_flat_part(kit, &kit->layout->sections[i].range),
+                                         rate_part(update)};
             RUMOR_TRY(
-                rumor_channel_reduce(kit->channel, assignment->axes[axis], &part, 1, stream, err));
+                rumor_channel_reduce(kit->channel, team, parts, RUMOR_COUNT(parts), stream, err));
         }
     }
     return RUMOR_OK;
 }
 
-/* The tally and the guard's bid travel with the team's first section. The tally is left in
- * `team_tally`. */
+/* The tally, the guard's bid and the rate travel with the team's first section. The tally is left
+ * in `team_tally`. */
 static rumor_status sum_over_team(rumor_gradients *self, const Rumor__V1__Team *team,
-                                  int32_t own_group, void *stream, rumor_error *err)
+                                  int32_t own_group, rumor_update *update, void *stream,
+                                  rumor_error *err)
 {
     const rumor_kit *kit = self->kit;
     const rumor_engine_layout *layout = kit->layout;
@@ -111,9 +131,10 @@ static rumor_status sum_over_team(rumor_gradients *self, const Rumor__V1__Team *
     memcpy(self->team_tally, self->own_tally, length * sizeof(double));
     rumor_magnitude magnitude = rumor_guard_magnitude(kit->guard);
     rumor_guard_bid bid;
-    rumor_reduce_part parts[3] = {{RUMOR_SUM_HOST_DOUBLES, self->team_tally, length},
-                                  rumor_guard_place_bid(magnitude, &bid)};
-    size_t count = 2;
+    rumor_reduce_part parts[4] = {{RUMOR_SUM_HOST_DOUBLES, self->team_tally, length},
+                                  rumor_guard_place_bid(magnitude, &bid),
+                                  rate_part(update)};
+    size_t count = 3;
     for (size_t i = 0; i < layout->section_count; i++) {
         if (layout->sections[i].own_group == own_group && !layout->sections[i].external) {
             parts[count++] = rumor_kit_flat_part(kit, &layout->sections[i].range);
@@ -162,12 +183,13 @@ rumor_status rumor_gradients_reduce(rumor_gradients *gradients, bool has_finishe
     RUMOR_TRY(rumor_engine_gather(kit->optimizer, has_finished, kit->flat, gradients->own_tally,
                                   stream, err));
     gradients->own_tally[last] = *training;
-    RUMOR_TRY(sum_replicated(kit, stream, err));
+    RUMOR_TRY(sum_replicated(kit, update, stream, err));
     const Rumor__V1__Assignment *assignment = rumor_channel_assignment(kit->channel);
     for (size_t i = 0; i < assignment->n_own_groups; i++) {
-        RUMOR_TRY(sum_over_team(gradients, assignment->own_groups[i], (int32_t)i, stream, err));
+        RUMOR_TRY(
+            sum_over_team(gradients, assignment->own_groups[i], (int32_t)i, update, stream, err));
     }
-    RUMOR_TRY(sum_over_team(gradients, sharers, RUMOR_COMMON_GROUP, stream, err));
+    RUMOR_TRY(sum_over_team(gradients, sharers, RUMOR_COMMON_GROUP, update, stream, err));
     *training = (uint32_t)gradients->team_tally[last];
     if (sharers->size > 1) {
         rumor_guard_settle(kit->guard, rumor_guard_magnitude(kit->guard).now);

@@ -9,6 +9,9 @@ typedef struct rumor_gradients rumor_gradients;
 /* Whether this rank shares any, and so needs `flat` in every step. */
 bool rumor_gradients_are_shared(const rumor_kit *kit);
 
+/* The ranks that hold the same replicated tensors as this one; NULL if it has none. */
+const Rumor__V1__Team *rumor_gradients_replicators(const rumor_kit *kit);
+
 /* NULL when memory runs out. */
 rumor_gradients *rumor_gradients_create(rumor_arena *arena, const rumor_kit *kit,
                                         rumor_buffers *buffers);
@@ -17,8 +20,8 @@ rumor_gradients *rumor_gradients_create(rumor_arena *arena, const rumor_kit *kit
  * nothing when repeated. */
 rumor_status rumor_gradients_align(rumor_gradients *gradients, void *stream, rumor_error *err);
 
-/* Sum the gradients over whoever shares them, and point `update` at the result. A caller that has
- * finished adds none. `training` gets how many of those replicas have not. */
+/* Sum the gradients over whoever shares them, and point `update` at the result and their rate. A
+ * caller that has finished adds none. `training` gets how many of those replicas have not. */
 rumor_status rumor_gradients_reduce(rumor_gradients *gradients, bool has_finished, void *stream,
                                     rumor_update *update, uint32_t *training, rumor_error *err);
 

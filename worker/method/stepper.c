@@ -82,6 +82,11 @@ void rumor_stepper_scale_rate(rumor_stepper *stepper, double lr_scale)
     stepper->turn.lr_scale = lr_scale;
 }
 
+double rumor_stepper_rate_scale(const rumor_stepper *stepper)
+{
+    return stepper->turn.lr_scale;
+}
+
 static rumor_turn *turn_on(rumor_stepper *self, void *stream)
 {
     self->turn.stream = stream;
@@ -196,6 +201,7 @@ rumor_status rumor_stepper_step(rumor_stepper *stepper, void *stream, rumor_step
     uint32_t training = 0;
     RUMOR_TRY(rumor_gradients_reduce(stepper->gradients, turn->has_finished, stream, &update,
                                      &training, err));
+    turn->lr_scale = update.lr_scale;
     if (training == 0) {
         turn->node_is_idle = true;
         return RUMOR_OK;

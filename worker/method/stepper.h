@@ -15,6 +15,8 @@ rumor_exchange *rumor_stepper_exchange(const rumor_stepper *stepper);
 
 /* The job's lrScale, from now on. */
 void rumor_stepper_scale_rate(rumor_stepper *stepper, double lr_scale);
+/* In a step, the one that all who share its gradients apply. */
+double rumor_stepper_rate_scale(const rumor_stepper *stepper);
 
 /* When an epoch has been entered, and when it has opened for training. */
 rumor_status rumor_stepper_enter(rumor_stepper *stepper, rumor_error *err);

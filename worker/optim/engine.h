@@ -12,7 +12,7 @@
 #include <rumor/v1/topology.pb-c.h>
 
 #include "worker/backend/device.h"
-#include "worker/optim/kernels.h"
+#include "worker/kernels/pass.h"
 
 enum { RUMOR_COMMON_GROUP = -1 };
 

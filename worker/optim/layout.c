@@ -1,5 +1,5 @@
 /* Laying trainable tensors end to end, those that are shared alike next to each other. */
-#include "worker/optim/instance.h"
+#include "worker/optim/internal.h"
 
 static int32_t find_own_group(const rumor_engine_layout *layout, const Rumor__V1__GroupSpec *group)
 {

@@ -5,7 +5,7 @@
 
 #include "common/dtype.h"
 #include "common/macros.h"
-#include "worker/optim/instance.h"
+#include "worker/optim/internal.h"
 
 rumor_status rumor_memory_allocate(rumor_optimizer *optimizer, size_t count, size_t size, void *out,
                                    rumor_error *err)

@@ -7,7 +7,7 @@
 #include "proto/json.h"
 #include "worker/backend/cpu/optim.h"
 #include "worker/backend/cuda/optim.h"
-#include "worker/optim/instance.h"
+#include "worker/optim/internal.h"
 
 static rumor_status read_description(rumor_optimizer *optimizer, const char *text, rumor_error *err)
 {

@@ -1,5 +1,5 @@
 /* Running one pass on the backend, and the passes that stand alone. */
-#include "worker/optim/instance.h"
+#include "worker/optim/internal.h"
 
 rumor_status rumor_kernel_check(const rumor_optimizer *optimizer, const char *failure,
                                 rumor_error *err)

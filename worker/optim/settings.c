@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "proto/json.h"
-#include "worker/optim/instance.h"
+#include "worker/optim/internal.h"
 
 static bool add_tuned(json_t *settings, const rumor_optimizer *optimizer, uint32_t part)
 {

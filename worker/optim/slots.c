@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "common/dtype.h"
-#include "worker/optim/instance.h"
+#include "worker/optim/internal.h"
 
 /* The tensor, its master, its moments, its step count, and the two of the outer step. */
 enum { ENTRIES_PER_TENSOR = RUMOR_MOMENT_COUNT + 5, SHARED_ENTRIES = 2 };

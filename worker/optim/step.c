@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "common/macros.h"
-#include "worker/optim/instance.h"
+#include "worker/optim/internal.h"
 
 rumor_status rumor_optimizer_accumulate(rumor_optimizer *optimizer, void *stream, rumor_error *err)
 {

@@ -4,7 +4,7 @@
 
 #include "common/dtype.h"
 #include "common/sized.h"
-#include "worker/optim/instance.h"
+#include "worker/optim/internal.h"
 
 enum { MAX_DIMS = 64, MAX_TENSORS = 1 << 20 };
 /* Far beyond any memory, and low enough for chunks to be counted in 32 bits. */

@@ -6,9 +6,9 @@
 #include "common/macros.h"
 #include "common/placement.h"
 #include "common/split.h"
-#include "worker/declared.h"
 #include "worker/optim/engine.h"
 #include "worker/runtime/instructions.h"
+#include "worker/session/declared.h"
 
 /* Sums on the device are fp32, so an evaluation moves them to the host after this many samples. */
 enum { SAMPLES_PER_COLLECTION = 4096 };

@@ -2,8 +2,8 @@
 #ifndef RUMOR_WORKER_RUNTIME_IDENTITY_H
 #define RUMOR_WORKER_RUNTIME_IDENTITY_H
 
-#include "worker/declared.h"
 #include "worker/runtime/data.h"
+#include "worker/session/declared.h"
 
 /* The seed, and whatever this rank has loaded of the training data: its values, not its path. */
 rumor_status rumor_identity_declare(rumor_worker *worker, const Rumor__V1__JobSpec *spec,

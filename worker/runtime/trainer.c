@@ -4,9 +4,9 @@
 #include <string.h>
 
 #include "common/macros.h"
-#include "worker/declared.h"
 #include "worker/runtime/executor.h"
 #include "worker/runtime/identity.h"
+#include "worker/session/declared.h"
 
 /* Reading the loss waits for the device and for other ranks, so a long job reads it less often. */
 enum { LOSSES_PER_JOB = 200, MOST_STEPS_BETWEEN_LOSSES = 16 };

@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "common/suggest.h"
-#include "worker/declared.h"
+#include "worker/session/declared.h"
 #include "worker/session/internal.h"
 
 static rumor_status reduce_along(rumor_worker *worker, size_t axis, const rumor_reduce_part *part,

@@ -4,7 +4,7 @@
 
 #include "common/utf8.h"
 #include "proto/json.h"
-#include "worker/declared.h"
+#include "worker/session/declared.h"
 #include "worker/session/internal.h"
 
 enum { MOST_TEXT_BYTES = 255, MOST_DECLARED = 256 };

@@ -54,7 +54,6 @@ rumor_status rumor_session_take_place(rumor_worker *worker, rumor_error *err)
                                           *sharding ? "," : "", grid->axes[i], grid->dims[i]);
         }
     }
-    worker->lr_scale = worker->seat->spec->lr_scale;
     worker->origin = (rumor_origin){.rank = rank,
                                     .replica = rumor_axis_index(grid, "data", rank),
                                     .shard = rumor_shard_of(grid, rank),
@@ -115,7 +114,6 @@ rumor_status rumor_session_follow(rumor_worker *worker, void *stream, rumor_erro
 {
     for (;;) {
         rumor_view view = rumor_control_look(worker->control);
-        worker->lr_scale = view.lr_scale;
         rumor_stepper_scale_rate(worker->stepper, view.lr_scale);
         RUMOR_TRY(rumor_recovery_follow(worker->recovery, &view, stream, err));
         RUMOR_TRY(rumor_recovery_heed_guard(worker->recovery, err));

@@ -35,7 +35,6 @@ struct rumor_worker {
     /* following.c */
     rumor_origin origin;
     struct rumor_grid_version *grids;
-    double lr_scale;
 
     /* joining.c */
     rumor_hooks hooks;

@@ -6,7 +6,7 @@
 #include "common/macros.h"
 #include "common/sized.h"
 #include "proto/json.h"
-#include "worker/declared.h"
+#include "worker/session/declared.h"
 #include "worker/session/internal.h"
 
 enum { CONNECT_SECONDS = 600 };
@@ -115,7 +115,8 @@ void rumor_worker_get_info(const rumor_worker *worker, rumor_worker_info *info)
         .host_workers = rumor_control_host_workers(worker->control),
         .resumes = holding.resumes,
         .host_index = rumor_control_host_index(worker->control),
-        .lr_scale = worker->lr_scale,
+        .lr_scale = worker->stepper ? rumor_stepper_rate_scale(worker->stepper)
+                                    : worker->seat->spec->lr_scale,
         .batches = holding.batches,
     };
     memcpy(info, &known, RUMOR_MIN(info->size, sizeof known));

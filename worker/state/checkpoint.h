@@ -49,7 +49,7 @@ typedef enum {
     RUMOR_FILE_VERIFIED,
     RUMOR_FILE_DAMAGED,
     RUMOR_FILE_UNUSED, /* of another job, or of a grid that its folder has left behind */
-} rumor_file_standing;
+} rumor_file_condition;
 
 typedef struct {
     const char *path;
@@ -60,7 +60,7 @@ typedef struct {
     rumor_origin origin;
     rumor_progress progress;
     double saved_ms;
-    rumor_file_standing standing;
+    rumor_file_condition condition;
 } rumor_checkpoint_file;
 
 /* It borrows `path`. A later format is RUMOR_UNIMPLEMENTED. */
@@ -156,7 +156,7 @@ void rumor_checkpoint_close(rumor_checkpoint *checkpoint);
 /* The file that a replica takes a shard from; NULL if there is none. */
 rumor_checkpoint_file *rumor_checkpoint_pick(const rumor_checkpoint *checkpoint, uint32_t replica,
                                              uint32_t shard);
-/* Its standing then says how that went. */
+/* Its condition then says how that went. */
 rumor_status rumor_checkpoint_verify(rumor_checkpoint *checkpoint, rumor_checkpoint_file *file,
                                      rumor_error *err);
 /* Verify files until all that a replica picks are. Any reader comes to the same ones. */

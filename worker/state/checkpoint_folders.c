@@ -89,7 +89,7 @@ static rumor_status note_fault(rumor_checkpoint *checkpoint, const rumor_error *
 
 static bool is_used(const rumor_checkpoint_file *file)
 {
-    return file->standing == RUMOR_FILE_UNVERIFIED || file->standing == RUMOR_FILE_VERIFIED;
+    return file->condition == RUMOR_FILE_UNVERIFIED || file->condition == RUMOR_FILE_VERIFIED;
 }
 
 static rumor_status add_folder(rumor_checkpoint *checkpoint, const char *folder, rumor_look look,
@@ -116,9 +116,9 @@ static rumor_status add_folder(rumor_checkpoint *checkpoint, const char *folder,
         }
         checkpoint->file_count++;
         if (look != RUMOR_LOOK_AT_ANY_JOB && !json_object_get(shelf->jobs, file->job_id)) {
-            file->standing = RUMOR_FILE_UNUSED;
+            file->condition = RUMOR_FILE_UNUSED;
         } else if (recall_damage(shelf, file, false)) {
-            file->standing = RUMOR_FILE_DAMAGED;
+            file->condition = RUMOR_FILE_DAMAGED;
             checkpoint->has_damage = true;
         }
         if (shelf->pulse) {
@@ -134,7 +134,8 @@ static const rumor_checkpoint_file *settle_sharding(rumor_checkpoint *checkpoint
     const rumor_checkpoint_file *newest = NULL;
     for (size_t i = 0; i < checkpoint->file_count; i++) {
         const rumor_checkpoint_file *file = &checkpoint->files[i];
-        if (file->standing != RUMOR_FILE_UNUSED && (!newest || file->saved_ms > newest->saved_ms)) {
+        if (file->condition != RUMOR_FILE_UNUSED &&
+            (!newest || file->saved_ms > newest->saved_ms)) {
             newest = file;
         }
     }
@@ -147,8 +148,8 @@ static const rumor_checkpoint_file *settle_sharding(rumor_checkpoint *checkpoint
     for (size_t i = 0; i < checkpoint->file_count; i++) {
         rumor_checkpoint_file *file = &checkpoint->files[i];
         if (!rumor_checkpoint_is_alike(checkpoint, &file->origin)) {
-            file->standing = RUMOR_FILE_UNUSED;
-        } else if (file->standing != RUMOR_FILE_UNUSED) {
+            file->condition = RUMOR_FILE_UNUSED;
+        } else if (file->condition != RUMOR_FILE_UNUSED) {
             checkpoint->used_count++;
             live = RUMOR_MIN(live, file->origin.parting ? 0 : file->origin.live);
         }
@@ -178,15 +179,15 @@ rumor_status rumor_checkpoint_verify(rumor_checkpoint *checkpoint, rumor_checkpo
 {
     rumor_shelf *shelf = checkpoint->shelf;
     rumor_error fault;
-    if (file->standing != RUMOR_FILE_UNVERIFIED) {
+    if (file->condition != RUMOR_FILE_UNVERIFIED) {
         return RUMOR_OK;
     }
     if (rumor_checkpoint_file_verify(file, shelf->weights, shelf->pulse, &fault) == RUMOR_OK) {
-        file->standing = RUMOR_FILE_VERIFIED;
+        file->condition = RUMOR_FILE_VERIFIED;
         return RUMOR_OK;
     }
     RUMOR_TRY(note_fault(checkpoint, &fault, err));
-    file->standing = RUMOR_FILE_DAMAGED;
+    file->condition = RUMOR_FILE_DAMAGED;
     checkpoint->is_in_doubt |= fault.code != RUMOR_INVALID;
     recall_damage(shelf, file, true);
     return RUMOR_OK;
@@ -199,7 +200,7 @@ rumor_status rumor_checkpoint_choose(rumor_checkpoint *checkpoint, uint32_t repl
         uint32_t shard = checkpoint->files[i].origin.shard;
         for (rumor_checkpoint_file *file;
              (file = rumor_checkpoint_pick(checkpoint, replica, shard)) &&
-             file->standing == RUMOR_FILE_UNVERIFIED;) {
+             file->condition == RUMOR_FILE_UNVERIFIED;) {
             RUMOR_TRY(rumor_checkpoint_verify(checkpoint, file, err));
         }
     }
@@ -234,7 +235,7 @@ static rumor_status borrow(rumor_checkpoint *checkpoint, const char *job_id, uin
         if (!file->origin.parting || strcmp(file->job_id, job_id) != 0 ||
             !rumor_checkpoint_is_alike(checkpoint, &file->origin) ||
             rumor_checkpoint_pick(&before, 0, file->origin.shard)) {
-            file->standing = RUMOR_FILE_UNUSED;
+            file->condition = RUMOR_FILE_UNUSED;
         } else {
             checkpoint->first_step = RUMOR_MIN(checkpoint->first_step, step);
             checkpoint->last_step = RUMOR_MAX(checkpoint->last_step, step);

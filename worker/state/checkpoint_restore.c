@@ -60,7 +60,7 @@ rumor_status rumor_checkpoint_restore_own(rumor_checkpoint *checkpoint, const ru
             rumor_checkpoint_is_alike(checkpoint, reader)) {
             RUMOR_TRY(rumor_checkpoint_verify(checkpoint, file, err));
             bool is_newer = !own || file->saved_ms > own->saved_ms;
-            own = file->standing == RUMOR_FILE_VERIFIED && is_newer ? file : own;
+            own = file->condition == RUMOR_FILE_VERIFIED && is_newer ? file : own;
         }
     }
     if (!state->hooks.restore_own) {

@@ -1,16 +1,16 @@
 /* Random models give the same gradients and scores on any grid as on one rank.
  *
- * Ranks are threads here. This file stands in for the library's side of worker/declared.h, with the
- * strictest transport: data moves only while both ends wait in the batch that holds it. */
+ * Ranks are threads here. This file stands in for the library's side of worker/session/declared.h,
+ * with the strictest transport: data moves only while both ends wait in the batch that holds it. */
 #include <math.h>
 #include <stdlib.h>
 
 #include "common/clock.h"
 #include "common/random.h"
 #include "tests/unit/planner/jobs.h"
-#include "worker/declared.h"
 #include "worker/optim/engine.h"
 #include "worker/runtime/executor.h"
+#include "worker/session/declared.h"
 
 enum { MOST = 4, SAMPLES = 31, MOST_TRANSFERS = 256, PATIENCE_MS = 60000 };
 

@@ -12,7 +12,7 @@
 #include "worker/backend/cpu/optim_pool.h"
 
 #define RUMOR_INLINE static inline
-#include "worker/optim/factors.h"
+#include "worker/kernels/factors.h"
 
 enum {
     CHUNKS_PER_CLAIM = 16,
@@ -127,7 +127,8 @@ static const char *cpu_sweep(void *state, const rumor_pass *pass, void *stream)
 {
     (void)stream;
     cpu_state *cpu = state;
-    shared_sweep shared = {.sweep = cpu->sweep, .pass = pass, .next_chunk = pass->range.first_chunk};
+    shared_sweep shared = {
+        .sweep = cpu->sweep, .pass = pass, .next_chunk = pass->range.first_chunk};
     rumor_pool_run(cpu->pool, claim_chunks, &shared);
     return NULL;
 }

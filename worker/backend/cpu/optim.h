@@ -2,7 +2,7 @@
 #ifndef RUMOR_WORKER_BACKEND_CPU_OPTIM_H
 #define RUMOR_WORKER_BACKEND_CPU_OPTIM_H
 
-#include "worker/optim/kernels.h"
+#include "worker/kernels/pass.h"
 
 extern const rumor_optim_kernels rumor_cpu_optim_kernels;
 

@@ -9,7 +9,7 @@
 #include "worker/backend/cpu/optim.h"
 
 #define RUMOR_INLINE static inline __attribute__((always_inline)) TARGET
-#include "worker/optim/place.h"
+#include "worker/kernels/place.h"
 
 enum { PREFETCH_ELEMENTS = 256 };
 

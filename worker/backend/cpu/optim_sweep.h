@@ -2,7 +2,7 @@
 #ifndef RUMOR_WORKER_BACKEND_CPU_OPTIM_SWEEP_H
 #define RUMOR_WORKER_BACKEND_CPU_OPTIM_SWEEP_H
 
-#include "worker/optim/visit.h"
+#include "worker/kernels/visit.h"
 
 /* Element i adds to column i mod 16 whatever the register's width, so that replicas on different
  * processors get the same norm and stay identical. */

@@ -8,7 +8,7 @@
 
 #include "worker/backend/cuda/launch.cuh"
 #include "worker/backend/cuda/optim_lanes.cuh"
-#include "worker/optim/visit.h"
+#include "worker/kernels/visit.h"
 
 namespace
 {

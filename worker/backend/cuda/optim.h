@@ -4,7 +4,7 @@
 
 #include <rumor/status.h>
 
-#include "worker/optim/kernels.h"
+#include "worker/kernels/pass.h"
 
 #ifdef __cplusplus
 extern "C" {

@@ -7,7 +7,7 @@
 #include <type_traits>
 
 #define RUMOR_INLINE static __device__ __forceinline__
-#include "worker/optim/place.h"
+#include "worker/kernels/place.h"
 
 constexpr int LANES = 4;
 

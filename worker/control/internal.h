@@ -1,6 +1,6 @@
 /* What the control thread and the training thread share. */
-#ifndef RUMOR_WORKER_CONTROL_SHARED_H
-#define RUMOR_WORKER_CONTROL_SHARED_H
+#ifndef RUMOR_WORKER_CONTROL_INTERNAL_H
+#define RUMOR_WORKER_CONTROL_INTERNAL_H
 
 #include <limits.h>
 #include <pthread.h>

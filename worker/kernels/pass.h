@@ -1,6 +1,6 @@
 /* What the engine asks of a backend, and the tables that its kernels read. CUDA compiles it too. */
-#ifndef RUMOR_WORKER_OPTIM_KERNELS_H
-#define RUMOR_WORKER_OPTIM_KERNELS_H
+#ifndef RUMOR_WORKER_KERNELS_PASS_H
+#define RUMOR_WORKER_KERNELS_PASS_H
 
 #include <rumor/dtype.h>
 #include <stdbool.h>

@@ -1,12 +1,12 @@
 /* The arithmetic that a step does once for each tensor, or once in all. The C and the CUDA compiler
  * both compile it; the includer defines RUMOR_INLINE. */
-#ifndef RUMOR_WORKER_OPTIM_FACTORS_H
-#define RUMOR_WORKER_OPTIM_FACTORS_H
+#ifndef RUMOR_WORKER_KERNELS_FACTORS_H
+#define RUMOR_WORKER_KERNELS_FACTORS_H
 
 #include <float.h>
 #include <math.h>
 
-#include "worker/optim/kernels.h"
+#include "worker/kernels/pass.h"
 
 RUMOR_INLINE bool rumor_caller_overflowed(const rumor_pass *pass)
 {

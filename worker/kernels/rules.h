@@ -4,10 +4,10 @@
  * float on either side. It also defines these:
  *     lane_of(float), lane_sqrt(x), lane_abs(x), lane_min(x, y), lane_max(x, y)
  *     lane_if_finite(x, then, otherwise), lane_if_equal(x, y, then, otherwise) */
-#ifndef RUMOR_WORKER_OPTIM_RULES_H
-#define RUMOR_WORKER_OPTIM_RULES_H
+#ifndef RUMOR_WORKER_KERNELS_RULES_H
+#define RUMOR_WORKER_KERNELS_RULES_H
 
-#include "worker/optim/kernels.h"
+#include "worker/kernels/pass.h"
 
 /* A moment that is not kept is 0 on entry. */
 typedef struct {

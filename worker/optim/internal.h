@@ -1,6 +1,6 @@
 /* The inside of an optimizer, shared by the files of this folder. */
-#ifndef RUMOR_WORKER_OPTIM_INSTANCE_H
-#define RUMOR_WORKER_OPTIM_INSTANCE_H
+#ifndef RUMOR_WORKER_OPTIM_INTERNAL_H
+#define RUMOR_WORKER_OPTIM_INTERNAL_H
 
 #include "common/optimizer/program.h"
 #include "worker/optim/engine.h"

@@ -1,6 +1,6 @@
 /* Where a lane's elements are in an array. The includer defines RUMOR_INLINE. */
-#ifndef RUMOR_WORKER_OPTIM_PLACE_H
-#define RUMOR_WORKER_OPTIM_PLACE_H
+#ifndef RUMOR_WORKER_KERNELS_PLACE_H
+#define RUMOR_WORKER_KERNELS_PLACE_H
 
 #include <rumor/dtype.h>
 #include <stdbool.h>

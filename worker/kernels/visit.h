@@ -3,12 +3,12 @@
  * Beyond what rules.h asks for, the includer defines:
  *     lane_load(array, type, place), lane_store(array, type, place, x), lane_round(x, type)
  *     lane_send(array, type, place, x): a store to memory that the pass does not read */
-#ifndef RUMOR_WORKER_OPTIM_VISIT_H
-#define RUMOR_WORKER_OPTIM_VISIT_H
+#ifndef RUMOR_WORKER_KERNELS_VISIT_H
+#define RUMOR_WORKER_KERNELS_VISIT_H
 
-#include "worker/optim/factors.h"
-#include "worker/optim/place.h"
-#include "worker/optim/rules.h"
+#include "worker/kernels/factors.h"
+#include "worker/kernels/place.h"
+#include "worker/kernels/rules.h"
 
 /* What a lane's work branches on. A backend makes it constant for the commonest case. */
 typedef struct {

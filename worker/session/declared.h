@@ -1,6 +1,6 @@
 /* What the runtime of a declared model needs from a worker beyond rumor.h. */
-#ifndef RUMOR_WORKER_DECLARED_H
-#define RUMOR_WORKER_DECLARED_H
+#ifndef RUMOR_WORKER_SESSION_DECLARED_H
+#define RUMOR_WORKER_SESSION_DECLARED_H
 
 #include <rumor.h>
 #include <rumor/v1/worker.pb-c.h>

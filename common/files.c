@@ -178,6 +178,17 @@ rumor_status rumor_folder_list(const char *folder, const char *pattern, rumor_ar
     return allocated ? RUMOR_OK : rumor_fail_memory(err, "a list of files");
 }
 
+void rumor_files_remove(const char *folder, const char *pattern)
+{
+    rumor_arena arena = {0};
+    rumor_listing files;
+    (void)rumor_folder_list(folder, pattern, &arena, &files, NULL);
+    for (size_t i = 0; i < files.count; i++) {
+        unlink(files.paths[i]);
+    }
+    rumor_arena_free(&arena);
+}
+
 static bool make_one_folder(const char *path)
 {
     if (mkdir(path, 0777) == 0) {

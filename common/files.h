@@ -41,6 +41,9 @@ typedef struct {
 rumor_status rumor_folder_list(const char *folder, const char *pattern, rumor_arena *arena,
                                rumor_listing *out, rumor_error *err);
 
+/* Remove those files, as far as that can be done. */
+void rumor_files_remove(const char *folder, const char *pattern);
+
 /* A folder and its parents. */
 rumor_status rumor_folder_make(const char *path, rumor_error *err);
 /* A folder and what it holds, following no links. One that is not there is no error. */

@@ -126,6 +126,8 @@ def test_a_dropped_worker_with_the_last_copy_saves_on_sigterm(scripted_job, tmp_
     worker = start_with_rank_0_held(job)
     job.await_events("lost")
     freeze_the_others_and_stop(job, worker)
+    worker.wait()
+    job.kill(*job.workers)
     assert_next_job_starts_where_it_stopped(scripted_job, worker, output)
 
 
@@ -134,6 +136,7 @@ def test_sigterm_saves_when_the_other_holder_has_just_gone_silent(scripted_job, 
     job = scripted_job(2, output=output, timeouts={"leaseSeconds": 600})
     worker = start_with_rank_0_held(job)
     freeze_the_others_and_stop(job, worker)
+    # The frozen worker's claim to the folder runs out.
     assert_next_job_starts_where_it_stopped(scripted_job, worker, output)
 
 
@@ -165,6 +168,7 @@ def test_a_shrink_saves_when_the_worker_that_it_keeps_has_just_died(
     removed = job.workers[1]
     removed.wait()
     assert "goes on without this worker" in removed.stderr
+    job.kill(0)
     following = scripted_job(1, "steps=0", name="next", output=str(tmp_path / "out")).start_rest()
     assert following.succeeds()["step"] >= trace(removed)[-1]["step"] >= 10
 
@@ -184,8 +188,10 @@ def test_a_worker_that_waits_in_vain_saves(scripted_job, coordinator, tmp_path, 
 
 
 def test_a_checkpoint_of_format_1_resumes(saving_job, tmp_path):
-    """The files are step 10 of this very job. They stand for users' files: never renew them."""
-    shutil.copytree(Path(__file__).parent / "checkpoint_format_1", tmp_path / "out/checkpoints")
+    """Release 0.1.0 wrote step 10 of this very job. It stands for users' files: never renew it."""
+    shutil.copytree(
+        Path(__file__).parent / "checkpoint_format_1/loop", tmp_path / "out/checkpoints"
+    )
     sync = {"every": 2, "outer": {"kind": "slowmo", "every": 3}}
     resumed, unbroken = (
         saving_job(name, "size=8", workers=2, output=name, sync=sync).start_rest()

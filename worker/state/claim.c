@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <jansson.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -282,7 +283,7 @@ static void *beat_until_closed(void *argument)
     atomic_uint *pulse = &claim->errand.pulse;
     while (pause_for(claim, claim->options.beat_ms) && !atomic_load(&claim->is_void)) {
         rumor_claim_need need = claim->options.need(claim->options.context);
-        if (need == RUMOR_CLAIM_OVER) {
+        if (need == RUMOR_CLAIM_LEFT || need == RUMOR_CLAIM_OVER) {
             break;
         }
         /* A rival removes the file of a worker that was frozen or cut off. */
@@ -296,6 +297,13 @@ static void *beat_until_closed(void *argument)
         }
     }
     drop(claim);
+    /* Its workers that were killed have left theirs. */
+    if (claim->options.need(claim->options.context) == RUMOR_CLAIM_OVER) {
+        char pattern[PATH_MAX];
+        (void)snprintf(pattern, sizeof pattern, "*.%s.%s", claim->options.job_id,
+                       claim->options.job);
+        rumor_files_remove(claim->folder, pattern);
+    }
     rmdir(claim->folder);
     return NULL;
 }

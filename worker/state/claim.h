@@ -19,7 +19,8 @@ typedef struct rumor_claim rumor_claim;
 typedef enum {
     RUMOR_CLAIM_LIVE,
     RUMOR_CLAIM_ENDING, /* a rival waits for it to go */
-    RUMOR_CLAIM_OVER,
+    RUMOR_CLAIM_LEFT,   /* this worker needs it no more */
+    RUMOR_CLAIM_OVER,   /* nor does any of its job */
 } rumor_claim_need;
 
 typedef struct {

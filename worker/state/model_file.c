@@ -150,17 +150,6 @@ rumor_status rumor_model_write(rumor_destination *destination, const rumor_model
     return status;
 }
 
-static void remove_matching(const char *folder, const char *pattern)
-{
-    rumor_arena arena = {0};
-    rumor_listing files;
-    (void)rumor_folder_list(folder, pattern, &arena, &files, NULL);
-    for (size_t i = 0; i < files.count; i++) {
-        unlink(files.paths[i]);
-    }
-    rumor_arena_free(&arena);
-}
-
 /* The model itself says nothing of its job, so that equal runs give equal files. */
 static rumor_status note_path(char path[PATH_MAX], const rumor_destination *destination,
                               const char *job_id, rumor_error *err)
@@ -202,7 +191,7 @@ static rumor_status keep_earlier(rumor_destination *destination, const char *mod
     } else if (errno != ENOENT) {
         return rumor_file_fail("look at", model, err);
     }
-    remove_matching(notes, "model.*");
+    rumor_files_remove(notes, "model.*");
     RUMOR_TRY(rumor_draft_open(&destination->draft, note, 0, err));
     return rumor_draft_commit(&destination->draft, err);
 }
@@ -232,7 +221,7 @@ static rumor_status settle(rumor_destination *destination, void *argument, rumor
     /* Those of leaders that were lost. */
     char pattern[NAME_MAX];
     (void)snprintf(pattern, sizeof pattern, "unscored-%s-*", task->names.job_id);
-    remove_matching(destination->path, pattern);
+    rumor_files_remove(destination->path, pattern);
     return RUMOR_OK;
 }
 
@@ -248,7 +237,7 @@ rumor_status rumor_model_settle(rumor_destination *destination, rumor_model_name
 static rumor_status remove_unscored(rumor_destination *destination, void *names, rumor_error *err)
 {
     (void)err;
-    remove_matching(destination->path, ((rumor_model_names *)names)->unscored);
+    rumor_files_remove(destination->path, ((rumor_model_names *)names)->unscored);
     return RUMOR_OK;
 }
 

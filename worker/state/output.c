@@ -40,9 +40,12 @@ static rumor_claim_need need_of_claim(void *context)
 {
     rumor_output *output = context;
     pthread_mutex_lock(&output->mutex);
-    rumor_view view = output->control ? rumor_control_look(output->control)
-                                      : (rumor_view){.verdict = RUMOR_ENDED};
+    bool is_closed = !output->control;
+    rumor_view view = is_closed ? (rumor_view){0} : rumor_control_look(output->control);
     pthread_mutex_unlock(&output->mutex);
+    if (is_closed) {
+        return RUMOR_CLAIM_LEFT;
+    }
     if (view.verdict == RUMOR_ENDED && !view.was_removed) {
         return RUMOR_CLAIM_OVER;
     }
@@ -107,11 +110,13 @@ void rumor_output_close(rumor_output *output)
     if (!output) {
         return;
     }
-    bool is_idle = rumor_destination_close(output->destination);
+    /* A chore that is stuck may still use the claim, whose thread then ends at its next beat. */
+    bool is_idle =
+        rumor_destination_close(output->destination) && rumor_claim_destroy(output->claim);
     pthread_mutex_lock(&output->mutex);
     output->control = NULL;
     pthread_mutex_unlock(&output->mutex);
-    if (is_idle && rumor_claim_destroy(output->claim)) {
+    if (is_idle) {
         rumor_shelf_close(&output->shelf);
         pthread_mutex_destroy(&output->mutex);
         free(output);

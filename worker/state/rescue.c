@@ -11,6 +11,7 @@
 #include "worker/state/checkpoint.h"
 
 enum { CHOSEN, WORKING_FOLDER, STATE_FOLDER, LASTING_TEMPORARY, TEMPORARY };
+enum { TIDYING_SECONDS = 2 };
 
 static const char *variable(const char *name)
 {
@@ -42,19 +43,23 @@ static const char *base_of(int place, rumor_arena *arena)
     }
 }
 
-/* Leaves *out NULL if there is no such place. */
-static rumor_status open_place(int place, const char *job, const char *job_id,
-                               rumor_destination **out, rumor_error *err)
+/* Leaves it NULL if there is no such place. */
+static rumor_status open_place(rumor_rescue *rescue, int place, double patience_seconds,
+                               rumor_error *err)
 {
     rumor_arena arena = {0};
-    const char *base = base_of(place, &arena);
+    const char *base = rescue->places[place] ? NULL : base_of(place, &arena);
     char path[PATH_MAX];
     rumor_status status = RUMOR_OK;
     if (base) {
-        status = rumor_path_print(path, err, "%s/%s-%s", base, job, job_id);
-        status = status == RUMOR_OK ? rumor_destination_open(path, out, err) : status;
+        status = rumor_path_print(path, err, "%s/%s-%s", base, rescue->job, rescue->job_id);
+        status =
+            status == RUMOR_OK ? rumor_destination_open(path, &rescue->places[place], err) : status;
     }
     rumor_arena_free(&arena);
+    if (rescue->places[place]) {
+        rescue->places[place]->patience_seconds = patience_seconds;
+    }
     return status;
 }
 
@@ -64,14 +69,14 @@ static const char *parent_of(const char *path, char copy[PATH_MAX])
 }
 
 /* Where others can write, one of them may have put a folder or a link there first. */
-static rumor_status make_private(const char *path, rumor_error *err)
+static rumor_status check_private(const char *path, bool makes, rumor_error *err)
 {
     char copy[PATH_MAX];
     const char *parent = parent_of(path, copy);
-    RUMOR_TRY(rumor_folder_make(parent, err));
+    RUMOR_TRY(makes ? rumor_folder_make(parent, err) : RUMOR_OK);
     struct stat above;
     struct stat made;
-    if ((mkdir(path, S_IRWXU) != 0 && errno != EEXIST) || stat(parent, &above) != 0 ||
+    if ((makes && mkdir(path, S_IRWXU) != 0 && errno != EEXIST) || stat(parent, &above) != 0 ||
         lstat(path, &made) != 0) {
         return rumor_file_fail("make the folder", path, err);
     }
@@ -83,40 +88,41 @@ static rumor_status make_private(const char *path, rumor_error *err)
                             path);
 }
 
-static rumor_status make_folders(rumor_destination *destination, void *place, rumor_error *err)
+static rumor_status check_folders(const rumor_destination *destination, int place, bool makes,
+                                  rumor_error *err)
 {
     char copy[PATH_MAX];
-    if (*(int *)place != CHOSEN) {
-        RUMOR_TRY(make_private(parent_of(destination->path, copy), err));
+    if (place != CHOSEN) {
+        RUMOR_TRY(check_private(parent_of(destination->path, copy), makes, err));
     }
-    return make_private(destination->path, err);
+    return check_private(destination->path, makes, err);
 }
 
-static rumor_status try_place(rumor_rescue *rescue, int place, const char *job, const char *job_id,
-                              double patience_seconds, rumor_cargo cargo, rumor_error *err)
+static rumor_status make_folders(rumor_destination *destination, void *place, rumor_error *err)
 {
-    if (!rescue->places[place]) {
-        RUMOR_TRY(open_place(place, job, job_id, &rescue->places[place], err));
-    }
+    return check_folders(destination, *(int *)place, true, err);
+}
+
+static rumor_status try_place(rumor_rescue *rescue, int place, double patience_seconds,
+                              rumor_cargo cargo, rumor_error *err)
+{
+    RUMOR_TRY(open_place(rescue, place, patience_seconds, err));
     rumor_destination *destination = rescue->places[place];
     if (!destination) {
         return RUMOR_OK;
     }
-    destination->patience_seconds = patience_seconds;
     RUMOR_TRY(rumor_destination_run(destination, make_folders, &place, sizeof place, err));
     return cargo.write(cargo.context, destination, err);
 }
 
-rumor_status rumor_rescue_write(rumor_rescue *rescue, const char *job, const char *job_id,
-                                double patience_seconds, rumor_cargo cargo,
+rumor_status rumor_rescue_write(rumor_rescue *rescue, double patience_seconds, rumor_cargo cargo,
                                 rumor_destination **where, rumor_error *err)
 {
     rumor_error first = {0};
     bool any_is_stuck = false;
     for (int place = 0; place < RUMOR_RESCUE_PLACES; place++) {
         rumor_error problem;
-        rumor_status status =
-            try_place(rescue, place, job, job_id, patience_seconds, cargo, &problem);
+        rumor_status status = try_place(rescue, place, patience_seconds, cargo, &problem);
         if (status == RUMOR_OK && rescue->places[place]) {
             *where = rescue->places[place];
             return RUMOR_OK;
@@ -131,6 +137,7 @@ rumor_status rumor_rescue_write(rumor_rescue *rescue, const char *job, const cha
 }
 
 typedef struct {
+    int place;
     uint32_t rank;
     uint32_t step;
     uint32_t spared;
@@ -139,6 +146,7 @@ typedef struct {
 static rumor_status prune(rumor_destination *destination, void *argument, rumor_error *err)
 {
     const pruning *task = argument;
+    RUMOR_TRY(check_folders(destination, task->place, false, err));
     return rumor_checkpoint_remove_rank(destination->path, task->rank, task->step, task->spared,
                                         err);
 }
@@ -146,8 +154,8 @@ static rumor_status prune(rumor_destination *destination, void *argument, rumor_
 void rumor_rescue_prune(rumor_rescue *rescue, uint32_t rank, uint32_t step, uint32_t spared)
 {
     for (int place = 0; place < RUMOR_RESCUE_PLACES; place++) {
-        pruning task = {rank, step, spared};
-        if (rescue->places[place]) {
+        pruning task = {place, rank, step, spared};
+        if (open_place(rescue, place, TIDYING_SECONDS, NULL) == RUMOR_OK && rescue->places[place]) {
             (void)rumor_destination_run(rescue->places[place], prune, &task, sizeof task, NULL);
         }
     }
@@ -156,6 +164,7 @@ void rumor_rescue_prune(rumor_rescue *rescue, uint32_t rank, uint32_t step, uint
 static rumor_status remove_if_empty(rumor_destination *destination, void *place, rumor_error *err)
 {
     char path[PATH_MAX];
+    RUMOR_TRY(check_folders(destination, *(int *)place, false, err));
     RUMOR_TRY(rumor_path_print(path, err, "%s/checkpoints", destination->path));
     rmdir(path);
     if (rmdir(destination->path) == 0 && *(int *)place != CHOSEN) {

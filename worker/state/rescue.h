@@ -8,8 +8,10 @@
 
 enum { RUMOR_RESCUE_PLACES = 5 };
 
-/* Zero is none tried yet. */
+/* Set the first two fields and zero the rest. */
 typedef struct {
+    const char *job;
+    const char *job_id;
     rumor_destination *places[RUMOR_RESCUE_PLACES];
 } rumor_rescue;
 
@@ -27,10 +29,10 @@ static inline bool rumor_is_folders_fault(rumor_status status)
 }
 
 /* Write to the first place that takes it, and set *where. The error is that of the first. */
-rumor_status rumor_rescue_write(rumor_rescue *rescue, const char *job, const char *job_id,
-                                double patience_seconds, rumor_cargo cargo,
+rumor_status rumor_rescue_write(rumor_rescue *rescue, double patience_seconds, rumor_cargo cargo,
                                 rumor_destination **where, rumor_error *err);
-/* Remove a rank's checkpoints from before `step`, except for the `spared` newest in each place. */
+/* Remove a rank's checkpoints from before `step`, whichever process wrote them, except for the
+ * `spared` newest in each place. */
 void rumor_rescue_prune(rumor_rescue *rescue, uint32_t rank, uint32_t step, uint32_t spared);
 /* It removes the folders that are empty. */
 void rumor_rescue_close(rumor_rescue *rescue);

@@ -47,8 +47,9 @@ static rumor_status write_somewhere(publication *model, rumor_output *output, ru
     }
     if (rumor_is_folders_fault(status)) {
         problem = &model->rescue_hindrance;
-        status = rumor_saving_to_rescue(model->worker, (rumor_cargo){write_model, model},
-                                        stall_seconds / 2, &model->where, &model->rescue_hindrance);
+        status = rumor_rescue_write(&model->worker->saving.rescue, stall_seconds / 2,
+                                    (rumor_cargo){write_model, model}, &model->where,
+                                    &model->rescue_hindrance);
     }
     return status == RUMOR_OK || rumor_is_folders_fault(status)
                ? RUMOR_OK

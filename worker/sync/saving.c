@@ -40,11 +40,13 @@ void rumor_saving_hold_spare(rumor_worker *worker, bool holds)
 rumor_status rumor_saving_begin(rumor_worker *worker, rumor_error *err)
 {
     rumor_saving *saving = &worker->saving;
-    *saving = (rumor_saving){.parted_step = -1, .restored_step = -1};
+    const char *job_id = rumor_control_job_id(worker->control);
+    *saving = (rumor_saving){.rescue = {.job = worker->seat->spec->name, .job_id = job_id},
+                             .parted_step = -1,
+                             .restored_step = -1};
     rumor_saving_hold_spare(worker, true);
     RUMOR_TRY(rumor_own_groups_reserve(worker, err));
-    RUMOR_TRY(rumor_provenance_make(&worker->state, rumor_control_job_id(worker->control),
-                                    &saving->provenance, err));
+    RUMOR_TRY(rumor_provenance_make(&worker->state, job_id, &saving->provenance, err));
     if (!*worker->seat->spec->output) {
         return RUMOR_OK;
     }
@@ -181,15 +183,6 @@ bool rumor_saving_has_state(const rumor_worker *worker)
     return worker->holding && !worker->state.is_torn && worker->state.progress.step > 0;
 }
 
-rumor_status rumor_saving_to_rescue(rumor_worker *worker, rumor_cargo cargo,
-                                    double patience_seconds, rumor_destination **where,
-                                    rumor_error *err)
-{
-    rumor_saving *saving = &worker->saving;
-    return rumor_rescue_write(&saving->rescue, worker->seat->spec->name, saving->provenance.job_id,
-                              patience_seconds, cargo, where, err);
-}
-
 void rumor_saving_host(char host[RUMOR_HOST_BYTES])
 {
     host[0] = host[RUMOR_HOST_BYTES - 1] = '\0';
@@ -241,7 +234,7 @@ static rumor_status part_to_rescue(parting *part, double patience_seconds, rumor
     rumor_saving *saving = &worker->saving;
     rumor_destination *where = NULL;
     rumor_cargo cargo = {write_plan, &part->plan};
-    RUMOR_TRY(rumor_saving_to_rescue(worker, cargo, patience_seconds, &where, err));
+    RUMOR_TRY(rumor_rescue_write(&saving->rescue, patience_seconds, cargo, &where, err));
     char host[RUMOR_HOST_BYTES];
     rumor_saving_host(host);
     bool is_sharded = worker->origin.shards > 1;

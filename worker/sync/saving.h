@@ -61,9 +61,6 @@ void rumor_saving_note_restored(rumor_worker *worker);
 /* After this, nothing is pruned. */
 void rumor_saving_fail_job(rumor_worker *worker, const char *reason);
 void rumor_saving_hold_spare(rumor_worker *worker, bool holds);
-rumor_status rumor_saving_to_rescue(rumor_worker *worker, rumor_cargo cargo,
-                                    double patience_seconds, rumor_destination **where,
-                                    rumor_error *err);
 /* The name of the machine that has the rescue folder. */
 void rumor_saving_host(char host[RUMOR_HOST_BYTES]);
 

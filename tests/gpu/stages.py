@@ -122,9 +122,11 @@ class Machine:
                 note = f"; {failure}"
             printed = attempt.last.stdout + attempt.last.stderr
             passed, failed, skipped = (
-                len(set(re.findall(rf"^\[ *{word} *\] ([a-z]\w*)$", printed, re.MULTILINE)))
+                len(set(re.findall(rf"^\[ *{word} *\] ([a-z].*)$", printed, re.MULTILINE)))
                 for word in ("OK", "FAILED", "SKIPPED")
             )
+            if not note and not passed:
+                failures.append(Failed(f"no test of {program.name} passed"))
             attempt.figures.append(
                 f"- {program.parent.name}/{program.name}: {passed} passed, {failed} failed, "
                 f"{skipped} skipped in {time.monotonic() - start:.1f} s{note}"

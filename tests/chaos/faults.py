@@ -4,11 +4,12 @@ One that finds no safe target ends without yielding.
 """
 
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-from victims import Victims
+import state_faults
+from victims import Fault, Victims
 
-Fault = Iterator[list[int]]
+Kind = Callable[[Victims], Fault]
 
 
 def kill(job: Victims) -> Fault:
@@ -100,7 +101,20 @@ def end_all(job: Victims) -> Fault:
         yield []
 
 
-WEIGHTS: dict[Callable[[Victims], Fault], int] = {
+# These wait for their effect, so they need steps to spare.
+SLOW_WEIGHTS: dict[Kind, float] = {
+    state_faults.full_disk: 0.5,
+    state_faults.full_disk_at_stop: 0.25,
+    state_faults.flip_bits: 0.5,
+    state_faults.huge_weight: 1,
+    state_faults.nan_weight: 0.5,
+    state_faults.cancel: 0.5,
+    state_faults.lose_and_restore_database: 0.25,
+    state_faults.lose_database_for_good: 0.25,
+}
+NEED_HOST_MEMORY = (state_faults.huge_weight, state_faults.nan_weight)
+
+WEIGHTS: dict[Kind, float] = {
     kill: 10,
     terminate: 3,
     freeze: 4,
@@ -113,4 +127,5 @@ WEIGHTS: dict[Callable[[Victims], Fault], int] = {
     change_graph: 1,
     shrink: 3,
     end_all: 1,
+    **SLOW_WEIGHTS,
 }

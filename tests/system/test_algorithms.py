@@ -166,6 +166,7 @@ def test_two_runs_give_identical_bits(small_job, train, name):
         train(small_job(attempt, steps=40, **CASES[name])) for attempt in ("first", "second")
     )
     assert first_model.read_bytes() == second_model.read_bytes()
+    assert (first.pop("model"), second.pop("model")) == (str(first_model), str(second_model))
     assert first == second
 
 

@@ -198,7 +198,8 @@ static rumor_status read_header(rumor_safetensors *file, size_t known, rumor_err
     }
     json_error_t problem = {0};
     file->index = json_loadb(bytes + LENGTH_BYTES, length, JSON_REJECT_DUPLICATES, &problem);
-    if (!file->index && json_error_code(&problem) == json_error_out_of_memory) {
+    /* Jansson gives no reason for most failed allocations. */
+    if (!file->index && (!*problem.text || json_error_code(&problem) == json_error_out_of_memory)) {
         return rumor_fail_memory(err, "a safetensors header");
     }
     if (!file->index) {

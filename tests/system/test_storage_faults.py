@@ -134,6 +134,31 @@ def test_rescues_of_one_job_do_not_pile_up_and_go_when_it_succeeds(scripted_job,
     assert contents(tmp_path / "rumor-rescue") == {}
 
 
+def test_the_rescues_of_a_replicas_machines_resume_together(coordinator, small_job, tmp_path):
+    spec = small_job(steps=1000000, grid=SHARDED, output="")
+    coordinator.create(spec)
+    machines = [{"RUMOR_RESCUE": tmp_path / f"machine{rank}"} for rank in range(2)]
+    workers = [coordinator.start_worker("small", rank, machines[rank]) for rank in range(2)]
+    coordinator.wait_for_step("small", 1, active=2)
+    coordinator.process.kill()
+    for worker in workers:
+        worker.signal(signal.SIGTERM)
+    for worker in workers:
+        worker.wait()
+        assert "copy the rescue folders of the replica's machines together" in worker.stderr
+    coordinator.start()
+    here, there = (next(machine["RUMOR_RESCUE"].iterdir()) for machine in machines)
+
+    step = max(saved_steps(here) + saved_steps(there))
+    spec |= {"output": str(here), "train": spec["train"] | {"steps": step + 2}}
+    coordinator.launch(spec | {"name": "half"})
+    assert "still on another machine" in await_failure(coordinator, "half")
+    shutil.copytree(there, here, dirs_exist_ok=True)
+    for worker in coordinator.launch(spec | {"name": "whole"}):
+        assert worker.wait() == 0
+        assert f"resumed at step {step} " in worker.stderr
+
+
 def test_a_failing_save_hook_does_not_cost_the_weights(scripted_job, coordinator, out):
     worker = scripted_job(1, "step=4", output=str(out)).start(0, env={"HOOKS": "save-fails"})
     stop_at(worker, "step=4")

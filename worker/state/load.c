@@ -39,8 +39,9 @@ static bool has_form(const assembly *target, const rumor_stored_tensor *stored,
     if (stored->dims != dims_of(target) || rows->total != target->rows.total) {
         return false;
     }
-    return stored->dims < 2 || memcmp(stored->shape + 1, target->tensor->shape + 1,
-                                      (stored->dims - 1) * sizeof(uint64_t)) == 0;
+    return !target->tensor || stored->dims < 2 ||
+           memcmp(stored->shape + 1, target->tensor->shape + 1,
+                  (stored->dims - 1) * sizeof(uint64_t)) == 0;
 }
 
 static rumor_status refuse_form(loader *load, const assembly *target,

@@ -1,6 +1,7 @@
 #include "worker/state/model_file.h"
 
 #include <errno.h>
+#include <libgen.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -252,6 +253,7 @@ static rumor_status remove_note(rumor_destination *destination, void *names, rum
     char note[PATH_MAX];
     RUMOR_TRY(note_path(note, destination, ((rumor_model_names *)names)->job_id, err));
     unlink(note);
+    rmdir(dirname(note));
     return RUMOR_OK;
 }
 

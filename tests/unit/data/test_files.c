@@ -1,10 +1,13 @@
 /* Whole files and folders. */
+#include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
+#include "common/draft.h"
 #include "common/files.h"
 #include "tests/unit/check.h"
 #include "tests/unit/data/scratch.h"
@@ -91,6 +94,24 @@ static void a_failed_write_leaves_the_old_file_and_nothing_else(void **state)
     assert_int_equal(rmdir("full"), 0);
 }
 
+static void a_draft_has_its_room_before_it_is_written(void **state)
+{
+    (void)state;
+    enum { SIZE = 1 << 20, BLOCK_BYTES = 512 };
+    rumor_draft draft = {.cannot_rename = true};
+    ASSERT_OK(rumor_draft_open(&draft, "roomy", SIZE, &err));
+    struct stat about;
+    assert_int_equal(stat("roomy", &about), 0);
+    bool can_reserve = fallocate(draft.file, FALLOC_FL_KEEP_SIZE, 0, 1) == 0;
+    rumor_draft_discard(&draft);
+    assert_int_equal(access("roomy", F_OK), -1);
+    if (!can_reserve) {
+        skip();
+    }
+    assert_int_equal(about.st_size, 0);
+    assert_true(about.st_blocks * BLOCK_BYTES >= SIZE);
+}
+
 static void removing_a_folder_follows_no_links(void **state)
 {
     (void)state;
@@ -112,6 +133,7 @@ int main(void)
         cmocka_unit_test(standard_input_may_be_a_socket),
         cmocka_unit_test(replacing_makes_the_folders),
         cmocka_unit_test(a_failed_write_leaves_the_old_file_and_nothing_else),
+        cmocka_unit_test(a_draft_has_its_room_before_it_is_written),
         cmocka_unit_test(removing_a_folder_follows_no_links),
     };
     return cmocka_run_group_tests(tests, scratch_enter, scratch_leave);

@@ -6,6 +6,7 @@ import resource
 import shutil
 import signal
 import stat
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -318,3 +319,13 @@ def test_the_leader_holds_no_other_ranks_part_of_the_model(
     weight = load_file(tmp_path / "small" / MODEL)["wide.weight"]
     assert np.count_nonzero(weight) > 0.99 * weight.size
     assert memory_bytes(leader.stderr, "VmHWM") < weight.nbytes
+
+
+def test_a_large_tensor_with_groups_of_its_own_is_saved_for_each(scripted_job, out):
+    override = '{"match": "weight", "group": {"size": 1}}'
+    words = ["size=1300000", "steps=2", f'optimizer={{"kind": "sgd", "overrides": [{override}]}}']
+    job = scripted_job(2, *words, output=str(out), sync={"algorithm": "allreduce"}).start_rest()
+    assert [worker.wait() for worker in job.workers.values()] == [0, 0]
+    bits = [trace(worker)[-1]["bits"] for worker in job.workers.values()]
+    assert [zlib.crc32(row) for row in load_file(out / MODEL)["weight"]] == bits
+    assert bits[0] != bits[1]

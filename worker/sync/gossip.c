@@ -120,6 +120,24 @@ static void count_idle_round(rumor_worker *worker, const Rumor__V1__OwnRound *ro
                                 worker->method.outer_every == 0;
 }
 
+/* Ranks that hold the same tensors must leave out the same snapshots, whatever each was told. */
+static rumor_status choose_snapshots(rumor_worker *worker, rumor_error *err)
+{
+    rumor_gossip *gossip = &worker->gossip;
+    size_t count = round_at(worker, worker->state.progress.round)->n_receives;
+    for (size_t i = 0; i < count; i++) {
+        gossip->left_out[i] = rumor_magnitude_has_run_away(gossip->received[i].magnitude,
+                                                           gossip->sent->magnitude.now);
+    }
+    rumor_reduce_part part = {RUMOR_MAX_HOST_DOUBLES, gossip->left_out, count};
+    const Rumor__V1__Team *teams[] = {worker->epoch.assignment->group,
+                                      rumor_gradients_replicators(worker)};
+    for (size_t i = 0; count > 0 && i < RUMOR_COUNT(teams); i++) {
+        RUMOR_TRY(teams[i] ? rumor_sync_reduce(worker, teams[i], &part, 1, NULL, err) : RUMOR_OK);
+    }
+    return RUMOR_OK;
+}
+
 rumor_status rumor_gossip_collect(rumor_worker *worker, rumor_error *err)
 {
     const rumor_gossip *gossip = &worker->gossip;
@@ -131,7 +149,7 @@ rumor_status rumor_gossip_collect(rumor_worker *worker, rumor_error *err)
             return rumor_guard_give_up(worker, own, theirs, err);
         }
     }
-    return RUMOR_OK;
+    return choose_snapshots(worker, err);
 }
 
 rumor_status rumor_gossip_add_mix(rumor_worker *worker, rumor_mix *pass, void *stream,
@@ -150,7 +168,7 @@ rumor_status rumor_gossip_add_mix(rumor_worker *worker, rumor_mix *pass, void *s
     /* A snapshot that is left out counts as this worker's own. */
     for (size_t i = 0; i < round->n_receives; i++) {
         const rumor_round_header *header = &gossip->received[i];
-        if (!rumor_magnitude_has_run_away(header->magnitude, gossip->sent->magnitude.now)) {
+        if (gossip->left_out[i] == 0) {
             gossip->sound[pass->inbox_count] = gossip->inboxes[i];
             gossip->shares[pass->inbox_count++] =
                 (float)(round->receives[i]->weight * header->weight / mixed_weight);

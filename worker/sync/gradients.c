@@ -40,6 +40,18 @@ rumor_status rumor_gradients_prepare(rumor_worker *worker, rumor_error *err)
     return RUMOR_OK;
 }
 
+const Rumor__V1__Team *rumor_gradients_replicators(const rumor_worker *worker)
+{
+    int axis = replicating_axis(worker);
+    return axis < 0 ? NULL : worker->epoch.assignment->axes[axis];
+}
+
+/* A new rate reaches each rank at a moment of its own, but they must all take it in one step. */
+static rumor_reduce_part rate_part(rumor_update *update)
+{
+    return (rumor_reduce_part){RUMOR_MAX_HOST_DOUBLES, &update->lr_scale, 1};
+}
+
 static rumor_reduce_part part_of(const rumor_worker *worker, const rumor_flat_range *range)
 {
     return (rumor_reduce_part){RUMOR_SUM_FLOATS, worker->flat + range->begin, range->count};
@@ -85,14 +97,15 @@ rumor_status rumor_gradients_align(rumor_worker *worker, void *stream, rumor_err
     return RUMOR_OK;
 }
 
-static rumor_status sum_replicated(rumor_worker *worker, void *stream, rumor_error *err)
+static rumor_status sum_replicated(rumor_worker *worker, rumor_update *update, void *stream,
+                                   rumor_error *err)
 {
     const rumor_engine_layout *layout = worker->state.layout;
     int axis = replicating_axis(worker);
     for (size_t i = 0; axis >= 0 && i < layout->range_count; i++) {
         if (layout->ranges[i].replicated) {
-            rumor_reduce_part part = part_of(worker, &layout->ranges[i]);
-            RUMOR_TRY(rumor_sync_reduce(worker, worker->epoch.assignment->axes[axis], &part, 1,
+            rumor_reduce_part parts[] = {part_of(worker, &layout->ranges[i]), rate_part(update)};
+            RUMOR_TRY(rumor_sync_reduce(worker, worker->epoch.assignment->axes[axis], parts, 2,
                                         stream, err));
         }
     }
@@ -102,16 +115,18 @@ static rumor_status sum_replicated(rumor_worker *worker, void *stream, rumor_err
 /* The tally and the guard's bid travel with the team's first range. The tally is left in
  * `team_tally`. */
 static rumor_status sum_over_team(rumor_worker *worker, const Rumor__V1__Team *team,
-                                  int32_t own_group, void *stream, rumor_error *err)
+                                  int32_t own_group, rumor_update *update, void *stream,
+                                  rumor_error *err)
 {
     const rumor_engine_layout *layout = worker->state.layout;
     rumor_tallies *tallies = &worker->tallies;
     size_t length = layout->tensor_count + 1;
     memcpy(tallies->team_tally, tallies->own_tally, length * sizeof(double));
     rumor_guard_bid bid;
-    rumor_reduce_part parts[3] = {{RUMOR_SUM_HOST_DOUBLES, tallies->team_tally, length},
-                                  rumor_guard_place_bid(worker->magnitude, &bid)};
-    size_t count = 2;
+    rumor_reduce_part parts[4] = {{RUMOR_SUM_HOST_DOUBLES, tallies->team_tally, length},
+                                  rumor_guard_place_bid(worker->magnitude, &bid),
+                                  rate_part(update)};
+    size_t count = 3;
     for (size_t i = 0; i < layout->range_count; i++) {
         if (layout->ranges[i].own_group == own_group && !layout->ranges[i].external) {
             parts[count++] = part_of(worker, &layout->ranges[i]);
@@ -162,11 +177,13 @@ rumor_status rumor_gradients_reduce(rumor_worker *worker, void *stream, rumor_up
     RUMOR_TRY(rumor_engine_gather(worker->state.optimizer, worker->finish.has_finished,
                                   worker->flat, tallies->own_tally, stream, err));
     tallies->own_tally[last] = *training;
-    RUMOR_TRY(sum_replicated(worker, stream, err));
+    RUMOR_TRY(sum_replicated(worker, update, stream, err));
     for (size_t i = 0; i < assignment->n_own_groups; i++) {
-        RUMOR_TRY(sum_over_team(worker, assignment->own_groups[i], (int32_t)i, stream, err));
+        RUMOR_TRY(
+            sum_over_team(worker, assignment->own_groups[i], (int32_t)i, update, stream, err));
     }
-    RUMOR_TRY(sum_over_team(worker, sharers, RUMOR_COMMON_GROUP, stream, err));
+    RUMOR_TRY(sum_over_team(worker, sharers, RUMOR_COMMON_GROUP, update, stream, err));
+    worker->lr_scale = update->lr_scale;
     *training = (uint32_t)tallies->team_tally[last];
     if (sharers->size > 1) {
         rumor_magnitude_settle(&worker->magnitude);

@@ -54,6 +54,7 @@ typedef struct {
     void *outbox;
     void *inboxes[RUMOR_MAX_INBOXES];
     /* The inboxes that are fit to mix. */
+    double left_out[RUMOR_MAX_INBOXES]; /* 1 or 0 for each inbox */
     const void *sound[RUMOR_MAX_INBOXES];
     float shares[RUMOR_MAX_INBOXES];
     rumor_round_header *sent; /* pinned, since the device fills in the magnitude */
@@ -208,6 +209,7 @@ Rumor__V1__Layout *rumor_facts_describe(const rumor_worker *worker, rumor_arena 
 
 /* gradients.c */
 
+const Rumor__V1__Team *rumor_gradients_replicators(const rumor_worker *worker);
 rumor_status rumor_gradients_prepare(rumor_worker *worker, rumor_error *err);
 /* Once before each step: make equal, among those who share gradients, what no gradient does. */
 rumor_status rumor_gradients_align(rumor_worker *worker, void *stream, rumor_error *err);

@@ -57,10 +57,11 @@ rumor_status rumor_saving_begin(rumor_recovery *self, rumor_error *err)
     if (!saving) {
         return rumor_fail_memory(err, "a worker's files");
     }
+    const char *job_id = rumor_control_job_id(self->control);
+    saving->rescue = (rumor_rescue){.job = self->spec->name, .job_id = job_id};
     saving->parted_step = saving->restored_step = -1;
     rumor_saving_hold_spare(self, true);
-    RUMOR_TRY(rumor_provenance_make(rumor_holding_state(self), rumor_control_job_id(self->control),
-                                    &saving->provenance, err));
+    RUMOR_TRY(rumor_provenance_make(rumor_holding_state(self), job_id, &saving->provenance, err));
     if (!*self->spec->output) {
         return RUMOR_OK;
     }
@@ -201,9 +202,7 @@ rumor_status rumor_saving_to_rescue(rumor_recovery *self, rumor_cargo cargo,
                                     double patience_seconds, rumor_destination **where,
                                     rumor_error *err)
 {
-    struct rumor_saving *saving = self->saving;
-    return rumor_rescue_write(&saving->rescue, self->spec->name, saving->provenance.job_id,
-                              patience_seconds, cargo, where, err);
+    return rumor_rescue_write(&self->saving->rescue, patience_seconds, cargo, where, err);
 }
 
 void rumor_saving_host(char host[RUMOR_HOST_BYTES])

@@ -50,7 +50,8 @@ static rumor_status refuse_mark(cursor *in, const char *wanted)
     char found[] = {peek(in), '\0'};
     snprintf(problem.text, sizeof problem.text, "%s expected near %s%s%s", wanted,
              *found ? "'" : "end of file", found, *found ? "'" : "");
-    return refuse_syntax(in, &problem);
+    refuse_syntax(in, &problem);
+    return RUMOR_INVALID;
 }
 
 static rumor_status take_piece(cursor *in, json_t **out)
@@ -141,11 +142,12 @@ static rumor_status read_key(cursor *in, const ProtobufCMessageDescriptor *type,
     json_t *key;
     RUMOR_TRY(take_piece(in, &key));
     path->field = rumor_field_find(type, json_string_value(key));
-    rumor_status status = path->field ? RUMOR_OK
-                                      : rumor_json_refuse_field(&in->reader, path->parent, type,
-                                                                json_string_value(key));
+    if (!path->field) {
+        rumor_json_refuse_field(&in->reader, path->parent, type, json_string_value(key));
+        json_decref(key);
+        return RUMOR_INVALID;
+    }
     json_decref(key);
-    RUMOR_TRY(status);
     return take(in, ':') ? RUMOR_OK : refuse_mark(in, "':'");
 }
 

@@ -1,5 +1,6 @@
 """What `rumor run` and `rumor pod` tell their workers, and how they stop them."""
 
+import contextlib
 import json
 import os
 import signal
@@ -47,11 +48,11 @@ def start_saver(processes, launcher, wrapper=(), seconds=0.3):
 
 def has_left_nothing(processes):
     """No process works in the test's folder, whatever session it has made for itself."""
-    return not any(os.path.realpath(cwd) == str(processes.folder) for cwd in readable_folders())
-
-
-def readable_folders():
-    return [cwd for cwd in Path("/proc").glob("[0-9]*/cwd") if os.access(cwd, os.F_OK)]
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            if Path(f"/proc/{name}/cwd").samefile(processes.folder):
+                return False
+    return True
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS.values(), ids=WRAPPERS)

@@ -159,10 +159,19 @@ def flip_bits(job: Victims) -> Fault:
     yield []
 
 
+def _weight_names(job: Victims) -> set[str]:
+    """None before the first checkpoint."""
+    return {name for file in checkpoints.files(job.output) - job.flipped for name in file.weights()}
+
+
+def _require_sound_checkpoints(job: Victims) -> None:
+    for file in checkpoints.files(job.output) - job.flipped:
+        for name, weights in file.weights().items():
+            assert np.abs(weights).max() < LARGEST_SOUND_WEIGHT, f"{name} is bad in {file.path}"
+
+
 def _spoil_weight(job: Victims, value: float) -> Fault:
-    training = job.training()
-    sound = checkpoints.files(job.output) - job.flipped
-    names = {name for file in sound for name in file.weights()}
+    training, names = job.training(), _weight_names(job)
     if len(training) <= SPARED or not names:
         return
     rank = job.random.choice(sorted(training))
@@ -185,9 +194,7 @@ def _spoil_weight(job: Victims, value: float) -> Fault:
         shares_state = peer is victim or f"took rank {rank}'s state" in logs.of(peer)
         assert shares_state or not re.search(GAVE_UP, logs.of(peer)), f"{value} reached {peer.name}"
     _await_checkpoint(job, int(gave_up[1]))
-    for file in checkpoints.files(job.output) - job.flipped:
-        for name, weights in file.weights().items():
-            assert np.abs(weights).max() < LARGEST_SOUND_WEIGHT, f"{name} is bad in {file.path}"
+    _require_sound_checkpoints(job)
     yield []
 
 

@@ -213,11 +213,28 @@ def cancel(job: Victims) -> Fault:
     yield []
 
 
+def _await_calm(job: Victims) -> None:
+    """The coordinator's view may be old, so all must be seen to go on within one epoch."""
+    first_seen: dict[tuple[int, int], int] = {}
+
+    def all_go_on() -> bool:
+        epoch = job.coordinator.job(job.name)["epoch"]
+        gains = [
+            worker["step"] - first_seen.setdefault((epoch, rank), worker["step"])
+            for rank, worker in job.training().items()
+            if worker["epoch"] == epoch
+        ]
+        return len(gains) == job.size and min(gains) > SOLO_STEPS
+
+    job.repair()
+    job.wait_until(all_go_on, "all workers to train in one epoch")
+
+
 def _lose_database(job: Victims) -> int:
     """Return a step that the workers have trained to since, after each of them has saved."""
     # No epoch can open without the job's record, so none must be needed.
-    _regain(job, job.size)
-    ranks, old = job.training(), checkpoints.files(job.output)
+    _await_calm(job)
+    old = checkpoints.files(job.output)
     coordinator = job.coordinator
     coordinator.db = coordinator.db.with_name(f"empty-{len(coordinator.processes.started)}.db")
     coordinator.restart()
@@ -226,7 +243,7 @@ def _lose_database(job: Victims) -> int:
     def all_have_saved() -> bool:
         new = checkpoints.files(job.output) - old
         saved.update({file.path.stem: file.step for file in new if file.is_parting()})
-        return all(f"rank-{rank}" in saved for rank in ranks)
+        return len(saved) == job.size
 
     job.wait_until(all_have_saved, "every worker to save")
     return _await_checkpoint(job, max(saved.values()) + SOLO_STEPS).step
@@ -235,14 +252,17 @@ def _lose_database(job: Victims) -> int:
 def lose_and_restore_database(job: Victims) -> Fault:
     database = job.coordinator.db
     reached = _lose_database(job)
-    workers = list(job.workers)
+    logs = Logs(job)
     job.coordinator.db = database
     job.coordinator.restart()
     job.wait_until(
         lambda: any(worker["step"] >= reached for worker in job.training().values()),
         f"the coordinator to hear of step {reached}",
     )
-    assert all(worker.returncode is None for worker in workers), "a worker has ended"
+    job.wait_until(
+        lambda: all("answers again" in logs.of(worker) for worker in job.workers),
+        "the coordinator to answer every worker",
+    )
     yield []
 
 

@@ -12,7 +12,7 @@ KERNEL_LANGUAGE := -x c++ -std=c++17 -include cuda_runtime.h
 KERNEL_CHECKS := -fsanitize=thread,alignment,bounds -fno-sanitize-recover=all \
     --param tsan-instrument-func-entry-exit=0
 # g++ passes over "#pragma unroll", and so over the constants that only it uses.
-KERNEL_FLAGS := -O2 -fPIC -fvisibility=hidden -fno-exceptions -ffp-contract=off -fno-math-errno \
+KERNEL_FLAGS := -O3 -fPIC -fvisibility=hidden -fno-exceptions -ffp-contract=off -fno-math-errno \
     -fno-strict-aliasing -Wall -Wextra -Werror -Wno-unknown-pragmas -Wno-unused-variable
 
 $(BUILD)/obj/standin/%.o: %.c | $(PROTO_HEADERS)

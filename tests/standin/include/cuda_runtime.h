@@ -19,7 +19,8 @@ asm(STANDIN_HOOKS(_range) STANDIN_HOOK(init));
 asm(".set __ubsan_handle_type_mismatch_v1_abort, standin_misaligned");
 asm(".set __ubsan_handle_out_of_bounds_abort, standin_out_of_bounds");
 
-#define __global__
+/* As nvcc does, so that small arrays stay in registers, where no check slows them. */
+#define __global__ __attribute__((flatten))
 #define __device__
 #define __host__
 #define __grid_constant__

@@ -76,9 +76,6 @@ static void write_shared(history *first, size_t bytes, const void *code)
 static void read_shared(history *first, size_t bytes, const void *code)
 {
     const standin_turn now = standin_now;
-    if (first->read_phase == now.phase && bytes <= first->settled_bytes) {
-        return;
-    }
     bool settled = true;
     for (history *byte = first; byte < first + bytes; byte++) {
         if (byte->write_phase < now.first_phase) {
@@ -98,17 +95,9 @@ static void read_shared(history *first, size_t bytes, const void *code)
     first->settled_bytes = settled ? (uint32_t)bytes : 0;
 }
 
-static void check_beyond_stack(const char *address, size_t bytes, bool writes, const void *code)
+__attribute__((noinline)) static void check_elsewhere(standin_extent *cached, const char *address,
+                                                      size_t bytes, bool writes, const void *code)
 {
-    if (holds(between(__bss_start, _end), address, bytes)) {
-        history *first = &histories[(uintptr_t)address - (uintptr_t)__bss_start];
-        (writes ? write_shared : read_shared)(first, bytes, code);
-        return;
-    }
-    standin_extent *cached = &recent[((uintptr_t)address >> PAGE_BITS) % CACHED_PAGES];
-    if (holds(*cached, address, bytes)) {
-        return;
-    }
     if (!writes && (holds(arguments, address, bytes) ||
                     holds(between(__ehdr_start, __bss_start), address, bytes))) {
         return;
@@ -121,10 +110,26 @@ static void check_beyond_stack(const char *address, size_t bytes, bool writes, c
     }
 }
 
-static inline void check(const char *address, size_t bytes, bool writes, const void *code)
+/* Much of a kernel's time goes here, so the common cases make no further call. */
+__attribute__((always_inline)) static inline void check(const char *address, size_t bytes,
+                                                        bool writes, const void *code)
 {
-    if (!standin_is_on_stack(address) && standin_is_in_kernel()) {
-        check_beyond_stack(address, bytes, writes, code);
+    if (standin_is_on_stack(address) || !standin_is_in_kernel()) {
+        return;
+    }
+    if (!holds(between(__bss_start, _end), address, bytes)) {
+        standin_extent *cached =
+            &recent[(uint32_t)((uintptr_t)address >> PAGE_BITS) % CACHED_PAGES];
+        if (!holds(*cached, address, bytes)) {
+            check_elsewhere(cached, address, bytes, writes, code);
+        }
+        return;
+    }
+    history *first = &histories[(uintptr_t)address - (uintptr_t)__bss_start];
+    if (writes) {
+        write_shared(first, bytes, code);
+    } else if (first->read_phase != standin_now.phase || bytes > first->settled_bytes) {
+        read_shared(first, bytes, code);
     }
 }
 

@@ -159,10 +159,19 @@ def flip_bits(job: Victims) -> Fault:
     yield []
 
 
+def _weight_names(job: Victims) -> set[str]:
+    """None before the first checkpoint."""
+    return {name for file in checkpoints.files(job.output) - job.flipped for name in file.weights()}
+
+
+def _require_sound_checkpoints(job: Victims) -> None:
+    for file in checkpoints.files(job.output) - job.flipped:
+        for name, weights in file.weights().items():
+            assert np.abs(weights).max() < LARGEST_SOUND_WEIGHT, f"{name} is bad in {file.path}"
+
+
 def _spoil_weight(job: Victims, value: float) -> Fault:
-    training = job.training()
-    sound = checkpoints.files(job.output) - job.flipped
-    names = {name for file in sound for name in file.weights()}
+    training, names = job.training(), _weight_names(job)
     if len(training) <= SPARED or not names:
         return
     rank = job.random.choice(sorted(training))
@@ -185,9 +194,7 @@ def _spoil_weight(job: Victims, value: float) -> Fault:
         shares_state = peer is victim or f"took rank {rank}'s state" in logs.of(peer)
         assert shares_state or not re.search(GAVE_UP, logs.of(peer)), f"{value} reached {peer.name}"
     _await_checkpoint(job, int(gave_up[1]))
-    for file in checkpoints.files(job.output) - job.flipped:
-        for name, weights in file.weights().items():
-            assert np.abs(weights).max() < LARGEST_SOUND_WEIGHT, f"{name} is bad in {file.path}"
+    _require_sound_checkpoints(job)
     yield []
 
 
@@ -206,11 +213,28 @@ def cancel(job: Victims) -> Fault:
     yield []
 
 
+def _await_calm(job: Victims) -> None:
+    """The coordinator's view may be old, so all must be seen to go on within one epoch."""
+    first_seen: dict[tuple[int, int], int] = {}
+
+    def all_go_on() -> bool:
+        epoch = job.coordinator.job(job.name)["epoch"]
+        gains = [
+            worker["step"] - first_seen.setdefault((epoch, rank), worker["step"])
+            for rank, worker in job.training().items()
+            if worker["epoch"] == epoch
+        ]
+        return len(gains) == job.size and min(gains) > SOLO_STEPS
+
+    job.repair()
+    job.wait_until(all_go_on, "all workers to train in one epoch")
+
+
 def _lose_database(job: Victims) -> int:
     """Return a step that the workers have trained to since, after each of them has saved."""
     # No epoch can open without the job's record, so none must be needed.
-    _regain(job, job.size)
-    ranks, old = job.training(), checkpoints.files(job.output)
+    _await_calm(job)
+    old = checkpoints.files(job.output)
     coordinator = job.coordinator
     coordinator.db = coordinator.db.with_name(f"empty-{len(coordinator.processes.started)}.db")
     coordinator.restart()
@@ -219,7 +243,7 @@ def _lose_database(job: Victims) -> int:
     def all_have_saved() -> bool:
         new = checkpoints.files(job.output) - old
         saved.update({file.path.stem: file.step for file in new if file.is_parting()})
-        return all(f"rank-{rank}" in saved for rank in ranks)
+        return len(saved) == job.size
 
     job.wait_until(all_have_saved, "every worker to save")
     return _await_checkpoint(job, max(saved.values()) + SOLO_STEPS).step
@@ -228,14 +252,17 @@ def _lose_database(job: Victims) -> int:
 def lose_and_restore_database(job: Victims) -> Fault:
     database = job.coordinator.db
     reached = _lose_database(job)
-    workers = list(job.workers)
+    logs = Logs(job)
     job.coordinator.db = database
     job.coordinator.restart()
     job.wait_until(
         lambda: any(worker["step"] >= reached for worker in job.training().values()),
         f"the coordinator to hear of step {reached}",
     )
-    assert all(worker.returncode is None for worker in workers), "a worker has ended"
+    job.wait_until(
+        lambda: all("answers again" in logs.of(worker) for worker in job.workers),
+        "the coordinator to answer every worker",
+    )
     yield []
 
 

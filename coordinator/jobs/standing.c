@@ -126,12 +126,15 @@ rumor_status rumor_cluster_report(rumor_cluster *cluster, const Rumor__V1__Ident
                                   int64_t now_ms, uint32_t *rank, rumor_error *err)
 {
     struct member *member;
-    RUMOR_TRY(
-        rumor_roster_hear(cluster, identity ? identity->worker_id : "", now_ms, &member, err));
-    *rank = member->record.rank;
-    if (fatal && fatal[0]) {
-        rumor_phase_set(cluster, FAILED, "rank %u on %s: %s", *rank, member->host, fatal);
+    rumor_status status =
+        rumor_roster_hear(cluster, identity ? identity->worker_id : "", now_ms, &member, err);
+    /* A call that fails makes its worker leave, and only then can the program judge the fault. */
+    if (member && fatal && fatal[0]) {
+        rumor_phase_set(cluster, FAILED, "rank %u on %s: %s", member->record.rank, member->host,
+                        fatal);
     }
+    RUMOR_TRY(status);
+    *rank = member->record.rank;
     rumor_standing_absorb(cluster, member, standing);
     return RUMOR_OK;
 }

@@ -108,11 +108,16 @@ SLOW_WEIGHTS: dict[Kind, float] = {
     state_faults.flip_bits: 0.5,
     state_faults.huge_weight: 1,
     state_faults.nan_weight: 0.5,
+    state_faults.huge_weight_at_stop: 0.25,
     state_faults.cancel: 0.5,
     state_faults.lose_and_restore_database: 0.25,
     state_faults.lose_database_for_good: 0.25,
 }
-NEED_HOST_MEMORY = (state_faults.huge_weight, state_faults.nan_weight)
+NEED_HOST_MEMORY = (
+    state_faults.huge_weight,
+    state_faults.nan_weight,
+    state_faults.huge_weight_at_stop,
+)
 
 WEIGHTS: dict[Kind, float] = {
     kill: 10,

@@ -206,6 +206,28 @@ def nan_weight(job: Victims) -> Fault:
     yield from _spoil_weight(job, math.nan)
 
 
+def huge_weight_at_stop(job: Victims) -> Fault:
+    """The victim is stopped before any peer can tell it."""
+    if not (names := _weight_names(job)):
+        return
+    _regain(job, SPARED)
+    victim, logs = job.workers[job.random.choice(sorted(job.training()))], Logs(job)
+    address = memory.find_weight(victim.pid, names, job.random)
+    peers = [worker for worker in job.workers if worker is not victim]
+    for peer in peers:
+        peer.freeze()
+    time.sleep(job.lease / 10)
+    memory.write_weight(victim.pid, address, job.random.choice(HUGE_VALUES))
+    job.send(list(range(job.size)), signal.SIGTERM)
+    for peer in peers:
+        peer.thaw()
+    job.await_exits()
+    assert re.search(f"a hundredfold|{GAVE_UP}", logs.of(victim)), f"{victim.name} noticed nothing"
+    _require_sound_checkpoints(job)
+    _await_resume(job, logs)
+    yield []
+
+
 def cancel(job: Victims) -> Fault:
     reached, logs = _regain(job, SPARED), Logs(job)
     _cancel(job)

@@ -136,11 +136,11 @@ class Process:
     def family(self) -> list[int]:
         """The ids of the running processes of its session: itself and whatever it started."""
         found = []
-        for stat in [] if self._session_ended else Path("/proc").glob("[0-9]*/stat"):
+        for pid in [] if self._session_ended else filter(str.isdigit, os.listdir("/proc")):
             with contextlib.suppress(OSError, ValueError):
-                state, _, _, session = _stat_fields(stat)[:4]
+                state, _, _, session = _stat_fields(Path("/proc", pid, "stat"))[:4]
                 if int(session) == self.pid and state != "Z":
-                    found.append(int(stat.parent.name))
+                    found.append(int(pid))
         # From here on the number may become a stranger's.
         self._session_ended = not found
         return found

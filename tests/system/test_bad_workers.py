@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from support.scripted import ALGORITHMS, trace
+from support.scripted import ALGORITHMS, release, trace
 
 pytestmark = pytest.mark.gpu
 
@@ -82,3 +82,21 @@ def test_a_worker_that_trains_otherwise_is_refused(scripted_job, word, differenc
     job.start(1)
     job.mixes()
     job.finish()
+
+
+def test_a_stop_right_after_the_fault_saves_a_sound_peer(scripted_job, tmp_path):
+    output = tmp_path / "out"
+    job = scripted_job(2, "step=40", output=str(output))
+    job.start(0, "spoil=40", "quit=41")
+    peer = job.start(1, "quit=41")
+    release(*job.all_held("step=40"))
+    assert [worker.wait() for worker in job.workers.values()] == [1, 1]
+    assert "hundredfold" in job.workers[0].stderr
+    assert [file.name for file in output.glob("checkpoints/*/*")] == ["rank-1.safetensors"]
+    assert "hundredfold" not in peer.stderr
+
+
+def test_a_lone_worker_whose_weights_grow_goes_on_saving(scripted_job, tmp_path):
+    saving = {"output": str(tmp_path / "out"), "checkpoint": {"every": 10}}
+    scripted_job(1, "steps=15", "spoil=3", "value=1e6", **saving).start_rest().succeeds()
+    assert (tmp_path / "out/checkpoints/step-10/rank-0.safetensors").exists()

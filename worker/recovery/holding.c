@@ -55,10 +55,10 @@ rumor_holding_view rumor_recovery_look(const rumor_recovery *recovery)
                                 .batches = rumor_stretch_batches(&holding->state.stretch, step)};
 }
 
-bool rumor_recovery_has_state(const rumor_recovery *recovery)
+bool rumor_holding_has_state(const rumor_recovery *self)
 {
-    return recovery && rumor_recovery_look(recovery).holds && !recovery->holding->state.is_torn &&
-           rumor_channel_progress(recovery->channel).step > 0;
+    return rumor_recovery_look(self).holds && !self->holding->state.is_torn &&
+           rumor_channel_progress(self->channel).step > 0;
 }
 
 bool rumor_holding_has_held(const rumor_recovery *self)

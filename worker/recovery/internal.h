@@ -31,6 +31,8 @@ rumor_status rumor_holding_begin(rumor_recovery *self, const rumor_fact *facts, 
                                  rumor_error *err);
 /* As it is now. */
 const rumor_state *rumor_holding_state(const rumor_recovery *self);
+/* Whether it is worth saving. */
+bool rumor_holding_has_state(const rumor_recovery *self);
 bool rumor_holding_has_held(const rumor_recovery *self);
 /* How often it has been given a whole state. */
 uint32_t rumor_holding_generation(const rumor_recovery *self);

@@ -54,8 +54,14 @@ void rumor_recovery_bide(rumor_recovery *recovery, const rumor_view *view, void 
 /* See rumor_worker_pool_alarms. */
 rumor_status rumor_recovery_pool_alarms(rumor_recovery *recovery, void *stream, rumor_error *err);
 
-/* Whether it has a state that is worth saving. Accepts NULL. */
-bool rumor_recovery_has_state(const rumor_recovery *recovery);
+typedef enum {
+    RUMOR_WORTHLESS, /* none, untrained or bad */
+    RUMOR_SUSPECT,   /* the weights have just jumped, and no peer has seen them */
+    RUMOR_SOUND,
+} rumor_worth;
+
+/* Measure the state, for a worker that is about to leave. Accepts NULL. */
+rumor_worth rumor_recovery_appraise(rumor_recovery *recovery, void *stream);
 /* Save it under `step`, in the output or else in a rescue folder. `whereabouts` gets a sentence
  * that says where it is and how to resume. */
 rumor_status rumor_recovery_save_last(rumor_recovery *recovery, uint32_t step, void *stream,

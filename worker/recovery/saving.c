@@ -164,6 +164,12 @@ void rumor_saving_note_restored(rumor_recovery *self)
     self->saving->restored_step = step;
 }
 
+/* Only an exchange raises what is usual, so a lone replica would be suspect for ever. */
+static bool is_suspect(const rumor_recovery *self)
+{
+    return self->origin->live > self->origin->shards && rumor_guard_is_suspect(self->kit->guard);
+}
+
 rumor_status rumor_saving_periodic(rumor_recovery *self, void *stream, rumor_error *err)
 {
     struct rumor_saving *saving = self->saving;
@@ -173,7 +179,8 @@ rumor_status rumor_saving_periodic(rumor_recovery *self, void *stream, rumor_err
         return RUMOR_OK;
     }
     RUMOR_TRY(rumor_guard_measure(self->kit->guard, stream, err));
-    if (rumor_guard_is_suspect(self->kit->guard)) {
+    /* Rounds may be far apart, so it is put off by one period at the most. */
+    if (is_suspect(self) && period == saving->period + 1) {
         return RUMOR_OK;
     }
     saving->period = period;
@@ -269,8 +276,9 @@ static rumor_status part_to_rescue(parting *part, double patience_seconds, rumor
     rumor_error_set(&words, RUMOR_OK, "%s (it is there because %s)", saving->whereabouts.message,
                     part->hindrance.message);
     rumor_control_warn(self->control, words.message);
-    /* Other shards may not get as far as this one has. */
-    rumor_rescue_prune(&saving->rescue, self->origin->rank, part->step, is_sharded);
+    /* Other shards may not get as far as this one has, and these weights may be bad. */
+    rumor_rescue_prune(&saving->rescue, self->origin->rank, part->step,
+                       is_sharded || is_suspect(self));
     return RUMOR_OK;
 }
 
@@ -309,8 +317,12 @@ static rumor_status part_with(parting *part, void *stream, rumor_error *err)
     origin.parting = true;
     if (rumor_checkpoint_plan_draw(rumor_holding_state(self), &origin, provenance, part->step,
                                    stream, &part->plan, &part->hindrance) == RUMOR_OK) {
-        rumor_error_set(&part->hindrance, RUMOR_OK, "the job has no output");
-        return deliver(part, self->saving->output != NULL, err);
+        /* A resume would give such weights to every worker, with no peer left to tell. */
+        rumor_error_set(&part->hindrance, RUMOR_OK, "%s",
+                        is_suspect(self)
+                            ? "its weights have just grown a hundredfold, and may be bad"
+                            : "the job has no output");
+        return deliver(part, self->saving->output && !is_suspect(self), err);
     }
     /* The tensors are still worth having, but must not pass for a whole checkpoint. */
     rumor_error_prefix(&part->hindrance,
@@ -327,7 +339,7 @@ static rumor_status save_parting(rumor_recovery *self, uint32_t step, void *stre
                                  rumor_error *err)
 {
     struct rumor_saving *saving = self->saving;
-    if (!rumor_recovery_has_state(self) || saving->parted_step == step) {
+    if (!rumor_holding_has_state(self) || saving->parted_step == step) {
         return RUMOR_OK;
     }
     /* It would only put the files that it came from at risk. */
@@ -345,6 +357,15 @@ static rumor_status save_parting(rumor_recovery *self, uint32_t step, void *stre
     rumor_saving_hold_spare(self, true);
     saving->parted_step = status == RUMOR_OK ? step : saving->parted_step;
     return status == RUMOR_INTERRUPTED ? RUMOR_OK : status;
+}
+
+rumor_worth rumor_recovery_appraise(rumor_recovery *recovery, void *stream)
+{
+    if (!recovery || !rumor_holding_has_state(recovery) ||
+        rumor_guard_measure(recovery->kit->guard, stream, NULL) != RUMOR_OK) {
+        return RUMOR_WORTHLESS;
+    }
+    return is_suspect(recovery) ? RUMOR_SUSPECT : RUMOR_SOUND;
 }
 
 rumor_status rumor_recovery_save_last(rumor_recovery *recovery, uint32_t step, void *stream,

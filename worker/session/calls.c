@@ -42,9 +42,14 @@ void rumor_session_depart(rumor_worker *worker)
     }
     rumor_session_move(worker, RUMOR_DEPARTED);
     const char *reason = reason_to_leave(worker);
+    /* A device that has failed or hangs would not give the state up. */
+    rumor_worth worth = worker->end.code == RUMOR_DEVICE
+                            ? RUMOR_WORTHLESS
+                            : rumor_recovery_appraise(worker->recovery, worker->stream);
+    /* Suspect weights are not to be chosen over a peer's, but may be all there is. */
     uint32_t step = 0;
-    if (!rumor_control_leave(worker->control, reason, rumor_recovery_has_state(worker->recovery),
-                             &step)) {
+    if (!rumor_control_leave(worker->control, reason, worth == RUMOR_SOUND, &step) &&
+        (worth != RUMOR_SUSPECT || rumor_control_look(worker->control).verdict == RUMOR_ENDED)) {
         return;
     }
     rumor_control_say(worker->control, "saving step %u before leaving", step);

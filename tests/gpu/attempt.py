@@ -71,10 +71,16 @@ class Attempt:
     def last(self) -> Process:
         return self._processes.started[-1]
 
-    def run(self, command: Command, share: float = 1, cwd: Path | None = None) -> Process:
+    def run(
+        self,
+        command: Command,
+        share: float = 1,
+        cwd: Path | None = None,
+        env: Mapping[str, object] | None = None,
+    ) -> Process:
         """Allow it `share` of the time that is left. Any exit status but 0 is a failure."""
         seconds = self.seconds_left * share
-        process = self._processes.start(command, env=self._env, cwd=cwd)
+        process = self._processes.start(command, env={**self._env, **(env or {})}, cwd=cwd)
         grace = min(_GRACE_SECONDS, seconds / 4)
         try:
             in_time = self._wait(process, seconds - grace)

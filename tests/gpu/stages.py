@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from gpu import runner
+from gpu import outcomes, runner
 from gpu.attempt import Attempt, Failed, Skipped, TimedOut
 from gpu.runner import Stage
 from support.processes import ROOT
@@ -219,13 +219,13 @@ class Machine:
             attempt.figures.append(f"- Left out, since PyTorch needs a real GPU: {names}")
         at_once = min(max(len(os.sched_getaffinity(0)) // WORKERS, 1), 4)
         flags = ["-p", "pytest_timeout", "-p", "xdist.plugin", "-p", "no:cacheprovider"]
-        flags += ["-q", "--tb=short", "-m", "gpu", f"-n{at_once}", "--dist=worksteal"]
+        flags += ["-p", "gpu.outcomes", "-q", "--tb=short", "-m", "gpu"]
+        command = [sys.executable, "-m", "pytest", *flags, f"-n{at_once}", "--dist=worksteal"]
+        written = attempt.folder / "outcomes.jsonl"
         try:
-            attempt.run([sys.executable, "-m", "pytest", *flags, *files], cwd=ROOT)
+            attempt.run([*command, *files], cwd=ROOT, env={outcomes.VARIABLE: written})
         finally:
-            summary = r"^(?:FAILED|ERROR|SKIPPED) .*|^\d+ \w+.* in \d.*"
-            lines = re.findall(summary, attempt.last.stdout, re.MULTILINE)
-            attempt.figures += [f"- {line[:300]}" for line in lines]
+            attempt.figures += outcomes.summarize(written)
 
 
 def stages_of(machine: Machine) -> list[Stage]:

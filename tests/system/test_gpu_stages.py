@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from gpu import stages
+from gpu import outcomes, stages
 from support.processes import BUILD, ROOT, wait_until
 
 SCRIPT = """
@@ -91,6 +91,23 @@ def test_a_run_that_is_ended_leaves_a_report_and_no_process(start, tmp_path):
     assert run.terminate() == 1
     assert verdicts(tmp_path / "report.md") == so_far | {"waits": "INTERRUPTED"}
     assert not is_running(orphan)
+
+
+def test_a_killed_pytest_has_told_its_failures(processes, tmp_path):
+    (tmp_path / "test_it.py").write_text(
+        "import os\n"
+        "def test_good(): pass\n"
+        "def test_bad(): raise ValueError('the cause')\n"
+        "def test_killed(): os.kill(os.getpid(), 9)\n"
+    )
+    env = {"PYTHONPATH": ROOT / "tests", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}
+    env[outcomes.VARIABLE] = tmp_path / "outcomes"
+    pytest_ = ["env", "-u", "PYTEST_XDIST_WORKER", sys.executable, "-m", "pytest"]
+    processes.run([*pytest_, "-p", "gpu.outcomes", "test_it.py"], expect=-9, env=env)
+    summary = "\n".join(outcomes.summarize(tmp_path / "outcomes"))
+    assert "1 passed, 1 failed, 1 unfinished" in summary
+    assert "unfinished: `test_it.py::test_killed`" in summary
+    assert "ValueError: the cause" in summary
 
 
 def test_the_named_stages_fit_in_eight_minutes():

@@ -80,15 +80,15 @@ class Attempt:
     ) -> Process:
         """Allow it `share` of the time that is left. Any exit status but 0 is a failure."""
         seconds = self.seconds_left * share
-        process = self._processes.start(command, env={**self._env, **(env or {})}, cwd=cwd)
         grace = min(_GRACE_SECONDS, seconds / 4)
         try:
+            process = self._processes.start(command, env={**self._env, **(env or {})}, cwd=cwd)
             in_time = self._wait(process, seconds - grace)
             if not in_time:
                 process.signal(signal.SIGINT)
                 self._wait(process, grace)
         finally:
-            self._end_descendants(process)
+            self._end_descendants()
         if in_time and process.returncode == 0:
             return process
         self.failed.append(process)
@@ -113,16 +113,17 @@ class Attempt:
             lines += ["--- NCCL", *_tail("\n".join(warnings), _TAIL_LINES // 4)]
         return "\n".join(lines)
 
-    def _reap(self, process: Process) -> None:
+    def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
             while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                # The program's own status is for its Process to collect.
-                if ended.si_pid != process.pid or process.returncode is None:
+                # A program's own status is for its Process to collect.
+                own = [one for one in self._processes.started[-1:] if one.pid == ended.si_pid]
+                if not own or own[0].returncode is None:
                     os.waitpid(ended.si_pid, 0)
 
     def _wait(self, process: Process, seconds: float) -> bool:
         def has_ended() -> bool:
-            self._reap(process)
+            self._reap()
             return process.returncode is not None
 
         try:
@@ -130,9 +131,9 @@ class Attempt:
         except TimeoutError:
             return False
 
-    def _end_descendants(self, process: Process) -> None:
+    def _end_descendants(self) -> None:
         def all_gone() -> bool:
-            self._reap(process)
+            self._reap()
             left = _descendants()
             for pid in left:
                 with contextlib.suppress(ProcessLookupError):

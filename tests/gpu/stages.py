@@ -44,6 +44,17 @@ def version_of(package: str) -> str:
         return "none"
 
 
+def demo_job() -> Path:
+    """Its data's paths are made absolute, since tests also send it straight to a coordinator."""
+    path = ROOT / "examples/fashion.json"
+    job = json.loads(path.read_text("utf-8"))
+    for files in (job["data"]["train"], job["data"]["test"]):
+        for key, file in files.items():
+            files[key] = str(ROOT / "examples/data" / Path(file).name)
+    path.write_text(json.dumps(job, indent=2), "utf-8")
+    return path
+
+
 class Machine:
     """The stages' work, on a GPU or with `on_host` on the host's kernels."""
 
@@ -156,12 +167,11 @@ class Machine:
 
     def demo(self, attempt: Attempt) -> None:
         self.need_gpu()
-        job = ROOT / "examples/fashion.json"
-        self.judge_accuracy(attempt, self.train_without_loss(attempt, "cuda", job))
+        self.judge_accuracy(attempt, self.train_without_loss(attempt, "cuda", demo_job()))
 
     def kill(self, attempt: Attempt) -> None:
         self.need_gpu()
-        result = self.train(attempt, "cuda", ROOT / "examples/fashion.json", "--kill-one")
+        result = self.train(attempt, "cuda", demo_job(), "--kill-one")
         self.judge_accuracy(attempt, result)
         log = attempt.last.stderr
         _, killed, after = log.partition("Killing worker")
@@ -209,6 +219,7 @@ class Machine:
         self.need_gpu()
         if not package_folders("numpy"):
             raise Skipped(f"{sys.executable} has no NumPy")
+        demo_job()
         # The other files may import packages that this machine lacks.
         texts = {path: path.read_text("utf-8") for path in ROOT.glob("tests/system/test_*.py")}
         files = sorted(path for path, text in texts.items() if "mark.gpu" in text)

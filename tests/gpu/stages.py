@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from gpu import runner
+from gpu import outcomes, runner
 from gpu.attempt import Attempt, Failed, Skipped, TimedOut
 from gpu.runner import Stage
 from support.processes import ROOT
@@ -42,6 +42,17 @@ def version_of(package: str) -> str:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
         return "none"
+
+
+def demo_job() -> Path:
+    """Its data's paths are made absolute, since tests also send it straight to a coordinator."""
+    path = ROOT / "examples/fashion.json"
+    job = json.loads(path.read_text("utf-8"))
+    for files in (job["data"]["train"], job["data"]["test"]):
+        for key, file in files.items():
+            files[key] = str(ROOT / "examples/data" / Path(file).name)
+    path.write_text(json.dumps(job, indent=2), "utf-8")
+    return path
 
 
 class Machine:
@@ -156,12 +167,11 @@ class Machine:
 
     def demo(self, attempt: Attempt) -> None:
         self.need_gpu()
-        job = ROOT / "examples/fashion.json"
-        self.judge_accuracy(attempt, self.train_without_loss(attempt, "cuda", job))
+        self.judge_accuracy(attempt, self.train_without_loss(attempt, "cuda", demo_job()))
 
     def kill(self, attempt: Attempt) -> None:
         self.need_gpu()
-        result = self.train(attempt, "cuda", ROOT / "examples/fashion.json", "--kill-one")
+        result = self.train(attempt, "cuda", demo_job(), "--kill-one")
         self.judge_accuracy(attempt, result)
         log = attempt.last.stderr
         _, killed, after = log.partition("Killing worker")
@@ -209,6 +219,7 @@ class Machine:
         self.need_gpu()
         if not package_folders("numpy"):
             raise Skipped(f"{sys.executable} has no NumPy")
+        demo_job()
         # The other files may import packages that this machine lacks.
         texts = {path: path.read_text("utf-8") for path in ROOT.glob("tests/system/test_*.py")}
         files = sorted(path for path, text in texts.items() if "mark.gpu" in text)
@@ -219,13 +230,13 @@ class Machine:
             attempt.figures.append(f"- Left out, since PyTorch needs a real GPU: {names}")
         at_once = min(max(len(os.sched_getaffinity(0)) // WORKERS, 1), 4)
         flags = ["-p", "pytest_timeout", "-p", "xdist.plugin", "-p", "no:cacheprovider"]
-        flags += ["-q", "--tb=short", "-m", "gpu", f"-n{at_once}", "--dist=worksteal"]
+        flags += ["-p", "gpu.outcomes", "-q", "--tb=short", "-m", "gpu"]
+        command = [sys.executable, "-m", "pytest", *flags, f"-n{at_once}", "--dist=worksteal"]
+        written = attempt.folder / "outcomes.jsonl"
         try:
-            attempt.run([sys.executable, "-m", "pytest", *flags, *files], cwd=ROOT)
+            attempt.run([*command, *files], cwd=ROOT, env={outcomes.VARIABLE: written})
         finally:
-            summary = r"^(?:FAILED|ERROR|SKIPPED) .*|^\d+ \w+.* in \d.*"
-            lines = re.findall(summary, attempt.last.stdout, re.MULTILINE)
-            attempt.figures += [f"- {line[:300]}" for line in lines]
+            attempt.figures += outcomes.summarize(written)
 
 
 def stages_of(machine: Machine) -> list[Stage]:

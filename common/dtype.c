@@ -84,6 +84,7 @@ static const struct {
     [RUMOR_INT8] = {"int8", 1, load_int8, store_int8},
     [RUMOR_UINT8] = {"uint8", 1, load_uint8, store_uint8},
     [RUMOR_BOOL] = {"bool", 1, load_flag, store_flag},
+    [RUMOR_COMPLEX64] = {"complex64", 8, NULL, NULL},
 };
 
 size_t rumor_dtype_size(rumor_dtype dtype)

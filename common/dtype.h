@@ -17,8 +17,8 @@ bool rumor_dtype_is_float(rumor_dtype dtype);
 rumor_status rumor_dtype_parse(const char *path, const char *name, rumor_dtype *out,
                                rumor_error *err);
 
-/* Between any two types, rounding to nearest; integers saturate, and NaN becomes 0. Neither side
- * needs to be aligned. */
+/* Between any two real types, rounding to nearest; integers saturate, and NaN becomes 0. Neither
+ * side needs to be aligned. */
 void rumor_dtype_convert(void *to, rumor_dtype to_type, const void *from, rumor_dtype from_type,
                          size_t count);
 

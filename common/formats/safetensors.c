@@ -19,9 +19,9 @@ enum { LENGTH_BYTES = 8, MAX_HEADER_BYTES = 100000000, WIDEST_ELEMENT = 8 };
 
 static const char METADATA_KEY[] = "__metadata__";
 static const char *const TYPE_NAMES[] = {
-    [RUMOR_FP32] = "F32",  [RUMOR_BF16] = "BF16", [RUMOR_FP16] = "F16",  [RUMOR_FP64] = "F64",
-    [RUMOR_INT64] = "I64", [RUMOR_INT32] = "I32", [RUMOR_INT16] = "I16", [RUMOR_INT8] = "I8",
-    [RUMOR_UINT8] = "U8",  [RUMOR_BOOL] = "BOOL",
+    [RUMOR_FP32] = "F32",  [RUMOR_BF16] = "BF16", [RUMOR_FP16] = "F16",      [RUMOR_FP64] = "F64",
+    [RUMOR_INT64] = "I64", [RUMOR_INT32] = "I32", [RUMOR_INT16] = "I16",     [RUMOR_INT8] = "I8",
+    [RUMOR_UINT8] = "U8",  [RUMOR_BOOL] = "BOOL", [RUMOR_COMPLEX64] = "C64",
 };
 
 /* False when the size overflows. */
@@ -219,13 +219,27 @@ static rumor_status read_header_or_free(rumor_safetensors *file, size_t known, r
     return status;
 }
 
+/* They are only ever written: no reader could convert them. */
+static rumor_status refuse_complex_or_free(rumor_safetensors *file, rumor_error *err)
+{
+    for (size_t i = 0; i < file->count; i++) {
+        if (file->tensors[i].dtype == RUMOR_COMPLEX64) {
+            rumor_error_set(err, RUMOR_INVALID, "tensor '%s': the type C64 is not supported",
+                            file->tensors[i].name);
+            rumor_safetensors_free(file);
+            return RUMOR_INVALID;
+        }
+    }
+    return RUMOR_OK;
+}
+
 static rumor_status read_or_free(rumor_safetensors *file, rumor_error *err)
 {
     RUMOR_TRY(read_header_or_free(file, file->size, err));
     for (size_t i = 0; i < file->count; i++) {
         file->tensors[i].data = (char *)file->bytes + file->tensors[i].offset;
     }
-    return RUMOR_OK;
+    return refuse_complex_or_free(file, err);
 }
 
 rumor_status rumor_safetensors_adopt_header(void *bytes, size_t header_size, size_t size,
@@ -297,6 +311,9 @@ rumor_status rumor_safetensors_open_header(const char *path, rumor_safetensors *
         return status;
     }
     status = rumor_safetensors_adopt_header(bytes, known, size, out, err);
+    if (status == RUMOR_OK) {
+        status = refuse_complex_or_free(out, err);
+    }
     return status == RUMOR_OK ? status : rumor_fail_within(err, status, "%s", path);
 }
 

@@ -14,6 +14,7 @@ typedef enum {
     RUMOR_INT8 = 7,
     RUMOR_UINT8 = 8,
     RUMOR_BOOL = 9,
+    RUMOR_COMPLEX64 = 10, /* only for what the hook list_model lists */
 } rumor_dtype;
 
 #endif

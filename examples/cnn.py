@@ -84,7 +84,6 @@ def main() -> None:
             optimizer.zero_grad()
             run.log(loss=loss)
 
-        # The workers' BatchNorm statistics are averaged along with the weights.
         run.finish(lambda: evaluate(model, test, device))
         if run.is_leader and args.save:
             torch.save(model.state_dict(), args.save)

@@ -18,8 +18,9 @@ from rumor._environment import Variables
 from rumor.errors import Error, Stopped
 
 _logger = logging.getLogger("rumor")
-# The lines that say where the last copy of the state went, or that it is lost.
-_WHEREABOUTS = re.compile("before leaving")
+# The library's lines that a user must see: where the state went, and what puts it at risk.
+_WHEREABOUTS = re.compile(r"\b(saved|rescued|written)\b")
+_RISK = re.compile(r"at step \d+ the weights|going on without the coordinator")
 _USUAL_HANDLERS: dict[int, Any] = {
     signal.SIGTERM: signal.SIG_DFL,
     signal.SIGINT: signal.default_int_handler,
@@ -83,6 +84,7 @@ class Worker:
     def _log(self, line: str) -> None:
         if _WHEREABOUTS.search(line):
             self._whereabouts = line
+        if line is self._whereabouts or _RISK.match(line):
             _logger.warning("rumor: %s", line)
         else:
             _logger.info("%s", line)
@@ -116,7 +118,7 @@ class Worker:
             try:
                 body(*arguments[:-1])
             except BaseException as raised:
-                self._raised = raised
+                self._raised = self._raised or raised
                 failure = _abi.Failure.from_address(arguments[-1])
                 failure.message = ascii(raised).encode()[: _abi.Failure.message.size - 1]
                 return _abi.Status.ABORTED

@@ -1,5 +1,7 @@
 """A module's buffers in a form that the library can hold: dense, aligned and of a known type."""
 
+import operator
+
 import torch
 from torch import nn
 
@@ -27,7 +29,7 @@ class Buffer:
     """Its entry is a view of the module's tensor where that can be, and else of a copy."""
 
     def __init__(self, module: nn.Module, key: str, name: str, flags: Flag, device: torch.device):
-        self._table, self._key, self._device = module._buffers, key, device
+        self.table, self.key, self._device = module._buffers, key, device
         self.source = source = module._buffers[key]
         assert source is not None
         self._is_persistent = key not in module._non_persistent_buffers_set
@@ -41,17 +43,20 @@ class Buffer:
         self.entry = Entry(name, view, Role.BUFFER, flags)
 
     @property
-    def is_copied(self) -> bool:
-        return self._copy is not None
+    def is_plain(self) -> bool:
+        """The library has the module's own tensor, and so notices when its memory moves."""
+        return self.entry.tensor is self.source
 
     def _view(self, source: torch.Tensor) -> torch.Tensor | None:
-        if source.device != self._device or source.is_conj() or source.is_neg():
+        is_lazy = source.is_conj() or source.is_neg()
+        if source.device != self._device or is_lazy or not is_usable(source):
             return None
-        return _as_known_type(source.detach()) if is_usable(source) else None
+        # A cache may be resized in place, and a view keeps its shape.
+        return _as_known_type(source if self._is_persistent else source.detach())
 
     def follow(self) -> bool:
         """Take up the tensor that the module has now, and say whether it is another."""
-        source = self._table.get(self._key)
+        source = self.table.get(self.key)
         if source is self.source and (
             source is None or (source.data_ptr() == self._address and source.shape == self._shape)
         ):
@@ -83,13 +88,43 @@ class Buffer:
         self.entry.tensor = view
 
     def copy_in(self) -> None:
-        assert self._copy is not None and self.source is not None
-        with torch.inference_mode():
-            self._copy.copy_(self.source)
+        if self._copy is not None and self.source is not None:
+            with torch.inference_mode():
+                self._copy.copy_(self.source)
 
     def copy_out(self) -> None:
-        assert self._copy is not None and self.source is not None
-        # An expanded tensor has one element for a whole dimension.
-        part = tuple(slice(1 if stride == 0 else None) for stride in self.source.stride())
-        with torch.inference_mode():
-            self.source.data[part].copy_(self._copy[part])
+        if self._copy is not None and self.source is not None:
+            # An expanded tensor has one element for a whole dimension.
+            part = tuple(slice(1 if stride == 0 else None) for stride in self.source.stride())
+            with torch.inference_mode():
+                self.source.data[part].copy_(self._copy[part])
+
+
+class Buffers:
+    """All of a model's. Each step looks at them twice, so the plain ones are checked in bulk."""
+
+    def __init__(self, buffers: list[Buffer]) -> None:
+        self._all = buffers
+        self._sort()
+
+    def _sort(self) -> None:
+        plain = [buffer for buffer in self._all if buffer.is_plain]
+        self._tables = [buffer.table for buffer in plain]
+        self._keys = [buffer.key for buffer in plain]
+        self._sources = [buffer.source for buffer in plain]
+        self._others = [buffer for buffer in self._all if not buffer.is_plain]
+
+    def follow(self) -> bool:
+        """Before the library reads them. Says whether any entry has another tensor."""
+        in_place = all(map(operator.is_, map(dict.get, self._tables, self._keys), self._sources))
+        moved = True in list(map(Buffer.follow, self._others if in_place else self._all))
+        if moved:
+            self._sort()
+        for buffer in self._others:
+            buffer.copy_in()
+        return moved
+
+    def update(self) -> None:
+        """After the library may have written them."""
+        for buffer in self._others:
+            buffer.copy_out()

@@ -15,6 +15,8 @@ DTYPES = [
     *(torch.float32, torch.bfloat16, torch.float16, torch.float64),
     *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
 ]
+# The model's file has one more.
+FILE_DTYPES = [*DTYPES, torch.complex64]
 
 
 @dataclass
@@ -32,13 +34,13 @@ class Entry:
         """By the optimizer that has the entry."""
         return self.role == Role.TRAINABLE and not self.flags & Flag.EXTERNAL
 
-    def describe(self) -> _abi.Tensor:
+    def describe(self, dtypes: list[torch.dtype] = DTYPES) -> _abi.Tensor:
         tensor = self.tensor
-        if tensor.dtype not in DTYPES or tensor.layout != torch.strided:
+        if tensor.dtype not in dtypes or tensor.layout != torch.strided:
             raise Error(f"'{self.name}' is {tensor.dtype} {tensor.layout}, which Rumor cannot hold")
         numbers = c_uint64 * tensor.dim()
         return _abi.Tensor(
-            dtype=DTYPES.index(tensor.dtype),
+            dtype=dtypes.index(tensor.dtype),
             role=self.role,
             flags=self.flags,
             name=_abi.text(self.name),
@@ -75,6 +77,8 @@ def is_usable(tensor: torch.Tensor) -> bool:
     """Whether its elements are aligned, and fill their memory without gaps or overlaps."""
     if tensor.data_ptr() % tensor.element_size():
         return False
+    if tensor.is_contiguous():
+        return True
     order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
     return tensor.permute(order).is_contiguous()
 

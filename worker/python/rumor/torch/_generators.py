@@ -81,23 +81,21 @@ class Generators:
                 # A state does not fit a generator on another kind of device.
                 kind = value.device.type if isinstance(value, torch.Generator) else "host"
                 self._all[f"state[{name}] on {kind}"] = generator
-        self._waiting: bytes | None = None
+        self._waiting: str | None = None
 
-    def save(self) -> bytes:
+    def save(self) -> str:
         if self._waiting:
             return self._waiting
         states = {name: generator.get_state() for name, generator in self._all.items()}
         saved = {"states": states, "rank": self._rank}
-        return json.dumps(saved, default=lambda array: array.tolist()).encode()
+        return json.dumps(saved, default=lambda array: array.tolist())
 
-    def restore(self, saved: bytes) -> None:
+    def restore(self, saved: str) -> None:
         self._waiting = saved
 
-    def derive(self, saved: bytes, step: int) -> None:
+    def derive(self, saved: str, step: int) -> None:
         """From another rank's, which other workers may have been given too."""
-        self._waiting = json.dumps(
-            {"states": {}, "seed": _digest(saved, self._rank, step)}
-        ).encode()
+        self._waiting = json.dumps({"states": {}, "seed": _digest(saved, self._rank, step)})
 
     def begin_step(self) -> None:
         """Only now, since what a script does between joining and its loop may seed them or draw."""

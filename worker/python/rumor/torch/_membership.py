@@ -14,7 +14,9 @@ from rumor import _abi
 from rumor._worker import Worker
 from rumor.errors import Error
 from rumor.torch import _packing
+from rumor.torch._buffers import Buffers
 from rumor.torch._engine import Engine
+from rumor.torch._entry import FILE_DTYPES
 from rumor.torch._extra import Extra
 from rumor.torch._first_steps import FirstSteps
 from rumor.torch._generators import Generators
@@ -47,6 +49,7 @@ class Membership:
         self._order = order
         self._extra = Extra(model, optimizer, state, order)
         self._tensors = self._extra.tensors
+        self._buffers = Buffers(self._tensors.buffers)
         self._schedules = self._extra.schedules
         self._engine = optimizer._build(self._tensors.entries)
         self._generators = Generators(state, self._engine.device, self.info.rank)
@@ -84,14 +87,14 @@ class Membership:
         try:
             self._call(name, *arguments)
         finally:
-            self._tensors.update_buffers()
+            self._buffers.update()
 
     def _follow_model(self) -> None:
         self._tensors.check_parameters()
         self._follow_storage()
 
     def _follow_storage(self) -> None:
-        self._engine.bind_weights(self._tensors.follow_buffers())
+        self._engine.bind_weights(self._buffers.follow())
 
     def _catch_up(self) -> None:
         self._schedules.catch_up(self.info.step)
@@ -215,7 +218,7 @@ class Membership:
         with contextlib.suppress(Error):
             self._follow_storage()
 
-    def _lend(self, hook: str, packed: memoryview | bytearray, data: Any, size: Any) -> None:
+    def _lend(self, hook: str, packed: memoryview, data: Any, size: Any) -> None:
         self._lent[hook] = ctypes.c_char.from_buffer(packed)
         data[0], size[0] = ctypes.addressof(self._lent[hook]), len(packed)
 
@@ -227,25 +230,34 @@ class Membership:
     def _restore(self, data: int, size: int) -> None:
         self.worker.look()
         is_resume, self._resumes = self.info.resumes != self._resumes, self.info.resumes
-        self._tensors.update_buffers()
+        self._buffers.update()
         self._extra.load_state_dict(_packing.unpack(_read(data, size)), is_resume)
         # A module's own way of loading may have replaced a buffer.
         self._follow_storage()
 
     def _save_own(self, data: Any, size: Any) -> None:
-        self._lend("save_own", bytearray(self._generators.save()), data, size)
+        # Replicas that share gradients all resume from the first one's file. A worker that is
+        # leaving may have no memory for the difference.
+        differs = self._shares_gradients and self.info.replica > 0 and not self.worker.is_leaving
+        optimizers = self._extra.other_optimizers.own_states() if differs else {}
+        own = {"generators": self._generators.save(), "optimizers": optimizers}
+        self._lend("save_own", _packing.pack(own), data, size)
 
     def _restore_own(self, data: int, size: int, is_own: int) -> None:
         self.worker.look()
+        own = _packing.unpack(_read(data, size))
         if is_own:
-            self._generators.restore(_read(data, size))
+            self._generators.restore(own["generators"])
+            self._extra.other_optimizers.load_own_states(own["optimizers"])
         else:
-            self._generators.derive(_read(data, size), self.info.step)
+            self._generators.derive(own["generators"], self.info.step)
 
     def _list_model(self, tensors: Any, count: Any) -> None:
-        self._tensors.update_buffers()
+        self._buffers.update()
         entries = file_entries(self._model)
-        described = (_abi.Tensor * len(entries))(*(entry.describe() for entry in entries))
+        described = (_abi.Tensor * len(entries))(
+            *(entry.describe(FILE_DTYPES) for entry in entries)
+        )
         self._lent["list_model"] = (entries, described)
         tensors[0], count[0] = ctypes.addressof(described), len(entries)
 
@@ -264,7 +276,7 @@ class Membership:
             self._engine.bind_gradients()
 
     def _score(self, evaluation: Any) -> None:
-        self._tensors.update_buffers()
+        self._buffers.update()
         with torch.no_grad():
             scores = self._evaluate() if self._evaluate else {}
         evaluation[0].loss = float(scores.get("loss", 0))

@@ -1,11 +1,11 @@
 """A model's state_dict: for the model's file, and what it holds besides the library's tensors."""
 
-import copy
 from typing import Any
 
 import torch
 from torch import nn
 
+from rumor.torch._buffers import can_hold
 from rumor.torch._entry import DTYPES, Entry
 from rumor.torch._tensors import ModelTensors, named_modules
 
@@ -14,14 +14,18 @@ def _name(key: str) -> str:
     return key.replace("_orig_mod.", "")
 
 
+def _address(value: Any) -> int | None:
+    return value.data_ptr() if isinstance(value, torch.Tensor) and can_hold(value) else None
+
+
 def _storable(tensor: torch.Tensor) -> torch.Tensor:
-    """In a type from which load_state_dict gets the same values back."""
+    """In a type that the file has, and that load_state_dict converts back."""
     tensor = tensor.detach().to_dense()
     if tensor.is_quantized:
         tensor = tensor.dequantize()
     if tensor.is_complex():
-        tensor = torch.view_as_real(tensor.resolve_conj())
-    if tensor.dtype not in DTYPES:
+        tensor = tensor.resolve_conj().to(torch.complex64)
+    elif tensor.dtype not in DTYPES:
         tensor = tensor.to(torch.float32 if tensor.is_floating_point() else torch.int64)
     return tensor.resolve_neg()
 
@@ -42,21 +46,22 @@ class Remainder:
         self._tensors = tensors
 
     def state_dict(self) -> dict[str, Any]:
-        held = {id(entry.tensor) for entry in self._tensors.entries}
-        held |= {id(buffer.source) for buffer in self._tensors.buffers}
+        held = {_address(entry.tensor) for entry in self._tensors.entries}
+        held |= {_address(buffer.source) for buffer in self._tensors.buffers}
+        held -= {None}
         buffers = {
             prefix + key: buffer.detach()
             for prefix, module in named_modules(self._model)
             for key, buffer in module._buffers.items()
             if buffer is not None
-            and id(buffer) not in held
+            and _address(buffer) not in held
             and key not in module._non_persistent_buffers_set
         }
         names = buffers.keys() | {entry.name for entry in self._tensors.entries}
         others = {
             _name(key): value
-            for key, value in self._model.state_dict(keep_vars=True).items()
-            if _name(key) not in names and (value is None or id(value) not in held)
+            for key, value in self._model.state_dict().items()
+            if _name(key) not in names and _address(value) not in held
         }
         return {"buffers": buffers, "others": others}
 
@@ -72,7 +77,7 @@ class Remainder:
 
     def _load_others(self, others: dict[str, Any]) -> None:
         # Hooks may expect every key. The library's tensors are copied onto themselves.
-        whole = copy.copy(self._model.state_dict(keep_vars=True))
+        whole = self._model.state_dict()
         keys = {_name(key): key for key in whole}
         for entry in self._tensors.entries:
             # A hook may have rounded it.

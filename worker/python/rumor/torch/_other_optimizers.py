@@ -44,6 +44,7 @@ class OtherOptimizers:
         self, joined: torch.optim.Optimizer, state: Mapping[str, Any], tensors: ModelTensors
     ) -> None:
         self._named = _optimizers(joined, state)
+        self._in_state = {k: v for k, v in state.items() if isinstance(v, torch.optim.Optimizer)}
         self._tensors = tensors
         self._found: dict[str, torch.optim.Optimizer] = {}
         # The job's states for those that have not stepped here yet.
@@ -106,3 +107,18 @@ class OtherOptimizers:
         self._waiting = dict(state)
         for key in self._found:
             self._load(key)
+
+    def own_states(self) -> dict[str, Any]:
+        """They come of this worker's own gradients, even where the joined optimizer's do not."""
+        return self.state_dict() | {
+            name: each.state_dict() for name, each in self._in_state.items()
+        }
+
+    def load_own_states(self, states: Mapping[str, Any]) -> None:
+        """In place of another worker's, but with the options as they have been loaded."""
+        for key, saved in states.items():
+            if optimizer := self._in_state.get(key) or self._found.get(key):
+                groups = optimizer.state_dict()["param_groups"]
+                load_exactly(optimizer, saved | {"param_groups": groups})
+            else:
+                self._waiting[key] = saved

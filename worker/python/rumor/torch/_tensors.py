@@ -54,7 +54,6 @@ class ModelTensors:
         for other in others.values():
             self._expect_thaw(other, Flag.EXTERNAL)
         self.entries = sorted(self.by_id.values(), key=lambda entry: not entry.is_updated)
-        self._copied = [buffer for buffer in self.buffers if buffer.is_copied]
 
     def _watch(self, table: dict[str, Any]) -> None:
         for key, value in table.items():
@@ -150,17 +149,3 @@ class ModelTensors:
                 f"the model's '{key}' was replaced after joining, so the old one would be trained; "
                 "change weights in place, as load_state_dict does without assign=True"
             )
-
-    def follow_buffers(self) -> bool:
-        """Before the library reads them. Says whether any entry has another tensor."""
-        moved = True in list(map(Buffer.follow, self.buffers))
-        if moved:
-            self._copied = [buffer for buffer in self.buffers if buffer.is_copied]
-        for buffer in self._copied:
-            buffer.copy_in()
-        return moved
-
-    def update_buffers(self) -> None:
-        """After the library may have written them."""
-        for buffer in self._copied:
-            buffer.copy_out()

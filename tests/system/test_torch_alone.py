@@ -191,6 +191,26 @@ def test_sparse_and_transposed_gradients():
     assert torch.equal(weight, -2 * values)
 
 
+def test_a_wrapped_optimizer_gets_scaled_sparse_gradients_as_they_are():
+    models = [nn.Embedding.from_pretrained(torch.ones(5, 2), False, sparse=True) for _ in range(2)]
+    for model, wrap in zip(models, (rt.wrap, lambda plain: plain), strict=True):
+        optimizer = wrap(torch.optim.SparseAdam(model.to(DEVICE).parameters(), eps=1))
+        scaler = torch.amp.GradScaler(DEVICE)
+        scaler.scale(model(torch.tensor([1, 3, 1], device=DEVICE)).sum()).backward()
+        scaler.step(optimizer)
+    assert_same(*models, rtol=0, atol=0)
+
+
+def test_weights_at_an_odd_address_or_with_gaps_train():
+    unaligned = torch.frombuffer(bytearray(17), dtype=torch.float32, offset=1)
+    weights = [unaligned.to(DEVICE), torch.zeros(8, device=DEVICE)[::2]]
+    optimizer = rt.SGD(weights, lr=1)
+    for weight in weights:
+        weight.grad = torch.arange(4.0, device=DEVICE)
+    optimizer.step()
+    assert [weight.tolist() for weight in weights] == [[0, -1, -2, -3]] * 2
+
+
 def test_a_compiled_model_and_step():
     ours, theirs = Net(), Net()
     optimizer = rt.AdamW(ours.parameters())

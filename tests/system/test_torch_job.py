@@ -53,14 +53,16 @@ def test_a_dead_leader_is_succeeded_and_its_replacement_heals_whole(job, wrapped
     start = newcomer["start"]
     assert start["step"] >= 100
     assert 50 <= start["updates"] < start["step"]
-    assert start["batches_tracked"] >= start["updates"]
+    # It followed the first leader's count, which lags at a staleness above 1.
+    assert start["batches_tracked"] >= (50 if "staleness" in sync else start["updates"])
     assert (start["scale"], start["made_by"]) == (2, leader.pid)
     assert min(newcomer["steps"]) >= start["step"]
     torch.testing.assert_close(
         newcomer["model"]["0.weight"], survivor["model"]["0.weight"], rtol=0, atol=0
     )
-    mean = (newcomer["own_mean"] + survivor["own_mean"]) / 2
-    torch.testing.assert_close(survivor["model"]["1.running_mean"], mean)
+    means = [worker["model"]["1.running_mean"] for worker in (newcomer, survivor)]
+    assert torch.equal(*means)
+    assert any(torch.equal(means[0], worker["own_mean"]) for worker in (newcomer, survivor))
     assert (newcomer["leader"], survivor["leader"]) == (True, False)
 
     saved = pytest.importorskip("safetensors.torch").load_file(job.folder / "out/model.safetensors")

@@ -1,0 +1,149 @@
+"""What a script changes for a resume is applied. The tests' own process is the one worker."""
+
+import itertools
+import runpy
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import binding
+from support.processes import DEVICE
+
+binding.require()
+torch = pytest.importorskip("torch")
+rumor = pytest.importorskip("rumor")
+rt = pytest.importorskip("rumor.torch")
+scripts = pytest.importorskip("torch_ddp_workers")
+lr = torch.optim.lr_scheduler
+
+pytestmark = pytest.mark.gpu
+
+RELEASED = Path(__file__).parent / "torch_checkpoint_0_1"
+
+
+@pytest.fixture
+def new_job(coordinator, tmp_path, monkeypatch):
+    """Makes the next job for this process to join. They all have one output."""
+    names = (f"job-{number}" for number in itertools.count())
+
+    def create():
+        name = next(names)
+        saving = {"output": str(tmp_path / "out"), "checkpoint": {"every": 10}}
+        coordinator.create({"name": name, "workers": 1, "device": DEVICE, **saving})
+        monkeypatch.setenv("RUMOR_JOB", name)
+        return {"RUMOR_COORDINATOR": coordinator.url, "RUMOR_JOB": name}
+
+    monkeypatch.setenv("RUMOR_COORDINATOR", coordinator.url)
+    for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"):
+        monkeypatch.setenv(name, "")
+    return create
+
+
+@pytest.fixture
+def train(new_job):
+    def train(make_scheduler=None, wrapped=False, seed=0, before_joining=0, **options):
+        """Steps 0 to 14, or 10 to 14 on a resume. Returns how far each moved the weight."""
+        new_job()
+        model = torch.nn.Linear(1, 1, bias=False, device=rt.device())
+        kind = torch.optim.SGD if wrapped else rt.SGD
+        optimizer = rt.wrap(kind(model.parameters(), **options))
+        state = {"scheduler": make_scheduler(optimizer)} if make_scheduler else {}
+        for _ in range(before_joining):
+            optimizer.step()
+            state["scheduler"].step()
+        groups, moves = [], []
+        with rt.join(model, optimizer, state=state, seed=seed) as run:
+            for _ in run.steps(15):
+                groups.append(dict(optimizer.param_groups[0]))
+                torch.nn.init.zeros_(model.weight).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                moves.append(-model.weight.item())
+                for each in state.values():
+                    each.step(1.0) if isinstance(each, lr.ReduceLROnPlateau) else each.step()
+        return [group["lr"] for group in groups], moves
+
+    return train
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_changed_rate_and_other_options_are_applied(train, wrapped):
+    train(wrapped=wrapped, lr=0.1, momentum=0.5)
+    assert train(wrapped=wrapped, lr=0.001)[1] == pytest.approx([0.001] * 5)
+
+
+def test_a_changed_rate_goes_through_every_scheduler(train, tmp_path):
+    for name, make in scripts.SCHEDULERS.items():
+        shutil.rmtree(tmp_path / "out", ignore_errors=True)
+        train(make, lr=0.1, momentum=0.9)
+        assert train(make, lr=0.02, momentum=0.9)[0] == scripts.plain_rates(make, 0.02)[10:15], name
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda total: lambda o: lr.CosineAnnealingLR(o, total),
+        lambda total: lambda o: lr.LambdaLR(o, lambda step: 1 - step / total),
+    ],
+)
+def test_a_longer_schedule_is_applied_and_so_is_none(train, make):
+    train(make(15), lr=0.1)
+    assert train(make(100), lr=0.1)[0] == scripts.plain_rates(make(100))[10:15]
+    assert train(lr=0.1)[0] == [0.1] * 5
+
+
+def test_what_a_plateau_took_off_the_rate_stays_off(train):
+    def make(optimizer):
+        return lr.ReduceLROnPlateau(optimizer, factor=0.5, patience=3)
+
+    unbroken = train(make, lr=0.1)[0][10:]
+    assert unbroken[0] == 0.025
+    assert train(make, lr=0.1)[0] == unbroken
+    assert train(make, lr=0.4)[0] == pytest.approx([4 * rate for rate in unbroken])
+
+
+def test_a_scheduler_that_the_script_has_advanced_itself_is_no_change(train):
+    make = scripts.SCHEDULERS["chained"]
+    unbroken = train(make, lr=0.1)[0][10:]
+    assert train(make, lr=0.1, before_joining=7)[0] == unbroken
+
+
+def test_a_checkpoint_of_another_seed_is_refused(train):
+    train(seed=1)
+    with pytest.raises(rumor.Error, match="the seed"):
+        train(seed=2)
+
+
+def test_a_checkpoint_of_the_first_release_resumes(new_job, tmp_path):
+    load_file = pytest.importorskip("safetensors.torch").load_file
+    script = runpy.run_path(str(RELEASED / "train.py"))["train"]
+    shutil.copytree(RELEASED / "checkpoints", tmp_path / "out/checkpoints")
+    new_job()
+    model, rates = script()
+    assert rates == {step: 0.01 * 0.5 ** (step // 4) for step in range(10, 15)}
+    for name, tensor in load_file(RELEASED / "model.safetensors").items():
+        torch.testing.assert_close(model.state_dict()[name].cpu(), tensor)
+    new_job()
+    assert script(0.04)[1] == {step: 4 * rate for step, rate in rates.items()}
+
+
+NEVER_CLOSES = """
+import gc, torch, rumor.torch as rt
+
+def main():
+    model = torch.nn.Linear(1, 1, bias=False, device=rt.device())
+    optimizer = rt.SGD(model.parameters(), lr=0.1)
+    for step in rt.join(model, optimizer).steps(7):
+        optimizer.step()
+
+main()
+gc.collect()
+"""
+
+
+def test_a_script_that_never_closes_saves_as_python_exits(new_job, processes, train):
+    script = processes.start([sys.executable, "-c", NEVER_CLOSES], env=new_job() | binding.ENV)
+    assert script.wait() == 0
+    assert len(train(lr=0.1)[0]) == 15 - 7

@@ -6,3 +6,8 @@ FAKED_PROGRAMS := $(foreach area,$(FAKED_AREAS),$(filter $(BUILD)/tests/unit/$(a
 
 $(FAKED_PROGRAMS): $(call unit_helpers,fakes)
 $(FAKED_PROGRAMS): UNIT_LIBS += $(call wraps_in,fakes)
+
+# The simulated cluster also needs the coordinator's desk, and has a disk of its own.
+SIM_PROGRAMS := $(filter $(BUILD)/tests/unit/sim/%,$(UNIT_PROGRAMS))
+$(SIM_PROGRAMS): $(call objects_of,tests/unit/jobs/desk.c)
+$(SIM_PROGRAMS): UNIT_LIBS += $(call wraps_in,sim)

@@ -10,6 +10,7 @@
 #include <unistd.h>
 #include <xxhash.h>
 
+#include "common/random.h"
 #include "tests/unit/fakes/wraps.h"
 
 WRAPS(malloc);
@@ -27,11 +28,14 @@ WRAPS(close);
 WRAPS(mmap);
 WRAPS(munmap);
 
+/* A slot of a process's hash table, which is empty without `release`. */
 struct fake_holding {
     void *thing;
     void (*release)(void *thing, size_t size);
     size_t size;
 };
+
+enum { FIRST_SLOTS = 256 };
 
 static unsigned outside_depth;
 
@@ -56,29 +60,64 @@ void fake_holdings_reset(void)
     json_set_alloc_funcs(__wrap_malloc, __wrap_free);
 }
 
+/* Its slot, or else the empty one that it would take. */
+static size_t find(const fake_process *process, const struct fake_holding *wanted)
+{
+    uint64_t key = (uintptr_t)wanted->thing;
+    for (size_t i = rumor_random_next(&key);; i++) {
+        const struct fake_holding *slot = &process->holdings[i & (process->holding_room - 1)];
+        if (!slot->release || (slot->thing == wanted->thing && slot->release == wanted->release)) {
+            return (size_t)(slot - process->holdings);
+        }
+    }
+}
+
+static void grow(fake_process *process)
+{
+    struct fake_holding *old = process->holdings;
+    size_t old_room = process->holding_room;
+    process->holding_room = old_room ? 2 * old_room : FIRST_SLOTS;
+    process->holdings = __real_calloc(process->holding_room, sizeof *old);
+    for (size_t i = 0; i < old_room; i++) {
+        if (old[i].release) {
+            process->holdings[find(process, &old[i])] = old[i];
+        }
+    }
+    __real_free(old);
+}
+
 void fake_hold(void *thing, void (*release)(void *thing, size_t size), size_t size)
 {
     fake_process *self = fake_self();
     if (!self || outside_depth > 0) {
         return;
     }
-    if (self->holding_count == self->holding_room) {
-        self->holding_room = 2 * self->holding_room + 64;
-        self->holdings =
-            __real_reallocarray(self->holdings, self->holding_room, sizeof *self->holdings);
+    if (4 * self->holding_count++ >= self->holding_room) {
+        grow(self);
     }
-    self->holdings[self->holding_count++] = (struct fake_holding){thing, release, size};
+    struct fake_holding holding = {thing, release, size};
+    self->holdings[find(self, &holding)] = holding;
 }
 
-/* Most things go soon after they came, so the search starts from the newest. */
 void fake_let_go(void *thing, void (*release)(void *thing, size_t size))
 {
     fake_process *self = fake_self();
-    for (size_t i = self ? self->holding_count : 0; i-- > 0;) {
-        if (self->holdings[i].thing == thing && self->holdings[i].release == release) {
-            self->holdings[i] = self->holdings[--self->holding_count];
-            return;
-        }
+    if (!self || !self->holdings) {
+        return;
+    }
+    struct fake_holding *slots = self->holdings;
+    size_t mask = self->holding_room - 1;
+    size_t i = find(self, &(struct fake_holding){thing, release, 0});
+    if (!slots[i].release) {
+        return;
+    }
+    slots[i].release = NULL;
+    self->holding_count--;
+    /* Those behind it may have been pushed there by it. */
+    for (i = (i + 1) & mask; slots[i].release; i = (i + 1) & mask) {
+        struct fake_holding moved = slots[i];
+        slots[i].release = NULL;
+        slots[find(self, &moved)] = moved;
     }
 }
 
@@ -92,9 +131,9 @@ size_t fake_holdings_release(fake_process *process)
 {
     size_t count = process->holding_count;
     for (int is_memory = 0; is_memory < 2; is_memory++) {
-        for (size_t i = 0; i < count; i++) {
+        for (size_t i = 0; i < process->holding_room; i++) {
             const struct fake_holding *holding = &process->holdings[i];
-            if ((holding->release == release_memory) == is_memory) {
+            if (holding->release && (holding->release == release_memory) == is_memory) {
                 holding->release(holding->thing, holding->size);
             }
         }

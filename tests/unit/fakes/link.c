@@ -65,7 +65,7 @@ static int64_t reset(rumor_link *link)
     if (fake_now_ms() < aborting_ms) {
         return aborting_ms;
     }
-    fake_batches_interrupt(link);
+    fake_postings_interrupt(link);
     rumor_link_state *state = &link->state;
     link->kept_epoch = state->epoch;
     link->has_opened = false;
@@ -85,7 +85,7 @@ static int64_t reset(rumor_link *link)
 
 static void fail(rumor_link *link, int32_t peer, const char *why)
 {
-    fake_batches_interrupt(link);
+    fake_postings_interrupt(link);
     link->state.failed_peer = fake_network.is_silent ? RUMOR_NO_RANK : peer;
     rumor_error_set(&link->state.failure, RUMOR_UNAVAILABLE, "%s", why);
     publish(link, RUMOR_LINK_FAILED);
@@ -134,7 +134,7 @@ static int64_t look_after(rumor_link *link)
     }
     int64_t notice_ms = peers.lost != RUMOR_NO_RANK ? link->notice_ms : FAKE_NEVER;
     if (link->state.phase == RUMOR_LINK_UP) {
-        int64_t done_ms = fake_batches_advance(link);
+        int64_t done_ms = fake_postings_advance(link);
         return RUMOR_MIN(done_ms, notice_ms);
     }
     if (peers.awaited == RUMOR_NO_RANK) {
@@ -160,7 +160,7 @@ static void *run_link(void *argument)
             fake_wait(link, next_ms);
         }
     }
-    fake_batches_interrupt(link);
+    fake_postings_interrupt(link);
     return NULL;
 }
 

@@ -6,26 +6,26 @@
 
 enum { FAKE_MOST_RANKS = 64 };
 
-typedef enum { FAKE_TRANSFERS, FAKE_ALLREDUCE, FAKE_ALLGATHER } fake_batch_kind;
+typedef enum { FAKE_TRANSFERS, FAKE_ALLREDUCE, FAKE_ALLGATHER } fake_posting_kind;
 
 /* A transfer, or a part of a collective. */
 typedef struct {
     rumor_transfer transfer;
-    rumor_reduction reduction;
+    int reduction; /* as in rumor_reduce_part */
     size_t element_bytes;
     bool has_moved;
 } fake_piece;
 
-typedef struct fake_batch {
-    struct fake_batch *next;
+typedef struct fake_posting {
+    struct fake_posting *next;
     rumor_ticket ticket;
-    fake_batch_kind kind;
+    fake_posting_kind kind;
     const Rumor__V1__Team *team;
     int64_t done_ms; /* FAKE_NEVER until all of it has moved */
     int64_t slowness_ms;
     size_t count;
     fake_piece pieces[];
-} fake_batch;
+} fake_posting;
 
 struct rumor_link {
     rumor_link *next;
@@ -43,7 +43,7 @@ struct rumor_link {
     int64_t notice_ms; /* when it will act on what has gone wrong, or 0 */
     uint32_t peer_pids[FAKE_MOST_RANKS];
 
-    fake_batch *oldest;
+    fake_posting *oldest;
     rumor_ticket issued;
     rumor_ticket last_lost;
     uint64_t sent[FAKE_MOST_RANKS];
@@ -58,10 +58,10 @@ rumor_link *fake_link_peer(const rumor_link *link, uint32_t rank);
 void fake_link_alert(rumor_link *link);
 int64_t fake_link_delay_ms(void);
 
-/* batches.c */
+/* postings.c */
 
 /* Finish what is due, and return when more will be. */
-int64_t fake_batches_advance(rumor_link *link);
-void fake_batches_interrupt(rumor_link *link);
+int64_t fake_postings_advance(rumor_link *link);
+void fake_postings_interrupt(rumor_link *link);
 
 #endif

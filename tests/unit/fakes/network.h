@@ -1,7 +1,7 @@
 /* The functions of worker/link/link.h, in memory, for the processes of fibres.h.
  *
- * It keeps to the least that link.h promises. A batch waits for all earlier ones, and a send for
- * its receive. Each end finishes at a moment of its own, so an abort leaves a batch finished on
+ * It keeps to the least that link.h promises. A posting waits for all earlier ones, and a send for
+ * its receive. Each end finishes at a moment of its own, so an abort leaves a posting finished on
  * only some, and on the others its buffers are overwritten with ones (NaN). Ends that disagree on a
  * size or on a collective fail the test.
  *

@@ -1,4 +1,4 @@
-/* A fake link's transfers and collectives. Only the oldest batch of each link moves. */
+/* A fake link's transfers and collectives. Only the oldest posting of each link moves. */
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,7 +9,7 @@
 
 enum { MOST_PARTS = 8 };
 
-static fake_batch *moving_batch(const rumor_link *link)
+static fake_posting *moving_posting(const rumor_link *link)
 {
     bool is_up = link && link->state.phase == RUMOR_LINK_UP;
     return is_up && link->oldest && link->oldest->done_ms == FAKE_NEVER ? link->oldest : NULL;
@@ -20,15 +20,15 @@ static uint32_t next_in(const Rumor__V1__Team *team, uint32_t rank)
     return team->size > 1 ? team->ahead[team->n_ahead - 1] : rank;
 }
 
-static bool waits_for(const fake_batch *batch, uint32_t rank)
+static bool waits_for(const fake_posting *posting, uint32_t rank)
 {
-    for (size_t i = 0; batch->team && i < batch->team->n_ahead; i++) {
-        if (batch->team->ahead[i] == rank || batch->team->behind[i] == rank) {
+    for (size_t i = 0; posting->team && i < posting->team->n_ahead; i++) {
+        if (posting->team->ahead[i] == rank || posting->team->behind[i] == rank) {
             return true;
         }
     }
-    for (size_t i = 0; !batch->team && i < batch->count; i++) {
-        if (batch->pieces[i].transfer.peer == rank && !batch->pieces[i].has_moved) {
+    for (size_t i = 0; !posting->team && i < posting->count; i++) {
+        if (posting->pieces[i].transfer.peer == rank && !posting->pieces[i].has_moved) {
             return true;
         }
     }
@@ -39,8 +39,8 @@ static bool waits_for(const fake_batch *batch, uint32_t rank)
 static void check_kinds(const rumor_link *link, uint32_t rank)
 {
     fake_require(rank < FAKE_MOST_RANKS && link->peer_pids[rank] != 0);
-    const fake_batch *own = link->oldest;
-    const fake_batch *theirs = moving_batch(fake_link_peer(link, rank));
+    const fake_posting *own = link->oldest;
+    const fake_posting *theirs = moving_posting(fake_link_peer(link, rank));
     if (theirs && waits_for(theirs, link->options.rank) &&
         (own->kind != theirs->kind || (own->team && own->team->size != theirs->team->size))) {
         fake_fail("in epoch %u, ranks %u and %u are in different collectives", link->state.epoch,
@@ -61,9 +61,9 @@ static void finish_soon(rumor_link *link)
     fake_link_alert(link);
 }
 
-static fake_piece *first_unmoved(fake_batch *batch, int64_t peer, bool is_send)
+static fake_piece *first_unmoved(fake_posting *posting, int64_t peer, bool is_send)
 {
-    for (fake_piece *piece = batch->pieces; piece < batch->pieces + batch->count; piece++) {
+    for (fake_piece *piece = posting->pieces; piece < posting->pieces + posting->count; piece++) {
         if (!piece->has_moved && (peer == RUMOR_NO_RANK || (piece->transfer.peer == peer &&
                                                             piece->transfer.is_send == is_send))) {
             return piece;
@@ -93,11 +93,11 @@ static void move(rumor_link *from, fake_piece *send, rumor_link *to, fake_piece 
 
 static void start_transfers(rumor_link *link)
 {
-    fake_batch *batch = link->oldest;
-    for (fake_piece *own = batch->pieces; own < batch->pieces + batch->count; own++) {
+    fake_posting *posting = link->oldest;
+    for (fake_piece *own = posting->pieces; own < posting->pieces + posting->count; own++) {
         check_kinds(link, own->transfer.peer);
         rumor_link *peer = fake_link_peer(link, own->transfer.peer);
-        fake_batch *other = moving_batch(peer);
+        fake_posting *other = moving_posting(peer);
         fake_piece *theirs = other && !other->team
                                  ? first_unmoved(other, link->options.rank, !own->transfer.is_send)
                                  : NULL;
@@ -113,7 +113,7 @@ static void start_transfers(rumor_link *link)
             finish_soon(peer);
         }
     }
-    if (!first_unmoved(batch, RUMOR_NO_RANK, false)) {
+    if (!first_unmoved(posting, RUMOR_NO_RANK, false)) {
         finish_soon(link);
     }
 }
@@ -125,21 +125,21 @@ static bool gather_members(rumor_link *link, rumor_link **members)
     rumor_link *at = link;
     for (uint32_t i = 0; i < team->size; i++) {
         uint32_t index = (team->index + i) % team->size;
-        const fake_batch *batch = moving_batch(at);
-        if (!batch || !batch->team || batch->team->size != team->size ||
-            batch->team->index != index) {
+        const fake_posting *posting = moving_posting(at);
+        if (!posting || !posting->team || posting->team->size != team->size ||
+            posting->team->index != index) {
             return false;
         }
         members[index] = at;
-        at = team->size > 1 ? fake_link_peer(at, next_in(batch->team, at->options.rank)) : at;
+        at = team->size > 1 ? fake_link_peer(at, next_in(posting->team, at->options.rank)) : at;
     }
     return at == link;
 }
 
 static void check_parts(const rumor_link *link, const rumor_link *other)
 {
-    const fake_batch *own = link->oldest;
-    const fake_batch *theirs = other->oldest;
+    const fake_posting *own = link->oldest;
+    const fake_posting *theirs = other->oldest;
     bool is_alike = own->kind == theirs->kind && own->count == theirs->count;
     for (size_t i = 0; is_alike && i < own->count; i++) {
         is_alike = own->pieces[i].transfer.bytes == theirs->pieces[i].transfer.bytes &&
@@ -236,13 +236,13 @@ static void start_oldest(rumor_link *link)
 
 static void remove_oldest(rumor_link *link)
 {
-    fake_batch *batch = link->oldest;
-    link->oldest = batch->next;
-    free(batch);
+    fake_posting *posting = link->oldest;
+    link->oldest = posting->next;
+    free(posting);
     fake_wake(&link->oldest);
 }
 
-int64_t fake_batches_advance(rumor_link *link)
+int64_t fake_postings_advance(rumor_link *link)
 {
     if (link->oldest && link->oldest->done_ms <= fake_now_ms()) {
         remove_oldest(link);
@@ -251,12 +251,12 @@ int64_t fake_batches_advance(rumor_link *link)
     return link->oldest ? link->oldest->done_ms : FAKE_NEVER;
 }
 
-static void spoil(const fake_batch *batch, const fake_piece *piece)
+static void spoil(const fake_posting *posting, const fake_piece *piece)
 {
     char *data = piece->transfer.data;
     slice kept = {0};
-    if (batch->kind == FAKE_ALLGATHER) {
-        kept = slice_of(piece, batch->team->size, batch->team->index);
+    if (posting->kind == FAKE_ALLGATHER) {
+        kept = slice_of(piece, posting->team->size, posting->team->index);
     }
     if (!piece->transfer.is_send && piece->transfer.bytes > 0) {
         memset(data, 0xFF, kept.begin);
@@ -265,7 +265,7 @@ static void spoil(const fake_batch *batch, const fake_piece *piece)
     }
 }
 
-void fake_batches_interrupt(rumor_link *link)
+void fake_postings_interrupt(rumor_link *link)
 {
     for (; link->oldest; remove_oldest(link)) {
         for (size_t i = 0; i < link->oldest->count; i++) {
@@ -275,31 +275,31 @@ void fake_batches_interrupt(rumor_link *link)
     }
 }
 
-static fake_batch *new_batch(fake_batch_kind kind, const Rumor__V1__Team *team, size_t count)
+static fake_posting *new_posting(fake_posting_kind kind, const Rumor__V1__Team *team, size_t count)
 {
-    fake_batch *batch = calloc(1, sizeof *batch + count * sizeof(fake_piece));
-    *batch = (fake_batch){.kind = kind, .team = team, .done_ms = FAKE_NEVER, .count = count};
-    return batch;
+    fake_posting *posting = calloc(1, sizeof *posting + count * sizeof(fake_piece));
+    *posting = (fake_posting){.kind = kind, .team = team, .done_ms = FAKE_NEVER, .count = count};
+    return posting;
 }
 
-static rumor_status submit(rumor_link *link, uint32_t epoch, fake_batch *batch,
+static rumor_status submit(rumor_link *link, uint32_t epoch, fake_posting *posting,
                            rumor_ticket *ticket, rumor_error *err)
 {
     *ticket = 0;
     if (link->state.phase != RUMOR_LINK_UP || link->state.epoch != epoch) {
-        free(batch);
+        free(posting);
         return rumor_fail(err, RUMOR_INTERRUPTED, "the link of epoch %u is not up", epoch);
     }
-    if (batch->team && fake_network.on_collective) {
+    if (posting->team && fake_network.on_collective) {
         fake_network.on_collective(epoch);
     }
-    fake_batch **place = &link->oldest;
+    fake_posting **place = &link->oldest;
     while (*place) {
         place = &(*place)->next;
     }
-    *place = batch;
-    *ticket = batch->ticket = ++link->issued;
-    if (batch == link->oldest) {
+    *place = posting;
+    *ticket = posting->ticket = ++link->issued;
+    if (posting == link->oldest) {
         start_oldest(link);
     }
     return RUMOR_OK;
@@ -309,11 +309,11 @@ rumor_status rumor_link_post(rumor_link *link, uint32_t epoch, const rumor_trans
                              size_t count, void *stream, rumor_ticket *ticket, rumor_error *err)
 {
     (void)stream;
-    fake_batch *batch = new_batch(FAKE_TRANSFERS, NULL, count);
+    fake_posting *posting = new_posting(FAKE_TRANSFERS, NULL, count);
     for (size_t i = 0; i < count; i++) {
-        batch->pieces[i].transfer = transfers[i];
+        posting->pieces[i].transfer = transfers[i];
     }
-    return submit(link, epoch, batch, ticket, err);
+    return submit(link, epoch, posting, ticket, err);
 }
 
 rumor_status rumor_link_post_confirmed(rumor_link *link, uint32_t epoch,
@@ -329,15 +329,15 @@ rumor_status rumor_link_allreduce(rumor_link *link, uint32_t epoch, const Rumor_
 {
     (void)stream;
     fake_require(count <= MOST_PARTS);
-    fake_batch *batch = new_batch(FAKE_ALLREDUCE, team, count);
+    fake_posting *posting = new_posting(FAKE_ALLREDUCE, team, count);
     for (size_t i = 0; i < count; i++) {
         size_t element = parts[i].reduction == RUMOR_SUM_FLOATS ? sizeof(float) : sizeof(double);
-        batch->pieces[i] =
+        posting->pieces[i] =
             (fake_piece){.transfer = {.data = parts[i].data, .bytes = parts[i].count * element},
                          .reduction = parts[i].reduction,
                          .element_bytes = element};
     }
-    return submit(link, epoch, batch, ticket, err);
+    return submit(link, epoch, posting, ticket, err);
 }
 
 rumor_status rumor_link_allgather(rumor_link *link, uint32_t epoch, const Rumor__V1__Team *team,
@@ -345,10 +345,10 @@ rumor_status rumor_link_allgather(rumor_link *link, uint32_t epoch, const Rumor_
                                   rumor_ticket *ticket, rumor_error *err)
 {
     (void)stream;
-    fake_batch *batch = new_batch(FAKE_ALLGATHER, team, 1);
-    batch->pieces[0] = (fake_piece){.transfer = {.data = data, .bytes = count * element_bytes},
-                                    .element_bytes = element_bytes};
-    return submit(link, epoch, batch, ticket, err);
+    fake_posting *posting = new_posting(FAKE_ALLGATHER, team, 1);
+    posting->pieces[0] = (fake_piece){.transfer = {.data = data, .bytes = count * element_bytes},
+                                      .element_bytes = element_bytes};
+    return submit(link, epoch, posting, ticket, err);
 }
 
 bool rumor_link_await_stream(rumor_link *link, rumor_ticket ticket, int64_t timeout_ms)
@@ -365,11 +365,11 @@ rumor_status rumor_link_mark_stream(rumor_link *link, void *stream, rumor_error 
 
 static int32_t awaited_rank(const rumor_link *link)
 {
-    fake_batch *batch = moving_batch(link);
-    if (batch && batch->team) {
-        return (int32_t)next_in(batch->team, link->options.rank);
+    fake_posting *posting = moving_posting(link);
+    if (posting && posting->team) {
+        return (int32_t)next_in(posting->team, link->options.rank);
     }
-    const fake_piece *piece = batch ? first_unmoved(batch, RUMOR_NO_RANK, false) : NULL;
+    const fake_piece *piece = posting ? first_unmoved(posting, RUMOR_NO_RANK, false) : NULL;
     return piece ? (int32_t)piece->transfer.peer : RUMOR_NO_RANK;
 }
 

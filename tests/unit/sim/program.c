@@ -1,0 +1,239 @@
+/* The training program of every simulated process. It knows only rumor.h. */
+#include <stdio.h>
+
+#include "tests/unit/sim/sim.h"
+
+static int should_stop(void *context)
+{
+    const sim_process *self = context;
+    return self->is_stopping;
+}
+
+static void trace(void *context, const char *message)
+{
+    sim_trace(context, "%s", message);
+}
+
+static rumor_status save(void *context, const void **bytes, size_t *size, rumor_error *err)
+{
+    (void)err;
+    sim_process *self = context;
+    *bytes = &self->lineage;
+    *size = sizeof self->lineage;
+    return RUMOR_OK;
+}
+
+static rumor_status restore(void *context, const void *bytes, size_t size, rumor_error *err)
+{
+    (void)err;
+    sim_process *self = context;
+    fake_require(size == sizeof self->lineage);
+    memcpy(&self->lineage, bytes, size);
+    rumor_worker_info info = sim_info(self);
+    const sim_epoch *epoch = sim_current()->epochs[info.epoch];
+    const Rumor__V1__Assignment *assignment = epoch->assignments[self->rank];
+    if (info.resumes != self->resumes && assignment->has_restore_case) {
+        self->lineage = (sim_lineage){info.epoch, assignment->restore_step};
+    }
+    self->resumes = info.resumes;
+    return RUMOR_OK;
+}
+
+static rumor_status evaluate(void *context, rumor_evaluation *out, rumor_error *err)
+{
+    (void)err;
+    sim_process *self = context;
+    self->scored = sim_model_of(self);
+    self->scored_mean = self->directive.mean_epoch;
+    fake_sleep(SIM_STEP_MS);
+    *out = (rumor_evaluation){.loss = 1, .accuracy = 0.75};
+    return RUMOR_OK;
+}
+
+static float random_weight(void)
+{
+    return (float)fake_below(1 << 20) / (1 << 20);
+}
+
+static rumor_status build(sim_process *self, rumor_error *err)
+{
+    const sim *job = sim_current();
+    const Rumor__V1__GridSpec *grid = job->desk.spec->grid;
+    uint32_t shard = rumor_shard_of(grid, self->rank);
+    uint32_t stage = rumor_shard_of(grid, rumor_axis_move(grid, "model", self->rank, 0));
+    char names[SIM_TENSORS][32];
+    snprintf(names[SIM_COMMON], sizeof *names, "common.%u", shard);
+    snprintf(names[SIM_OWN], sizeof *names, "own.%u", shard);
+    snprintf(names[SIM_REPLICATED], sizeof *names, "replicated.%u", stage);
+
+    static const uint64_t width = SIM_WIDTH;
+    rumor_tensor tensors[SIM_TENSORS];
+    void *gradients[SIM_TENSORS];
+    for (size_t t = 0; t < SIM_TENSORS; t++) {
+        tensors[t] = (rumor_tensor){.size = sizeof *tensors,
+                                    .dtype = RUMOR_FP32,
+                                    .flags = t == SIM_REPLICATED ? RUMOR_TENSOR_REPLICATED : 0,
+                                    .name = names[t],
+                                    .data = self->weights[t],
+                                    .shape = &width,
+                                    .dims = 1};
+        gradients[t] = self->gradients[t];
+        for (size_t i = 0; i < SIM_WIDTH; i++) {
+            self->weights[t][i] = random_weight();
+        }
+    }
+    char own_group[64] = "";
+    if (job->own_group_size > 0) {
+        snprintf(own_group, sizeof own_group, "{\"match\": \"own.*\", \"group\": {\"size\": %u}}",
+                 job->own_group_size);
+    }
+    char description[192];
+    snprintf(description, sizeof description,
+             "{\"kind\": \"sgd\", \"lr\": 0.05, \"momentum\": 0.5, \"overrides\": [%s]}",
+             own_group);
+    rumor_optimizer_options options = {.size = sizeof options,
+                                       .tensor_count = SIM_TENSORS,
+                                       .tensors = tensors,
+                                       .description = description,
+                                       .threads = 1};
+    RUMOR_TRY(rumor_optimizer_create(&options, &self->optimizer, err));
+    return rumor_optimizer_bind(self->optimizer, NULL, gradients, err);
+}
+
+/* The test may move that time meanwhile. */
+static void sleep_until(const int64_t *until_ms)
+{
+    while (fake_now_ms() < *until_ms) {
+        fake_sleep(RUMOR_MIN(*until_ms - fake_now_ms(), SIM_STEP_MS));
+    }
+}
+
+/* The ranks of a replica need each other in every step, as the stages of a pipeline do. */
+static rumor_status pass_activations(sim_process *self, rumor_error *err)
+{
+    const Rumor__V1__GridSpec *grid = sim_current()->desk.spec->grid;
+    static const char *const axes[] = {"pipe", "model"};
+    for (size_t i = 0; i < RUMOR_COUNT(axes); i++) {
+        float activation = 1;
+        if (rumor_axis_size(grid, axes[i]) > 1) {
+            RUMOR_TRY(
+                rumor_worker_allreduce(self->worker, axes[i], &activation, 1, NULL, NULL, err));
+        }
+    }
+    return RUMOR_OK;
+}
+
+static rumor_status take_step(sim_process *self, rumor_error *err)
+{
+    sim *job = sim_current();
+    sleep_until(&self->warming_ms);
+    fake_sleep(SIM_STEP_MS + (fake_chance(job->trouble) ? fake_below(2 * SIM_STEP_MS) : 0));
+    sleep_until(&self->stuck_ms);
+    if (self->poison != 0) {
+        sim_trace(self, "gets a weight of %g", self->poison);
+        self->weights[SIM_COMMON][1] = self->poison;
+        job->has_run_away |= self->poison == SIM_RUNAWAY;
+        self->is_spoiled = true;
+        self->poison = 0;
+    }
+    for (size_t t = 0; t < SIM_TENSORS; t++) {
+        for (size_t i = 0; i < SIM_WIDTH; i++) {
+            self->gradients[t][i] = self->weights[t][i] - random_weight();
+        }
+    }
+    rumor_status status = pass_activations(self, err);
+    if (status != RUMOR_OK) {
+        return status == RUMOR_INTERRUPTED ? RUMOR_OK : status;
+    }
+    return rumor_worker_step(self->worker, NULL, err);
+}
+
+static rumor_status train(sim_process *self, rumor_error *err)
+{
+    sim *job = sim_current();
+    for (;;) {
+        if (fake_now_ms() < self->away_ms) {
+            RUMOR_TRY(rumor_worker_away(self->worker, err));
+            sleep_until(&self->away_ms);
+        }
+        uint32_t step = 0;
+        RUMOR_TRY(rumor_worker_next(self->worker, NULL, &step, err));
+        sim_check_step(job, self);
+        self->lowest_step = RUMOR_MIN(self->lowest_step, step);
+        if (step >= self->closing_step) {
+            return RUMOR_OK;
+        }
+        if (step >= job->total_steps) {
+            RUMOR_TRY(rumor_worker_finish(self->worker, NULL, err));
+            self->final = sim_model_of(self);
+            self->final_mean = self->directive.mean_epoch;
+            return RUMOR_OK;
+        }
+        RUMOR_TRY(take_step(self, err));
+    }
+}
+
+static rumor_status work(sim_process *self, rumor_error *err)
+{
+    rumor_worker_options options;
+    rumor_worker_options_init(&options);
+    options.rank = (int32_t)self->rank;
+    options.coordinator = "the desk";
+    options.job = "job";
+    options.device = "cpu";
+    options.should_stop = should_stop;
+    options.log = trace;
+    options.context = self;
+    options.connect_seconds = 100;
+    RUMOR_TRY(rumor_worker_open(&options, &self->worker, err));
+    sleep_until(&self->loading_ms);
+    RUMOR_TRY(build(self, err));
+    rumor_hooks hooks = {.size = sizeof hooks,
+                         .slow_first_step = self->warming_ms != 0,
+                         .context = self,
+                         .save = save,
+                         .restore = restore,
+                         .evaluate = evaluate};
+    RUMOR_TRY(rumor_worker_join(self->worker, self->optimizer, &hooks, NULL, err));
+    return train(self, err);
+}
+
+static const char *ending_of(const sim_process *self, rumor_status status)
+{
+    const char *state = rumor_cluster_state(sim_current()->desk.cluster);
+    switch (status) {
+    case RUMOR_OK:
+        return self->final.is_taken ? "succeeded" : "left";
+    case RUMOR_ENDED:
+        fake_require(self->was_removed || strcmp(state, "succeeded") == 0);
+        return self->was_removed ? "removed" : "succeeded";
+    case RUMOR_CANCELLED:
+        fake_require(self->is_stopping || strcmp(state, "cancelled") == 0);
+        return self->is_stopping ? "left" : "cancelled";
+    case RUMOR_ABORTED:
+        fake_require(strcmp(state, "failed") == 0);
+        return "failed";
+    case RUMOR_TIMEOUT:
+        return "timed out";
+    default:
+        if (status != self->refusal) {
+            fake_fail("pid %u ended with %s", self->pid, self->last_error.message);
+        }
+        return "refused";
+    }
+}
+
+void sim_program_run(void *process)
+{
+    sim_process *self = process;
+    rumor_status status = work(self, &self->last_error);
+    sim_trace(self, "ends: %s", status == RUMOR_OK ? "by itself" : self->last_error.message);
+    const char *ending = ending_of(self, status);
+    self->last_info = sim_info(self);
+    rumor_worker *worker = self->worker;
+    self->worker = NULL;
+    rumor_worker_close(worker);
+    rumor_optimizer_destroy(self->optimizer);
+    self->assignment = NULL;
+    self->ending = ending;
+}

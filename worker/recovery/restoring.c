@@ -17,7 +17,7 @@ static rumor_status load_shared(rumor_recovery *self, rumor_state *state, rumor_
 {
     for (size_t i = 0; i < state->layout->own_group_count; i++) {
         rumor_origin sharer = first_of_group(self, state->layout->own_groups[i]);
-        rumor_scope own = {RUMOR_SCOPE_OWN_GROUP, (int32_t)i};
+        rumor_scope own = {.kind = RUMOR_SCOPE_OWN_GROUP, .own_group = (int32_t)i};
         RUMOR_TRY(rumor_checkpoint_restore(found, &sharer, own, state, stream, err));
     }
     if (self->kit->sync->outer_every > 0) {
@@ -33,6 +33,13 @@ static rumor_status load_shared(rumor_recovery *self, rumor_state *state, rumor_
     reader.shard = rumor_shard_of(grid, rumor_axis_move(grid, "model", reader.rank, 0));
     rumor_scope replicated = {.kind = RUMOR_SCOPE_REPLICATED};
     RUMOR_TRY(rumor_checkpoint_restore(found, &reader, replicated, state, stream, err));
+    if (self->kit->sync->outer_every > 0) {
+        /* That brought their anchor too, which all replicas must share. */
+        rumor_origin first = reader;
+        first.replica = 0;
+        replicated.only_outer = true;
+        RUMOR_TRY(rumor_checkpoint_restore(found, &first, replicated, state, stream, err));
+    }
     reader.shard = 0;
     rumor_scope loss_scale = {.kind = RUMOR_SCOPE_LOSS_SCALE};
     return rumor_checkpoint_restore(found, &reader, loss_scale, state, stream, err);

@@ -10,6 +10,9 @@ bool rumor_scope_has(rumor_scope scope, const rumor_state *state, const rumor_st
 {
     const rumor_engine_tensor *owner =
         entry->tensor == RUMOR_NO_TENSOR ? NULL : &state->layout->tensors[entry->tensor];
+    if (scope.only_outer && entry->kind != RUMOR_STATE_OUTER) {
+        return false;
+    }
     switch (scope.kind) {
     case RUMOR_SCOPE_ALL:
         return true;

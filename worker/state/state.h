@@ -64,6 +64,7 @@ typedef enum {
 typedef struct {
     rumor_scope_kind kind;
     int32_t own_group;
+    bool only_outer; /* of those, only the outer anchor and momentum */
 } rumor_scope;
 
 /* Whether a scope has the step and the caller's extra state. */

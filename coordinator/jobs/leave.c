@@ -169,8 +169,12 @@ static void answer_holder(rumor_cluster *cluster, struct member *leaver,
         leaver->record.leaving = true;
         rumor_journal_save(cluster, leaver);
     }
-    if (!save_is_under_way(cluster) && takes_last_state(cluster, leaver, asked_ms) &&
-        rumor_holders_missing_shard(cluster) == NO_RANK) {
+    bool takes_last = takes_last_state(cluster, leaver, asked_ms);
+    if (rumor_holders_missing_shard(cluster) != NO_RANK) {
+        /* That shard's holder may only be cut off, and then saves its part by itself. */
+        response->save_first = takes_last && cluster->record.holder_lost;
+        response->save_step = leaver->progress.step;
+    } else if (takes_last && !save_is_under_way(cluster)) {
         bool is_certain = takes_last_state(cluster, leaver, ANY_TIME) &&
                           savers_are_heard(cluster, leaver, asked_ms);
         response->ask_again = !is_certain && may_wait(cluster, request);

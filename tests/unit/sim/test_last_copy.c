@@ -75,6 +75,19 @@ static void a_refusal_that_passes_costs_no_step(void **state)
     assert_int_equal(desk_count(&job->desk, "restore", ""), 0);
 }
 
+static void a_shard_is_saved_while_the_holder_of_another_is_only_cut_off(void **state)
+{
+    (void)state;
+    job = sim_start("'workers': 2, 'grid': {'axes': ['pipe'], 'dims': [2]}" SAVES);
+    sim_at(job, 1)->cut_off_ms = FAKE_NEVER;
+    sim_run(job, 4000);
+    assert_string_equal(desk_worker(&job->desk, 1)->state, "lost");
+    sim_stop(sim_at(job, 0));
+    sim_stop(sim_at(job, 1));
+    sim_run_until_deserted(job);
+    assert_resumes();
+}
+
 static void without_an_output_the_state_is_rescued(void **state)
 {
     (void)state;
@@ -93,6 +106,7 @@ int main(void)
         TEST(programs_that_close_early_are_saved),
         TEST(refused_workers_save_train_on_and_save_again_when_they_give_up),
         TEST(a_refusal_that_passes_costs_no_step),
+        TEST(a_shard_is_saved_while_the_holder_of_another_is_only_cut_off),
         TEST(without_an_output_the_state_is_rescued),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

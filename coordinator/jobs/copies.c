@@ -27,7 +27,7 @@ struct plan {
     struct content *contents; /* by rank */
     struct holding *entered;  /* by rank, before any copy */
     uint32_t *best;           /* by shard: a rank */
-    uint32_t *chosen;         /* by shard: a unit's source */
+    uint32_t *chosen;         /* by shard: the source of a unit, or of the outer state */
     bool *keeps;              /* by unit */
     /* The ranks of the next spread. */
     uint32_t *sources;
@@ -324,7 +324,8 @@ static bool has_same_anchor(const struct plan *plan, uint32_t rank, uint32_t oth
     return is_same(plan, rank, other) || rumor_holding_is_same(plan->cluster, mine, theirs);
 }
 
-static void align_outer_state(struct plan *plan, uint32_t shard)
+/* Returns the rank whose outer state the shard takes. */
+static uint32_t align_outer_state(struct plan *plan, uint32_t shard)
 {
     uint32_t best = NO_RANK;
     for (uint32_t unit = 0; unit < plan->unit_count; unit++) {
@@ -338,6 +339,33 @@ static void align_outer_state(struct plan *plan, uint32_t shard)
         }
     }
     spread(plan, SCOPE(OUTER), 0);
+    return best;
+}
+
+/* Each shard has its own outer state, so one may have taken an outer step that another missed. The
+ * tensors that both hold whole, and their anchor, then come from the first in every replica. */
+static void align_anchors(struct plan *plan)
+{
+    for (uint32_t shard = 0; shard < plan->shard_count; shard++) {
+        plan->chosen[shard] = align_outer_state(plan, shard);
+    }
+    for (uint32_t shard = 0; shard < plan->shard_count; shard++) {
+        uint32_t top = NO_RANK;
+        for (uint32_t i = 0; i < rumor_axis_size(plan->grid, "model"); i++) {
+            uint32_t mate = rumor_axis_move(plan->grid, "model", plan->chosen[shard], i);
+            uint32_t best = plan->chosen[rumor_shard_of(plan->grid, mate)];
+            top = is_ahead(plan, best, top) ? best : top;
+        }
+        if (has_same_anchor(plan, plan->chosen[shard], top)) {
+            continue;
+        }
+        for (uint32_t unit = 0; unit < plan->unit_count; unit++) {
+            for (uint32_t place = 0; plan->keeps[unit] && place < plan->unit_size; place++) {
+                add_copy(plan, rank_in(plan, unit, place, rumor_shard_of(plan->grid, top)),
+                         rank_in(plan, unit, place, shard), SCOPE(REPLICATED), 0);
+            }
+        }
+    }
 }
 
 /* Every rank of a unit is spread alike, so that a node heals whole from one node. */
@@ -455,10 +483,10 @@ static void make_plan(struct plan *plan)
 {
     take_stock(plan);
     unify_keepers(plan);
+    if (plan->cluster->spec->sync->outer) {
+        align_anchors(plan);
+    }
     for (uint32_t shard = 0; shard < plan->shard_count; shard++) {
-        if (plan->cluster->spec->sync->outer) {
-            align_outer_state(plan, shard);
-        }
         for (uint32_t place = 0; place < plan->unit_size; place++) {
             heal_units(plan, place, shard);
         }

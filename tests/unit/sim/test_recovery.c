@@ -344,6 +344,41 @@ static void weights_that_run_away_are_replaced_and_reach_nobody(void **state)
     }
 }
 
+static bool only_rank_2_took_an_outer_step(void *unused)
+{
+    (void)unused;
+    uint32_t round = sim_info(sim_at(job, 2)).round;
+    return round % 3 == 0 && sim_info(sim_at(job, 0)).round < round &&
+           sim_info(sim_at(job, 1)).round < round && sim_info(sim_at(job, 3)).round < round;
+}
+
+/* The checks compare the anchors and the replicated tensors as each epoch begins. */
+static void an_outer_step_that_few_finish_leaves_one_anchor(void **state)
+{
+    (void)state;
+    for (uint32_t seed = 0; seed < 20; seed++) {
+        job = sim_create("'workers': 4, 'grid': {'axes': ['data', 'model'], 'dims': [2, 2]}, "
+                         "'sync': {'outer': {'kind': 'slowmo', 'every': 3}}" SAVES,
+                         seed);
+        fake_network.trouble = 0.8;
+        sim_spawn_all(job);
+        sim_run_until(job, only_rank_2_took_an_outer_step, NULL);
+        /* So they hear that the epoch is over before they get to the end of that step. */
+        for (uint32_t rank = 0; rank < 4; rank++) {
+            sim_at(job, rank)->os->frozen_ms = sim_after(200);
+        }
+        if (seed % 2) {
+            assert_int_equal(desk_update(&job->desk, "'topology': {'graph': 'ring'}"), RUMOR_OK);
+        } else {
+            sim_cancel(job);
+            sim_resubmit(job);
+            sim_spawn_all(job);
+        }
+        sim_run_until_mixing(job, 4);
+        sim_run(job, 500);
+    }
+}
+
 static void a_failing_link_is_named_and_its_higher_end_backs_off(void **state)
 {
     (void)state;
@@ -397,6 +432,7 @@ int main(void)
         TEST(lost_state_comes_from_the_checkpoint_or_fails_the_job),
         TEST(a_model_that_keeps_diverging_fails_the_job),
         TEST(weights_that_run_away_are_replaced_and_reach_nobody),
+        TEST(an_outer_step_that_few_finish_leaves_one_anchor),
         TEST(a_failing_link_is_named_and_its_higher_end_backs_off),
         TEST(a_rank_that_nobody_can_reach_is_the_one_left_out),
     };

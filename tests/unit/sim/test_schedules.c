@@ -38,6 +38,9 @@ static const struct shape {
     {"'workers': 8, 'grid': {'axes': ['model', 'data'], 'dims': [2, 4]}, "
      "'sync': {'group': {'size': 2}}",
      0, 0},
+    {"'workers': 4, 'grid': {'axes': ['data', 'model'], 'dims': [2, 2]}, "
+     "'sync': {'outer': {'kind': 'slowmo', 'every': 3}}",
+     2, 0},
     {"'workers': 3, 'sync': {'staleness': 0, 'wire': 'bf16'}", 1, 0},
     {"'workers': 4, 'sync': {'staleness': 3}", 1, 0},
 };

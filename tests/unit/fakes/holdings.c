@@ -11,6 +11,7 @@
 #include <xxhash.h>
 
 #include "common/random.h"
+#include "proto/json.h"
 #include "tests/unit/fakes/wraps.h"
 
 WRAPS(malloc);
@@ -20,6 +21,7 @@ WRAPS(reallocarray);
 WRAPS(posix_memalign);
 WRAPS(strdup);
 WRAPS(asprintf);
+WRAPS(rumor_json_print);
 WRAPS(free);
 WRAPS(XXH3_createState);
 WRAPS(XXH3_freeState);
@@ -200,6 +202,12 @@ __attribute__((format(printf, 2, 3))) int __wrap_asprintf(char **text, const cha
     va_end(arguments);
     held(length < 0 ? NULL : *text);
     return length;
+}
+
+/* Its text is allocated inside the C library. */
+char *__wrap_rumor_json_print(const void *message, bool pretty)
+{
+    return held(given_up(__real_rumor_json_print(message, pretty)));
 }
 
 void __wrap_free(void *memory)

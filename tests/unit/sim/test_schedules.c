@@ -7,7 +7,13 @@
 #include "common/files.h"
 #include "tests/unit/sim/sim.h"
 
-enum { SEEDS = 2000, FAULTS = 8 };
+/* A sanitizer makes a schedule take six times as long. */
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+enum { SEEDS = 270 };
+#else
+enum { SEEDS = 2000 };
+#endif
+enum { FAULTS = 8 };
 /* A model counts as a copy of another within eight rounds, and one more is in flight. */
 enum { MOST_STEPS_APART = 9 };
 

@@ -205,9 +205,9 @@ __attribute__((format(printf, 2, 3))) int __wrap_asprintf(char **text, const cha
 }
 
 /* Its text is allocated inside the C library. */
-char *__wrap_rumor_json_print(const void *message, bool pretty)
+char *__wrap_rumor_json_print(const void *message, bool indented)
 {
-    return held(given_up(__real_rumor_json_print(message, pretty)));
+    return held(given_up(__real_rumor_json_print(message, indented)));
 }
 
 void __wrap_free(void *memory)

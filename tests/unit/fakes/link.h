@@ -11,7 +11,7 @@ typedef enum { FAKE_TRANSFERS, FAKE_ALLREDUCE, FAKE_ALLGATHER } fake_posting_kin
 /* A transfer, or a part of a collective. */
 typedef struct {
     rumor_transfer transfer;
-    int reduction; /* as in rumor_reduce_part */
+    rumor_reduction reduction;
     size_t element_bytes;
     bool has_moved;
 } fake_piece;

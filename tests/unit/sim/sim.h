@@ -209,7 +209,7 @@ bool sim_state_is_known(sim *self);
 
 sim_model sim_model_of(sim_process *process);
 /* A rank's first collective in an epoch follows its copies. */
-void sim_check_collective(uint32_t epoch);
+void sim_check_collective(uint32_t number);
 void sim_check_step(sim *self, sim_process *process);
 void sim_check_final_models(const sim *self);
 

@@ -55,7 +55,7 @@ enum { RUMOR_HOST_BYTES = 256 };
 
 rumor_status rumor_saving_begin(rumor_recovery *self, rumor_error *err);
 /* Once the job has succeeded, it also removes its rescue files, unless `keeps_rescue`. */
-void rumor_saving_close(rumor_recovery *self, bool keeps_rescue);
+void rumor_saving_close(rumor_recovery *self, bool keeps_rescue, bool wrote_model);
 /* NULL if the job has none. */
 rumor_output *rumor_saving_output(const rumor_recovery *self);
 /* Tell the coordinator which checkpoint this worker could resume from. */
@@ -130,6 +130,8 @@ rumor_status rumor_publish(rumor_recovery *self, void *stream, Rumor__V1__Result
                            rumor_error *err);
 /* Whether the final model did not get to where it belongs. */
 bool rumor_publish_went_astray(const rumor_recovery *self);
+/* Whether this worker put it in the output. */
+bool rumor_publish_is_in_output(const rumor_recovery *self);
 
 /* A script without an output saves its model itself. */
 static inline bool rumor_job_keeps_model(const Rumor__V1__JobSpec *spec)

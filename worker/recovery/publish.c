@@ -17,6 +17,7 @@ typedef struct {
 struct rumor_publishing {
     char path[PATH_MAX]; /* of whatever holds the model */
     bool went_astray;
+    bool is_in_output;
 };
 
 rumor_status rumor_publish_begin(rumor_recovery *self, rumor_error *err)
@@ -28,6 +29,11 @@ rumor_status rumor_publish_begin(rumor_recovery *self, rumor_error *err)
 bool rumor_publish_went_astray(const rumor_recovery *self)
 {
     return self->publishing && self->publishing->went_astray;
+}
+
+bool rumor_publish_is_in_output(const rumor_recovery *self)
+{
+    return self->publishing && self->publishing->is_in_output;
 }
 
 static bool is_in_output(const publication *model)
@@ -186,9 +192,7 @@ static rumor_status conclude(publication *model, rumor_status scored, Rumor__V1_
         return rumor_fail(problem, status, "%s", own.message);
     }
     result->model = published->path;
-    if (is_in_output(model)) {
-        rumor_output_remove_parting(rumor_saving_output(self));
-    }
+    published->is_in_output = is_in_output(model);
     return RUMOR_OK;
 }
 

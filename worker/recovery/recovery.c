@@ -44,7 +44,8 @@ rumor_status rumor_recovery_create(const rumor_recovery_options *options, rumor_
 void rumor_recovery_close_files(rumor_recovery *recovery)
 {
     if (recovery) {
-        rumor_saving_close(recovery, rumor_publish_went_astray(recovery));
+        rumor_saving_close(recovery, rumor_publish_went_astray(recovery),
+                           rumor_publish_is_in_output(recovery));
     }
 }
 

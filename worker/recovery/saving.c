@@ -105,7 +105,7 @@ static bool has_succeeded(rumor_recovery *self)
     return view.verdict == RUMOR_ENDED && !view.was_removed;
 }
 
-void rumor_saving_close(rumor_recovery *self, bool keeps_rescue)
+void rumor_saving_close(rumor_recovery *self, bool keeps_rescue, bool wrote_model)
 {
     struct rumor_saving *saving = self->saving;
     if (!saving) {
@@ -114,6 +114,10 @@ void rumor_saving_close(rumor_recovery *self, bool keeps_rescue)
     if (saving->provenance.job_id && has_succeeded(self)) {
         if (!keeps_rescue) {
             rumor_rescue_prune(&saving->rescue, self->origin->rank, UINT32_MAX, 0);
+        }
+        /* No sooner, since a job that goes on may yet resume from one. */
+        if (wrote_model) {
+            rumor_output_remove_parting(saving->output);
         }
         if (saving->output) {
             rumor_model_forget(saving->output->destination, saving->provenance.job_id);

@@ -88,6 +88,29 @@ static void a_shard_is_saved_while_the_holder_of_another_is_only_cut_off(void **
     assert_resumes();
 }
 
+static bool is_scoring(void *context)
+{
+    const sim_process *process = context;
+    return process->scored.is_taken;
+}
+
+static void a_parting_checkpoint_stays_until_the_job_has_succeeded(void **state)
+{
+    (void)state;
+    job = sim_start("'workers': 2" SAVES);
+    job->total_steps = 100;
+    sim_process *leader = sim_at(job, 0);
+    sim_run_until(job, is_scoring, leader);
+    leader->os->frozen_ms = sim_after(1500);
+    leader->cut_off_ms = sim_after(2500);
+    sim_stop(sim_at(job, 1));
+    sim_run(job, 2000);
+    assert_int_equal(sim_checkpoint_step(job), 100);
+    sim_run_to_end(job);
+    assert_string_equal(leader->ending, "succeeded");
+    assert_int_equal(sim_checkpoint_step(job), 0);
+}
+
 static void without_an_output_the_state_is_rescued(void **state)
 {
     (void)state;
@@ -107,6 +130,7 @@ int main(void)
         TEST(refused_workers_save_train_on_and_save_again_when_they_give_up),
         TEST(a_refusal_that_passes_costs_no_step),
         TEST(a_shard_is_saved_while_the_holder_of_another_is_only_cut_off),
+        TEST(a_parting_checkpoint_stays_until_the_job_has_succeeded),
         TEST(without_an_output_the_state_is_rescued),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

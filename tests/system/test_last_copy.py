@@ -1,12 +1,15 @@
 """However a job's workers come to stop, the last copy of their state is saved."""
 
 import http.server
+import json
 import re
 import resource
 import threading
+import zlib
 from pathlib import Path
 
 import pytest
+from safetensors.numpy import load_file
 
 from support.processes import BUILD, DEVICE, wait_until
 from support.proxy import Proxy
@@ -51,7 +54,9 @@ def test_a_cancelled_job_is_saved(scripted_job, coordinator, rumor, tmp_path, al
     job.start_rest().mixes(rounds=40)
     rumor("cancel", "job", "--coordinator", coordinator.url)
     assert [worker.wait() for worker in job.workers.values()] == [1, 1, 1]
-    assert_resumes(scripted_job, tmp_path / "out", max(trace(w)[-1]["step"] for w in job.workers.values()))
+    assert_resumes(
+        scripted_job, tmp_path / "out", max(trace(w)[-1]["step"] for w in job.workers.values())
+    )
 
 
 def test_without_an_output_the_last_words_say_where_the_state_is(scripted_job, coordinator, rumor):
@@ -127,7 +132,9 @@ def test_the_shards_of_a_refused_job_save_one_step(coordinator, small_job, tmp_p
     )
 
 
-@pytest.mark.skipif(DEVICE != "cpu" or BUILD.name.endswith("san"), reason="limits the address space")
+@pytest.mark.skipif(
+    DEVICE != "cpu" or BUILD.name.endswith("san"), reason="limits the address space"
+)
 def test_the_finish_needs_no_more_memory_than_training(scripted_job):
     model_bytes = 64 << 20
     job = scripted_job(2, f"size={model_bytes // 4}", "steps=3", "pace=0", "step=2")
@@ -137,3 +144,32 @@ def test_the_finish_needs_no_more_memory_than_training(scripted_job):
         resource.prlimit(worker.pid, resource.RLIMIT_AS, (limit, limit))
     release(*job.workers.values())
     assert job.succeeds()["step"] == 3
+
+
+@pytest.mark.parametrize(
+    ("missing", "sources", "warning"),
+    [
+        (["20/rank-0", "20/rank-2"], [(0, 20), (2, 20)], None),
+        (["20/rank-0", "20/rank-1"], [(0, 15), (2, 20)], "an older checkpoint"),
+        (["20/rank-0", "20/rank-1", "15/rank-0", "15/rank-1"], [(2, 20)] * 2, "another group's"),
+    ],
+    ids=["one of each", "a whole group", "all of its files"],
+)
+def test_each_replica_group_resumes_with_its_own_tensors(
+    scripted_job, tmp_path, missing, sources, warning
+):
+    overrides = [{"match": "weight", "group": {"size": 2}}]
+    word = f"optimizer={json.dumps({'kind': 'sgd', 'lr': 0.05, 'overrides': overrides})}"
+    fields = {"output": str(tmp_path / "out"), "sync": {"algorithm": "allreduce"}}
+    first = scripted_job(4, word, "quit=20", checkpoint={"every": 15}, **fields).start_rest()
+    assert [worker.wait() for worker in first.workers.values()] == [1] * 4
+    path = str(tmp_path / "out/checkpoints/step-{1}/rank-{0}.safetensors")
+    bits = [zlib.crc32(load_file(path.format(*source))["weight"]) for source in sources]
+    for name in missing:
+        (tmp_path / f"out/checkpoints/step-{name}.safetensors").unlink()
+
+    job = scripted_job(4, word, "step=0", name="resumed", **fields).start_rest()
+    resumed = [trace(worker)[0]["bits"] for worker in job.all_held("step=0")]
+    assert resumed == [bits[0], bits[0], bits[1], bits[1]]
+    assert ("no good file" in job.workers[0].stderr) == bool(warning)
+    assert (warning or "") in job.workers[0].stderr

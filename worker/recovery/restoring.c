@@ -10,15 +10,33 @@ static rumor_origin first_of_group(const rumor_recovery *self, const Rumor__V1__
     return reader;
 }
 
+static rumor_status load_own_group(rumor_recovery *self, rumor_state *state,
+                                   rumor_checkpoint *found, int32_t index, void *stream,
+                                   rumor_error *err)
+{
+    rumor_origin sharer = first_of_group(self, state->layout->own_groups[index]);
+    rumor_scope own = {.kind = RUMOR_SCOPE_OWN_GROUP, .own_group = index};
+    uint32_t step = 0;
+    RUMOR_TRY(rumor_checkpoint_restore_group(found, &sharer, own, state, stream, &step, err));
+    if (step > 0 && step + 1 >= found->step) {
+        return RUMOR_OK;
+    }
+    rumor_error words;
+    rumor_error_set(&words, RUMOR_OK,
+                    "%s has no good file of this worker's replica group, so its "
+                    "own tensors start from %s",
+                    found->folder, step > 0 ? "an older checkpoint" : "another group's");
+    rumor_control_warn(self->control, words.message);
+    return step > 0 ? RUMOR_OK : rumor_checkpoint_restore(found, &sharer, own, state, stream, err);
+}
+
 /* The checkpoint may come from another grid or algorithm, or from ranks a step apart. So whatever
  * must be identical on several ranks is loaded by all of them from one file. */
 static rumor_status load_shared(rumor_recovery *self, rumor_state *state, rumor_checkpoint *found,
                                 rumor_origin reader, void *stream, rumor_error *err)
 {
     for (size_t i = 0; i < state->layout->own_group_count; i++) {
-        rumor_origin sharer = first_of_group(self, state->layout->own_groups[i]);
-        rumor_scope own = {.kind = RUMOR_SCOPE_OWN_GROUP, .own_group = (int32_t)i};
-        RUMOR_TRY(rumor_checkpoint_restore(found, &sharer, own, state, stream, err));
+        RUMOR_TRY(load_own_group(self, state, found, (int32_t)i, stream, err));
     }
     if (self->kit->sync->outer_every > 0) {
         rumor_origin first = reader;

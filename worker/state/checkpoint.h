@@ -130,6 +130,7 @@ typedef struct {
     size_t used_count;
     uint32_t shards;
     const char *sharding;
+    const Rumor__V1__GroupSpec *kin; /* if set, files of the reader's group are picked first */
     bool usable;
     bool complete;
     bool has_damage;    /* in it, or in a newer one that was passed over */
@@ -156,6 +157,9 @@ void rumor_checkpoint_close(rumor_checkpoint *checkpoint);
 /* The file that a replica takes a shard from; NULL if there is none. */
 rumor_checkpoint_file *rumor_checkpoint_pick(const rumor_checkpoint *checkpoint, uint32_t replica,
                                              uint32_t shard);
+/* Whether a file is of that replica's group under `kin`. */
+bool rumor_checkpoint_is_kin(const rumor_checkpoint *checkpoint, const rumor_checkpoint_file *file,
+                             uint32_t replica);
 /* Its condition then says how that went. */
 rumor_status rumor_checkpoint_verify(rumor_checkpoint *checkpoint, rumor_checkpoint_file *file,
                                      rumor_error *err);
@@ -196,6 +200,12 @@ rumor_status rumor_checkpoint_progress(rumor_checkpoint *checkpoint, const rumor
 rumor_status rumor_checkpoint_restore(rumor_checkpoint *checkpoint, const rumor_origin *reader,
                                       rumor_scope scope, rumor_state *state, void *stream,
                                       rumor_error *err);
+/* Load the tensors of one replica group of their own, from the newest files of the reader's group
+ * that any folder has. `step` gets theirs, or 0 if there are none, and then nothing is loaded. */
+rumor_status rumor_checkpoint_restore_group(rumor_checkpoint *checkpoint,
+                                            const rumor_origin *reader, rumor_scope scope,
+                                            rumor_state *state, void *stream, uint32_t *step,
+                                            rumor_error *err);
 /* What the `save_own` hook gave this very rank, or else another. */
 rumor_status rumor_checkpoint_restore_own(rumor_checkpoint *checkpoint, const rumor_origin *reader,
                                           rumor_state *state, rumor_error *err);

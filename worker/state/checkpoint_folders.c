@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "common/macros.h"
+#include "common/placement.h"
 #include "worker/state/checkpoint.h"
 
 static const char FILE_PATTERN[] = "rank-+([0-9]).safetensors";
@@ -158,16 +159,31 @@ static const rumor_checkpoint_file *settle_sharding(rumor_checkpoint *checkpoint
     return newest;
 }
 
+bool rumor_checkpoint_is_kin(const rumor_checkpoint *checkpoint, const rumor_checkpoint_file *file,
+                             uint32_t replica)
+{
+    const Rumor__V1__GroupSpec *kin = checkpoint->kin;
+    return !kin || rumor_group_of(kin, file->origin.replica) ==
+                       rumor_group_of(kin, replica % file->origin.replicas);
+}
+
+/* Kin counts most, then the step, then being the replica's own. */
+static uint64_t merit(const rumor_checkpoint *checkpoint, const rumor_checkpoint_file *file,
+                      uint32_t replica)
+{
+    bool is_own = file->origin.replica == replica % file->origin.replicas;
+    return (uint64_t)rumor_checkpoint_is_kin(checkpoint, file, replica) << 33 |
+           (uint64_t)file->progress.step << 1 | is_own;
+}
+
 rumor_checkpoint_file *rumor_checkpoint_pick(const rumor_checkpoint *checkpoint, uint32_t replica,
                                              uint32_t shard)
 {
     rumor_checkpoint_file *best = NULL;
     for (size_t i = 0; i < checkpoint->file_count; i++) {
         rumor_checkpoint_file *file = &checkpoint->files[i];
-        bool is_own = file->origin.replica == replica % file->origin.replicas;
         if (is_used(file) && file->origin.shard == shard &&
-            (!best || file->progress.step > best->progress.step ||
-             (file->progress.step == best->progress.step && is_own))) {
+            (!best || merit(checkpoint, file, replica) > merit(checkpoint, best, replica))) {
             best = file;
         }
     }

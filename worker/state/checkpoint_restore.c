@@ -114,3 +114,67 @@ rumor_status rumor_checkpoint_restore(rumor_checkpoint *checkpoint, const rumor_
                ? restore_round(checkpoint, reader, state, err)
                : status;
 }
+
+typedef struct {
+    const rumor_origin *reader;
+    rumor_scope scope;
+    rumor_state *state;
+    void *stream;
+    bool is_loaded;
+    uint32_t step;
+} group_search;
+
+static rumor_status load_if_kin(rumor_checkpoint *checkpoint, group_search *search,
+                                rumor_error *err)
+{
+    const rumor_origin *reader = search->reader;
+    checkpoint->kin = search->state->layout->own_groups[search->scope.own_group];
+    rumor_status status = rumor_checkpoint_choose(checkpoint, reader->replica, err);
+    const rumor_checkpoint_file *file = first_file(checkpoint, reader);
+    if (status == RUMOR_OK && rumor_checkpoint_is_kin(checkpoint, file, reader->replica)) {
+        search->is_loaded = true;
+        search->step = file->progress.step;
+        status = rumor_checkpoint_restore(checkpoint, reader, search->scope, search->state,
+                                          search->stream, err);
+    }
+    checkpoint->kin = NULL;
+    return status;
+}
+
+static rumor_status search_folder(rumor_checkpoint *checkpoint, const char *folder,
+                                  group_search *search, rumor_error *err)
+{
+    rumor_checkpoint other;
+    rumor_status status =
+        rumor_checkpoint_open(checkpoint->shelf, folder, RUMOR_LOOK_VERIFYING, &other, err);
+    if (status == RUMOR_OK && other.usable) {
+        status = load_if_kin(&other, search, err);
+    }
+    if (status == RUMOR_OK && other.is_in_doubt) {
+        status = rumor_fail(err, RUMOR_IO, "%s", other.damage.message);
+    }
+    rumor_checkpoint_close(&other);
+    return status;
+}
+
+rumor_status rumor_checkpoint_restore_group(rumor_checkpoint *checkpoint,
+                                            const rumor_origin *reader, rumor_scope scope,
+                                            rumor_state *state, void *stream, uint32_t *step,
+                                            rumor_error *err)
+{
+    group_search search = {.reader = reader, .scope = scope, .state = state, .stream = stream};
+    RUMOR_TRY(load_if_kin(checkpoint, &search, err));
+    rumor_listing folders = {0};
+    RUMOR_TRY(search.is_loaded
+                  ? RUMOR_OK
+                  : rumor_shelf_list(checkpoint->shelf->output, &checkpoint->arena, &folders, err));
+    for (size_t i = 0; !search.is_loaded && i < folders.count; i++) {
+        /* Ranks that part on their own can be a step apart. */
+        uint32_t other = rumor_folder_step(folders.paths[i]);
+        if (other != checkpoint->step && other <= (uint64_t)checkpoint->step + 1) {
+            RUMOR_TRY(search_folder(checkpoint, folders.paths[i], &search, err));
+        }
+    }
+    *step = search.is_loaded ? search.step : 0;
+    return RUMOR_OK;
+}

@@ -53,10 +53,10 @@ static void save(const char *output, saved_file file)
     test_rank rank;
     rank_open(&rank, "adam", file.rank % 2, 2);
     rank_train(&rank);
-    save_state(
-        output, &rank.state,
-        (rumor_origin){file.rank, file.rank / 2, 2, file.rank % 2, 2, 4, "model=2", file.parting},
-        file);
+    save_state(output, &rank.state,
+               (rumor_origin){file.rank, file.rank / 2, 2, file.rank % 2, 2, 4, "model=2", false,
+                              file.parting},
+               file);
     rank_close(&rank);
 }
 

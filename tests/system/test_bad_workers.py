@@ -1,10 +1,12 @@
 """One worker's weights run away, or it trains something else. Nobody else's model is touched."""
 
 import json
+import signal
 
 import pytest
 
-from support.scripted import ALGORITHMS, release, trace
+from support.processes import wait_until
+from support.scripted import ALGORITHMS, held, release, trace
 
 pytestmark = pytest.mark.gpu
 
@@ -100,3 +102,52 @@ def test_a_lone_worker_whose_weights_grow_goes_on_saving(scripted_job, tmp_path)
     saving = {"output": str(tmp_path / "out"), "checkpoint": {"every": 10}}
     scripted_job(1, "steps=15", "spoil=3", "value=1e6", **saving).start_rest().succeeds()
     assert (tmp_path / "out/checkpoints/step-10/rank-0.safetensors").exists()
+
+
+def slow(rate=0.001, kind="sgd"):
+    return f"optimizer={json.dumps({'kind': kind, 'lr': rate})}"
+
+
+def test_a_node_does_not_vouch_for_itself(scripted_job):
+    sync = {"algorithm": "average", "every": 200, "group": {"size": 2}}
+    job = scripted_job(4, "steps=300", "pace=0", slow(), sync=sync)
+    for rank in (0, 1):
+        job.start(rank, "spoil=7")
+    assert job.start_rest().succeeds()["loss"] < 1
+    assert_unspoiled(job, (2, 3))
+
+
+@pytest.mark.parametrize("algorithm", ["gossip", "average"])
+def test_a_worker_that_never_trains_overrules_nobody(scripted_job, algorithm):
+    job = scripted_job(
+        3, "steps=200", "pace=0", slow(100, "adam"), sync={"algorithm": algorithm, "every": 1}
+    )
+    idler = held(job.start(0, "load=0"), "load=0")
+    idler.signal(signal.SIGUSR2)
+    release(idler)
+    assert job.start_rest().succeeds()["step"] == 200
+    assert not any("ran away" in worker.stderr for worker in job.workers.values())
+
+
+def test_a_runaway_that_outlives_its_last_peer_goes_back_to_the_checkpoint(scripted_job, tmp_path):
+    saving = {"output": str(tmp_path / "out"), "checkpoint": {"every": 55}}
+    sync = {"algorithm": "average", "every": 50}
+    job = scripted_job(2, "steps=100", "pace=0", "step=70", slow(), sync=sync, **saving)
+    job.start(0)
+    survivor = job.start(1, "spoil=60")
+    job.all_held("step=70")
+    wait_until(
+        lambda: len(list(tmp_path.glob("out/checkpoints/step-55/rank-*"))) == 2, "a checkpoint"
+    )
+    job.kill(0)
+    release(survivor)
+    assert job.succeeds()["loss"] < 1
+    assert "resumed at step 55" in survivor.stderr
+
+
+def test_a_jump_that_a_mean_has_confirmed_is_saved_in_the_output(scripted_job, tmp_path):
+    words = ["pace=0", "spoil=1", "value=1e5", "quit=60", slow(0.0001)]
+    sync = {"algorithm": "average", "every": 50}
+    job = scripted_job(2, *words, sync=sync, output=str(tmp_path / "out")).start_rest()
+    assert [worker.wait() for worker in job.workers.values()] == [1, 1]
+    assert list(tmp_path.glob("out/checkpoints/step-60/rank-*"))

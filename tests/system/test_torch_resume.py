@@ -147,3 +147,27 @@ def test_a_script_that_never_closes_saves_as_python_exits(new_job, processes, tr
     script = processes.start([sys.executable, "-c", NEVER_CLOSES], env=new_job() | binding.ENV)
     assert script.wait() == 0
     assert len(train(lr=0.1)[0]) == 15 - 7
+
+
+def test_an_update_that_fails_half_way_is_not_resumed_from(new_job, tmp_path):
+    class Failing(torch.optim.SGD):
+        updates = 0
+
+        def step(self, closure=None):
+            self.updates += 1
+            if self.updates == 13:
+                raise MemoryError("in the middle of an update")
+            return super().step(closure)
+
+    def train_until_it_fails():
+        model = torch.nn.Linear(1, 1, device=rt.device())
+        optimizer = rt.wrap(Failing(model.parameters(), lr=0.1))
+        with rt.join(model, optimizer) as run:
+            for _ in run.steps(15):
+                model.weight.sum().backward()
+                optimizer.step()
+
+    new_job()
+    with pytest.raises(MemoryError):
+        train_until_it_fails()
+    assert [folder.name for folder in tmp_path.glob("out/checkpoints/*")] == ["step-10"]

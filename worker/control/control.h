@@ -103,7 +103,7 @@ bool rumor_control_commit(rumor_control *control, uint32_t epoch, rumor_progress
 bool rumor_control_commit_state(rumor_control *control, uint32_t epoch, rumor_progress progress);
 /* A step that involved nobody else. */
 void rumor_control_commit_step(rumor_control *control, uint32_t step);
-/* The epoch's work is done. `result` may be NULL. */
+/* The epoch's work is done. */
 bool rumor_control_commit_done(rumor_control *control, uint32_t epoch, bool mixes,
                                const Rumor__V1__Result *result);
 

@@ -130,8 +130,8 @@ static rumor_status obey(rumor_control *control, const Rumor__V1__Directive *dir
 }
 
 /* One call. *directive is NULL unless it was answered. */
-static rumor_status exchange(rumor_control *control, rumor_arena *arena,
-                             Rumor__V1__Directive **directive, rumor_error *err)
+static rumor_status poll_coordinator(rumor_control *control, rumor_arena *arena,
+                                     Rumor__V1__Directive **directive, rumor_error *err)
 {
     next_call call = choose_call(control, arena);
     rumor_status status = RUMOR_OK;
@@ -206,7 +206,7 @@ void *rumor_control_run(void *argument)
     rumor_status last_failure = RUMOR_OK;
     while (verdict == RUMOR_OK && !is_closing(control)) {
         Rumor__V1__Directive *directive = NULL;
-        rumor_status status = exchange(control, &arena, &directive, &problem);
+        rumor_status status = poll_coordinator(control, &arena, &directive, &problem);
         if (status == RUMOR_OK) {
             if (failures > 0) {
                 rumor_control_say(control, "the coordinator answers again");

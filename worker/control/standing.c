@@ -211,11 +211,9 @@ bool rumor_control_commit_done(rumor_control *control, uint32_t epoch, bool mixe
     if (mixes) {
         control->standing.mixed_epoch = epoch;
     }
-    if (result) {
-        control->result = *result;
-        (void)snprintf(control->model_path, sizeof control->model_path, "%s", result->model);
-        control->result.model = control->model_path;
-    }
+    control->result = *result;
+    (void)snprintf(control->model_path, sizeof control->model_path, "%s", result->model);
+    control->result.model = control->model_path;
     report_and_unlock(control);
     return true;
 }

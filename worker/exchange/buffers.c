@@ -209,9 +209,9 @@ static rumor_status agree_on(rumor_buffers *buffers, const rumor_window *window,
     return settle_differences(buffers, window, team, is_source, stream, err);
 }
 
-/* At most `most` windows, going on where the last turn stopped. */
-static rumor_status take_turn(rumor_buffers *buffers, const Rumor__V1__Team *team, uint32_t turn,
-                              size_t most, void *stream, rumor_error *err)
+/* At most `most` windows, going on where the last occasion stopped. */
+static rumor_status agree_on_some(rumor_buffers *buffers, const Rumor__V1__Team *team,
+                                  uint32_t occasion, size_t most, void *stream, rumor_error *err)
 {
     if (!buffers || team->size < 2) {
         return RUMOR_OK;
@@ -219,23 +219,23 @@ static rumor_status take_turn(rumor_buffers *buffers, const Rumor__V1__Team *tea
     const rumor_windows *windows = &buffers->windows;
     size_t count = RUMOR_MIN(most, windows->count);
     for (size_t i = 0; i < count; i++) {
-        RUMOR_TRY(agree_on(buffers, &windows->list[(turn * count + i) % windows->count], team,
+        RUMOR_TRY(agree_on(buffers, &windows->list[(occasion * count + i) % windows->count], team,
                            stream, err));
     }
     return RUMOR_OK;
 }
 
-rumor_status rumor_buffers_agree(rumor_buffers *buffers, const Rumor__V1__Team *team, uint32_t turn,
-                                 void *stream, rumor_error *err)
+rumor_status rumor_buffers_agree(rumor_buffers *buffers, const Rumor__V1__Team *team,
+                                 uint32_t occasion, void *stream, rumor_error *err)
 {
     size_t most = buffers ? team_bytes(buffers->kit) / window_capacity(buffers->kit) : 0;
-    return take_turn(buffers, team, turn, most, stream, err);
+    return agree_on_some(buffers, team, occasion, most, stream, err);
 }
 
 rumor_status rumor_buffers_agree_on_all(rumor_buffers *buffers, const Rumor__V1__Team *team,
                                         void *stream, rumor_error *err)
 {
-    return take_turn(buffers, team, 0, SIZE_MAX, stream, err);
+    return agree_on_some(buffers, team, 0, SIZE_MAX, stream, err);
 }
 
 static rumor_status need_parcel(rumor_buffers *buffers, parcel **out, rumor_error *err)

@@ -17,9 +17,9 @@ void rumor_buffers_destroy(rumor_buffers *buffers);
 /* The caller has taken its last step, so that those who train on have the better values. */
 void rumor_buffers_finish(rumor_buffers *buffers);
 
-/* Make the windows whose turn it is identical over a team. */
-rumor_status rumor_buffers_agree(rumor_buffers *buffers, const Rumor__V1__Team *team, uint32_t turn,
-                                 void *stream, rumor_error *err);
+/* Make the windows of that occasion identical over a team. */
+rumor_status rumor_buffers_agree(rumor_buffers *buffers, const Rumor__V1__Team *team,
+                                 uint32_t occasion, void *stream, rumor_error *err);
 rumor_status rumor_buffers_agree_on_all(rumor_buffers *buffers, const Rumor__V1__Team *team,
                                         void *stream, rumor_error *err);
 

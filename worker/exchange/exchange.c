@@ -228,7 +228,7 @@ static void end_round(rumor_exchange *self, const model_fragment *last, double w
     self->weight = weight;
     self->mixed_fragments = 0;
     if (has_any(last->edges)) {
-        rumor_guard_settle(self->kit->guard, last->sent->magnitude.now);
+        rumor_guard_settle(self->kit->guard, last->sent->magnitude.now, NULL);
     }
 }
 
@@ -320,7 +320,7 @@ rumor_status rumor_fragment_post(rumor_exchange *exchange, uint32_t fragment, bo
         .weight = exchange->weight,
         .step = rumor_channel_progress(kit->channel).step,
         .idle_rounds = node_is_idle ? exchange->idle_rounds : 0,
-        .magnitude.usual = rumor_guard_magnitude(kit->guard).usual,
+        .magnitude = rumor_guard_magnitude(kit->guard),
     };
     if (has_any(own->edges)) {
         RUMOR_TRY(send_along_edges(exchange, own, node_is_idle, stream, err));
@@ -341,7 +341,7 @@ static rumor_status choose_snapshots(const rumor_exchange *self, model_fragment 
     size_t count = fragment->edges->n_receives;
     for (size_t i = 0; i < count; i++) {
         fragment->left_out[i] = rumor_magnitude_has_run_away(fragment->received[i].magnitude,
-                                                             fragment->sent->magnitude.now);
+                                                             fragment->sent->magnitude);
     }
     rumor_reduce_part part = {RUMOR_MAX_HOST_DOUBLES, fragment->left_out, count};
     const Rumor__V1__Team *teams[] = {assignment_of(self)->group,
@@ -359,8 +359,8 @@ rumor_status rumor_fragment_collect(rumor_exchange *exchange, uint32_t fragment,
     model_fragment *own = &exchange->fragments[fragment];
     RUMOR_TRY(rumor_channel_wait(kit->channel, own->ticket, err));
     for (size_t i = 0; i < own->edges->n_receives; i++) {
-        RUMOR_TRY(rumor_guard_compare(kit->guard, own->sent->magnitude,
-                                      own->received[i].magnitude.now, err));
+        RUMOR_TRY(
+            rumor_guard_compare(kit->guard, own->sent->magnitude, own->received[i].magnitude, err));
     }
     RUMOR_TRY(choose_snapshots(exchange, own, err));
     move(own, RUMOR_FRAGMENT_IN_FLIGHT, RUMOR_FRAGMENT_ARRIVED);

@@ -191,8 +191,9 @@ rumor_status rumor_gradients_reduce(rumor_gradients *gradients, bool has_finishe
     }
     RUMOR_TRY(sum_over_team(gradients, sharers, RUMOR_COMMON_GROUP, update, stream, err));
     *training = (uint32_t)gradients->team_tally[last];
-    if (sharers->size > 1) {
-        rumor_guard_settle(kit->guard, rumor_guard_magnitude(kit->guard).now);
+    /* A node's members go bad together, so where there are other nodes those must judge. */
+    if (sharers->size > 1 && sharers->size == assignment->replicas->size) {
+        rumor_guard_settle(kit->guard, rumor_guard_magnitude(kit->guard).now, NULL);
     }
 
     update->reduced = kit->flat;

@@ -10,6 +10,7 @@ struct rumor_guard {
     rumor_channel *channel;
     rumor_optimizer *optimizer;
     rumor_magnitude magnitude;
+    bool has_peers;
     rumor_error fault;
 };
 
@@ -19,9 +20,9 @@ static bool dwarfs(double large, double small)
     return large > RUNAWAY_FACTOR * fmax(small, 1);
 }
 
-bool rumor_magnitude_has_run_away(rumor_magnitude own, float peers)
+bool rumor_magnitude_has_run_away(rumor_magnitude own, rumor_magnitude peers)
 {
-    return dwarfs(own.now, own.usual) && dwarfs(own.now, peers);
+    return !peers.abstains && dwarfs(own.now, own.usual) && dwarfs(own.now, peers.now);
 }
 
 rumor_guard *rumor_guard_create(rumor_arena *arena, rumor_channel *channel,
@@ -85,27 +86,53 @@ void rumor_guard_begin(rumor_guard *guard, float usual)
     guard->magnitude.usual = fmaxf(usual, 1);
 }
 
-void rumor_guard_settle(rumor_guard *guard, float magnitude)
+void rumor_guard_abstain(rumor_guard *guard)
 {
-    float usual = fmaxf(fminf(magnitude, 2 * guard->magnitude.usual), 1);
-    guard->magnitude = (rumor_magnitude){magnitude, usual};
+    guard->magnitude.abstains = true;
 }
 
-rumor_status rumor_guard_compare(rumor_guard *guard, rumor_magnitude own, float peers,
-                                 rumor_error *err)
+static rumor_status note_runaway(rumor_guard *guard, float magnitude, const char *whose,
+                                 float theirs, rumor_error *err)
 {
-    if (!rumor_magnitude_has_run_away(own, peers)) {
+    rumor_error_set(&guard->fault, RUMOR_INVALID, "ran away to a magnitude %s %.3g, where %s %.3g",
+                    isinf(magnitude) ? "above" : "of", fminf(magnitude, LARGEST_MAGNITUDE), whose,
+                    theirs);
+    return rumor_channel_interrupt(guard->channel, err);
+}
+
+rumor_status rumor_guard_note_company(rumor_guard *guard, bool has_peers, void *stream,
+                                      rumor_error *err)
+{
+    bool is_deserted = guard->has_peers && !has_peers;
+    guard->has_peers = has_peers;
+    if (!is_deserted) {
         return RUMOR_OK;
     }
-    rumor_error_set(&guard->fault, RUMOR_INVALID,
-                    "ran away to a magnitude %s %.3g, where a peer's have %.3g",
-                    isinf(own.now) ? "above" : "of", fminf(own.now, LARGEST_MAGNITUDE), peers);
-    return rumor_channel_interrupt(guard->channel, err);
+    RUMOR_TRY(rumor_guard_measure(guard, stream, err));
+    return rumor_guard_is_suspect(guard)
+               ? note_runaway(guard, guard->magnitude.now, "they had", guard->magnitude.usual, err)
+               : RUMOR_OK;
+}
+
+void rumor_guard_settle(rumor_guard *guard, float magnitude, const rumor_guard_bid *of_all)
+{
+    float most = fmaxf(2 * guard->magnitude.usual, of_all ? (float)-of_all->negated : 0);
+    guard->magnitude.now = magnitude;
+    guard->magnitude.usual = fmaxf(fminf(magnitude, most), 1);
+}
+
+rumor_status rumor_guard_compare(rumor_guard *guard, rumor_magnitude own, rumor_magnitude peers,
+                                 rumor_error *err)
+{
+    return rumor_magnitude_has_run_away(own, peers)
+               ? note_runaway(guard, own.now, "a peer's have", peers.now, err)
+               : RUMOR_OK;
 }
 
 rumor_reduce_part rumor_guard_place_bid(rumor_magnitude own, rumor_guard_bid *bid)
 {
-    *bid = (rumor_guard_bid){dwarfs(own.now, own.usual) ? own.now : 0, -own.now};
+    *bid = (rumor_guard_bid){dwarfs(own.now, own.usual) ? own.now : 0,
+                             own.abstains ? -INFINITY : -own.now};
     return (rumor_reduce_part){RUMOR_MAX_HOST_DOUBLES, bid, sizeof *bid / sizeof(double)};
 }
 
@@ -113,7 +140,7 @@ rumor_status rumor_guard_judge(rumor_guard *guard, rumor_magnitude own,
                                const rumor_guard_bid *highest, rumor_error *err)
 {
     float smallest = (float)-highest->negated;
-    RUMOR_TRY(rumor_guard_compare(guard, own, smallest, err));
+    RUMOR_TRY(rumor_guard_compare(guard, own, (rumor_magnitude){.now = smallest}, err));
     return dwarfs(highest->suspect, smallest) ? rumor_channel_interrupt(guard->channel, err)
                                               : RUMOR_OK;
 }

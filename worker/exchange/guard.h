@@ -15,11 +15,18 @@
 typedef struct rumor_guard rumor_guard;
 
 typedef struct {
-    float now;   /* see rumor_engine_read_magnitude */
-    float usual; /* follows it, but at most doubles in an exchange; 0 before the first epoch */
+    float now;         /* see rumor_engine_read_magnitude */
+    float usual;       /* follows it, as fast as peers vouch for it; 0 before the first epoch */
+    uint32_t abstains; /* see rumor_guard_abstain */
 } rumor_magnitude;
 
-bool rumor_magnitude_has_run_away(rumor_magnitude own, float peers);
+bool rumor_magnitude_has_run_away(rumor_magnitude own, rumor_magnitude peers);
+
+/* What a team finds the highest of. */
+typedef struct {
+    double suspect; /* the magnitude of weights that have jumped, else 0 */
+    double negated; /* magnitude */
+} rumor_guard_bid;
 
 /* NULL when memory runs out. */
 rumor_guard *rumor_guard_create(rumor_arena *arena, rumor_channel *channel,
@@ -41,18 +48,18 @@ rumor_magnitude rumor_guard_magnitude(const rumor_guard *guard);
 bool rumor_guard_is_suspect(const rumor_guard *guard);
 /* Before the first exchange: what its peers say is usual. */
 void rumor_guard_begin(rumor_guard *guard, float usual);
-/* After an exchange of weights of this magnitude. */
-void rumor_guard_settle(rumor_guard *guard, float magnitude);
+/* These weights will never be trained, so they say nothing about how large a peer's may be. */
+void rumor_guard_abstain(rumor_guard *guard);
+/* As an epoch begins. A node that has lost its last peer is judged by its own past alone. */
+rumor_status rumor_guard_note_company(rumor_guard *guard, bool has_peers, void *stream,
+                                      rumor_error *err);
+/* After an exchange of weights of this magnitude. What is usual at most doubles, unless `of_all`
+ * is the highest bid of every node. */
+void rumor_guard_settle(rumor_guard *guard, float magnitude, const rumor_guard_bid *of_all);
 
 /* With the magnitude of a snapshot that a peer has sent. */
-rumor_status rumor_guard_compare(rumor_guard *guard, rumor_magnitude own, float peers,
+rumor_status rumor_guard_compare(rumor_guard *guard, rumor_magnitude own, rumor_magnitude peers,
                                  rumor_error *err);
-
-/* What a team finds the highest of. */
-typedef struct {
-    double suspect; /* the magnitude of weights that have jumped, else 0 */
-    double negated; /* magnitude */
-} rumor_guard_bid;
 
 /* A part for the collective that shares weights of this magnitude, or what came of them. */
 rumor_reduce_part rumor_guard_place_bid(rumor_magnitude own, rumor_guard_bid *bid);

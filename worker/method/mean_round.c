@@ -40,7 +40,7 @@ static rumor_status sum_models(const rumor_kit *kit, node_sums *sums, double *in
     RUMOR_TRY(rumor_channel_reduce(kit->channel, assignment->nodes, parts, RUMOR_COUNT(parts),
                                    stream, err));
     RUMOR_TRY(rumor_guard_judge(kit->guard, magnitude, &bid, err));
-    rumor_guard_settle(kit->guard, magnitude.now);
+    rumor_guard_settle(kit->guard, magnitude.now, &bid);
     if (group->size < 2) {
         return RUMOR_OK;
     }

@@ -217,9 +217,11 @@ rumor_status rumor_stepper_step(rumor_stepper *stepper, void *stream, rumor_step
     /* From here on the step has been taken, whatever becomes of the epoch. */
     rumor_engine_stats stats = {0};
     rumor_status status = apply(stepper, &update, &stats, err);
-    *report = (rumor_step_report){
-        true, rumor_engine_rate(kit->optimizer, update.step, update.lr_scale), stats.disagreement};
-    return status == RUMOR_INTERRUPTED ? RUMOR_OK : status;
+    status = status == RUMOR_INTERRUPTED ? RUMOR_OK : status;
+    *report = (rumor_step_report){true, status != RUMOR_OK,
+                                  rumor_engine_rate(kit->optimizer, update.step, update.lr_scale),
+                                  stats.disagreement};
+    return status;
 }
 
 void rumor_stepper_finish(rumor_stepper *stepper)
@@ -228,6 +230,10 @@ void rumor_stepper_finish(rumor_stepper *stepper)
     assume_node_is_idle(stepper);
     rumor_stepper_stop_stepping_alone(stepper, true);
     rumor_buffers_finish(stepper->turn.buffers);
+    const rumor_kit *kit = stepper->kit;
+    if (rumor_channel_progress(kit->channel).step == 0 && !kit->sync->traits->lock_step) {
+        rumor_guard_abstain(kit->guard);
+    }
 }
 
 rumor_duty rumor_stepper_duty(const rumor_stepper *stepper)

@@ -32,6 +32,7 @@ rumor_status rumor_stepper_align(rumor_stepper *stepper, void *stream, rumor_err
 
 typedef struct {
     bool is_taken;
+    bool is_half_applied; /* it failed after the step was taken */
     double rate;
     double disagreement;
 } rumor_step_report;

@@ -50,8 +50,8 @@ typedef struct {
 /* Owned by the optimizer, and kept up to date by it. */
 const rumor_engine_layout *rumor_engine_describe(const rumor_optimizer *optimizer);
 
-/* One of `pieces` ranges of about equal size that make up the flat space. It may be empty. */
-rumor_range rumor_engine_cut(const rumor_optimizer *optimizer, uint32_t index, uint32_t pieces);
+/* One of so many `ranges` of about equal size that make up the flat space. It may be empty. */
+rumor_range rumor_engine_cut(const rumor_optimizer *optimizer, uint32_t index, uint32_t ranges);
 
 /* The description with what has been tuned since, as a JSON object that the caller releases. NULL
  * when memory runs out. */

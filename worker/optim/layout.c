@@ -138,9 +138,9 @@ rumor_status rumor_layout_build(rumor_optimizer *optimizer, rumor_error *err)
 }
 
 /* An empty range at the start of the chunk that holds this share of the flat space. */
-static rumor_range boundary_at(const rumor_optimizer *optimizer, uint32_t index, uint32_t pieces)
+static rumor_range boundary_at(const rumor_optimizer *optimizer, uint32_t index, uint32_t ranges)
 {
-    size_t position = (size_t)((__uint128_t)optimizer->layout.flat_count * index / pieces);
+    size_t position = (size_t)((__uint128_t)optimizer->layout.flat_count * index / ranges);
     for (uint32_t i = 0; i < optimizer->tables.part_count; i++) {
         const rumor_part *part = &optimizer->parts[i];
         if (position < part->flat_begin + rumor_padded_count(part->count)) {
@@ -152,10 +152,10 @@ static rumor_range boundary_at(const rumor_optimizer *optimizer, uint32_t index,
     return (rumor_range){.begin = position, .first_chunk = optimizer->tables.chunk_count};
 }
 
-rumor_range rumor_engine_cut(const rumor_optimizer *optimizer, uint32_t index, uint32_t pieces)
+rumor_range rumor_engine_cut(const rumor_optimizer *optimizer, uint32_t index, uint32_t ranges)
 {
-    rumor_range range = boundary_at(optimizer, index, pieces);
-    rumor_range next = boundary_at(optimizer, index + 1, pieces);
+    rumor_range range = boundary_at(optimizer, index, ranges);
+    rumor_range next = boundary_at(optimizer, index + 1, ranges);
     range.count = next.begin - range.begin;
     range.chunk_count = next.first_chunk - range.first_chunk;
     return range;

@@ -7,6 +7,7 @@ enum { MOST_LOSSES = 8, HEALTHY_STEPS = 100 };
 struct rumor_holding {
     rumor_state state;
     enum { NEVER_HELD, HOLDS, HAS_LOST } tenure;
+    bool is_torn; /* a load failed half way */
     uint32_t generation;
     uint32_t heals;
     uint32_t resumes;
@@ -57,7 +58,7 @@ rumor_holding_view rumor_recovery_look(const rumor_recovery *recovery)
 
 bool rumor_holding_has_state(const rumor_recovery *self)
 {
-    return rumor_recovery_look(self).holds && !self->holding->state.is_torn &&
+    return rumor_recovery_look(self).holds && !self->holding->is_torn &&
            rumor_channel_progress(self->channel).step > 0;
 }
 
@@ -119,7 +120,8 @@ rumor_state *rumor_holding_begin_load(rumor_recovery *self, bool is_resume)
 rumor_status rumor_holding_end_load(rumor_recovery *self, rumor_status status)
 {
     rumor_state *state = &self->holding->state;
-    state->is_torn = status != RUMOR_OK;
+    self->holding->is_torn = status != RUMOR_OK;
+    state->has_own_state |= state->progress.step > 0;
     rumor_exchange_set_state(self->exchange,
                              (rumor_exchange_state){state->weight, state->round_pending});
     return status;

@@ -76,7 +76,7 @@ static rumor_status receive_header(rumor_recovery *self, uint32_t peer, rumor_sa
 static rumor_status tell_all(rumor_model_relay *relay, request message, rumor_error *err)
 {
     rumor_recovery *self = relay->recovery;
-    for (size_t shard = 1; shard < relay->pieces.count; shard++) {
+    for (size_t shard = 1; shard < relay->shards.count; shard++) {
         RUMOR_TRY(rumor_channel_move(self->channel, rank_of(self, shard), true, &message,
                                      sizeof message, err));
     }
@@ -124,7 +124,7 @@ rumor_status rumor_model_relay_open(rumor_recovery *self, void *stream, rumor_mo
     if (!relay->headers) {
         return rumor_fail_memory(err, "the model's outline");
     }
-    relay->pieces = (rumor_model_pieces){relay->headers, count, fetch, relay};
+    relay->shards = (rumor_model_shards){relay->headers, count, fetch, relay};
     rumor_capture model = {.scope = {.kind = RUMOR_SCOPE_MODEL},
                            .grouped = rumor_own_groups_values(self)};
     RUMOR_TRY(rumor_outline_draw(rumor_holding_state(self), &model, &relay->outline, err));
@@ -137,7 +137,7 @@ rumor_status rumor_model_relay_open(rumor_recovery *self, void *stream, rumor_mo
 
 void rumor_model_relay_free(rumor_model_relay *relay)
 {
-    for (size_t i = 0; i < relay->pieces.count; i++) {
+    for (size_t i = 0; i < relay->shards.count; i++) {
         rumor_safetensors_free(&relay->headers[i]);
     }
     free(relay->headers);

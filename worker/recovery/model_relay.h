@@ -7,7 +7,7 @@
 #include "worker/state/outline.h"
 
 typedef struct {
-    rumor_model_pieces pieces; /* on the leader */
+    rumor_model_shards shards; /* on the leader */
     /* Private. */
     rumor_recovery *recovery;
     void *stream;

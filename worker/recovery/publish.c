@@ -46,7 +46,7 @@ static rumor_status write_model(void *context, rumor_destination *destination, r
 {
     publication *model = context;
     RUMOR_TRY(rumor_model_relay_greet(&model->relay, err));
-    return rumor_model_write(destination, &model->names, &model->relay.pieces, err);
+    return rumor_model_write(destination, &model->names, &model->relay.shards, err);
 }
 
 /* A disk's fault is no error here, and leaves `where` NULL if every disk has one. */
@@ -57,9 +57,8 @@ static rumor_status write_somewhere(publication *model, rumor_output *output, ru
     rumor_status status = RUMOR_NOT_FOUND;
     const rumor_error *problem = &model->hindrance;
     if (output) {
-        output->destination->patience_seconds = stall_seconds / 2;
-        status = write_model(model, output->destination, &model->hindrance);
-        output->destination->patience_seconds = stall_seconds;
+        status = rumor_destination_deliver(output->destination, (rumor_cargo){write_model, model},
+                                           stall_seconds / 2, &model->hindrance);
         model->where = status == RUMOR_OK ? output->destination : NULL;
     }
     if (rumor_is_folders_fault(status)) {

@@ -75,6 +75,10 @@ static rumor_status do_work(rumor_recovery *self, void *stream, Rumor__V1__Resul
     if (!assignment->mixes) {
         return RUMOR_OK;
     }
+    if (assignment->purpose != RUMOR__V1__PURPOSE__PURPOSE_PUBLISH) {
+        RUMOR_TRY(
+            rumor_guard_note_company(self->kit->guard, assignment->nodes->size > 1, stream, err));
+    }
     RUMOR_TRY(rumor_starting_point_agree(self, fell_back, stream, err));
     result->steps = rumor_channel_progress(self->channel).step;
     switch (assignment->purpose) {

@@ -56,10 +56,12 @@ rumor_status rumor_recovery_pool_alarms(rumor_recovery *recovery, void *stream, 
 
 typedef enum {
     RUMOR_WORTHLESS, /* none, untrained or bad */
-    RUMOR_SUSPECT,   /* the weights have just jumped, and no peer has seen them */
+    RUMOR_SUSPECT,   /* half stepped, or the weights have just jumped and no peer has seen them */
     RUMOR_SOUND,
 } rumor_worth;
 
+/* An update has failed, perhaps with some tensors changed and others not. */
+void rumor_recovery_note_half_step(rumor_recovery *recovery);
 /* Measure the state, for a worker that is about to leave. Accepts NULL. */
 rumor_worth rumor_recovery_appraise(rumor_recovery *recovery, void *stream);
 /* Save it under `step`, in the output or else in a rescue folder. `whereabouts` gets a sentence

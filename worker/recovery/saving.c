@@ -25,6 +25,7 @@ struct rumor_saving {
     int64_t restored_step; /* or -1 */
     int64_t next_offer_ms;
     bool has_failed_job;
+    bool is_half_stepped;
     rumor_error whereabouts;
 };
 
@@ -168,10 +169,21 @@ void rumor_saving_note_restored(rumor_recovery *self)
     self->saving->restored_step = step;
 }
 
-/* Only an exchange raises what is usual, so a lone replica would be suspect for ever. */
-static bool is_suspect(const rumor_recovery *self)
+void rumor_recovery_note_half_step(rumor_recovery *recovery)
 {
-    return self->origin->live > self->origin->shards && rumor_guard_is_suspect(self->kit->guard);
+    recovery->saving->is_half_stepped = true;
+}
+
+/* Why no resume should prefer this state to an older one; NULL if it may. */
+static const char *suspicion(const rumor_recovery *self)
+{
+    if (self->saving->is_half_stepped) {
+        return "its last update failed, and may be half applied";
+    }
+    /* Only an exchange raises what is usual, so a lone replica would be suspect for ever. */
+    return self->origin->live > self->origin->shards && rumor_guard_is_suspect(self->kit->guard)
+               ? "its weights have just grown a hundredfold, and may be bad"
+               : NULL;
 }
 
 rumor_status rumor_saving_periodic(rumor_recovery *self, void *stream, rumor_error *err)
@@ -184,7 +196,7 @@ rumor_status rumor_saving_periodic(rumor_recovery *self, void *stream, rumor_err
     }
     RUMOR_TRY(rumor_guard_measure(self->kit->guard, stream, err));
     /* Rounds may be far apart, so it is put off by one period at the most. */
-    if (is_suspect(self) && period == saving->period + 1) {
+    if (suspicion(self) && period == saving->period + 1) {
         return RUMOR_OK;
     }
     saving->period = period;
@@ -248,9 +260,9 @@ static rumor_status part_to_output(parting *part, double patience_seconds)
 {
     rumor_recovery *self = part->recovery;
     rumor_output *output = self->saving->output;
-    output->destination->patience_seconds = patience_seconds;
-    rumor_status status = write_plan(&part->plan, output->destination, &part->hindrance);
-    output->destination->patience_seconds = stall_seconds(self);
+    rumor_status status =
+        rumor_destination_deliver(output->destination, (rumor_cargo){write_plan, &part->plan},
+                                  patience_seconds, &part->hindrance);
     if (status == RUMOR_OK) {
         note_in_output(self, part->step);
         rumor_output_offer(output, true);
@@ -282,7 +294,7 @@ static rumor_status part_to_rescue(parting *part, double patience_seconds, rumor
     rumor_control_warn(self->control, words.message);
     /* Other shards may not get as far as this one has, and these weights may be bad. */
     rumor_rescue_prune(&saving->rescue, self->origin->rank, part->step,
-                       is_sharded || is_suspect(self));
+                       is_sharded || suspicion(self));
     return RUMOR_OK;
 }
 
@@ -323,10 +335,8 @@ static rumor_status part_with(parting *part, void *stream, rumor_error *err)
                                    stream, &part->plan, &part->hindrance) == RUMOR_OK) {
         /* A resume would give such weights to every worker, with no peer left to tell. */
         rumor_error_set(&part->hindrance, RUMOR_OK, "%s",
-                        is_suspect(self)
-                            ? "its weights have just grown a hundredfold, and may be bad"
-                            : "the job has no output");
-        return deliver(part, self->saving->output && !is_suspect(self), err);
+                        suspicion(self) ? suspicion(self) : "the job has no output");
+        return deliver(part, self->saving->output && !suspicion(self), err);
     }
     /* The tensors are still worth having, but must not pass for a whole checkpoint. */
     rumor_error_prefix(&part->hindrance,
@@ -369,7 +379,7 @@ rumor_worth rumor_recovery_appraise(rumor_recovery *recovery, void *stream)
         rumor_guard_measure(recovery->kit->guard, stream, NULL) != RUMOR_OK) {
         return RUMOR_WORTHLESS;
     }
-    return is_suspect(recovery) ? RUMOR_SUSPECT : RUMOR_SOUND;
+    return suspicion(recovery) ? RUMOR_SUSPECT : RUMOR_SOUND;
 }
 
 rumor_status rumor_recovery_save_last(rumor_recovery *recovery, uint32_t step, void *stream,

@@ -90,7 +90,7 @@ rumor_status rumor_call_begin(rumor_worker *worker, rumor_moment when, rumor_err
         return rumor_fail(err, RUMOR_PRECONDITION, "this worker has %s joined",
                           has_joined ? "already" : "not yet");
     }
-    if (when == RUMOR_OWN_TURN && worker->call_depth > 0) {
+    if (when == RUMOR_OUTSIDE_HOOKS && worker->call_depth > 0) {
         return rumor_fail(err, RUMOR_PRECONDITION, "a hook cannot take a step or finish");
     }
     worker->call_depth++;

@@ -54,7 +54,7 @@ static rumor_status finish(rumor_worker *worker, void *stream, rumor_error *err)
 
 rumor_status rumor_worker_finish(rumor_worker *worker, void *stream, rumor_error *err)
 {
-    RUMOR_TRY(rumor_call_begin_on(worker, RUMOR_OWN_TURN, stream, err));
+    RUMOR_TRY(rumor_call_begin_on(worker, RUMOR_OUTSIDE_HOOKS, stream, err));
     rumor_error problem = {0};
     return rumor_call_end(worker, finish(worker, stream, &problem), &problem, err);
 }

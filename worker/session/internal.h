@@ -49,7 +49,7 @@ struct rumor_worker {
 typedef enum {
     RUMOR_BEFORE_JOINING,
     RUMOR_ONCE_JOINED,
-    RUMOR_OWN_TURN, /* once joined, and not from a hook */
+    RUMOR_OUTSIDE_HOOKS, /* once joined, and not from a hook */
 } rumor_moment;
 
 /* It stops the stall clock. */

@@ -25,7 +25,7 @@ static rumor_status begin_step(rumor_worker *worker, void *stream, rumor_error *
 
 rumor_status rumor_worker_next(rumor_worker *worker, void *stream, uint32_t *step, rumor_error *err)
 {
-    RUMOR_TRY(rumor_call_begin_on(worker, RUMOR_OWN_TURN, stream, err));
+    RUMOR_TRY(rumor_call_begin_on(worker, RUMOR_OUTSIDE_HOOKS, stream, err));
     if (rumor_phase_is_in_step(worker->phase)) {
         rumor_engine_discard(worker->kit.optimizer);
     }
@@ -53,6 +53,9 @@ static rumor_status take_step(rumor_worker *worker, void *stream, rumor_error *e
         rumor_meter_add_step(rumor_control_meter(worker->control), report.rate,
                              report.disagreement);
     }
+    if (report.is_half_applied) {
+        rumor_recovery_note_half_step(worker->recovery);
+    }
     rumor_engine_discard(worker->kit.optimizer);
     rumor_control_set_warm(worker->control);
     RUMOR_TRY(status == RUMOR_INTERRUPTED ? RUMOR_OK : status);
@@ -62,7 +65,7 @@ static rumor_status take_step(rumor_worker *worker, void *stream, rumor_error *e
 
 rumor_status rumor_worker_step(rumor_worker *worker, void *stream, rumor_error *err)
 {
-    RUMOR_TRY(rumor_call_begin_on(worker, RUMOR_OWN_TURN, stream, err));
+    RUMOR_TRY(rumor_call_begin_on(worker, RUMOR_OUTSIDE_HOOKS, stream, err));
     rumor_error problem = {0};
     return rumor_call_end(worker, take_step(worker, stream, &problem), &problem, err);
 }

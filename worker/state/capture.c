@@ -34,7 +34,7 @@ static void gather_block(const gathering *gather, uint32_t dim, char *to, const 
     }
 }
 
-/* A GPU's memory comes through a window, so a block is halved until it lies within one. */
+/* A GPU's memory comes through a staging chunk, so a block is halved until it fits. */
 static rumor_status fetch_block(gathering *gather, char *to, const char *from, rumor_error *err)
 {
     rumor_outline *outline = gather->outline;
@@ -53,12 +53,12 @@ static rumor_status fetch_block(gathering *gather, char *to, const char *from, r
         span_bytes += reach * width;
     }
     if (span_bytes <= RUMOR_CHUNK_BYTES) {
-        if (!outline->window && !(outline->window = malloc(RUMOR_CHUNK_BYTES))) {
+        if (!outline->staging && !(outline->staging = malloc(RUMOR_CHUNK_BYTES))) {
             return rumor_fail_memory(err, "room to reorder a tensor");
         }
-        RUMOR_TRY(rumor_device_copy_now(outline->device, outline->window, from, span_bytes,
+        RUMOR_TRY(rumor_device_copy_now(outline->device, outline->staging, from, span_bytes,
                                         gather->stream, err));
-        gather_block(gather, 0, to, outline->window);
+        gather_block(gather, 0, to, outline->staging);
         return RUMOR_OK;
     }
     uint64_t length = lengths[widest];

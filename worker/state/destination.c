@@ -223,3 +223,13 @@ rumor_status rumor_destination_write(rumor_destination *destination, const char 
     }
     return status;
 }
+
+rumor_status rumor_destination_deliver(rumor_destination *destination, rumor_cargo cargo,
+                                       double patience_seconds, rumor_error *err)
+{
+    double usual_seconds = destination->patience_seconds;
+    destination->patience_seconds = patience_seconds;
+    rumor_status status = cargo.write(cargo.context, destination, err);
+    destination->patience_seconds = usual_seconds;
+    return status;
+}

@@ -60,4 +60,14 @@ typedef struct {
 rumor_status rumor_destination_write(rumor_destination *destination, const char *name,
                                      const rumor_contents *contents, rumor_error *err);
 
+/* Write something to a destination, perhaps not for the first time. */
+typedef struct {
+    rumor_status (*write)(void *context, rumor_destination *destination, rumor_error *err);
+    void *context;
+} rumor_cargo;
+
+/* With another patience than the destination's own. */
+rumor_status rumor_destination_deliver(rumor_destination *destination, rumor_cargo cargo,
+                                       double patience_seconds, rumor_error *err);
+
 #endif

@@ -250,7 +250,6 @@ rumor_status rumor_state_load_own(rumor_state *state, const rumor_safetensors *i
 {
     const rumor_hooks *hooks = &state->hooks;
     const rumor_stored_tensor *own = rumor_safetensors_find(image, RUMOR_OWN_STATE);
-    state->has_own_state = true;
     return own && hooks->restore_own
                ? hooks->restore_own(hooks->context, own->data, own->size, is_own, err)
                : RUMOR_OK;
@@ -281,11 +280,8 @@ rumor_status rumor_state_load(rumor_state *state, rumor_scope scope,
     rumor_status status = load_entries(&load, err);
     rumor_arena_free(&load.arena);
     free(load.chunk);
-    if (status == RUMOR_OK && rumor_scope_is_whole(scope)) {
-        status = load_rest(state, images[0], err);
-    }
-    state->is_torn = status != RUMOR_OK;
-    return status;
+    RUMOR_TRY(status);
+    return rumor_scope_is_whole(scope) ? load_rest(state, images[0], err) : RUMOR_OK;
 }
 
 rumor_status rumor_state_check(const rumor_state *state, const rumor_safetensors *const *images,

@@ -37,7 +37,7 @@ uint64_t rumor_model_least_bytes(const rumor_state *state)
 }
 
 typedef struct {
-    const rumor_model_pieces *pieces;
+    const rumor_model_shards *shards;
     rumor_safetensors header;
     rumor_arena arena;
 } joining;
@@ -52,29 +52,29 @@ static bool is_first_with(const rumor_safetensors *headers, size_t index, const 
     return true;
 }
 
-static rumor_status widen(const rumor_safetensors *header, const rumor_stored_tensor *piece,
+static rumor_status widen(const rumor_safetensors *header, const rumor_stored_tensor *portion,
                           rumor_arena *arena, rumor_stored_tensor *whole, rumor_error *err)
 {
     rumor_rows rows;
-    RUMOR_TRY(rumor_image_rows(header, piece, &rows, err));
-    uint64_t *shape = RUMOR_NEW(arena, uint64_t, piece->dims + 2);
+    RUMOR_TRY(rumor_image_rows(header, portion, &rows, err));
+    uint64_t *shape = RUMOR_NEW(arena, uint64_t, portion->dims + 2);
     if (!shape) {
         return rumor_fail_memory(err, "the model's outline");
     }
-    for (uint32_t dim = 0; dim < piece->dims; dim++) {
-        shape[dim] = piece->shape[dim];
+    for (uint32_t dim = 0; dim < portion->dims; dim++) {
+        shape[dim] = portion->shape[dim];
     }
     shape[rows.groups > 0] = rows.total;
-    *whole = *piece;
+    *whole = *portion;
     whole->shape = shape;
     return RUMOR_OK;
 }
 
 static rumor_status join_headers(joining *join, rumor_error *err)
 {
-    const rumor_safetensors *headers = join->pieces->headers;
+    const rumor_safetensors *headers = join->shards->headers;
     size_t most = 0;
-    for (size_t i = 0; i < join->pieces->count; i++) {
+    for (size_t i = 0; i < join->shards->count; i++) {
         most += headers[i].count;
     }
     rumor_stored_tensor *wholes = RUMOR_NEW(&join->arena, rumor_stored_tensor, most);
@@ -82,11 +82,11 @@ static rumor_status join_headers(joining *join, rumor_error *err)
         return rumor_fail_memory(err, "the model's outline");
     }
     size_t count = 0;
-    for (size_t i = 0; i < join->pieces->count; i++) {
+    for (size_t i = 0; i < join->shards->count; i++) {
         for (size_t t = 0; t < headers[i].count; t++) {
-            const rumor_stored_tensor *piece = &headers[i].tensors[t];
-            if (is_first_with(headers, i, piece->name)) {
-                RUMOR_TRY(widen(&headers[i], piece, &join->arena, &wholes[count++], err));
+            const rumor_stored_tensor *portion = &headers[i].tensors[t];
+            if (is_first_with(headers, i, portion->name)) {
+                RUMOR_TRY(widen(&headers[i], portion, &join->arena, &wholes[count++], err));
             }
         }
     }
@@ -95,20 +95,20 @@ static rumor_status join_headers(joining *join, rumor_error *err)
 }
 
 /* Read from the first rank that holds the byte at `offset`, and lower *bytes to what it has. */
-static rumor_status read_piece(const rumor_model_pieces *pieces, const rumor_stored_tensor *whole,
-                               size_t offset, size_t *bytes, void *to, rumor_error *err)
+static rumor_status read_portion(const rumor_model_shards *shards, const rumor_stored_tensor *whole,
+                                 size_t offset, size_t *bytes, void *to, rumor_error *err)
 {
-    for (size_t shard = 0; shard < pieces->count; shard++) {
-        const rumor_safetensors *header = &pieces->headers[shard];
-        const rumor_stored_tensor *piece = rumor_safetensors_find(header, whole->name);
-        if (!piece || piece->size == 0) {
+    for (size_t shard = 0; shard < shards->count; shard++) {
+        const rumor_safetensors *header = &shards->headers[shard];
+        const rumor_stored_tensor *portion = rumor_safetensors_find(header, whole->name);
+        if (!portion || portion->size == 0) {
             continue;
         }
         rumor_rows rows;
-        RUMOR_TRY(rumor_image_rows(header, piece, &rows, err));
+        RUMOR_TRY(rumor_image_rows(header, portion, &rows, err));
         size_t groups = RUMOR_MAX(rows.groups, 1);
-        size_t row_bytes = piece->size / groups / rows.count;
-        if (piece->dtype != whole->dtype || groups * rows.total * row_bytes != whole->size) {
+        size_t row_bytes = portion->size / groups / rows.count;
+        if (portion->dtype != whole->dtype || groups * rows.total * row_bytes != whole->size) {
             break;
         }
         size_t group = offset / (rows.total * row_bytes);
@@ -117,7 +117,7 @@ static rumor_status read_piece(const rumor_model_pieces *pieces, const rumor_sto
         size_t length = rows.count * row_bytes;
         if (within >= begin && within - begin < length) {
             *bytes = RUMOR_MIN(*bytes, begin + length - within);
-            return pieces->read(pieces->context, shard, (size_t)(piece - header->tensors),
+            return shards->read(shards->context, shard, (size_t)(portion - header->tensors),
                                 group * length + within - begin, *bytes, to, err);
         }
     }
@@ -131,16 +131,16 @@ static rumor_status read_whole(void *context, size_t tensor, size_t offset, size
     const joining *join = context;
     for (size_t done = 0, some = 0; done < bytes; done += some) {
         some = bytes - done;
-        RUMOR_TRY(read_piece(join->pieces, &join->header.tensors[tensor], offset + done, &some,
-                             (char *)to + done, err));
+        RUMOR_TRY(read_portion(join->shards, &join->header.tensors[tensor], offset + done, &some,
+                               (char *)to + done, err));
     }
     return RUMOR_OK;
 }
 
 rumor_status rumor_model_write(rumor_destination *destination, const rumor_model_names *names,
-                               const rumor_model_pieces *pieces, rumor_error *err)
+                               const rumor_model_shards *shards, rumor_error *err)
 {
-    joining join = {.pieces = pieces};
+    joining join = {.shards = shards};
     rumor_status status = join_headers(&join, err);
     if (status == RUMOR_OK) {
         rumor_contents contents = {.header = &join.header, .read = read_whole, .context = &join};

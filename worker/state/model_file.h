@@ -17,7 +17,7 @@ typedef struct {
     rumor_status (*read)(void *context, size_t shard, size_t tensor, size_t offset, size_t bytes,
                          void *to, rumor_error *err);
     void *context;
-} rumor_model_pieces;
+} rumor_model_shards;
 
 typedef struct {
     char job_id[NAME_MAX / 2];
@@ -31,7 +31,7 @@ rumor_model_names rumor_model_names_make(const char *job_id, uint32_t epoch);
 uint64_t rumor_model_least_bytes(const rumor_state *state);
 
 rumor_status rumor_model_write(rumor_destination *destination, const rumor_model_names *names,
-                               const rumor_model_pieces *pieces, rumor_error *err);
+                               const rumor_model_shards *shards, rumor_error *err);
 /* Make it RUMOR_MODEL_FILE. With `keeps_earlier`, one that this job did not write is kept. */
 rumor_status rumor_model_settle(rumor_destination *destination, rumor_model_names *names,
                                 bool keeps_earlier, rumor_error *err);

@@ -266,7 +266,7 @@ rumor_status rumor_outline_header(const rumor_outline *outline, rumor_safetensor
 
 void rumor_outline_free(rumor_outline *outline)
 {
-    free(outline->window);
+    free(outline->staging);
     rumor_arena_free(&outline->arena);
     *outline = (rumor_outline){0};
 }

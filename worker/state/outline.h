@@ -22,7 +22,7 @@ typedef struct {
     /* Private. */
     rumor_device *device;
     rumor_arena arena;
-    char *window;
+    char *staging;
     bool out_of_memory;
 } rumor_outline;
 

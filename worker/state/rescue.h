@@ -15,12 +15,6 @@ typedef struct {
     rumor_destination *places[RUMOR_RESCUE_PLACES];
 } rumor_rescue;
 
-/* Write something to a destination, perhaps not for the first time. */
-typedef struct {
-    rumor_status (*write)(void *context, rumor_destination *destination, rumor_error *err);
-    void *context;
-} rumor_cargo;
-
 /* Whether the fault was the folder's, so that another may do. */
 static inline bool rumor_is_folders_fault(rumor_status status)
 {

@@ -48,7 +48,6 @@ typedef struct {
     double weight;      /* push-sum's w */
     bool round_pending; /* the round `progress.round` is due or in flight */
     bool has_own_state; /* it has begun a step or been given one, so a heal leaves that alone */
-    bool is_torn;       /* a load failed half way */
 } rumor_state;
 
 typedef enum {

@@ -63,7 +63,6 @@ static void missing_rows_are_refused_by_name(void **unused)
     rank_open(&rank, "adam", 0, 1);
     ASSERT_FAILS(rumor_state_load(&rank.state, all, &first, 1, NULL, &err), RUMOR_INVALID,
                  "'weight' is incomplete");
-    assert_true(rank.state.is_torn);
     rank_close(&rank);
     free_images(images, 2);
 }

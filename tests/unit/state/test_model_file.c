@@ -28,7 +28,7 @@ static rumor_model_names publish(const char *output, const char *job_id, test_ra
     ASSERT_OK(rumor_destination_open(output, &destination, &err));
     destination->patience_seconds = 60;
     rumor_model_names names = rumor_model_names_make(job_id, 1);
-    rumor_model_pieces pieces = {headers, count, read_outline, outlines};
+    rumor_model_shards pieces = {headers, count, read_outline, outlines};
     ASSERT_OK(rumor_model_write(destination, &names, &pieces, &err));
     ASSERT_OK(rumor_model_settle(destination, &names, true, &err));
     assert_true(rumor_destination_close(destination));

@@ -118,22 +118,34 @@ static void start_transfers(rumor_link *link)
     }
 }
 
-/* By their index. False while one has yet to come. */
-static bool gather_members(rumor_link *link, rumor_link **members)
+/* NULL unless `link` is at that place in a collective of that size. */
+static rumor_link *next_member(rumor_link *link, uint32_t size, uint32_t index)
 {
-    const Rumor__V1__Team *team = link->oldest->team;
-    rumor_link *at = link;
-    for (uint32_t i = 0; i < team->size; i++) {
-        uint32_t index = (team->index + i) % team->size;
-        const fake_posting *posting = moving_posting(at);
-        if (!posting || !posting->team || posting->team->size != team->size ||
-            posting->team->index != index) {
+    const fake_posting *posting = moving_posting(link);
+    const Rumor__V1__Team *team = posting ? posting->team : NULL;
+    if (!team || team->size != size || team->index != index) {
+        return NULL;
+    }
+    return size > 1 ? fake_link_peer(link, next_in(team, link->options.rank)) : link;
+}
+
+/* By their index. False while one has yet to come. */
+static bool gather_members(rumor_link *link, uint32_t size, rumor_link **members)
+{
+    /* The ring is walked from member 0, so that a sum has one order. */
+    rumor_link *first = link;
+    for (uint32_t i = link->oldest->team->index; first && i % size != 0; i++) {
+        first = next_member(first, size, i);
+    }
+    rumor_link *at = first;
+    for (uint32_t i = 0; i < size; i++) {
+        if (!at) {
             return false;
         }
-        members[index] = at;
-        at = team->size > 1 ? fake_link_peer(at, next_in(posting->team, at->options.rank)) : at;
+        members[i] = at;
+        at = next_member(at, size, i);
     }
-    return at == link;
+    return at == first && members[link->oldest->team->index] == link;
 }
 
 static void check_parts(const rumor_link *link, const rumor_link *other)
@@ -210,17 +222,18 @@ static void start_collective(rumor_link *link)
         check_kinds(link, team->ahead[k]);
         check_kinds(link, team->behind[k]);
     }
-    rumor_link *members[FAKE_MOST_RANKS] = {link};
-    if (!gather_members(link, members)) {
+    rumor_link *members[FAKE_MOST_RANKS];
+    uint32_t size = team->size;
+    if (size == 0 || !gather_members(link, size, members)) {
         return;
     }
-    for (uint32_t i = 0; i < team->size; i++) {
+    for (uint32_t i = 0; i < size; i++) {
         check_parts(link, members[i]);
     }
     for (size_t part = 0; part < link->oldest->count; part++) {
-        combine(members, team->size, part);
+        combine(members, size, part);
     }
-    for (uint32_t i = 0; i < team->size; i++) {
+    for (uint32_t i = 0; i < size; i++) {
         finish_soon(members[i]);
     }
 }

@@ -7,7 +7,7 @@
 #include "common/files.h"
 #include "tests/unit/sim/sim.h"
 
-/* A sanitizer makes a schedule take six times as long. */
+/* A sanitizer makes a schedule take at least six times as long. */
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
 enum { SEEDS = 270 };
 #else

@@ -68,6 +68,9 @@ void rumor_saving_note_restored(rumor_recovery *self);
 rumor_status rumor_saving_periodic(rumor_recovery *self, void *stream, rumor_error *err);
 /* After this, nothing is pruned. */
 void rumor_saving_fail_job(rumor_recovery *self, const char *reason);
+/* A caller that has finished would not take the steps after `step` again, so that fails the job.
+ * The coordinator may have planned before it heard of the finish. */
+rumor_status rumor_saving_check_rewind(rumor_recovery *self, uint32_t step, rumor_error *err);
 /* Memory that is given back for a save that must not fail. */
 void rumor_saving_hold_spare(rumor_recovery *self, bool holds);
 rumor_status rumor_saving_to_rescue(rumor_recovery *self, rumor_cargo cargo,

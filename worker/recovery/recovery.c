@@ -69,6 +69,7 @@ static rumor_status do_work(rumor_recovery *self, void *stream, Rumor__V1__Resul
     }
     bool fell_back = false;
     if (assignment->has_restore_case != RUMOR__V1__ASSIGNMENT__HAS_RESTORE__NOT_SET) {
+        RUMOR_TRY(rumor_saving_check_rewind(self, assignment->restore_step, err));
         RUMOR_TRY(rumor_restore(self, assignment->restore_step, stream, &fell_back, err));
     }
     RUMOR_TRY(rumor_heal(self, stream, err));

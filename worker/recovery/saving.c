@@ -23,6 +23,7 @@ struct rumor_saving {
     uint32_t period;       /* the last one saved, or not to be */
     int64_t parted_step;   /* or -1 */
     int64_t restored_step; /* or -1 */
+    uint32_t finish_step;  /* 0 until the caller has finished */
     int64_t next_offer_ms;
     bool has_failed_job;
     rumor_error whereabouts;
@@ -88,8 +89,22 @@ rumor_output *rumor_saving_output(const rumor_recovery *self)
     return self->saving->output;
 }
 
+rumor_status rumor_saving_check_rewind(rumor_recovery *self, uint32_t step, rumor_error *err)
+{
+    if (step >= self->saving->finish_step) {
+        return RUMOR_OK;
+    }
+    rumor_error_set(err, RUMOR_ABORTED,
+                    "a part of the model was lost, and finished workers cannot go back; run the "
+                    "job again to resume from step %u",
+                    step);
+    rumor_saving_fail_job(self, err->message);
+    return RUMOR_ABORTED;
+}
+
 void rumor_recovery_finish(rumor_recovery *recovery)
 {
+    recovery->saving->finish_step = rumor_channel_progress(recovery->channel).step;
     /* The final mean will change the state without a step. */
     recovery->saving->restored_step = -1;
     rumor_output *output = recovery->saving->output;

@@ -211,7 +211,9 @@ static const char *ending_of(const sim_process *self, rumor_status status)
         fake_require(self->is_stopping || strcmp(state, "cancelled") == 0);
         return self->is_stopping ? "left" : "cancelled";
     case RUMOR_ABORTED:
-        fake_require(strcmp(state, "failed") == 0);
+        /* The message with which it fails the job may be lost. */
+        fake_require(strcmp(state, "failed") == 0 ||
+                     strstr(self->last_error.message, SIM_NO_WAY_BACK));
         return "failed";
     case RUMOR_TIMEOUT:
         return "timed out";

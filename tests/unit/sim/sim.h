@@ -17,6 +17,7 @@ enum { SIM_STEP_MS = 25, SIM_RANKS = 24, SIM_PROCESSES = 96, SIM_EPOCHS = 1024, 
 /* A job that has a `checkpoint` gets an output folder. */
 #define SAVES ", 'checkpoint': {'every': 0}"
 #define SIM_PURPOSE(name) RUMOR__V1__PURPOSE__PURPOSE_##name
+#define SIM_NO_WAY_BACK "finished workers cannot go back"
 #define SIM_RUNAWAY 1e6F
 
 typedef enum { SIM_COMMON, SIM_OWN, SIM_REPLICATED, SIM_TENSORS } sim_tensor;

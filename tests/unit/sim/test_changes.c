@@ -1,4 +1,6 @@
 /* What people and workers do on purpose to a simulated job: change it, leave it, finish it. */
+#include <math.h>
+
 #include "tests/unit/sim/sim.h"
 
 static sim *job;
@@ -271,6 +273,24 @@ static void finished_workers_are_not_sent_back_to_a_checkpoint(void **state)
     assert_contains(desk_job(&job->desk).reason, "run the job again to resume from step 7");
 }
 
+static bool is_in_step_99(void *context)
+{
+    return sim_info(context).step == 99;
+}
+
+static void nor_are_those_whose_finish_the_coordinator_has_yet_to_hear_of(void **state)
+{
+    (void)state;
+    job = sim_resume("'workers': 2, 'grid': {'axes': ['model'], 'dims': [2]}, "
+                     "'sync': {'algorithm': 'allreduce'}" SAVES,
+                     7);
+    job->total_steps = 100;
+    sim_run_until(job, is_in_step_99, sim_at(job, 1));
+    sim_at(job, 1)->poison = NAN;
+    sim_run_to_end(job);
+    assert_contains(desk_job(&job->desk).reason, "run the job again to resume from step 7");
+}
+
 static void cancelling_stops_every_worker(void **state)
 {
     (void)state;
@@ -304,6 +324,7 @@ int main(void)
         TEST(a_loss_during_the_mean_or_the_save_is_made_good),
         TEST(without_a_whole_replica_of_the_mean_the_job_trains_again),
         TEST(finished_workers_are_not_sent_back_to_a_checkpoint),
+        TEST(nor_are_those_whose_finish_the_coordinator_has_yet_to_hear_of),
         TEST(cancelling_stops_every_worker),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

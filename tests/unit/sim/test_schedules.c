@@ -242,7 +242,8 @@ static bool has_succeeded(sim *job)
         leaders += sim_info(process).is_leader && process->final_mean > 0;
     }
     if (strcmp(view.state, "succeeded") != 0) {
-        fake_require(strstr(view.reason, "no worker holds"));
+        fake_require(strstr(view.reason, "no worker holds") ||
+                     strstr(view.reason, SIM_NO_WAY_BACK));
         return false;
     }
     fake_require(leaders <= 1 && view.result->steps >= job->total_steps);

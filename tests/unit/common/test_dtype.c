@@ -103,7 +103,7 @@ static void only_trainable_types_are_parsed(void **state)
     assert_string_equal(rumor_dtype_name(dtype), "fp16");
     ASSERT_FAILS(rumor_dtype_parse("sync.wire", "fp64", &dtype, &err), RUMOR_INVALID,
                  "sync.wire: ");
-    assert_int_equal(rumor_dtype_size(RUMOR_BOOL + 1), 0);
+    assert_int_equal(rumor_dtype_size(RUMOR_COMPLEX64 + 1), 0);
 }
 
 int main(void)

@@ -15,6 +15,10 @@ typedef struct {
     size_t block_bytes;
 } rumor_wire;
 
+/* The first is the default, and rounds nothing. */
+extern const rumor_wire rumor_wires[];
+extern const size_t rumor_wire_count;
+
 /* The error starts with "sync.wire". */
 rumor_status rumor_wire_find(const char *name, const rumor_wire **out, rumor_error *err);
 

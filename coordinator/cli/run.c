@@ -6,6 +6,8 @@
 #include <unistd.h>
 
 #include "common/macros.h"
+#include "common/methods.h"
+#include "common/wires.h"
 #include "coordinator/cli/commands.h"
 #include "coordinator/cli/job_file.h"
 #include "coordinator/cli/remote.h"
@@ -14,6 +16,11 @@
 #include "coordinator/launch/local.h"
 #include "coordinator/plan/spec.h"
 #include "proto/json.h"
+
+enum { HELP_BYTES = 256 };
+
+static char algorithm_help[HELP_BYTES];
+static char wire_help[HELP_BYTES];
 
 /* Flags that set a field of the job. */
 static const struct {
@@ -27,12 +34,12 @@ static const struct {
     {"output", "DIR", "Folder for the model and checkpoints", {"output"}},
     {"checkpoint-every", "N", "Steps between checkpoints", {"checkpoint", "every"}},
     {"device", "KIND", "auto, cpu or cuda", {"device"}},
-    {"algorithm", "KIND", "gossip, average or allreduce", {"sync", "algorithm"}},
+    {"algorithm", "KIND", algorithm_help, {"sync", "algorithm"}},
     {"graph", "GRAPH", "The peer graph", {"topology", "graph"}},
     {"peers", "K", "Out-edges a round", {"topology", "peers"}},
     {"every", "N", "Steps a round", {"sync", "every"}},
     {"staleness", "N", "Steps that may finish during a round", {"sync", "staleness"}},
-    {"wire", "TYPE", "fp32, bf16 or fp16", {"sync", "wire"}},
+    {"wire", "TYPE", wire_help, {"sync", "wire"}},
     {"group", "N", "Replicas that act as one node", {"sync", "group", "size"}},
     {"outer", "KIND", "slowmo or nesterov", {"sync", "outer", "kind"}},
     {"outer-every", "N", "Rounds an outer step", {"sync", "outer", "every"}},
@@ -147,8 +154,27 @@ static rumor_status run(rumor_arena *arena, void *context, rumor_error *err)
     return status;
 }
 
+/* One more of "a, b or c". */
+static void add_choice(char help[HELP_BYTES], const char *name, size_t index, size_t count)
+{
+    size_t used = index == 0 ? 0 : strlen(help);
+    const char *joint = index + 1 < count ? ", " : " or ";
+    snprintf(help + used, HELP_BYTES - used, "%s%s", index == 0 ? "" : joint, name);
+}
+
+static void list_choices(void)
+{
+    for (size_t i = 0; i < rumor_method_count; i++) {
+        add_choice(algorithm_help, rumor_methods[i].name, i, rumor_method_count);
+    }
+    for (size_t i = 0; i < rumor_wire_count; i++) {
+        add_choice(wire_help, rumor_wires[i].name, i, rumor_wire_count);
+    }
+}
+
 int rumor_command_run(int argc, char **argv)
 {
+    list_choices();
     request asked = {.supervision = {.max_restarts = 3, .stop_seconds = 30}};
     rumor_supervision *how = &asked.supervision;
     const rumor_flag own[] = {

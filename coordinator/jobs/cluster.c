@@ -49,7 +49,7 @@ static bool adopt_spec(rumor_cluster *cluster, const Rumor__V1__JobSpec *spec)
     cluster->spec = copy;
     cluster->shard_count = rumor_shard_count(copy->grid);
     cluster->replica_count = rumor_axis_size(copy->grid, "data");
-    cluster->lock_step = strcmp(copy->sync->algorithm, "allreduce") == 0;
+    cluster->lock_step = rumor_traits_of(copy->sync->algorithm)->lock_step;
     cluster->lease_ms = to_ms(copy->timeouts->lease_seconds);
     cluster->join_ms = to_ms(copy->timeouts->join_seconds);
     cluster->stall_ms = to_ms(copy->timeouts->stall_seconds);
@@ -102,6 +102,9 @@ rumor_status rumor_cluster_create(const Rumor__V1__JobSpec *spec,
                                   rumor_cluster **out, rumor_error *err)
 {
     *out = NULL;
+    /* A stored spec may be a later release's. */
+    const rumor_traits *traits = NULL;
+    RUMOR_TRY(rumor_traits_find(spec->sync->algorithm, &traits, err));
     rumor_cluster *cluster = calloc(1, sizeof *cluster);
     if (!cluster) {
         return rumor_fail_memory(err, "a job's membership");
@@ -109,7 +112,8 @@ rumor_status rumor_cluster_create(const Rumor__V1__JobSpec *spec,
     TAILQ_INIT(&cluster->leases);
     cluster->now_ms = now_ms;
     adopt_record(cluster, stored ? stored->cluster : NULL);
-    if (adopt_spec(cluster, spec)) {
+    cluster->deadlines = rumor_deadlines_create(&cluster->arena);
+    if (cluster->deadlines && adopt_spec(cluster, spec)) {
         cluster->layout_arenas = RUMOR_NEW(&cluster->arena, rumor_arena, cluster->shard_count);
     }
     if (cluster->layout_arenas) {
@@ -123,10 +127,10 @@ rumor_status rumor_cluster_create(const Rumor__V1__JobSpec *spec,
         rumor_cluster_destroy(cluster);
         return rumor_fail_memory(err, "a job's membership");
     }
-    cluster->review_ms = cluster->gather_limit_ms = now_ms;
-    cluster->member_timer_ms = cluster->grace_ms = RUMOR_NEVER;
-    cluster->patience_ms =
-        cluster->record.phase == RUNNING ? RUMOR_NEVER : now_ms + cluster->join_ms;
+    rumor_deadlines_reset(cluster->deadlines, now_ms);
+    if (cluster->record.phase != RUNNING) {
+        rumor_deadlines_set_patience(cluster->deadlines, now_ms + cluster->join_ms);
+    }
     *out = cluster;
     return RUMOR_OK;
 }
@@ -147,12 +151,6 @@ void rumor_cluster_destroy(rumor_cluster *cluster)
     free(cluster);
 }
 
-static int64_t next_review(const rumor_cluster *cluster)
-{
-    int64_t grace_ms = cluster->grace_ms > cluster->reviewed_ms ? cluster->grace_ms : RUMOR_NEVER;
-    return RUMOR_MIN(RUMOR_MIN(cluster->review_ms, cluster->patience_ms), grace_ms);
-}
-
 static int64_t next_deadline(const rumor_cluster *cluster)
 {
     if (rumor_cluster_has_ended(cluster)) {
@@ -160,9 +158,8 @@ static int64_t next_deadline(const rumor_cluster *cluster)
     }
     const struct member *silent = TAILQ_FIRST(&cluster->leases);
     int64_t deadline_ms = silent ? silent->heard_ms + cluster->lease_ms : RUMOR_NEVER;
-    deadline_ms = RUMOR_MIN(deadline_ms, cluster->member_timer_ms);
     deadline_ms = RUMOR_MIN(deadline_ms, rumor_epoch_deadline(cluster));
-    return RUMOR_MIN(deadline_ms, next_review(cluster));
+    return RUMOR_MIN(deadline_ms, rumor_deadlines_next(cluster->deadlines));
 }
 
 rumor_status rumor_cluster_advance(rumor_cluster *cluster, int64_t now_ms, rumor_arena *arena,
@@ -171,12 +168,11 @@ rumor_status rumor_cluster_advance(rumor_cluster *cluster, int64_t now_ms, rumor
     *changes = (rumor_cluster_changes){0};
     rumor_roster_expire(cluster, now_ms);
     if (!rumor_cluster_has_ended(cluster) && !cluster->out_of_memory) {
-        if (cluster->now_ms >= cluster->member_timer_ms) {
+        if (rumor_deadlines_take_members(cluster->deadlines, cluster->now_ms)) {
             rumor_faults_run_timers(cluster);
         }
         rumor_epoch_advance(cluster);
-        if (cluster->now_ms >= next_review(cluster)) {
-            cluster->reviewed_ms = cluster->now_ms;
+        if (rumor_deadlines_begin_review(cluster->deadlines, cluster->now_ms)) {
             rumor_review(cluster);
         }
     }

@@ -43,7 +43,8 @@ static bool index_seats(rumor_cluster *cluster, struct epoch *epoch)
     }
     epoch->leader = rumor_rank_at(record->grid, epoch->replicas[0], 0);
     epoch->opened_ms = cluster->now_ms;
-    return record->purpose != TRAIN || strcmp(cluster->spec->sync->algorithm, "gossip") != 0 ||
+    return record->purpose != TRAIN ||
+           !rumor_traits_of(cluster->spec->sync->algorithm)->uses_graph ||
            rumor_schedule_create(&epoch->arena, record->topology, epoch->nodes, epoch->node_count,
                                  &epoch->schedule, NULL) == RUMOR_OK;
 }
@@ -212,8 +213,8 @@ void rumor_epoch_close(rumor_cluster *cluster, const char *format, ...)
     epoch->record->closed = true;
     cluster->journal.epoch = true;
     rumor_journal_wake_all(cluster);
-    cluster->review_ms = epoch->opened_ms + (int64_t)epoch->record->n_seats / SEATS_PER_MS;
-    cluster->gather_limit_ms = cluster->review_ms;
+    rumor_deadlines_review_by(cluster->deadlines,
+                              epoch->opened_ms + (int64_t)epoch->record->n_seats / SEATS_PER_MS);
 }
 
 static rumor_status take_entry(rumor_cluster *cluster, uint32_t seat,
@@ -337,7 +338,7 @@ static void assign(rumor_cluster *cluster)
     cluster->out_of_memory |= !index_copies(&cluster->epoch);
     record->assigned = true;
     cluster->record.holder_lost = false;
-    cluster->grace_ms = RUMOR_NEVER;
+    rumor_deadlines_end_grace(cluster->deadlines);
     cluster->journal.cluster = true;
     cluster->journal.epoch = true;
     rumor_journal_wake_all(cluster);

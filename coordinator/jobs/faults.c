@@ -22,7 +22,7 @@ static int64_t roll_call_end(const rumor_cluster *cluster, int64_t span_ms)
 static void call(rumor_cluster *cluster, struct member *member, int64_t deadline_ms)
 {
     member->roll_call_ms = deadline_ms;
-    cluster->member_timer_ms = RUMOR_MIN(cluster->member_timer_ms, deadline_ms);
+    rumor_deadlines_watch_member(cluster->deadlines, deadline_ms);
 }
 
 /* A call that is still unanswered carries over, with time to hear of the new epoch. */
@@ -117,7 +117,7 @@ static void bench(rumor_cluster *cluster, struct member *member, const char *why
     member->strikes.benchings++;
     member->benched_ms = cluster->now_ms + back_off_ms;
     member->strikes.forgotten_ms = member->benched_ms + STRIKE_MEMORY_MS;
-    cluster->member_timer_ms = RUMOR_MIN(cluster->member_timer_ms, member->benched_ms);
+    rumor_deadlines_watch_member(cluster->deadlines, member->benched_ms);
     rumor_journal_event(cluster, "benched", rank, NO_RANK, "rank %u is left out for %g s: %s", rank,
                         (double)back_off_ms / 1000, why);
     if (is_seated(cluster, member)) {
@@ -189,16 +189,10 @@ void rumor_faults_non_finite(rumor_cluster *cluster, struct member *member)
     }
 }
 
-static int64_t sooner(int64_t deadline_ms, int64_t other_ms)
-{
-    return other_ms ? RUMOR_MIN(deadline_ms, other_ms) : deadline_ms;
-}
-
 void rumor_faults_run_timers(rumor_cluster *cluster)
 {
     /* Between epochs there is no call to answer. The first drop below closes the epoch. */
     bool calling = epoch_is_open(cluster);
-    cluster->member_timer_ms = RUMOR_NEVER;
     for (uint32_t rank = 0; rank < cluster->spec->workers; rank++) {
         struct member *member = cluster->members[rank];
         if (!is_present(member)) {
@@ -215,7 +209,7 @@ void rumor_faults_run_timers(rumor_cluster *cluster)
                                   cluster->record.epoch);
             }
         }
-        cluster->member_timer_ms =
-            sooner(sooner(cluster->member_timer_ms, member->benched_ms), member->roll_call_ms);
+        rumor_deadlines_watch_member(cluster->deadlines, member->benched_ms);
+        rumor_deadlines_watch_member(cluster->deadlines, member->roll_call_ms);
     }
 }

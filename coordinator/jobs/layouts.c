@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "coordinator/jobs/state.h"
+#include "coordinator/plan/traits.h"
 
 static rumor_status check_own_groups(const Rumor__V1__Layout *layout, uint32_t replicas,
                                      rumor_error *err)
@@ -141,7 +142,8 @@ static rumor_status accept_layout(rumor_cluster *cluster, uint32_t rank, Rumor__
 {
     if (layout->n_own_groups > 0 && !cluster->lock_step) {
         return rumor_fail(err, RUMOR_INVALID,
-                          "tensors with a group of their own need sync.algorithm allreduce");
+                          "tensors with a group of their own need sync.algorithm %s",
+                          rumor_traits_suggest(RUMOR_ABILITY_LOCK_STEP));
     }
     RUMOR_TRY(check_own_groups(layout, cluster->replica_count, err));
     uint32_t shard = rumor_shard_of(cluster->spec->grid, rank);

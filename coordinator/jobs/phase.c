@@ -54,7 +54,8 @@ void rumor_phase_set(rumor_cluster *cluster, Rumor__V1__JobPhase phase, const ch
         return;
     }
     cluster->record.phase = phase;
-    cluster->patience_ms = phase == PAUSED ? cluster->now_ms + cluster->join_ms : RUMOR_NEVER;
+    rumor_deadlines_set_patience(
+        cluster->deadlines, phase == PAUSED ? cluster->now_ms + cluster->join_ms : RUMOR_NEVER);
     const char *name = rumor_cluster_state(cluster);
     const char *verb = phase == RUNNING || phase == PAUSED ? "is "
                        : phase == CANCELLED                ? "was "

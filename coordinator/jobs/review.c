@@ -3,7 +3,7 @@
 
 #include "coordinator/jobs/holders.h"
 
-enum { GATHER_MS = 50, LONGEST_GATHER_MS = 1000, MOST_RELAPSES = 3 };
+enum { MOST_RELAPSES = 3 };
 
 /* What is true of all, or of any, of a node's ranks. */
 struct node {
@@ -28,10 +28,7 @@ void rumor_review_soon(rumor_cluster *cluster, const char *format, ...)
     if (!cluster->cause[0]) {
         FORMAT_ARGUMENTS(cluster->cause);
     }
-    if (cluster->gather_limit_ms == RUMOR_NEVER) {
-        cluster->gather_limit_ms = cluster->now_ms + LONGEST_GATHER_MS;
-    }
-    cluster->review_ms = RUMOR_MIN(cluster->now_ms + GATHER_MS, cluster->gather_limit_ms);
+    rumor_deadlines_gather(cluster->deadlines, cluster->now_ms);
 }
 
 static struct node *node_of(const struct review *review, uint32_t rank)
@@ -84,7 +81,7 @@ static void hold(rumor_cluster *cluster, Rumor__V1__JobPhase phase, const char *
 {
     rumor_epoch_close(cluster, "%s", reason);
     rumor_faults_call_roll(cluster);
-    if (phase == PAUSED && cluster->now_ms >= cluster->patience_ms) {
+    if (phase == PAUSED && rumor_deadlines_patience_is_over(cluster->deadlines, cluster->now_ms)) {
         rumor_phase_set(cluster, FAILED, "paused for %g s (timeouts.joinSeconds): %s",
                         cluster->spec->timeouts->join_seconds, reason);
     } else {
@@ -105,7 +102,7 @@ static void pause_for_workers(const struct review *review)
         rumor_words_format(reason, "no node has all of its %u ranks: %s", review->node_ranks,
                            absentees);
     }
-    cluster->grace_ms = RUMOR_NEVER;
+    rumor_deadlines_end_grace(cluster->deadlines);
     hold(cluster, PAUSED, reason);
 }
 
@@ -117,12 +114,12 @@ static bool may_start(const struct review *review)
     for (uint32_t rank = 0; rank < cluster->spec->workers; rank++) {
         ready += is_available(cluster, cluster->members[rank]);
     }
-    bool out_of_time = cluster->now_ms >= cluster->patience_ms;
+    bool out_of_time = rumor_deadlines_patience_is_over(cluster->deadlines, cluster->now_ms);
     if (out_of_time && !cluster->overdue && cluster->present >= cluster->spec->min_workers &&
         rumor_join_settle_all(cluster)) {
         /* They have only now learnt their ranks, and need time to load. */
         cluster->overdue = true;
-        cluster->patience_ms = cluster->now_ms + cluster->join_ms;
+        rumor_deadlines_set_patience(cluster->deadlines, cluster->now_ms + cluster->join_ms);
         out_of_time = false;
     }
     bool all_ready = ready == (cluster->overdue ? cluster->present : cluster->spec->workers);
@@ -213,12 +210,10 @@ static bool waits_for_holders(rumor_cluster *cluster)
     if (!may_gain_holders(cluster)) {
         return false;
     }
-    if (cluster->grace_ms == RUMOR_NEVER) {
-        bool all_or_nothing =
-            !cluster->record.has_checkpoint_case && rumor_holders_missing_shard(cluster) != NO_RANK;
-        cluster->grace_ms = cluster->now_ms + (all_or_nothing ? 2 : 1) * cluster->lease_ms;
-    }
-    if (cluster->now_ms >= cluster->grace_ms) {
+    bool all_or_nothing =
+        !cluster->record.has_checkpoint_case && rumor_holders_missing_shard(cluster) != NO_RANK;
+    if (!rumor_deadlines_grant_grace(cluster->deadlines, cluster->now_ms,
+                                     (all_or_nothing ? 2 : 1) * cluster->lease_ms)) {
         return false;
     }
     hold(cluster, PAUSED, "waiting for dropped workers to come back with their state");
@@ -429,6 +424,5 @@ void rumor_review(rumor_cluster *cluster)
         rumor_arena_free(&scratch);
         cluster->cause[0] = '\0';
     }
-    cluster->review_ms = RUMOR_NEVER;
-    cluster->gather_limit_ms = RUMOR_NEVER;
+    rumor_deadlines_end_review(cluster->deadlines);
 }

@@ -9,8 +9,10 @@
 #include <sys/queue.h>
 
 #include "common/macros.h"
+#include "common/methods.h"
 #include "common/placement.h"
 #include "coordinator/jobs/cluster.h"
+#include "coordinator/jobs/deadlines.h"
 #include "coordinator/jobs/table.h"
 #include "coordinator/plan/peers/peers.h"
 
@@ -85,7 +87,7 @@ struct epoch {
     uint32_t replica_count;
     uint32_t *nodes;
     uint32_t node_count;
-    rumor_schedule *schedule; /* NULL without gossip */
+    rumor_schedule *schedule; /* NULL unless the method uses the graph */
     int64_t opened_ms;
 };
 
@@ -160,14 +162,8 @@ struct rumor_cluster {
     bool went_non_finite;
 
     int64_t now_ms;
-    int64_t reviewed_ms;
-    /* Deadlines; RUMOR_NEVER when unset. */
-    int64_t review_ms;
-    int64_t gather_limit_ms; /* more arrivals put the review off no further than this */
-    int64_t member_timer_ms; /* no roll call or benching ends before it */
-    int64_t patience_ms;     /* of a pending or paused job */
-    int64_t grace_ms;        /* for dropped holders to come back */
-    bool overdue;            /* a pending job has stopped waiting for more workers */
+    rumor_deadlines *deadlines;
+    bool overdue; /* a pending job has stopped waiting for more workers */
 
     struct journal journal;
     bool out_of_memory;

@@ -1,21 +1,22 @@
 #include "coordinator/plan/costs.h"
 
 #include <math.h>
-#include <string.h>
 
-#include "common/dtype.h"
 #include "common/optimizer/optimizer.h"
 #include "common/placement.h"
+#include "common/wires.h"
 #include "coordinator/plan/peers/peers.h"
+#include "coordinator/plan/traits.h"
 
 /* How replicas are kept together. */
 struct sync_shape {
     const Rumor__V1__SyncSpec *spec;
+    const rumor_traits *traits;
     uint32_t replicas;
     uint32_t nodes;
     bool reduces_gradients; /* over replicas */
     bool averages;          /* whole models, by all-reduce */
-    rumor_dtype wire;
+    const rumor_wire *wire;
     double sends; /* gossip's edges out of a node in a round */
     uint32_t inboxes;
 };
@@ -30,17 +31,18 @@ static rumor_status find_sync_shape(rumor_arena *scratch, const Rumor__V1__JobSp
                                     struct sync_shape *out, rumor_error *err)
 {
     const Rumor__V1__SyncSpec *spec = job->sync;
+    const rumor_traits *traits = rumor_traits_of(spec->algorithm);
     uint32_t replicas = rumor_axis_size(job->grid, "data");
     *out = (struct sync_shape){
         .spec = spec,
+        .traits = traits,
         .replicas = replicas,
         .nodes = replicas / spec->group->size,
-        .reduces_gradients =
-            spec->group->size > 1 || (replicas > 1 && strcmp(spec->algorithm, "allreduce") == 0),
-        .averages = spec->outer || strcmp(spec->algorithm, "average") == 0,
+        .reduces_gradients = spec->group->size > 1 || (replicas > 1 && traits->lock_step),
+        .averages = spec->outer || rumor_traits_can(traits, RUMOR_ABILITY_MEAN_OF_MODELS),
     };
-    RUMOR_TRY(rumor_dtype_parse("sync.wire", spec->wire, &out->wire, err));
-    if (strcmp(spec->algorithm, "gossip") == 0) {
+    RUMOR_TRY(rumor_wire_find(spec->wire, &out->wire, err));
+    if (traits->uses_graph) {
         rumor_schedule *schedule;
         RUMOR_TRY(rumor_schedule_create(scratch, job->topology, NULL, out->nodes, &schedule, err));
         out->sends = rumor_schedule_mean_sends(schedule);
@@ -54,15 +56,15 @@ static void count_sync_bytes(const struct sync_shape *sync, Rumor__V1__SyncTraff
     const Rumor__V1__SyncSpec *spec = sync->spec;
     uint32_t members = spec->group->size;
     bytes->allreduce = allreduce_bytes(sync->replicas);
-    if (strcmp(spec->algorithm, "allreduce") == 0) {
+    if (sync->traits->lock_step) {
         bytes->between_nodes = bytes->allreduce * members;
         return;
     }
     double exact_rounds = spec->outer ? 1.0 / spec->outer->every : 0;
-    if (strcmp(spec->algorithm, "average") == 0) {
+    if (!sync->traits->uses_graph) {
         exact_rounds = 1;
     }
-    double gossiped = sync->sends * (double)rumor_dtype_size(sync->wire);
+    double gossiped = sync->sends * rumor_wire_value_bytes(sync->wire);
     bytes->between_nodes =
         ((1 - exact_rounds) * gossiped + exact_rounds * allreduce_bytes(sync->nodes)) / spec->every;
     /* Each member carries its part of an edge, and passes what it gets on to the others. */
@@ -151,7 +153,7 @@ static void count_memory(const struct sync_shape *sync, const Rumor__V1__Optimiz
         (double)rank->slots * (double)rank->slot_bytes + (double)rank->scratch_bytes;
     double boxes = 0;
     if (sync->inboxes > 0) {
-        boxes = parameters * (1 + sync->inboxes) * (double)rumor_dtype_size(sync->wire);
+        boxes = parameters * (1 + sync->inboxes) * rumor_wire_value_bytes(sync->wire);
     }
     /* The final mean needs two copies. One is the buffer for reductions, or else gossip's boxes. */
     bool reduces = sync->reduces_gradients || sync->averages || count_parameters(rank, true) > 0;
@@ -174,7 +176,7 @@ static rumor_status lower_optimizer(rumor_arena *arena, const Rumor__V1__JobSpec
         .weights_untouched = job->model != NULL,
         .reduces = sync->reduces_gradients,
         .inboxes = sync->inboxes,
-        .wire = sync->wire,
+        .wire = sync->wire->dtype,
     };
     for (size_t i = 0; i < plan->n_ranks; i++) {
         setting.reduces |= count_parameters(plan->ranks[i], true) > 0;

@@ -11,6 +11,7 @@
 #include "common/suggest.h"
 #include "coordinator/plan/peers/peers.h"
 #include "coordinator/plan/spec_parts.h"
+#include "coordinator/plan/traits.h"
 
 enum { HOUR_SECONDS = 3600, MONTH_SECONDS = 30 * 24 * HOUR_SECONDS, LARGEST_BATCH = 1 << 24 };
 
@@ -70,8 +71,9 @@ static rumor_status check_in_edges(const Rumor__V1__TopologySpec *topology, uint
     if (most > RUMOR_MAX_IN_EDGES) {
         return rumor_fail(err, RUMOR_INVALID,
                           "topology: a node would receive %u models in one round, and the limit is "
-                          "%d; use fewer peers, the graph `exact`, or the algorithm `average`",
-                          most, RUMOR_MAX_IN_EDGES);
+                          "%d; use fewer peers, the graph `exact`, or the algorithm `%s`",
+                          most, RUMOR_MAX_IN_EDGES,
+                          rumor_traits_suggest(RUMOR_ABILITY_MEAN_OF_MODELS));
     }
     return status;
 }
@@ -94,8 +96,8 @@ static rumor_status normalize_topology(rumor_arena *arena, Rumor__V1__JobSpec *s
     if (status != RUMOR_OK) {
         return rumor_fail(err, status, "%s", problem.message);
     }
-    bool gossip = strcmp(spec->sync->algorithm, "gossip") == 0;
-    return gossip ? check_in_edges(spec->topology, nodes, err) : RUMOR_OK;
+    bool uses_graph = rumor_traits_of(spec->sync->algorithm)->uses_graph;
+    return uses_graph ? check_in_edges(spec->topology, nodes, err) : RUMOR_OK;
 }
 
 static rumor_status normalize_optimizer(rumor_arena *arena, const Rumor__V1__JobSpec *spec,
@@ -114,11 +116,12 @@ static rumor_status normalize_optimizer(rumor_arena *arena, const Rumor__V1__Job
         }
         char path[64];
         snprintf(path, sizeof path, "optimizer.overrides[%zu].group", i);
-        if (strcmp(spec->sync->algorithm, "allreduce") != 0) {
+        if (!rumor_traits_of(spec->sync->algorithm)->lock_step) {
             return rumor_fail(err, RUMOR_INVALID,
                               "%s: `%s` averages whole models over all replicas; use the algorithm "
-                              "`allreduce`, or sync.group",
-                              path, spec->sync->algorithm);
+                              "`%s`, or sync.group",
+                              path, spec->sync->algorithm,
+                              rumor_traits_suggest(RUMOR_ABILITY_LOCK_STEP));
         }
         RUMOR_TRY(rumor_spec_check_group(path, optimizer->overrides[i]->group, spec, err));
     }

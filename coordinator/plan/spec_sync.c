@@ -1,11 +1,10 @@
 /* A job's `sync`: its defaults, and the combinations that cannot work. */
-#include <string.h>
-
 #include "common/defaults.h"
-#include "common/dtype.h"
 #include "common/placement.h"
 #include "common/suggest.h"
+#include "common/wires.h"
 #include "coordinator/plan/spec_parts.h"
+#include "coordinator/plan/traits.h"
 
 enum { MOST_STEPS = 1000000, OUTER_ROUNDS = 48 };
 
@@ -48,7 +47,7 @@ static rumor_status normalize_group(rumor_arena *arena, Rumor__V1__JobSpec *spec
         rumor_spec_ensure(arena, (void *)&sync->group, &rumor__v1__group_spec__descriptor, err));
     /* GPUs behind one network card should send one model through it, not one each. */
     bool by_pod = !sync->group->has_stride_case && sync->staleness <= 1 &&
-                  strcmp(sync->algorithm, "allreduce") != 0;
+                  !rumor_traits_of(sync->algorithm)->lock_step;
     RUMOR_DEFAULT_FIELD(sync->group, size, by_pod ? replicas_in_pod(spec) : 1);
     RUMOR_DEFAULT_FIELD(sync->group, stride, 1);
     return rumor_spec_check_group("sync.group", sync->group, spec, err);
@@ -67,7 +66,8 @@ static rumor_status normalize_outer(const Rumor__V1__SyncSpec *sync, rumor_error
     outer->kind = *outer->kind ? outer->kind : "slowmo";
     RUMOR_TRY(RUMOR_CHOOSE("sync.outer.kind", "outer step", outer->kind, kinds, &kind, err));
     /* DiLoCo: many local steps, and an outer step at every mean. */
-    bool diloco = kind == NESTEROV && sync->every > 1 && strcmp(sync->algorithm, "average") == 0;
+    bool diloco = kind == NESTEROV && sync->every > 1 &&
+                  rumor_traits_can(rumor_traits_of(sync->algorithm), RUMOR_ABILITY_MEAN_OF_MODELS);
     RUMOR_DEFAULT_FIELD(outer, every, diloco ? 1 : OUTER_ROUNDS);
     RUMOR_DEFAULT_FIELD(outer, momentum, kinds[kind].momentum);
     RUMOR_DEFAULT_FIELD(outer, lr, kinds[kind].lr);
@@ -76,32 +76,34 @@ static rumor_status normalize_outer(const Rumor__V1__SyncSpec *sync, rumor_error
     return rumor_spec_range("sync.outer.lr", outer->lr, 1e-6, 1000, err);
 }
 
-static rumor_status check_algorithm(const Rumor__V1__SyncSpec *sync, rumor_error *err)
+static rumor_status check_algorithm(const Rumor__V1__SyncSpec *sync, const rumor_traits *traits,
+                                    const rumor_wire *wire, rumor_error *err)
 {
-    bool gossip = strcmp(sync->algorithm, "gossip") == 0;
-    bool allreduce = strcmp(sync->algorithm, "allreduce") == 0;
-    if (!gossip && strcmp(sync->wire, "fp32") != 0) {
+    const char *overlapping = rumor_traits_suggest(RUMOR_ABILITY_OVERLAP);
+    const char *averaging = rumor_traits_suggest(RUMOR_ABILITY_MEAN_OF_MODELS);
+    if (!traits->overlaps && wire != rumor_wires) {
         return rumor_fail(err, RUMOR_INVALID,
-                          "sync.wire: `%s` takes an exact mean, which %s would round; use fp32, or "
-                          "the algorithm `gossip`",
-                          sync->algorithm, sync->wire);
+                          "sync.wire: `%s` takes an exact mean, which %s would round; use %s, or "
+                          "the algorithm `%s`",
+                          sync->algorithm, sync->wire, rumor_wires->name, overlapping);
     }
-    if (!gossip && sync->staleness > 1) {
+    if (!traits->overlaps && sync->staleness > 1) {
         return rumor_fail(err, RUMOR_INVALID,
                           "sync.staleness: `%s` waits for every worker, so none can run ahead; use "
-                          "0 or 1, or the algorithm `gossip`",
-                          sync->algorithm);
+                          "0 or 1, or the algorithm `%s`",
+                          sync->algorithm, overlapping);
     }
-    if (allreduce && sync->every != 1) {
+    if (traits->lock_step && sync->every != 1) {
         return rumor_fail(err, RUMOR_INVALID,
-                          "sync.every: `allreduce` averages gradients at every step; to average "
-                          "every %u steps use the algorithm `average`",
-                          sync->every);
+                          "sync.every: `%s` averages gradients at every step; to average "
+                          "every %u steps use the algorithm `%s`",
+                          sync->algorithm, sync->every, averaging);
     }
-    if (allreduce && sync->outer) {
+    if (traits->lock_step && sync->outer) {
         return rumor_fail(err, RUMOR_INVALID,
-                          "sync.outer: under `allreduce` the replicas never differ; use the "
-                          "algorithm `average` or `gossip`");
+                          "sync.outer: under `%s` the replicas never differ; use the "
+                          "algorithm `%s` or `%s`",
+                          sync->algorithm, averaging, overlapping);
     }
     return RUMOR_OK;
 }
@@ -122,23 +124,21 @@ static rumor_status check_staleness(const Rumor__V1__JobSpec *spec, rumor_error 
 rumor_status rumor_spec_normalize_sync(rumor_arena *arena, Rumor__V1__JobSpec *spec,
                                        rumor_error *err)
 {
-    static const char *const algorithms[] = {"gossip", "average", "allreduce"};
     RUMOR_TRY(
         rumor_spec_ensure(arena, (void *)&spec->sync, &rumor__v1__sync_spec__descriptor, err));
     Rumor__V1__SyncSpec *sync = spec->sync;
-    sync->algorithm = *sync->algorithm ? sync->algorithm : "gossip";
-    sync->wire = *sync->wire ? sync->wire : "fp32";
+    sync->algorithm = *sync->algorithm ? sync->algorithm : (char *)rumor_methods->name;
+    sync->wire = *sync->wire ? sync->wire : (char *)rumor_wires->name;
     RUMOR_DEFAULT_FIELD(sync, every, 1);
     RUMOR_DEFAULT_FIELD(sync, staleness, 1);
 
-    size_t algorithm;
-    rumor_dtype wire;
-    RUMOR_TRY(
-        RUMOR_CHOOSE("sync.algorithm", "algorithm", sync->algorithm, algorithms, &algorithm, err));
-    RUMOR_TRY(rumor_dtype_parse("sync.wire", sync->wire, &wire, err));
+    const rumor_traits *traits = NULL;
+    const rumor_wire *wire = NULL;
+    RUMOR_TRY(rumor_traits_find(sync->algorithm, &traits, err));
+    RUMOR_TRY(rumor_wire_find(sync->wire, &wire, err));
     RUMOR_TRY(rumor_spec_range("sync.every", sync->every, 1, MOST_STEPS, err));
     RUMOR_TRY(rumor_spec_range("sync.staleness", sync->staleness, 0, MOST_STEPS, err));
-    RUMOR_TRY(check_algorithm(sync, err));
+    RUMOR_TRY(check_algorithm(sync, traits, wire, err));
     RUMOR_TRY(normalize_group(arena, spec, err));
     RUMOR_TRY(check_staleness(spec, err));
     return sync->outer ? normalize_outer(sync, err) : RUMOR_OK;

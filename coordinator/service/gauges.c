@@ -85,8 +85,12 @@ static void update_edges(rumor_gauge *gauge, const Rumor__V1__WorkerMetrics *met
     gauge->epoch = metrics->epoch;
     for (size_t i = 0; i < gauge->edge_count; i++) {
         const Rumor__V1__EdgeTraffic *edge = metrics->edges[i];
-        gauge->edges[i] =
-            (rumor_gauge_edge){edge->peer, tame(edge->sent_bytes), tame(edge->wait_seconds)};
+        gauge->edges[i] = (rumor_gauge_edge){
+            .peer = edge->peer,
+            .sent_bytes = tame(edge->sent_bytes),
+            .wait_seconds = tame(edge->wait_seconds),
+            .speed = {tame(edge->bytes_per_second), tame(edge->round_trip_seconds)},
+        };
     }
 }
 

@@ -20,9 +20,15 @@ typedef struct {
     double value;
 } rumor_gauge_value;
 
+/* Each is 0 while unknown. */
+typedef struct {
+    double bytes_per_second, round_trip_seconds;
+} rumor_gauge_speed;
+
 typedef struct {
     uint32_t peer;
     double sent_bytes, wait_seconds;
+    rumor_gauge_speed speed;
 } rumor_gauge_edge;
 
 /* One worker. Zero has heard nothing. */

@@ -7,6 +7,7 @@
 #include "common/log.h"
 #include "common/macros.h"
 #include "common/placement.h"
+#include "coordinator/plan/traits.h"
 #include "coordinator/service/commit.h"
 #include "coordinator/service/launching.h"
 #include "coordinator/service/polls.h"
@@ -414,6 +415,10 @@ rumor_status rumor_job_describe(const rumor_job *job, rumor_arena *arena, Rumor_
     view->name = spec->name;
     view->spec = spec;
     view->create_time = job->create_time;
+    view->traits = rumor_traits_describe(arena, rumor_traits_of(spec->sync->algorithm));
+    if (!view->traits) {
+        return rumor_fail_memory(err, "a job");
+    }
     /* The first worker to join fixes the backend. */
     if (!*view->backend && !rumor_cluster_has_ended(job->cluster) &&
         rumor_launching_obstacle(job)) {

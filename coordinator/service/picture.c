@@ -5,6 +5,7 @@
 #include "common/macros.h"
 #include "common/placement.h"
 #include "coordinator/plan/peers/peers.h"
+#include "coordinator/plan/traits.h"
 
 static const uint32_t no_node = UINT32_MAX;
 
@@ -179,6 +180,7 @@ static bool draw_rounds(struct drawing *drawing)
 struct load {
     uint64_t pair; /* src, then dst */
     double bytes, wait_seconds;
+    rumor_gauge_speed at_src, at_dst; /* as each end has measured it */
 };
 
 static int compare_loads(const void *left, const void *right)
@@ -205,15 +207,60 @@ static size_t collect_loads(const struct drawing *drawing, struct load *loads)
         if (!wanted || own == other || own == no_node || other == no_node) {
             continue;
         }
-        if (link->edge.sent_bytes > 0) {
-            loads[count++] = (struct load){own << 32 | other, .bytes = link->edge.sent_bytes};
-        }
-        if (link->edge.wait_seconds > 0) {
+        const rumor_gauge_edge *edge = &link->edge;
+        bool is_measured = edge->speed.bytes_per_second > 0 || edge->speed.round_trip_seconds > 0;
+        if (edge->sent_bytes > 0 || is_measured) {
             loads[count++] =
-                (struct load){other << 32 | own, .wait_seconds = link->edge.wait_seconds};
+                (struct load){own << 32 | other, .bytes = edge->sent_bytes, .at_src = edge->speed};
+        }
+        if (edge->wait_seconds > 0 || is_measured) {
+            loads[count++] = (struct load){other << 32 | own, .wait_seconds = edge->wait_seconds,
+                                           .at_dst = edge->speed};
         }
     }
     return count;
+}
+
+static void keep_slower(rumor_gauge_speed *slowest, rumor_gauge_speed speed)
+{
+    if (speed.bytes_per_second > 0 &&
+        (slowest->bytes_per_second == 0 || speed.bytes_per_second < slowest->bytes_per_second)) {
+        slowest->bytes_per_second = speed.bytes_per_second;
+    }
+    slowest->round_trip_seconds = RUMOR_MAX(slowest->round_trip_seconds, speed.round_trip_seconds);
+}
+
+static void add_load(struct load *sum, const struct load *load)
+{
+    sum->bytes += load->bytes;
+    sum->wait_seconds += load->wait_seconds;
+    keep_slower(&sum->at_src, load->at_src);
+    keep_slower(&sum->at_dst, load->at_dst);
+}
+
+static double first_known(double first, double second)
+{
+    return first > 0 ? first : second;
+}
+
+static void describe_load(const struct load *load, Rumor__V1__EdgeLoad *edge)
+{
+    edge->src = (uint32_t)(load->pair >> 32);
+    edge->dst = (uint32_t)load->pair;
+    edge->bytes = load->bytes;
+    edge->wait_seconds = load->wait_seconds;
+    edge->bytes_per_second =
+        first_known(load->at_src.bytes_per_second, load->at_dst.bytes_per_second);
+    if (edge->bytes_per_second > 0) {
+        edge->has_bytes_per_second_case =
+            RUMOR__V1__EDGE_LOAD__HAS_BYTES_PER_SECOND_BYTES_PER_SECOND;
+    }
+    edge->round_trip_seconds =
+        first_known(load->at_src.round_trip_seconds, load->at_dst.round_trip_seconds);
+    if (edge->round_trip_seconds > 0) {
+        edge->has_round_trip_seconds_case =
+            RUMOR__V1__EDGE_LOAD__HAS_ROUND_TRIP_SECONDS_ROUND_TRIP_SECONDS;
+    }
 }
 
 static bool draw_traffic(const struct drawing *drawing)
@@ -227,18 +274,20 @@ static bool draw_traffic(const struct drawing *drawing)
         return false;
     }
     qsort(loads, count, sizeof *loads, compare_loads);
-    for (size_t i = 0; i < count; i++) {
-        bool is_new = i == 0 || loads[i].pair != loads[i - 1].pair;
-        if (is_new && out->n_traffic == RUMOR_PICTURE_EDGES) {
+    for (size_t i = 0; i < count;) {
+        struct load sum = {.pair = loads[i].pair};
+        for (; i < count && loads[i].pair == sum.pair; i++) {
+            add_load(&sum, &loads[i]);
+        }
+        /* A route may have been measured in an earlier epoch, and be unused in this one. */
+        if (sum.bytes == 0 && sum.wait_seconds == 0) {
+            continue;
+        }
+        if (out->n_traffic == RUMOR_PICTURE_EDGES) {
             out->truncated = true;
             break;
         }
-        out->n_traffic += is_new;
-        Rumor__V1__EdgeLoad *edge = out->traffic[out->n_traffic - 1];
-        edge->src = (uint32_t)(loads[i].pair >> 32);
-        edge->dst = (uint32_t)loads[i].pair;
-        edge->bytes += loads[i].bytes;
-        edge->wait_seconds += loads[i].wait_seconds;
+        describe_load(&sum, out->traffic[out->n_traffic++]);
     }
     return true;
 }
@@ -281,8 +330,9 @@ rumor_status rumor_picture_draw(rumor_picture_input *input, rumor_arena *arena,
     picture->epoch = epoch ? epoch->number : 0;
     picture->grid = epoch ? epoch->grid : input->spec->grid;
     picture->graph = topology->graph;
+    picture->traits = rumor_traits_describe(arena, rumor_traits_of(input->spec->sync->algorithm));
     struct drawing drawing = {.input = input, .arena = arena, .out = picture};
-    if (!place_nodes(&drawing)) {
+    if (!picture->traits || !place_nodes(&drawing)) {
         return rumor_fail_memory(err, "a peer graph");
     }
     *out = picture;

@@ -209,6 +209,44 @@ def test_the_topology_shows_each_epoch_with_its_traffic(coordinator, rumor):
     assert [(e["number"], e["nodes"], e["members"]) for e in epochs] == [(1, 3, 6), (2, 2, 4)]
 
 
+def test_an_edge_shows_the_speed_of_its_slowest_route(coordinator):
+    talkers = start_talkers(coordinator, 6, sync={"group": {"size": 2}})
+    reports = {
+        0: [(2, 10, 900, 0.25), (4, 10, 0, 0)],
+        1: [(3, 10, 700, 0.125), (5, 10, 0, 0)],
+        2: [(0, 0, 5, 8), (4, 10, 300, 0)],
+        3: [(5, 10, 0, 0)],
+        4: [(0, 0, 40, 2), (2, 0, 5, 0.5)],
+    }
+    fields = ("peer", "sentBytes", "bytesPerSecond", "roundTripSeconds")
+    for rank, edges in reports.items():
+        talkers[rank].beat(epoch=1, edges=[dict(zip(fields, edge, strict=True)) for edge in edges])
+    traffic = coordinator.call("GET", "/v1/jobs/talk/topology")["traffic"]
+    speeds = {(e["src"], e["dst"]): (e["bytesPerSecond"], e["roundTripSeconds"]) for e in traffic}
+    # The receiver's figures stand in for those that the sender lacks, and make no edge themselves.
+    assert speeds == {(0, 1): (700, 0.25), (0, 2): (40, 2), (1, 2): (300, 0.5)}
+
+
+def test_every_choice_makes_a_job_that_shows_its_traits(coordinator):
+    choices = coordinator.call("GET", "/v1/choices")
+    traits = {each["algorithm"]: each for each in choices["algorithms"]}
+    for name, known in {
+        "gossip": [False, True, True],
+        "average": [False, False, False],
+        "allreduce": [True, False, False],
+    }.items():
+        assert [traits[name][trait] for trait in ("lockStep", "usesGraph", "overlaps")] == known
+    for name, each in traits.items():
+        spec = {"name": name, "workers": 2, "sync": {"algorithm": name}}
+        assert coordinator.call("POST", "/v1/topologies", spec)["traits"] == each
+        assert coordinator.call("POST", "/v1/jobs", spec)["traits"] == each
+        assert coordinator.call("GET", f"/v1/jobs/{name}/topology")["traits"] == each
+    assert {"fp32", "bf16", "fp16"} <= set(choices["wires"])
+    plain = coordinator.call("POST", "/v1/jobs", {"name": "plain", "workers": 2})
+    assert plain["traits"] == choices["algorithms"][0]
+    assert plain["spec"]["sync"]["wire"] == choices["wires"][0]
+
+
 def test_a_replica_that_publishes_for_its_group_counts_as_a_node(coordinator, small_job):
     coordinator.launch(small_job(workers=2, sync={"group": {"size": 2}}))
     coordinator.wait_for_state("small", "succeeded")

@@ -36,6 +36,9 @@ export function bytes(value) {
   return `${threeDigits.format(value / 1000 ** power)} ${units[power]}`;
 }
 
+/** @param {number | undefined} value Bytes a second. */
+export const rate = (value) => (value === undefined ? NONE : `${bytes(value)}/s`);
+
 /** @param {number | undefined} seconds */
 export function duration(seconds) {
   if (seconds === undefined) return NONE;

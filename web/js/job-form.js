@@ -18,10 +18,10 @@ const FIELDS = [
   { path: "workers", label: "Workers", hint: "8", isNumber: true },
   { path: "topology.graph", label: "Peer graph", choices: GRAPHS },
   { path: "topology.peers", label: "Peers a round", hint: "1", isNumber: true },
-  { path: "sync.algorithm", label: "Algorithm", choices: ["gossip", "average", "allreduce"] },
+  { path: "sync.algorithm", label: "Algorithm", choices: [] },
   { path: "sync.every", label: "Steps a round", hint: "1", isNumber: true },
   { path: "sync.staleness", label: "Staleness", hint: "1", isNumber: true },
-  { path: "sync.wire", label: "Wire format", choices: ["fp32", "bf16", "fp16"] },
+  { path: "sync.wire", label: "Wire format", choices: [] },
   { path: "sync.group.size", label: "Replicas a group", hint: "1", isNumber: true },
   { path: "minWorkers", label: "Pause below", hint: "1", isNumber: true },
   { path: "output", label: "Output folder", hint: "none" },
@@ -32,6 +32,12 @@ const STARTING_VALUES = { name: "my-job", workers: 8 };
 const LEADING_PATH = /^([\w.[\]]+): /;
 
 const isObject = (value) => value?.constructor === Object;
+
+/** @param {string[]} choices The first is the default. There are none until they are offered. */
+const options = (choices) => [
+  html("option", { value: "" }, choices.length > 0 ? `default (${choices[0]})` : "default"),
+  ...choices.map((choice) => html("option", {}, choice)),
+];
 
 function control({ path, hint, choices, isNumber }) {
   const common = {
@@ -44,14 +50,7 @@ function control({ path, hint, choices, isNumber }) {
     const placeholder = '{"grid": {"axes": ["data", "pipe"], "dims": [4, 2]}}';
     return html("textarea", { ...common, rows: 5, placeholder });
   }
-  if (choices) {
-    return html(
-      "select",
-      common,
-      html("option", { value: "" }, `default (${choices[0]})`),
-      choices.map((choice) => html("option", {}, choice)),
-    );
-  }
+  if (choices) return html("select", common, options(choices));
   return html("input", {
     ...common,
     placeholder: hint,
@@ -86,6 +85,17 @@ export function jobForm() {
     problem: html("p", { class: "problem", id: `${field.path}-problem`, "aria-live": "polite" }),
   }));
   const rest = entries.at(-1);
+
+  /** @param {import("./types.js").Choices} choices Only the first offer counts. */
+  function offer({ algorithms, wires }) {
+    const offers = {
+      "sync.algorithm": algorithms.map(({ algorithm }) => algorithm),
+      "sync.wire": wires,
+    };
+    for (const { path, input } of entries) {
+      if (offers[path] && input.length === 1) input.replaceChildren(...options(offers[path]));
+    }
+  }
 
   /** The fields win over the JSON. @throws {SyntaxError} */
   function read() {
@@ -128,5 +138,5 @@ export function jobForm() {
       html("div", { class: "field" }, html("label", { for: path }, label), input, problem),
     ),
   );
-  return { element, read, blame };
+  return { element, offer, read, blame };
 }

@@ -2,13 +2,16 @@
 
 /**
  * @typedef {{axes: string[], dims: number[]}} Grid
+ * @typedef {{algorithm: string, lockStep: boolean, usesGraph: boolean}} Traits
+ * @typedef {{algorithms: Traits[], wires: string[]}} Choices
  * @typedef {{workers: number, grid: Grid, sync: {algorithm: string}, model?: object,
  *   launch?: object, output: string}} Spec
  * @typedef {{step: number, live: number, loss?: number, stepsPerSecond: number, waitShare: number,
  *   disagreement: number}} Figures
  * @typedef {Figures & {time: number, epoch: number}} Point
  * @typedef {{name: string, state: string, reason: string, backend: string, createTime: number,
- *   spec: Spec, progress: Figures & {totalSteps: number}, epoch: number, result: Result}} Job
+ *   spec: Spec, progress: Figures & {totalSteps: number}, epoch: number, result: Result,
+ *   traits: Traits}} Job
  * @typedef {{loss: number, accuracy: number, disagreement: number, scoredOn: string, model: string,
  *   modelHost: string, samples?: number, plannedSamples?: number, replicaSteps?: number,
  *   plannedReplicaSteps?: number, resumedStep?: number, rewinds: number, workersLost?: number,
@@ -21,9 +24,10 @@
  * @typedef {{number: number, time: number, purpose: string, nodes: number}} Epoch
  * @typedef {{configured: number, ranks: number[]}} NodeRanks
  * @typedef {{graph: string, epoch: number, nodes: number, period: number, contraction: number,
- *   passive: number[], members: NodeRanks[], absent: NodeRanks[],
+ *   passive: number[], members: NodeRanks[], absent: NodeRanks[], traits: Traits,
  *   rounds: {edges: {src: number, dst: number, weight: number}[]}[],
- *   traffic: {src: number, dst: number, bytes: number, waitSeconds: number}[]}} Topology
+ *   traffic: {src: number, dst: number, bytes: number, waitSeconds: number,
+ *   bytesPerSecond?: number, roundTripSeconds?: number}[]}} Topology
  * @typedef {{id: number, kind: string, stage: number, parallel: string, operators: string[],
  *   ranks: number[]}} Chain
  * @typedef {{warnings: string[], parameters: number, nodeBytes: number, allreduceBytes: number,

@@ -149,6 +149,9 @@ typedef struct {
     uint64_t batches;
     uint32_t resumes;    /* rises before a state comes from a checkpoint */
     uint32_t host_index; /* this worker's place among `host_workers` */
+    /* What the job's sync.algorithm does. */
+    uint32_t lock_step;  /* all replicas share their gradients, and no round moves a model */
+    uint32_t uses_graph; /* a round mixes with peers, and is no exact mean */
 } rumor_worker_info;
 
 RUMOR_API void rumor_worker_get_info(const rumor_worker *worker, rumor_worker_info *info);

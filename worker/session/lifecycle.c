@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "common/macros.h"
+#include "common/methods.h"
 #include "common/sized.h"
 #include "proto/json.h"
 #include "worker/session/declared.h"
@@ -100,6 +101,7 @@ void rumor_worker_get_info(const rumor_worker *worker, rumor_worker_info *info)
     rumor_progress progress = rumor_channel_progress(worker->channel);
     rumor_holding_view holding =
         worker->recovery ? rumor_recovery_look(worker->recovery) : (rumor_holding_view){0};
+    const rumor_traits *traits = rumor_traits_of(worker->seat->spec->sync->algorithm);
     rumor_worker_info known = {
         .size = info->size,
         .rank = origin->rank,
@@ -118,6 +120,8 @@ void rumor_worker_get_info(const rumor_worker *worker, rumor_worker_info *info)
         .lr_scale = worker->stepper ? rumor_stepper_rate_scale(worker->stepper)
                                     : worker->seat->spec->lr_scale,
         .batches = holding.batches,
+        .lock_step = traits->lock_step,
+        .uses_graph = traits->uses_graph,
     };
     memcpy(info, &known, RUMOR_MIN(info->size, sizeof known));
 }

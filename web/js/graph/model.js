@@ -7,7 +7,8 @@ import { byConcern } from "../job/health.js";
  * `seat` is its most worrying rank, and is known only in the live epoch.
  * @typedef {{number: number, ranks: number[], mixes: boolean, isPassive: boolean, status: string,
  *   seat?: import("../job/health.js").Seat}} GraphNode
- * @typedef {{src: number, dst: number, weight: number, bytes?: number, waitSeconds?: number}} GraphEdge
+ * @typedef {{src: number, dst: number, weight: number, bytes?: number, waitSeconds?: number,
+ *   bytesPerSecond?: number, roundTripSeconds?: number}} GraphEdge
  */
 
 /**

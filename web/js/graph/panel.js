@@ -10,8 +10,7 @@ import { edgesOf, nodesOf } from "./model.js";
  * `seats` is given for the live epoch only. `focusRank` says whose edges to draw when there are
  * too many for all, and `seconds` how long the epoch has run.
  * @typedef {{topology: import("../types.js").Topology, epochs?: import("../types.js").Epoch[],
- *   seats?: import("../job/health.js").Seat[], focusRank?: number, seconds?: number,
- *   algorithm?: string}} GraphInput
+ *   seats?: import("../job/health.js").Seat[], focusRank?: number, seconds?: number}} GraphInput
  */
 
 const MOST_EDGES = 400;
@@ -47,8 +46,8 @@ function legend(nodes, hasTraffic) {
 }
 
 /** @param {GraphInput} input */
-function outline({ topology: { graph, nodes, period, contraction }, algorithm = "gossip" }) {
-  if (algorithm !== "gossip") return `${counted(nodes, "node")} that all-reduce together`;
+function outline({ topology: { graph, nodes, period, contraction, traits } }) {
+  if (!traits.usesGraph) return `${counted(nodes, "node")} that all-reduce together`;
   const mixing =
     contraction < 1e-6
       ? "gives the exact mean"
@@ -75,8 +74,7 @@ export function graphPanel(title) {
   let nodes = [];
   let playing;
 
-  const rounds = () =>
-    (input.algorithm ?? "gossip") === "gossip" ? input.topology.rounds.length : 0;
+  const rounds = () => (input.topology.traits.usesGraph ? input.topology.rounds.length : 0);
   const nodeOf = (rank) => nodes.find(({ ranks }) => ranks.includes(rank));
   function linkedRound() {
     const round = wholeParameter("round");

@@ -59,7 +59,7 @@ export class JobFeed {
 
   /** @returns {import("../graph/panel.js").GraphInput} */
   graph() {
-    const { topology, epochs, seats, job } = this;
+    const { topology, epochs, seats } = this;
     const opened = epochs.find(({ number }) => number === topology.epoch)?.time;
     return {
       topology,
@@ -67,7 +67,6 @@ export class JobFeed {
       seats: topology.epoch === this.#liveEpoch() ? seats : undefined,
       focusRank: this.#focusRank(),
       seconds: (this.points.at(-1)?.time ?? 0) - opened,
-      algorithm: job.spec.sync.algorithm,
     };
   }
 

@@ -1,6 +1,6 @@
 // One worker: its figures, its node's edges and what has happened to its rank.
 import { html } from "../dom.js";
-import { bytes, clock, count, duration, figure, finePercent, percent } from "../format.js";
+import { bytes, clock, count, duration, figure, finePercent, percent, rate } from "../format.js";
 import { edgesOf, nodesOf } from "../graph/model.js";
 import { linkWith } from "../link.js";
 import { badge, facts, note, rankLinks, table } from "../widgets.js";
@@ -17,7 +17,7 @@ function figures({ worker, pace }) {
         ["Steps a second", figure(worker.stepsPerSecond)],
         ["Own time a step", duration(pace.rate > 0 ? own : undefined)],
         ["Waiting", percent(worker.waitShare)],
-        ["Sending", `${bytes(worker.sentBytesPerSecond)}/s`],
+        ["Sending", rate(worker.sentBytesPerSecond)],
         ["Disagreement", finePercent(worker.disagreement)],
       ]
     : [];
@@ -53,6 +53,8 @@ function edges(topology, rank) {
           { title: "Weight", cell: (edge) => figure(edge.weight), kind: "number" },
           { title: "Sent", cell: (edge) => bytes(edge.bytes), kind: "number" },
           { title: "Receiver waited", cell: (edge) => duration(edge.waitSeconds), kind: "number" },
+          { title: "Rate", cell: (edge) => rate(edge.bytesPerSecond), kind: "number" },
+          { title: "Round trip", cell: (edge) => duration(edge.roundTripSeconds), kind: "number" },
         ],
         rows,
         MOST_EDGES,
@@ -91,6 +93,6 @@ export function inspector({ job, topology, events }, seat) {
         {},
         history.map(({ time, message }) => note(`${clock(time)} ${message}`)),
       ),
-    job.spec.sync.algorithm === "gossip" && edges(topology, rank),
+    job.traits.usesGraph && edges(topology, rank),
   ];
 }

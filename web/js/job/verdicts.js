@@ -103,7 +103,7 @@ function agreement(feed) {
     const detail = `They were ${finePercent(job.result?.disagreement ?? 0)} apart before the final mean.`;
     return { tone: "good", headline: "Replicas were averaged", detail };
   }
-  if (training.length && job.spec.sync.algorithm === "allreduce") {
+  if (training.length && job.traits.lockStep) {
     return { tone: "good", headline: "Replicas agree", detail: "All-reduce keeps them identical." };
   }
   if (!training.some(({ worker }) => worker.disagreement > 0)) {

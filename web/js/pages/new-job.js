@@ -39,7 +39,7 @@ export function newJobPage() {
     if (answer.code === "unreachable") previewed = -1;
     showError(failed ? answer : undefined);
     panel.element.classList.toggle("stale", failed);
-    if (!failed) graph = { topology: answer, algorithm: form.read().sync?.algorithm || undefined };
+    if (!failed) graph = { topology: answer };
     show();
   }
 
@@ -62,9 +62,9 @@ export function newJobPage() {
     create.disabled = false;
   }
 
-  // The list is asked for so that being signed out or disconnected shows here too.
+  // The choices are asked for each time, so that being signed out or disconnected shows here too.
   async function refresh() {
-    await get("jobs", { pageSize: 1 });
+    form.offer(await get("choices"));
     if (previewed < 0) await preview();
   }
 

@@ -144,7 +144,7 @@ class Info(Sized):
         ("host_workers", c_uint32),
         ("lr_scale", c_double),
         ("batches", c_uint64),
-        *_counts("resumes host_index"),
+        *_counts("resumes host_index lock_step uses_graph"),
     )
 
 

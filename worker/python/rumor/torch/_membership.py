@@ -51,7 +51,7 @@ class Membership:
         self._engine = optimizer._build(self._tensors.entries)
         self._generators = Generators(state, self._engine.device, self.info.rank)
         sync = worker.job["sync"]
-        self._mixes = sync["algorithm"] != "allreduce"
+        self._mixes = not self.info.lock_step
         self._shares_gradients = not self._mixes or sync["group"]["size"] > 1
         trained = [e.tensor for e in self._tensors.entries if e.role == _abi.Role.TRAINABLE]
         self.first_steps = FirstSteps(self._tensors.models, trained, sync.get("staleness", 0) > 1)

@@ -2,21 +2,21 @@
 
 #include <string.h>
 
-struct axis {
+struct axis_span {
     uint32_t size;
     uint32_t stride;
 };
 
-static struct axis find_axis(const Rumor__V1__GridSpec *grid, const char *name)
+static struct axis_span find_axis(const Rumor__V1__GridSpec *grid, const char *name)
 {
     uint32_t stride = 1;
     for (size_t i = grid->n_axes; i-- > 0;) {
         if (strcmp(grid->axes[i], name) == 0) {
-            return (struct axis){grid->dims[i], stride};
+            return (struct axis_span){grid->dims[i], stride};
         }
         stride *= grid->dims[i];
     }
-    return (struct axis){1, stride};
+    return (struct axis_span){1, stride};
 }
 
 uint32_t rumor_axis_size(const Rumor__V1__GridSpec *grid, const char *axis)
@@ -26,7 +26,7 @@ uint32_t rumor_axis_size(const Rumor__V1__GridSpec *grid, const char *axis)
 
 uint32_t rumor_axis_index(const Rumor__V1__GridSpec *grid, const char *axis, uint32_t rank)
 {
-    struct axis found = find_axis(grid, axis);
+    struct axis_span found = find_axis(grid, axis);
     return rank / found.stride % found.size;
 }
 
@@ -47,13 +47,13 @@ uint32_t rumor_shard_count(const Rumor__V1__GridSpec *grid)
 
 uint32_t rumor_shard_of(const Rumor__V1__GridSpec *grid, uint32_t rank)
 {
-    struct axis data = find_axis(grid, "data");
+    struct axis_span data = find_axis(grid, "data");
     return rank / data.stride / data.size * data.stride + rank % data.stride;
 }
 
 uint32_t rumor_rank_at(const Rumor__V1__GridSpec *grid, uint32_t replica, uint32_t shard)
 {
-    struct axis data = find_axis(grid, "data");
+    struct axis_span data = find_axis(grid, "data");
     return (shard / data.stride * data.size + replica) * data.stride + shard % data.stride;
 }
 

@@ -11,7 +11,7 @@
 #include <strings.h>
 
 #include "common/macros.h"
-#include "common/word.h"
+#include "common/token.h"
 #include "proto/codes.h"
 #include "proto/json.h"
 
@@ -121,7 +121,7 @@ static rumor_status set_headers(rumor_client *client, const char *token, rumor_e
     RUMOR_TRY(add_header(client, "Connect-Protocol-Version: 1", err));
     RUMOR_TRY(add_header(client, "Expect:", err));
     if (token && *token) {
-        RUMOR_TRY(rumor_word_copy(arena, "RUMOR_TOKEN", token, &token, err));
+        RUMOR_TRY(rumor_token_copy(arena, "RUMOR_TOKEN", token, &token, err));
         char *header = rumor_arena_printf(arena, "Authorization: Bearer %s", token);
         RUMOR_TRY(add_header(client, header, err));
     }

@@ -10,7 +10,7 @@
 #include "coordinator/cli/flags.h"
 #include "coordinator/plan/peers/peers.h"
 
-struct request {
+struct grid_request {
     const char *axes;
     const char *dims;
     uint32_t workers;
@@ -52,7 +52,7 @@ static rumor_status read_dims(rumor_arena *arena, const char *text, Rumor__V1__G
     return RUMOR_OK;
 }
 
-static rumor_status read_spec(rumor_arena *arena, const struct request *request,
+static rumor_status read_spec(rumor_arena *arena, const struct grid_request *request,
                               Rumor__V1__GridSpec *spec, rumor_error *err)
 {
     if (!request->dims && request->workers == 0) {
@@ -123,7 +123,7 @@ static rumor_status show(rumor_arena *arena, const rumor_grid *grid, bool json, 
 
 static rumor_status run(rumor_arena *arena, void *context, rumor_error *err)
 {
-    const struct request *request = context;
+    const struct grid_request *request = context;
     Rumor__V1__GridSpec spec = RUMOR__V1__GRID_SPEC__INIT;
     rumor_grid *grid;
     RUMOR_TRY(read_spec(arena, request, &spec, err));
@@ -135,7 +135,7 @@ static rumor_status run(rumor_arena *arena, void *context, rumor_error *err)
 
 int rumor_command_grid(int argc, char **argv)
 {
-    struct request request = {0};
+    struct grid_request request = {0};
     const rumor_flag flags[] = {
         {"axes", "A,B", "Names of the axes; the last varies fastest", .text = &request.axes,
          .required = true},

@@ -7,7 +7,7 @@
 #include "coordinator/cli/job_file.h"
 #include "coordinator/plan/spec.h"
 
-struct request {
+struct plan_request {
     const char *path;
     bool json;
     bool dot;
@@ -15,7 +15,7 @@ struct request {
 
 static rumor_status show_plan(rumor_arena *arena, void *context, rumor_error *err)
 {
-    const struct request *request = context;
+    const struct plan_request *request = context;
     if (request->json && request->dot) {
         return rumor_fail(err, RUMOR_INVALID, "give either --json or --dot");
     }
@@ -37,7 +37,7 @@ static rumor_status show_plan(rumor_arena *arena, void *context, rumor_error *er
 
 int rumor_command_plan(int argc, char **argv)
 {
-    struct request request = {0};
+    struct plan_request request = {0};
     const rumor_flag flags[] = {
         {"json", NULL, "Print JSON", .on = &request.json},
         {"dot", NULL, "Print a drawing for Graphviz", .on = &request.dot},

@@ -6,7 +6,7 @@
 
 #include "common/log.h"
 #include "common/macros.h"
-#include "coordinator/cli/progress.h"
+#include "coordinator/cli/display.h"
 #include "coordinator/cli/summary.h"
 
 enum { TIMEOUT_MS = 60000 };
@@ -129,7 +129,7 @@ void rumor_job_print(const Rumor__V1__Job *job)
         rumor_summary_print_scores(job->spec, job->result);
     } else if (job->epoch > 0) {
         char text[160];
-        rumor_progress_format(job, text, sizeof text);
+        rumor_display_format(job, text, sizeof text);
         printf("  epoch %u  %s\n", job->epoch, text);
     }
     if (job->epoch > 0 && job->result) {

@@ -51,7 +51,7 @@ typedef struct {
     char **command;
     const char *values[RUMOR_COUNT(settings)];
     rumor_supervision supervision;
-} request;
+} run_request;
 
 /* The mapper reads numbers in quotes too, so every value can go in as text. */
 static rumor_status set_field(json_t *object, const char *const *path, const char *value,
@@ -68,8 +68,8 @@ static rumor_status set_field(json_t *object, const char *const *path, const cha
                : rumor_fail(err, RUMOR_INVALID, "%s: the text is not UTF-8", *path);
 }
 
-static rumor_status apply_flags(rumor_arena *arena, const request *asked, Rumor__V1__JobSpec **spec,
-                                rumor_error *err)
+static rumor_status apply_flags(rumor_arena *arena, const run_request *asked,
+                                Rumor__V1__JobSpec **spec, rumor_error *err)
 {
     json_t *json = *spec ? rumor_json_write(*spec) : json_pack("{s:s}", "name", "local");
     rumor_status status = json ? RUMOR_OK : rumor_fail_memory(err, "the job");
@@ -87,7 +87,7 @@ static rumor_status apply_flags(rumor_arena *arena, const request *asked, Rumor_
     return **output ? rumor_path_resolve(arena, NULL, *output, output, err) : RUMOR_OK;
 }
 
-static rumor_status check_fits_here(const request *asked, Rumor__V1__JobSpec *spec,
+static rumor_status check_fits_here(const run_request *asked, Rumor__V1__JobSpec *spec,
                                     rumor_error *err)
 {
     if (spec->workers > RUMOR_MAX_LOCAL_WORKERS) {
@@ -114,8 +114,8 @@ static rumor_status check_fits_here(const request *asked, Rumor__V1__JobSpec *sp
     return RUMOR_OK;
 }
 
-static rumor_status make_job(rumor_arena *arena, const request *asked, Rumor__V1__JobSpec **spec,
-                             rumor_error *err)
+static rumor_status make_job(rumor_arena *arena, const run_request *asked,
+                             Rumor__V1__JobSpec **spec, rumor_error *err)
 {
     if (!asked->path && !asked->command) {
         return rumor_fail(err, RUMOR_INVALID,
@@ -136,7 +136,7 @@ static rumor_status make_job(rumor_arena *arena, const request *asked, Rumor__V1
 
 static rumor_status run(rumor_arena *arena, void *context, rumor_error *err)
 {
-    const request *asked = context;
+    const run_request *asked = context;
     Rumor__V1__JobSpec *spec = NULL;
     char *worker[2] = {NULL};
     RUMOR_TRY(make_job(arena, asked, &spec, err));
@@ -175,7 +175,7 @@ static void list_choices(void)
 int rumor_command_run(int argc, char **argv)
 {
     list_choices();
-    request asked = {.supervision = {.max_restarts = 3, .stop_seconds = 30}};
+    run_request asked = {.supervision = {.max_restarts = 3, .stop_seconds = 30}};
     rumor_supervision *how = &asked.supervision;
     const rumor_flag own[] = {
         {"max-restarts", "N", "Restarts of each worker that dies (3)", .count = &how->max_restarts},

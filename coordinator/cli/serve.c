@@ -5,7 +5,7 @@
 
 #include "common/log.h"
 #include "common/macros.h"
-#include "common/word.h"
+#include "common/token.h"
 #include "coordinator/cli/commands.h"
 #include "coordinator/cli/flags.h"
 #include "coordinator/http/server.h"
@@ -13,7 +13,7 @@
 
 enum { MAX_TOKEN_BYTES = 4096 };
 
-struct request {
+struct serve_request {
     rumor_server_options options;
     const char *token_file;
     bool verbose;
@@ -24,10 +24,10 @@ static rumor_status read_token(rumor_arena *arena, const char *file, const char 
                                rumor_error *err)
 {
     if (file) {
-        return rumor_word_read(arena, file, MAX_TOKEN_BYTES, token, err);
+        return rumor_token_read(arena, file, MAX_TOKEN_BYTES, token, err);
     }
     const char *variable = getenv("RUMOR_TOKEN");
-    return variable && *variable ? rumor_word_copy(arena, "RUMOR_TOKEN", variable, token, err)
+    return variable && *variable ? rumor_token_copy(arena, "RUMOR_TOKEN", variable, token, err)
                                  : RUMOR_OK;
 }
 
@@ -50,7 +50,7 @@ static rumor_status check_advertise(const rumor_server_options *options, rumor_e
 
 static rumor_status serve(rumor_arena *arena, void *context, rumor_error *err)
 {
-    struct request *request = context;
+    struct serve_request *request = context;
     rumor_server_options *options = &request->options;
     rumor_log_set_level(request->verbose ? RUMOR_LOG_DEBUG : RUMOR_LOG_INFO);
     RUMOR_TRY(read_token(arena, request->token_file, &options->admin_token, err));
@@ -77,7 +77,7 @@ static rumor_status serve(rumor_arena *arena, void *context, rumor_error *err)
 
 int rumor_command_serve(int argc, char **argv)
 {
-    struct request request = {0};
+    struct serve_request request = {0};
     rumor_server_options *options = &request.options;
     options->listen = "127.0.0.1:7460";
     options->db_path = "rumor.db";

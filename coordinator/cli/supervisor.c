@@ -13,7 +13,7 @@
 #include "common/log.h"
 #include "common/macros.h"
 #include "common/placement.h"
-#include "coordinator/cli/progress.h"
+#include "coordinator/cli/display.h"
 #include "coordinator/cli/remote.h"
 #include "coordinator/http/server.h"
 #include "coordinator/launch/environment.h"
@@ -44,7 +44,7 @@ typedef struct {
     rumor_local *local;
     rumor_server *server;
     rumor_remote remote;
-    rumor_progress progress;
+    rumor_display display;
     rumor_local_options launch;
     int signal_fd;
     int port_fd;         /* holds MASTER_PORT */
@@ -89,13 +89,13 @@ static bool kill_is_due(const supervisor *s)
 /* Until the next tick, a signal, or a worker's end. */
 static void wait_for_news(supervisor *s)
 {
-    struct pollfd watched[] = {{s->signal_fd, POLLIN, 0}, {s->progress.relay_fd, POLLIN, 0}};
+    struct pollfd watched[] = {{s->signal_fd, POLLIN, 0}, {s->display.relay_fd, POLLIN, 0}};
     int64_t tick_ms = kill_is_due(s) ? AIMING_TICK_MS : TICK_MS;
     int64_t deadline_ms = rumor_now_ms() + tick_ms;
     for (int64_t left_ms = tick_ms; left_ms > 0 && !watched[0].revents;
          left_ms = deadline_ms - rumor_now_ms()) {
         poll(watched, RUMOR_COUNT(watched), (int)left_ms);
-        rumor_progress_relay(&s->progress);
+        rumor_display_relay(&s->display);
     }
     struct signalfd_siginfo received;
     while (read(s->signal_fd, &received, sizeof received) > 0) {
@@ -141,8 +141,8 @@ static rumor_status show_events(supervisor *s, rumor_error *err)
         RUMOR_TRY(rumor_remote_call(&s->remote, "ListEvents", &request, (void *)&page, err));
         for (size_t i = 0; i < page->n_events; i++) {
             const Rumor__V1__Event *event = page->events[i];
-            rumor_progress_say(&s->progress, "[%5.1f s] %s", event->time - s->job->create_time,
-                               event->message);
+            rumor_display_say(&s->display, "[%5.1f s] %s", event->time - s->job->create_time,
+                              event->message);
             s->last_event = event->id;
             note_refusal(s, event);
         }
@@ -165,7 +165,7 @@ static rumor_status refresh(supervisor *s, rumor_error *err)
     s->job = job;
     if (*job->backend && !s->backend_shown) {
         s->backend_shown = true;
-        rumor_progress_say(&s->progress, "Device: %s", job->backend);
+        rumor_display_say(&s->display, "Device: %s", job->backend);
     }
     return show_events(s, err);
 }
@@ -224,14 +224,14 @@ static rumor_status replace(supervisor *s, slot *worker, rumor_error *err)
     /* When every worker fails before the start, the command is at fault. */
     bool hopeless = pending && all_failed_early(s);
     if (!is_clean(&worker->exit) && worker->restarts < s->options->max_restarts && !hopeless) {
-        rumor_progress_say(&s->progress, "%s; restart %u of at most %u", how, ++worker->restarts,
-                           s->options->max_restarts);
+        rumor_display_say(&s->display, "%s; restart %u of at most %u", how, ++worker->restarts,
+                          s->options->max_restarts);
         return rumor_local_start(s->local, &s->launch, worker->exit.rank, worker->restarts, err);
     }
     if (pending) {
         return rumor_fail(err, RUMOR_ABORTED, "%s before the job had started", how);
     }
-    rumor_progress_say(&s->progress, "%s without finishing, and is not restarted", how);
+    rumor_display_say(&s->display, "%s without finishing, and is not restarted", how);
     return RUMOR_OK;
 }
 
@@ -281,8 +281,8 @@ static void kill_one_halfway(supervisor *s)
     if (kill_is_due(s) && now->step > 0 && step >= halfway) {
         uint32_t rank = s->job->spec->workers - 1;
         s->killed_one = true;
-        rumor_progress_say(&s->progress, "Killing worker %u at about step %.0f, as asked", rank,
-                           step);
+        rumor_display_say(&s->display, "Killing worker %u at about step %.0f, as asked", rank,
+                          step);
         rumor_local_kill(s->local, rank);
     }
 }
@@ -297,13 +297,13 @@ static rumor_status train(supervisor *s, rumor_error *err)
         }
         RUMOR_TRY(staff(s, err));
         kill_one_halfway(s);
-        rumor_progress_show(&s->progress, s->job);
+        rumor_display_show(&s->display, s->job);
         wait_for_news(s);
         RUMOR_TRY(refresh(s, err));
         RUMOR_TRY(check_refusal(s, err));
     }
     if (kill_is_due(s)) {
-        rumor_progress_say(&s->progress, "The job ended before --kill-one could kill a worker");
+        rumor_display_say(&s->display, "The job ended before --kill-one could kill a worker");
     }
     if (rumor_job_is(s->job, "succeeded")) {
         return RUMOR_OK;
@@ -334,13 +334,13 @@ static int64_t stop_ms(const supervisor *s)
 static void stop_workers(supervisor *s)
 {
     if (s->interrupted_ms && rumor_local_count_running(s->local) > 0) {
-        rumor_progress_say(&s->progress, "Stopping the workers; press Ctrl-C again to kill them");
+        rumor_display_say(&s->display, "Stopping the workers; press Ctrl-C again to kill them");
     }
     rumor_local_stop(s->local);
     wait_for_workers(s, stop_ms(s), true);
     for (uint32_t rank = 0; rank < RUMOR_MAX_LOCAL_WORKERS; rank++) {
         if (rumor_local_is_running(s->local, rank)) {
-            rumor_progress_say(&s->progress, "worker %u has not stopped, and is killed", rank);
+            rumor_display_say(&s->display, "worker %u has not stopped, and is killed", rank);
             rumor_local_kill(s->local, rank);
         }
     }
@@ -383,9 +383,9 @@ static rumor_status see_off(supervisor *s, rumor_error *err)
 
 static rumor_status see_through(supervisor *s, rumor_error *err)
 {
-    rumor_progress_say(&s->progress, "Job %s, %u worker%s. Dashboard: %s/", s->launch.job,
-                       s->job->spec->workers, s->job->spec->workers == 1 ? "" : "s",
-                       s->launch.coordinator);
+    rumor_display_say(&s->display, "Job %s, %u worker%s. Dashboard: %s/", s->launch.job,
+                      s->job->spec->workers, s->job->spec->workers == 1 ? "" : "s",
+                      s->launch.coordinator);
     rumor_remote_warn(&s->remote, s->launch.job);
     rumor_status status = train(s, err);
     bool ended = rumor_job_has_ended(s->job);
@@ -420,7 +420,7 @@ static rumor_status create_job(supervisor *s, rumor_arena *arena, const Rumor__V
     Rumor__V1__Job *job = NULL;
     RUMOR_TRY(rumor_remote_call(&s->remote, "CreateJob", spec, (void *)&job, err));
     bool share_stdout =
-        s->options->keep_stdout || (s->progress.relay_fd >= 0 && isatty(STDOUT_FILENO));
+        s->options->keep_stdout || (s->display.relay_fd >= 0 && isatty(STDOUT_FILENO));
     s->launch = (rumor_local_options){
         .command = s->options->command,
         .coordinator = url,
@@ -428,8 +428,8 @@ static rumor_status create_job(supervisor *s, rumor_arena *arena, const Rumor__V
         .token = rumor_arena_strdup(arena, job->token),
         .is_whole_job = true,
         .max_restarts = s->options->max_restarts,
-        .stdout_fd = share_stdout ? s->progress.workers_fd : STDOUT_FILENO,
-        .stderr_fd = s->progress.workers_fd,
+        .stdout_fd = share_stdout ? s->display.workers_fd : STDOUT_FILENO,
+        .stderr_fd = s->display.workers_fd,
     };
     s->job = job;
     RUMOR_TRY(rumor_environment_reserve_port(&s->port_fd, &s->launch.master_port, err));
@@ -448,7 +448,7 @@ rumor_status rumor_supervise(rumor_arena *arena, const Rumor__V1__JobSpec *spec,
     s->options = options;
     s->port_fd = -1;
     RUMOR_TRY(take_signals(s, err));
-    rumor_progress_open(&s->progress);
+    rumor_display_open(&s->display);
     rumor_status status = rumor_local_create(stop_ms(s), &s->local, err);
     status = status == RUMOR_OK ? create_job(s, arena, spec, err) : status;
     if (status == RUMOR_OK) {
@@ -457,7 +457,7 @@ rumor_status rumor_supervise(rumor_arena *arena, const Rumor__V1__JobSpec *spec,
         *job = status == RUMOR_INVALID ? NULL : rumor_message_copy(arena, s->job);
     }
     rumor_local_destroy(s->local);
-    rumor_progress_close(&s->progress);
+    rumor_display_close(&s->display);
     rumor_client_destroy(s->remote.client);
     rumor_server_stop(s->server);
     rumor_arena_free(&s->remote.arena);

@@ -21,7 +21,7 @@ enum {
     MOST_TEXT_PEERS = 8,
 };
 
-struct request {
+struct topology_request {
     const char *graph;
     const char *file;
     uint32_t nodes;
@@ -50,7 +50,7 @@ static rumor_status read_file(rumor_arena *arena, const char *path, Rumor__V1__T
     return status == RUMOR_OK ? RUMOR_OK : rumor_fail_within(err, status, "%s", path);
 }
 
-static rumor_status create_schedule(rumor_arena *arena, const struct request *request,
+static rumor_status create_schedule(rumor_arena *arena, const struct topology_request *request,
                                     rumor_schedule **out, rumor_error *err)
 {
     Rumor__V1__TopologySpec spec = RUMOR__V1__TOPOLOGY_SPEC__INIT;
@@ -183,7 +183,7 @@ static rumor_status print_dot(const struct view *view, rumor_error *err)
 
 static rumor_status run(rumor_arena *arena, void *context, rumor_error *err)
 {
-    const struct request *request = context;
+    const struct topology_request *request = context;
     if (request->json && request->dot) {
         return rumor_fail(err, RUMOR_INVALID, "give either --json or --dot");
     }
@@ -208,7 +208,7 @@ static rumor_status run(rumor_arena *arena, void *context, rumor_error *err)
 
 int rumor_command_topology(int argc, char **argv)
 {
-    struct request request = {.graph = "", .peers = 1};
+    struct topology_request request = {.graph = "", .peers = 1};
     const rumor_flag flags[] = {
         {"graph", "G", "The graph (exponential)", .text = &request.graph},
         {"nodes", "N", "How many nodes it joins", .count = &request.nodes, .letter = 'n'},

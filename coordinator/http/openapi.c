@@ -136,7 +136,7 @@ static json_t *responses(const rumor_route *route, const ProtobufCMessageDescrip
 
 static void add_operation(json_t *paths, const rumor_route *route, const char *id, const char *tag)
 {
-    const ProtobufCMethodDescriptor *method = rumor_method_named(route->method);
+    const ProtobufCMethodDescriptor *method = rumor_rpc_named(route->method);
     json_t *body = route->has_body ? json_pack("{s:b, s:o}", "required", true, "content",
                                                json_content(method->input->short_name))
                                    : NULL;

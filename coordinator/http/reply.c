@@ -47,10 +47,10 @@ static struct MHD_Response *of_lasting(const char *bytes, size_t size, const cha
                  type);
 }
 
-/* The exchange outlives the sending, and frees the body. */
-static struct MHD_Response *of_reply(const rumor_exchange *exchange, const char *type)
+/* The inquiry outlives the sending, and frees the body. */
+static struct MHD_Response *of_reply(const rumor_inquiry *inquiry, const char *type)
 {
-    const rumor_body *body = &exchange->reply;
+    const rumor_body *body = &inquiry->reply;
     return body->bytes ? of_lasting(body->bytes, body->size, type) : NULL;
 }
 
@@ -82,11 +82,11 @@ static rumor_body expose(const rumor_site *site)
     return body;
 }
 
-static struct MHD_Response *of_success(rumor_exchange *exchange)
+static struct MHD_Response *of_success(rumor_inquiry *inquiry)
 {
-    const rumor_asset *asset = exchange->match.asset;
-    const char *openapi = exchange->site->openapi;
-    switch (exchange->match.route->kind) {
+    const rumor_asset *asset = inquiry->match.asset;
+    const char *openapi = inquiry->site->openapi;
+    switch (inquiry->match.route->kind) {
     case RUMOR_ROUTE_ASSET:
         return of_lasting(asset->bytes, asset->size, asset_media_type(asset->path));
     case RUMOR_ROUTE_HEALTH:
@@ -94,22 +94,22 @@ static struct MHD_Response *of_success(rumor_exchange *exchange)
     case RUMOR_ROUTE_OPENAPI:
         return of_lasting(openapi, strlen(openapi), rumor_format_media_type(RUMOR_FORMAT_JSON));
     case RUMOR_ROUTE_PROMETHEUS:
-        exchange->reply = expose(exchange->site);
-        return of_reply(exchange, "text/plain; version=0.0.4; charset=utf-8");
+        inquiry->reply = expose(inquiry->site);
+        return of_reply(inquiry, "text/plain; version=0.0.4; charset=utf-8");
     default:
-        return of_reply(exchange, rumor_format_media_type(exchange->format));
+        return of_reply(inquiry, rumor_format_media_type(inquiry->format));
     }
 }
 
-static struct MHD_Response *of_failure(rumor_exchange *exchange)
+static struct MHD_Response *of_failure(rumor_inquiry *inquiry)
 {
-    const rumor_site *site = exchange->site;
-    exchange->reply = rumor_body_of_error(&exchange->call.err);
-    struct MHD_Response *response = of_reply(exchange, rumor_format_media_type(RUMOR_FORMAT_JSON));
-    if (response && exchange->match.allowed[0]) {
-        MHD_add_response_header(response, MHD_HTTP_HEADER_ALLOW, exchange->match.allowed);
+    const rumor_site *site = inquiry->site;
+    inquiry->reply = rumor_body_of_error(&inquiry->call.err);
+    struct MHD_Response *response = of_reply(inquiry, rumor_format_media_type(RUMOR_FORMAT_JSON));
+    if (response && inquiry->match.allowed[0]) {
+        MHD_add_response_header(response, MHD_HTTP_HEADER_ALLOW, inquiry->match.allowed);
     }
-    if (response && exchange->call.err.code == RUMOR_UNAUTHENTICATED) {
+    if (response && inquiry->call.err.code == RUMOR_UNAUTHENTICATED) {
         MHD_add_response_header(response, MHD_HTTP_HEADER_WWW_AUTHENTICATE, "Bearer");
     }
     if (response && site->connections > site->max_connections) {
@@ -134,56 +134,55 @@ static void add_browser_headers(struct MHD_Response *response)
     }
 }
 
-static unsigned http_status(const rumor_exchange *exchange)
+static unsigned http_status(const rumor_inquiry *inquiry)
 {
-    if (exchange->call.err.code == RUMOR_OK) {
-        return exchange->match.route->creates ? MHD_HTTP_CREATED : MHD_HTTP_OK;
+    if (inquiry->call.err.code == RUMOR_OK) {
+        return inquiry->match.route->creates ? MHD_HTTP_CREATED : MHD_HTTP_OK;
     }
-    if (exchange->match.allowed[0]) {
+    if (inquiry->match.allowed[0]) {
         return MHD_HTTP_METHOD_NOT_ALLOWED;
     }
-    return exchange->http_status ? exchange->http_status
-                                 : rumor_code_of_status(exchange->call.err.code)->http_status;
+    return inquiry->http_status ? inquiry->http_status
+                                : rumor_code_of_status(inquiry->call.err.code)->http_status;
 }
 
 /* Refusals that an operator should know of are warnings, but at most one a second, so that a
  * stranger cannot fill the log. Neither the query nor a token is ever written. */
-static void log_failure(rumor_exchange *exchange, const char *verb, const char *path,
-                        unsigned status)
+static void log_failure(rumor_inquiry *inquiry, const char *verb, const char *path, unsigned status)
 {
     rumor_log_level level = RUMOR_LOG_DEBUG;
     bool notable = status == MHD_HTTP_UNAUTHORIZED || status == MHD_HTTP_FORBIDDEN ||
                    status == MHD_HTTP_TOO_MANY_REQUESTS || status == MHD_HTTP_INTERNAL_SERVER_ERROR;
-    if (notable && rumor_now_ms() >= exchange->site->next_refusal_log_ms) {
-        exchange->site->next_refusal_log_ms = rumor_now_ms() + REFUSAL_LOG_GAP_MS;
+    if (notable && rumor_now_ms() >= inquiry->site->next_refusal_log_ms) {
+        inquiry->site->next_refusal_log_ms = rumor_now_ms() + REFUSAL_LOG_GAP_MS;
         level = RUMOR_LOG_WARNING;
     }
     const union MHD_ConnectionInfo *info =
-        MHD_get_connection_info(exchange->connection, MHD_CONNECTION_INFO_CLIENT_ADDRESS);
+        MHD_get_connection_info(inquiry->connection, MHD_CONNECTION_INFO_CLIENT_ADDRESS);
     char client[NI_MAXHOST] = "?";
     getnameinfo(info->client_addr, sizeof(struct sockaddr_in6), client, sizeof client, NULL, 0,
                 NI_NUMERICHOST);
     rumor_log(level, "%.20s %.200s from %s: %u: %s", verb, path, client, status,
-              exchange->call.err.message);
+              inquiry->call.err.message);
 }
 
-enum MHD_Result rumor_reply_send(rumor_exchange *exchange, const char *verb, const char *path)
+enum MHD_Result rumor_reply_send(rumor_inquiry *inquiry, const char *verb, const char *path)
 {
-    bool failed = exchange->call.err.code != RUMOR_OK;
-    unsigned status = http_status(exchange);
-    exchange->site->replies[status]++;
+    bool failed = inquiry->call.err.code != RUMOR_OK;
+    unsigned status = http_status(inquiry);
+    inquiry->site->replies[status]++;
     if (failed) {
-        log_failure(exchange, verb, path, status);
+        log_failure(inquiry, verb, path, status);
     }
-    struct MHD_Response *response = failed ? of_failure(exchange) : of_success(exchange);
+    struct MHD_Response *response = failed ? of_failure(inquiry) : of_success(inquiry);
     if (!response) {
         return MHD_NO;
     }
     /* No browser shows protobuf, and heartbeats are many. */
-    if (exchange->format != RUMOR_FORMAT_PROTO) {
+    if (inquiry->format != RUMOR_FORMAT_PROTO) {
         add_browser_headers(response);
     }
-    enum MHD_Result result = MHD_queue_response(exchange->connection, status, response);
+    enum MHD_Result result = MHD_queue_response(inquiry->connection, status, response);
     MHD_destroy_response(response);
     return result;
 }

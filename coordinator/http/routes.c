@@ -38,7 +38,7 @@ const size_t rumor_route_count = RUMOR_COUNT(rumor_routes);
 static const rumor_route connect_route = {"POST", .kind = RUMOR_ROUTE_CONNECT, .has_body = true};
 static const rumor_route asset_route = {"GET", .kind = RUMOR_ROUTE_ASSET};
 
-const ProtobufCMethodDescriptor *rumor_method_named(const char *name)
+const ProtobufCMethodDescriptor *rumor_rpc_named(const char *name)
 {
     return protobuf_c_service_descriptor_get_method_by_name(&rumor__v1__coordinator__descriptor,
                                                             name);
@@ -103,7 +103,7 @@ rumor_status rumor_route_match(rumor_arena *arena, const char *verb, const char 
 {
     *match = (rumor_match){0};
     if (strncmp(path, RUMOR_CONNECT_PREFIX, strlen(RUMOR_CONNECT_PREFIX)) == 0) {
-        match->method = rumor_method_named(path + strlen(RUMOR_CONNECT_PREFIX));
+        match->method = rumor_rpc_named(path + strlen(RUMOR_CONNECT_PREFIX));
         if (!match->method) {
             return rumor_fail(err, RUMOR_UNIMPLEMENTED, "there is no method %.200s", path + 1);
         }
@@ -114,7 +114,7 @@ rumor_status rumor_route_match(rumor_arena *arena, const char *verb, const char 
         const char *name;
         size_t length;
         if (path_fits(route->path, path, &name, &length) && take(match, route, verb)) {
-            match->method = route->method ? rumor_method_named(route->method) : NULL;
+            match->method = route->method ? rumor_rpc_named(route->method) : NULL;
             match->name = rumor_arena_printf(arena, "%.*s", (int)length, name);
             return match->name ? RUMOR_OK : rumor_fail_memory(err, "a job's name");
         }

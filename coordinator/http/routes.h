@@ -42,7 +42,7 @@ typedef struct {
     char allowed[32]; /* the path's verbs, when only the verb is wrong */
 } rumor_match;
 
-const ProtobufCMethodDescriptor *rumor_method_named(const char *name);
+const ProtobufCMethodDescriptor *rumor_rpc_named(const char *name);
 
 rumor_status rumor_route_match(rumor_arena *arena, const char *verb, const char *path,
                                rumor_match *match, rumor_error *err);

@@ -12,7 +12,7 @@
 #include "common/macros.h"
 #include "common/thread.h"
 #include "coordinator/http/certificate.h"
-#include "coordinator/http/exchange.h"
+#include "coordinator/http/inquiry.h"
 #include "coordinator/http/openapi.h"
 
 enum {
@@ -51,24 +51,24 @@ struct rumor_server {
 static int64_t turn(rumor_server *server, int64_t deadline_ms)
 {
     rumor_site *site = &server->site;
-    int64_t wait_ms = RUMOR_MIN(deadline_ms, rumor_exchanges_due_ms(site)) - rumor_now_ms();
+    int64_t wait_ms = RUMOR_MIN(deadline_ms, rumor_inquiries_due_ms(site)) - rumor_now_ms();
     MHD_UNSIGNED_LONG_LONG daemon_wait_ms;
     if (MHD_get_timeout(server->daemon, &daemon_wait_ms) == MHD_YES) {
         wait_ms = RUMOR_MIN(wait_ms, (int64_t)daemon_wait_ms);
     }
     struct pollfd fds[] = {
-        {.fd = rumor_lanes_fd(site->lanes), .events = POLLIN},
+        {.fd = rumor_clerks_fd(site->clerks), .events = POLLIN},
         {.fd = MHD_get_daemon_info(server->daemon, MHD_DAEMON_INFO_EPOLL_FD)->epoll_fd,
          .events = POLLIN},
     };
     poll(fds, RUMOR_COUNT(fds), (int)RUMOR_MAX(wait_ms, 0));
     if (fds[0].revents) {
-        rumor_lanes_collect(site->lanes);
+        rumor_clerks_collect(site->clerks);
     }
-    rumor_exchanges_resume(site);
+    rumor_inquiries_resume(site);
     MHD_run(server->daemon);
     int64_t next_ms = rumor_service_advance(site->service);
-    rumor_exchanges_encode(site, atomic_load(&server->stopping));
+    rumor_inquiries_encode(site, atomic_load(&server->stopping));
     return next_ms;
 }
 
@@ -85,7 +85,7 @@ static void *run_loop(void *argument)
     deadline_ms = 0;
     /* libmicrohttpd cannot stop while a connection is suspended. */
     while (!rumor_service_idle(site->service) || site->suspended > 0 ||
-           (site->exchanges > 0 && rumor_now_ms() < drained_ms)) {
+           (site->inquiries > 0 && rumor_now_ms() < drained_ms)) {
         deadline_ms = turn(server, deadline_ms);
     }
     return NULL;
@@ -171,8 +171,8 @@ static rumor_status start_daemon(rumor_server *server, const rumor_server_option
     unsigned flags = MHD_USE_EPOLL | MHD_ALLOW_SUSPEND_RESUME | MHD_USE_ERROR_LOG |
                      (server->certificate ? MHD_USE_TLS : 0);
     server->daemon = MHD_start_daemon(
-        flags, 0, NULL, NULL, rumor_exchange_step, site, MHD_OPTION_EXTERNAL_LOGGER, keep_complaint,
-        &server->complaint, MHD_OPTION_NOTIFY_COMPLETED, rumor_exchange_end, site,
+        flags, 0, NULL, NULL, rumor_inquiry_step, site, MHD_OPTION_EXTERNAL_LOGGER, keep_complaint,
+        &server->complaint, MHD_OPTION_NOTIFY_COMPLETED, rumor_inquiry_end, site,
         MHD_OPTION_NOTIFY_CONNECTION, note_connection, server, MHD_OPTION_UNESCAPE_CALLBACK,
         unescape, NULL, MHD_OPTION_ARRAY, values, MHD_OPTION_END);
     server->listener.fd = -1; /* the daemon closes it, also when it fails to start */
@@ -206,15 +206,15 @@ static rumor_status build(rumor_server *server, const rumor_server_options *opti
     RUMOR_TRY(rumor_listener_open(options->listen, !server->admin_token, &server->listener, err));
     snprintf(server->url, sizeof server->url, "%s://%s:%u", server->certificate ? "https" : "http",
              server->listener.host, server->listener.port);
-    RUMOR_TRY(rumor_lanes_create(&site->lanes, err));
+    RUMOR_TRY(rumor_clerks_create(&site->clerks, err));
     size_t plan_mib = options->plan_mib ? options->plan_mib : DEFAULT_PLAN_MIB;
     RUMOR_TRY(rumor_service_create(options->db_path,
                                    options->max_jobs ? options->max_jobs : DEFAULT_MAX_JOBS,
-                                   plan_mib << 20, site->lanes, &site->service, err));
+                                   plan_mib << 20, site->clerks, &site->service, err));
     rumor_launching_options launching = {options->advertise ? options->advertise : server->url,
                                          options->kubernetes, options->kubernetes_account};
     RUMOR_TRY(rumor_service_set_up_launching(site->service, &launching, err));
-    site->guard = (rumor_guard){&server->listener, site->service, server->admin_token};
+    site->gate = (rumor_gate){&server->listener, site->service, server->admin_token};
     site->openapi = rumor_openapi_print();
     if (!site->openapi) {
         return rumor_fail_memory(err, "the API description");
@@ -234,7 +234,7 @@ rumor_status rumor_server_start(const rumor_server_options *options, rumor_serve
         return rumor_fail_memory(err, "the coordinator");
     }
     server->listener.fd = -1;
-    rumor_exchanges_init(&server->site);
+    rumor_inquiries_init(&server->site);
     mallopt(M_MMAP_THRESHOLD, RETURNED_BLOCK_BYTES);
     rumor_status status = build(server, options, err);
     if (status != RUMOR_OK) {
@@ -257,7 +257,7 @@ void rumor_server_stop(rumor_server *server)
     }
     if (server->looping) {
         atomic_store(&server->stopping, true);
-        rumor_lanes_wake(server->site.lanes);
+        rumor_clerks_wake(server->site.clerks);
         pthread_join(server->loop, NULL);
     }
     if (server->daemon) {
@@ -267,7 +267,7 @@ void rumor_server_stop(rumor_server *server)
         close(server->listener.fd);
     }
     rumor_service_destroy(server->site.service);
-    rumor_lanes_destroy(server->site.lanes);
+    rumor_clerks_destroy(server->site.clerks);
     free(server->site.openapi);
     free(server->admin_token);
     rumor_certificate_close(server->certificate);

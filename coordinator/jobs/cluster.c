@@ -62,7 +62,7 @@ static void adopt_record(rumor_cluster *cluster, const Rumor__V1__ClusterRecord 
     static const Rumor__V1__Result no_result = RUMOR__V1__RESULT__INIT;
     static const Rumor__V1__TallyRecord no_tally = RUMOR__V1__TALLY_RECORD__INIT;
     record = record ? record : &blank;
-    rumor_words_format(cluster->reason, "%s", record->reason);
+    rumor_wording_format(cluster->reason, "%s", record->reason);
     snprintf(cluster->backend, sizeof cluster->backend, "%s", record->backend);
     const Rumor__V1__Result *result =
         record->result
@@ -262,19 +262,19 @@ rumor_status rumor_cluster_update(rumor_cluster *cluster, const Rumor__V1__JobSp
         RUMOR_TRY(rumor_layouts_check_replicas(cluster, spec->workers / cluster->shard_count, err));
         RUMOR_TRY(spec->workers < old->workers ? check_shrink(cluster, spec->workers, err)
                                                : RUMOR_OK);
-        rumor_words_format(change, "the job was resized from %u to %u workers", old->workers,
-                           spec->workers);
+        rumor_wording_format(change, "the job was resized from %u to %u workers", old->workers,
+                             spec->workers);
         note_change(cluster, true, change);
         rumor_tally_resize(cluster);
         remove_ranks(cluster, spec->workers);
     }
     if (!is_same_message(cluster, spec->topology, old->topology)) {
-        rumor_words_format(change, "the graph is now %s (peers: %u)", spec->topology->graph,
-                           spec->topology->peers);
+        rumor_wording_format(change, "the graph is now %s (peers: %u)", spec->topology->graph,
+                             spec->topology->peers);
         note_change(cluster, true, change);
     }
     if (spec->lr_scale != old->lr_scale) {
-        rumor_words_format(change, "lrScale is now %g", spec->lr_scale);
+        rumor_wording_format(change, "lrScale is now %g", spec->lr_scale);
         note_change(cluster, false, change);
         rumor_journal_wake_all(cluster);
     }

@@ -87,7 +87,7 @@ void rumor_faults_link_failed(rumor_cluster *cluster, struct member *reporter,
     link->epoch = failure->epoch;
     link->reporter = reporter->record.rank;
     link->peer = peer ? peer->record.rank : NO_RANK;
-    rumor_words_format(link->message, "%s", failure->message);
+    rumor_wording_format(link->message, "%s", failure->message);
     if (peer) {
         rumor_epoch_close(cluster, "rank %u lost its link to rank %u: %s", link->reporter,
                           link->peer, link->message);
@@ -139,7 +139,7 @@ static void judge_pair(rumor_cluster *cluster, struct member *low, struct member
     struct member *culprit = blames_low ? low : high;
     if (culprit->strikes.count >= LINK_STRIKES) {
         char why[REASON_BYTES];
-        rumor_words_format(why, "its link to rank %u keeps failing", culprit->strikes.partner);
+        rumor_wording_format(why, "its link to rank %u keeps failing", culprit->strikes.partner);
         bench(cluster, culprit, why);
     }
 }
@@ -165,7 +165,7 @@ void rumor_faults_judge_link(rumor_cluster *cluster)
         strike(cluster, reporter, NO_RANK);
         if (reporter->strikes.count >= SOLO_STRIKES) {
             char why[REASON_BYTES];
-            rumor_words_format(why, "its transport keeps failing: %s", link->message);
+            rumor_wording_format(why, "its transport keeps failing: %s", link->message);
             bench(cluster, reporter, why);
         }
     }

@@ -6,7 +6,7 @@
 #include "coordinator/jobs/holders.h"
 
 enum {
-    /* A holder's last words may still be on their way when its replacement first asks. */
+    /* An occupant's last words may still be on their way when its replacement first asks. */
     LAST_WORDS_MS = 250,
     SHORTEST_ASK_AGAIN_MS = 160,
 };
@@ -45,13 +45,13 @@ static const char *backend_for(const rumor_cluster *cluster, const Rumor__V1__Jo
     return offers(request, "cuda") || offers(request, "unusable-cuda") ? "cuda" : "cpu";
 }
 
-/* Whether `holder` has been heard from since this worker first asked for a rank that is taken. */
-static bool outlives_claim(rumor_cluster *cluster, const struct member *holder, const char *id)
+/* Whether `occupant` has been heard from since this worker first asked for a rank that is taken. */
+static bool outlives_claim(rumor_cluster *cluster, const struct member *occupant, const char *id)
 {
     uint64_t hash = rumor_table_hash(id);
     for (size_t i = 0; i < CLAIM_SLOTS; i++) {
         if (cluster->claims[i].id_hash == hash) {
-            return holder->heard_ms > cluster->claims[i].since_ms + LAST_WORDS_MS;
+            return occupant->heard_ms > cluster->claims[i].since_ms + LAST_WORDS_MS;
         }
     }
     uint32_t slot = cluster->next_claim++ % CLAIM_SLOTS;
@@ -107,30 +107,31 @@ static rumor_status claim_rank(rumor_cluster *cluster, const Rumor__V1__JoinRequ
         return rumor_fail(err, RUMOR_INVALID, "rank %u is out of range: job %s has ranks 0 to %u",
                           rank, cluster->spec->name, cluster->spec->workers - 1);
     }
-    struct member *holder = cluster->members[rank];
-    if (!is_present(holder)) {
+    struct member *occupant = cluster->members[rank];
+    if (!is_present(occupant)) {
         return RUMOR_OK;
     }
-    if (!holder->record.settled && cluster->present < cluster->spec->workers) {
+    if (!occupant->record.settled && cluster->present < cluster->spec->workers) {
         uint32_t vacant = lowest_free_rank(cluster);
-        rumor_roster_lift(cluster, holder);
-        rumor_roster_place(cluster, holder, vacant);
-        rumor_journal_save(cluster, holder);
+        rumor_roster_lift(cluster, occupant);
+        rumor_roster_place(cluster, occupant, vacant);
+        rumor_journal_save(cluster, occupant);
         return RUMOR_OK;
     }
     if (brings_last_copy(cluster, request)) {
-        rumor_roster_drop(cluster, holder, "evicted",
+        rumor_roster_drop(cluster, occupant, "evicted",
                           "the rank's earlier worker came back with the last copy of the state");
         return RUMOR_OK;
     }
-    if (!holder->record.leaving && outlives_claim(cluster, holder, request->identity->worker_id)) {
+    if (!occupant->record.leaving &&
+        outlives_claim(cluster, occupant, request->identity->worker_id)) {
         return rumor_fail(err, RUMOR_EXISTS,
                           "rank %u of job %s is held by pid %u on %s, which is alive", rank,
-                          cluster->spec->name, holder->record.pid, holder->host);
+                          cluster->spec->name, occupant->record.pid, occupant->host);
     }
     return rumor_fail(err, RUMOR_UNAVAILABLE,
                       "rank %u of job %s is held by pid %u on %s until its lease runs out", rank,
-                      cluster->spec->name, holder->record.pid, holder->host);
+                      cluster->spec->name, occupant->record.pid, occupant->host);
 }
 
 static int by_host(const void *left, const void *right)

@@ -106,7 +106,7 @@ void rumor_journal_event(rumor_cluster *cluster, const char *kind, uint32_t rank
     char text[2 * REASON_BYTES];
     va_list arguments;
     va_start(arguments, format);
-    rumor_words_vformat(text, sizeof text, format, arguments);
+    rumor_wording_vformat(text, sizeof text, format, arguments);
     va_end(arguments);
 
     event->id = ++cluster->record.last_event;

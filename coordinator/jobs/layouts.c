@@ -89,9 +89,9 @@ static bool find_other_fact(rumor_cluster *cluster, const Rumor__V1__Layout *min
             return false;
         }
     }
-    rumor_words_format(text, "%s is %s here, but %s on rank %u", here ? here->name : there->name,
-                       here ? here->value : "not set", there ? there->value : "not set",
-                       record->rank);
+    rumor_wording_format(text, "%s is %s here, but %s on rank %u", here ? here->name : there->name,
+                         here ? here->value : "not set", there ? there->value : "not set",
+                         record->rank);
     return true;
 }
 
@@ -104,22 +104,23 @@ static bool find_difference(rumor_cluster *cluster, const Rumor__V1__Layout *min
         const Rumor__V1__TensorLayout *here = mine->tensors[i];
         const Rumor__V1__TensorLayout *there = known->tensors[i];
         if (strcmp(here->name, there->name) != 0 || strcmp(here->form, there->form) != 0) {
-            rumor_words_format(text, "tensor %zu is '%s' %s here, but '%s' %s on rank %u", i,
-                               here->name, here->form, there->name, there->form, record->rank);
+            rumor_wording_format(text, "tensor %zu is '%s' %s here, but '%s' %s on rank %u", i,
+                                 here->name, here->form, there->name, there->form, record->rank);
             return true;
         }
     }
     if (mine->n_tensors > shared) {
-        rumor_words_format(text, "it has a tensor '%s' that rank %u lacks",
-                           mine->tensors[shared]->name, record->rank);
+        rumor_wording_format(text, "it has a tensor '%s' that rank %u lacks",
+                             mine->tensors[shared]->name, record->rank);
     } else if (known->n_tensors > shared) {
-        rumor_words_format(text, "it lacks the tensor '%s' of rank %u",
-                           known->tensors[shared]->name, record->rank);
+        rumor_wording_format(text, "it lacks the tensor '%s' of rank %u",
+                             known->tensors[shared]->name, record->rank);
     } else if (strcmp(mine->optimizer, known->optimizer) != 0) {
-        rumor_words_format(text, "the optimizer is %s here, but %s on rank %u", mine->optimizer,
-                           known->optimizer, record->rank);
+        rumor_wording_format(text, "the optimizer is %s here, but %s on rank %u", mine->optimizer,
+                             known->optimizer, record->rank);
     } else if (!same_own_groups(mine, known)) {
-        rumor_words_format(text, "its tensors' own groups are not those of rank %u", record->rank);
+        rumor_wording_format(text, "its tensors' own groups are not those of rank %u",
+                             record->rank);
     } else {
         return find_other_fact(cluster, mine, record, text);
     }

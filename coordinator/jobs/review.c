@@ -94,13 +94,13 @@ static void pause_for_workers(const struct review *review)
     rumor_cluster *cluster = review->cluster;
     char absentees[REASON_BYTES];
     char reason[REASON_BYTES];
-    rumor_words_absentees(cluster, absentees);
+    rumor_wording_absentees(cluster, absentees);
     if (cluster->spec->min_workers > review->node_ranks || review->node_ranks == 1) {
-        rumor_words_format(reason, "fewer than minWorkers (%u) can train: %s",
-                           cluster->spec->min_workers, absentees);
+        rumor_wording_format(reason, "fewer than minWorkers (%u) can train: %s",
+                             cluster->spec->min_workers, absentees);
     } else {
-        rumor_words_format(reason, "no node has all of its %u ranks: %s", review->node_ranks,
-                           absentees);
+        rumor_wording_format(reason, "no node has all of its %u ranks: %s", review->node_ranks,
+                             absentees);
     }
     rumor_deadlines_end_grace(cluster->deadlines);
     hold(cluster, PAUSED, reason);
@@ -127,7 +127,7 @@ static bool may_start(const struct review *review)
         return true;
     }
     char absentees[REASON_BYTES];
-    rumor_words_absentees(cluster, absentees);
+    rumor_wording_absentees(cluster, absentees);
     if (out_of_time) {
         rumor_phase_set(cluster, FAILED,
                         "too few workers were ready after %g s (timeouts.joinSeconds): %s",
@@ -244,15 +244,15 @@ static bool state_survives(rumor_cluster *cluster)
     }
     char hindrance[REASON_BYTES];
     if (!record->has_checkpoint_case) {
-        rumor_words_format(
+        rumor_wording_format(
             hindrance,
             "there is no checkpoint; set `output` and `checkpoint.every` to survive this");
     } else if (cluster->relapses >= MOST_RELAPSES) {
-        rumor_words_format(hindrance,
-                           "%d restarts from step %u ended the same way; lower the learning rate",
-                           MOST_RELAPSES, record->checkpoint_step);
+        rumor_wording_format(hindrance,
+                             "%d restarts from step %u ended the same way; lower the learning rate",
+                             MOST_RELAPSES, record->checkpoint_step);
     } else if (!can_rewind(cluster)) {
-        rumor_words_format(
+        rumor_wording_format(
             hindrance, "finished workers cannot go back; run the job again to resume from step %u",
             record->checkpoint_step);
     } else {
@@ -260,8 +260,8 @@ static bool state_survives(rumor_cluster *cluster)
     }
     char what[REASON_BYTES] = "the model";
     if (cluster->shard_count > 1) {
-        rumor_words_format(what, "rank %u's part of the model",
-                           rumor_rank_at(cluster->spec->grid, 0, shard));
+        rumor_wording_format(what, "rank %u's part of the model",
+                             rumor_rank_at(cluster->spec->grid, 0, shard));
     }
     rumor_phase_set(cluster, FAILED, "no worker holds %s any more%s, and %s", what,
                     cluster->went_non_finite ? " (it turned non-finite or ran away)" : "",
@@ -333,8 +333,8 @@ static bool seat_donors(const struct review *review)
         const struct member *awaited = seat_donor(review, shard);
         if (awaited) {
             char reason[REASON_BYTES];
-            rumor_words_format(reason, "waiting for rank %u, which has the state but is %s",
-                               awaited->record.rank, rumor_words_obstacle(cluster, awaited));
+            rumor_wording_format(reason, "waiting for rank %u, which has the state but is %s",
+                                 awaited->record.rank, rumor_wording_obstacle(cluster, awaited));
             hold(cluster, awaited->standing.activity == AWAY ? RUNNING : PAUSED, reason);
             return false;
         }
@@ -365,7 +365,7 @@ static void go_on_training(const struct review *review)
     bool from_checkpoint = rumor_holders_need_checkpoint(cluster);
     if (!seat_nodes(review, !from_checkpoint && others_train(review))) {
         char absentees[REASON_BYTES];
-        rumor_words_absentees(cluster, absentees);
+        rumor_wording_absentees(cluster, absentees);
         hold(cluster, RUNNING, absentees);
     } else if ((from_checkpoint || seat_donors(review)) && !epoch_still_serves(review)) {
         rumor_epoch_open(cluster, TRAIN, review->roles, from_checkpoint);
@@ -401,7 +401,7 @@ static void decide(struct review *review)
         const struct node *node = node_of(review, rank);
         review->roles[rank] = node->complete && node->finished ? MIXES : SITS_OUT;
     }
-    rumor_words_format(cluster->cause, "all have finished");
+    rumor_wording_format(cluster->cause, "all have finished");
     rumor_epoch_open(cluster, MEAN, review->roles, false);
 }
 

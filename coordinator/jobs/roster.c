@@ -135,7 +135,7 @@ struct member *rumor_roster_add(rumor_cluster *cluster, const Rumor__V1__MemberR
     }
     snprintf(member->id, sizeof member->id, "%s", record->worker_id);
     snprintf(member->host, sizeof member->host, "%s", record->host);
-    rumor_words_format(member->gone, "%s", record->gone);
+    rumor_wording_format(member->gone, "%s", record->gone);
     rumor_roster_set_standing(member, record->standing);
     member->record = *record;
     member->record.base = blank.base;

@@ -58,7 +58,7 @@ static void follow_seat(rumor_cluster *cluster, struct member *member, const cha
             return;
         }
     } else if (!is_available(cluster, member)) {
-        rumor_epoch_close(cluster, "rank %u is %s", rank, rumor_words_obstacle(cluster, member));
+        rumor_epoch_close(cluster, "rank %u is %s", rank, rumor_wording_obstacle(cluster, member));
         return;
     }
     if (member->standing.done_epoch == cluster->record.epoch) {

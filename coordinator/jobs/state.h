@@ -226,24 +226,24 @@ void rumor_journal_event(rumor_cluster *cluster, const char *kind, uint32_t rank
                          const char *format, ...) PRINTF_LIKE(5);
 void rumor_journal_take(rumor_cluster *cluster, rumor_arena *arena, rumor_cluster_changes *changes);
 
-/* words.c */
+/* wording.c */
 
 /* As snprintf, but they never cut a UTF-8 character in two. */
-void rumor_words_vformat(char *text, size_t size, const char *format, va_list arguments)
+void rumor_wording_vformat(char *text, size_t size, const char *format, va_list arguments)
     __attribute__((format(printf, 3, 0)));
-void rumor_words_format(char text[REASON_BYTES], const char *format, ...) PRINTF_LIKE(2);
+void rumor_wording_format(char text[REASON_BYTES], const char *format, ...) PRINTF_LIKE(2);
 /* Inside a variadic function whose last named argument is `format`. */
 #define FORMAT_ARGUMENTS(text)                                                                     \
     do {                                                                                           \
         va_list arguments;                                                                         \
         va_start(arguments, format);                                                               \
-        rumor_words_vformat((text), REASON_BYTES, format, arguments);                              \
+        rumor_wording_vformat((text), REASON_BYTES, format, arguments);                            \
         va_end(arguments);                                                                         \
     } while (0)
 /* Why a member (which may be NULL) cannot be in an epoch, such as "loading"; or NULL. */
-const char *rumor_words_obstacle(const rumor_cluster *cluster, const struct member *member);
+const char *rumor_wording_obstacle(const rumor_cluster *cluster, const struct member *member);
 /* The ranks that have an obstacle, such as "ranks 0-2, 5 missing; rank 3 loading". */
-void rumor_words_absentees(const rumor_cluster *cluster, char text[REASON_BYTES]);
+void rumor_wording_absentees(const rumor_cluster *cluster, char text[REASON_BYTES]);
 
 /* roster.c */
 

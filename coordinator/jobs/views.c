@@ -8,7 +8,7 @@ static void describe_member(const rumor_cluster *cluster, const struct member *m
                             char text[REASON_BYTES])
 {
     const struct epoch *epoch = &cluster->epoch;
-    const char *words = rumor_words_obstacle(cluster, member);
+    const char *words = rumor_wording_obstacle(cluster, member);
     if (!member->record.settled) {
         words = "waiting for the other workers, to be ranked by host";
     } else if (words) {
@@ -22,24 +22,24 @@ static void describe_member(const rumor_cluster *cluster, const struct member *m
                     ? "warming up"
                     : "waiting for the rest of its node, or for the next epoch";
     } else if (!epoch->record->assigned && epoch->entered < epoch->record->n_seats) {
-        rumor_words_format(text, "waiting for rank %u to enter epoch %u",
-                           epoch->record->seats[epoch->entered]->rank, epoch->record->number);
+        rumor_wording_format(text, "waiting for rank %u to enter epoch %u",
+                             epoch->record->seats[epoch->entered]->rank, epoch->record->number);
         return;
     } else if (!member->standing.holding) {
         words = "healing";
     } else {
         words = member->standing.warming_up ? "warming up" : "";
     }
-    rumor_words_format(text, "%s", words);
+    rumor_wording_format(text, "%s", words);
 }
 
 /* A hash, so that a worker's version is still right after the coordinator has restarted. */
 static uint32_t version_of(const Rumor__V1__Directive *directive)
 {
     char text[REASON_BYTES];
-    rumor_words_format(text, "%s %u %a %u %d %d %u", directive->job_state, directive->epoch,
-                       directive->lr_scale, directive->mean_epoch, directive->leader,
-                       (int)directive->has_save_case, directive->save_step);
+    rumor_wording_format(text, "%s %u %a %u %d %d %u", directive->job_state, directive->epoch,
+                         directive->lr_scale, directive->mean_epoch, directive->leader,
+                         (int)directive->has_save_case, directive->save_step);
     return (uint32_t)rumor_table_hash(text) | 1;
 }
 
@@ -151,7 +151,7 @@ static const char *state_of(const rumor_cluster *cluster, const struct member *m
         return "lost";
     }
     if (rumor_cluster_has_ended(cluster)) {
-        rumor_words_format(detail, "%s", finished ? "" : "the job ended before it had finished");
+        rumor_wording_format(detail, "%s", finished ? "" : "the job ended before it had finished");
         return finished ? "finished" : "lost";
     }
     describe_member(cluster, member, detail);

@@ -8,7 +8,7 @@
 
 #include "common/arena.h"
 #include "common/files.h"
-#include "common/word.h"
+#include "common/token.h"
 
 enum { TIMEOUT_MS = 15000, LARGEST_FILE_BYTES = 1 << 20, LARGEST_REPLY_BYTES = 1 << 28 };
 
@@ -78,8 +78,8 @@ static rumor_status read_account(rumor_kube *api, const char *account, rumor_err
     curl_easy_setopt(api->easy, CURLOPT_CAINFO, ca_file);
     curl_easy_setopt(api->easy, CURLOPT_CAPATH, NULL);
     const char *word;
-    RUMOR_TRY(rumor_word_read(arena, api->token_file, LARGEST_FILE_BYTES, &word, err));
-    RUMOR_TRY(rumor_word_read(arena, namespace_file, LARGEST_FILE_BYTES, &word, err));
+    RUMOR_TRY(rumor_token_read(arena, api->token_file, LARGEST_FILE_BYTES, &word, err));
+    RUMOR_TRY(rumor_token_read(arena, namespace_file, LARGEST_FILE_BYTES, &word, err));
     api->namespace = escape(api, arena, word);
     return api->namespace ? RUMOR_OK : rumor_fail_memory(err, "a Kubernetes client");
 }
@@ -228,7 +228,7 @@ static rumor_status address(rumor_kube *api, rumor_arena *arena, const api_reque
 {
     /* Read each time, since the kubelet replaces it before it expires. */
     const char *token;
-    RUMOR_TRY(rumor_word_read(arena, api->token_file, LARGEST_FILE_BYTES, &token, err));
+    RUMOR_TRY(rumor_token_read(arena, api->token_file, LARGEST_FILE_BYTES, &token, err));
     char *url = rumor_arena_printf(arena, "%s/%s/namespaces/%s/%s%s%s%s", api->url,
                                    kinds[request->kind].group, api->namespace,
                                    kinds[request->kind].plural, request->name ? "/" : "",

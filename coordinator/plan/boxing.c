@@ -30,8 +30,8 @@ const char *rumor_distribute_name(rumor_spread to)
     return names[to];
 }
 
-rumor_rectangle rumor_part(const rumor_model *model, const rumor_node *tensor, rumor_spread spread,
-                           uint32_t index)
+rumor_rectangle rumor_rectangle_of(const rumor_model *model, const rumor_node *tensor,
+                                   rumor_spread spread, uint32_t index)
 {
     rumor_rectangle part = {.rows = model->rows, .columns = tensor->features};
     if (spread == RUMOR_BY_BATCH) {

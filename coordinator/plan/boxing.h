@@ -25,8 +25,8 @@ typedef struct {
 } rumor_rectangle;
 
 /* What the rank with this `model` index holds. */
-rumor_rectangle rumor_part(const rumor_model *model, const rumor_node *tensor, rumor_spread spread,
-                           uint32_t index);
+rumor_rectangle rumor_rectangle_of(const rumor_model *model, const rumor_node *tensor,
+                                   rumor_spread spread, uint32_t index);
 
 /* False when they have nothing in common. */
 bool rumor_overlap(rumor_rectangle first, rumor_rectangle second, rumor_rectangle *out);

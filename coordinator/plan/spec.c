@@ -252,9 +252,9 @@ rumor_status rumor_spec_update(rumor_arena *arena, const Rumor__V1__JobSpec *spe
                                const Rumor__V1__UpdateJobRequest *changes, Rumor__V1__JobSpec **out,
                                rumor_error *err)
 {
-    Rumor__V1__JobSpec draft = *spec;
-    draft.topology = changes->topology ? changes->topology : spec->topology;
-    Rumor__V1__JobSpec *copy = rumor_message_copy(arena, &draft);
+    Rumor__V1__JobSpec sketch = *spec;
+    sketch.topology = changes->topology ? changes->topology : spec->topology;
+    Rumor__V1__JobSpec *copy = rumor_message_copy(arena, &sketch);
     if (!copy) {
         return rumor_fail_memory(err, "the job");
     }

@@ -70,7 +70,7 @@ uint32_t rumor_write_buffer(rumor_writer *writer, rumor_rank_writer *rank, uint3
 }
 
 Rumor__V1__Instruction *rumor_write_instruction(rumor_writer *writer, rumor_rank_writer *rank,
-                                                const rumor_draft *draft)
+                                                const rumor_sketch *sketch)
 {
     Rumor__V1__Task *task = rumor_writer_task(writer, rank);
     if (!task) {
@@ -79,27 +79,27 @@ Rumor__V1__Instruction *rumor_write_instruction(rumor_writer *writer, rumor_rank
     Rumor__V1__Instruction *instruction =
         rumor_writer_check(writer, RUMOR_ADD(writer->arena, task, instructions, instruction));
     uint32_t *buffers = rumor_writer_check(
-        writer, RUMOR_NEW(writer->arena, uint32_t, draft->read_count + draft->write_count));
+        writer, RUMOR_NEW(writer->arena, uint32_t, sketch->read_count + sketch->write_count));
     if (!instruction || !buffers) {
         return NULL;
     }
-    instruction->kind = (char *)draft->kind;
-    instruction->name = (char *)draft->name;
-    instruction->backward = draft->backward;
-    instruction->scores = draft->scores;
-    instruction->adds = draft->adds;
-    instruction->weight = draft->weight;
-    instruction->reads = memcpy(buffers, draft->reads, draft->read_count * sizeof *buffers);
-    instruction->n_reads = draft->read_count;
+    instruction->kind = (char *)sketch->kind;
+    instruction->name = (char *)sketch->name;
+    instruction->backward = sketch->backward;
+    instruction->scores = sketch->scores;
+    instruction->adds = sketch->adds;
+    instruction->weight = sketch->weight;
+    instruction->reads = memcpy(buffers, sketch->reads, sketch->read_count * sizeof *buffers);
+    instruction->n_reads = sketch->read_count;
     instruction->writes =
-        memcpy(buffers + draft->read_count, draft->writes, draft->write_count * sizeof *buffers);
-    instruction->n_writes = draft->write_count;
+        memcpy(buffers + sketch->read_count, sketch->writes, sketch->write_count * sizeof *buffers);
+    instruction->n_writes = sketch->write_count;
     return instruction;
 }
 
 void rumor_write_copy(rumor_writer *writer, const rumor_move *move)
 {
-    rumor_draft draft = {
+    rumor_sketch sketch = {
         .kind = "copy",
         .name = move->tensor,
         .backward = move->backward,
@@ -109,7 +109,7 @@ void rumor_write_copy(rumor_writer *writer, const rumor_move *move)
         .writes = {move->to.buffer},
         .write_count = 1,
     };
-    Rumor__V1__Instruction *copy = rumor_write_instruction(writer, move->to.rank, &draft);
+    Rumor__V1__Instruction *copy = rumor_write_instruction(writer, move->to.rank, &sketch);
     if (!copy) {
         return;
     }
@@ -144,7 +144,7 @@ static Rumor__V1__Route *find_route(rumor_writer *writer, Rumor__V1__RankPlan *r
 
 static void write_end(rumor_writer *writer, const rumor_move *move, bool send)
 {
-    const rumor_holding *own = send ? &move->from : &move->to;
+    const rumor_portion *own = send ? &move->from : &move->to;
     const Rumor__V1__RankPlan *other = (send ? move->to : move->from).rank->plan;
     Rumor__V1__Transfer *transfer = NULL;
     if (other->stage == own->rank->plan->stage) {

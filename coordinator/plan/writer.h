@@ -58,23 +58,23 @@ typedef struct {
     uint32_t read_count;
     uint32_t writes[RUMOR_MAX_WRITES];
     uint32_t write_count;
-} rumor_draft;
+} rumor_sketch;
 
 /* NULL after a failure. */
 Rumor__V1__Instruction *rumor_write_instruction(rumor_writer *writer, rumor_rank_writer *rank,
-                                                const rumor_draft *draft);
+                                                const rumor_sketch *sketch);
 
 /* A buffer, and the part of a tensor that it holds. */
 typedef struct {
     rumor_rank_writer *rank;
     uint32_t buffer;
     rumor_rectangle part;
-} rumor_holding;
+} rumor_portion;
 
 /* Some of a tensor, or of its gradient, going from one buffer to another. */
 typedef struct {
     const char *tensor;
-    rumor_holding from, to;
+    rumor_portion from, to;
     rumor_rectangle piece;
     bool backward, adds;
 } rumor_move;

@@ -10,28 +10,30 @@ struct rumor_loan {
     struct rumor_loan *next;
 };
 
-static rumor_status fill(rumor_blueprint *blueprint, const rumor_draft *draft, rumor_error *err)
+static rumor_status fill(rumor_blueprint *blueprint, const rumor_proposal *proposal,
+                         rumor_error *err)
 {
     rumor_arena *arena = &blueprint->arena;
-    if (draft->changes) {
-        RUMOR_TRY(rumor_spec_update(arena, draft->spec, draft->changes, &blueprint->spec, err));
+    if (proposal->changes) {
+        RUMOR_TRY(
+            rumor_spec_update(arena, proposal->spec, proposal->changes, &blueprint->spec, err));
     } else {
-        blueprint->spec = rumor_message_copy(arena, draft->spec);
+        blueprint->spec = rumor_message_copy(arena, proposal->spec);
         if (!blueprint->spec) {
             return rumor_fail_memory(err, "a job");
         }
-        if (draft->features) {
-            blueprint->spec->data->features = draft->features;
+        if (proposal->features) {
+            blueprint->spec->data->features = proposal->features;
         }
     }
-    if (draft->is_new) {
+    if (proposal->is_new) {
         RUMOR_TRY(rumor_spec_normalize(arena, blueprint->spec, err));
     }
     blueprint->spec_bytes = rumor__v1__job_spec__get_packed_size(blueprint->spec);
     return RUMOR_OK;
 }
 
-static rumor_status make(const rumor_draft *draft, bool planned, rumor_budget *budget,
+static rumor_status make(const rumor_proposal *proposal, bool planned, rumor_budget *budget,
                          rumor_blueprint **out, rumor_error *err)
 {
     *out = NULL;
@@ -42,7 +44,7 @@ static rumor_status make(const rumor_draft *draft, bool planned, rumor_budget *b
     blueprint->references = 1;
     blueprint->arena = blueprint->plan_arena =
         (rumor_arena){.budget = budget, .overdraws = !planned};
-    rumor_status status = fill(blueprint, draft, err);
+    rumor_status status = fill(blueprint, proposal, err);
     if (status == RUMOR_OK && planned) {
         status = rumor_plan_create(&blueprint->plan_arena, blueprint->spec, &blueprint->plan, err);
     }
@@ -63,16 +65,16 @@ static rumor_status make(const rumor_draft *draft, bool planned, rumor_budget *b
     return RUMOR_OK;
 }
 
-rumor_status rumor_blueprint_plan(const rumor_draft *draft, rumor_budget *budget,
+rumor_status rumor_blueprint_plan(const rumor_proposal *proposal, rumor_budget *budget,
                                   rumor_blueprint **out, rumor_error *err)
 {
-    return make(draft, true, budget, out, err);
+    return make(proposal, true, budget, out, err);
 }
 
 rumor_status rumor_blueprint_restore(const Rumor__V1__JobSpec *spec, rumor_budget *budget,
                                      rumor_blueprint **out, rumor_error *err)
 {
-    return make(&(rumor_draft){.spec = spec}, false, budget, out, err);
+    return make(&(rumor_proposal){.spec = spec}, false, budget, out, err);
 }
 
 void rumor_blueprint_drop_plan(rumor_blueprint *blueprint)

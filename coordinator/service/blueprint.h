@@ -1,4 +1,4 @@
-/* A job's normalised spec with its plan. It never changes once made, so lanes and answers share it
+/* A job's normalised spec with its plan. It never changes once made, so clerks and answers share it
  * instead of copying what may be megabytes. Only the loop counts the references. */
 #ifndef RUMOR_COORDINATOR_SERVICE_BLUEPRINT_H
 #define RUMOR_COORDINATOR_SERVICE_BLUEPRINT_H
@@ -22,11 +22,11 @@ typedef struct {
     bool is_new; /* the spec is as someone wrote it, and not yet normalised */
     const Rumor__V1__UpdateJobRequest *changes; /* or NULL */
     uint32_t features;                          /* replaces data.features unless 0 */
-} rumor_draft;
+} rumor_proposal;
 
 /* These give the caller one reference, and any thread may call them. One that does not fit in the
  * budget is RUMOR_EXHAUSTED. */
-rumor_status rumor_blueprint_plan(const rumor_draft *draft, rumor_budget *budget,
+rumor_status rumor_blueprint_plan(const rumor_proposal *proposal, rumor_budget *budget,
                                   rumor_blueprint **out, rumor_error *err);
 /* Unplanned, from a stored spec. It counts against the budget, but always fits. */
 rumor_status rumor_blueprint_restore(const Rumor__V1__JobSpec *spec, rumor_budget *budget,

@@ -1,7 +1,7 @@
 /* GetChoices lists the tables of methods and wires. */
 #include "common/wires.h"
 #include "coordinator/plan/traits.h"
-#include "coordinator/service/methods.h"
+#include "coordinator/service/handlers.h"
 
 rumor_status rumor_handle_get_choices(rumor_service *service, rumor_job *job, rumor_call *call)
 {

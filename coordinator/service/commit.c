@@ -3,10 +3,10 @@
 #include "common/clock.h"
 #include "common/log.h"
 #include "coordinator/service/deleted.h"
+#include "coordinator/service/handlers.h"
 #include "coordinator/service/job.h"
-#include "coordinator/service/methods.h"
 
-enum { RETRY_GAP_MS = 200, LOGGED_EVENTS_A_BATCH = 50 };
+enum { RETRY_GAP_MS = 200, LOGGED_EVENTS_A_CHANGESET = 50 };
 
 void rumor_commits_init(rumor_commits *commits)
 {
@@ -23,15 +23,15 @@ rumor_change *rumor_commit_add(rumor_job *job, rumor_arena *arena, bool binding)
     }
     *change = (rumor_change){.stored.job = job->key, .arena = *arena, .job = job};
     *arena = (rumor_arena){0};
-    rumor_batch *batch = &job->service->commits.open;
-    if (batch->last) {
-        batch->last->stored.next = &change->stored;
+    rumor_changeset *changeset = &job->service->commits.open;
+    if (changeset->last) {
+        changeset->last->stored.next = &change->stored;
     } else {
-        batch->first = change;
+        changeset->first = change;
     }
-    batch->last = change;
+    changeset->last = change;
     if (binding) {
-        job->batch = batch->number;
+        job->changeset = changeset->number;
     }
     return change;
 }
@@ -52,13 +52,13 @@ rumor_status rumor_commit_row(rumor_job *job, rumor_error *err)
     return RUMOR_OK;
 }
 
-void rumor_commit_answer(rumor_service *service, rumor_call *call, uint64_t batch)
+void rumor_commit_answer(rumor_service *service, rumor_call *call, uint64_t changeset)
 {
-    if (batch <= service->commits.settled) {
+    if (changeset <= service->commits.settled) {
         call->done(call);
         return;
     }
-    call->batch = batch;
+    call->changeset = changeset;
     TAILQ_INSERT_TAIL(&service->commits.held, call, link);
 }
 
@@ -67,31 +67,31 @@ static rumor_change *next_change(const rumor_change *change)
     return (rumor_change *)change->stored.next;
 }
 
-static void free_batch(rumor_batch *batch)
+static void free_changeset(rumor_changeset *changeset)
 {
-    while (batch->first) {
-        rumor_change change = *batch->first;
-        batch->first = next_change(&change);
+    while (changeset->first) {
+        rumor_change change = *changeset->first;
+        changeset->first = next_change(&change);
         rumor_blueprint_release(change.blueprint);
         rumor_arena_free(&change.arena);
     }
-    batch->last = NULL;
+    changeset->last = NULL;
 }
 
-static void log_events(const rumor_batch *batch)
+static void log_events(const rumor_changeset *changeset)
 {
     size_t count = 0;
-    for (const rumor_change *change = batch->first; change; change = next_change(change)) {
+    for (const rumor_change *change = changeset->first; change; change = next_change(change)) {
         for (size_t i = 0; i < change->stored.event_count; i++) {
-            if (count++ < LOGGED_EVENTS_A_BATCH) {
+            if (count++ < LOGGED_EVENTS_A_CHANGESET) {
                 rumor_log(RUMOR_LOG_INFO, "job %s: %s", change->job->name,
                           change->stored.events[i]->message);
             }
         }
     }
-    if (count > LOGGED_EVENTS_A_BATCH) {
+    if (count > LOGGED_EVENTS_A_CHANGESET) {
         rumor_log(RUMOR_LOG_INFO, "and %zu more events, which the API lists",
-                  count - LOGGED_EVENTS_A_BATCH);
+                  count - LOGGED_EVENTS_A_CHANGESET);
     }
 }
 
@@ -107,7 +107,7 @@ static void succeed(rumor_service *service)
     struct rumor_calls held = TAILQ_HEAD_INITIALIZER(held);
     TAILQ_CONCAT(&held, &commits->held, link);
     for (rumor_call *call; (call = rumor_calls_pop(&held));) {
-        rumor_commit_answer(service, call, call->batch);
+        rumor_commit_answer(service, call, call->changeset);
     }
     log_events(&commits->writing);
     bool removed = false;
@@ -126,14 +126,14 @@ static void succeed(rumor_service *service)
 }
 
 /* Metrics alone are not worth a reload. */
-static void abandon(rumor_batch *batch, uint64_t settled)
+static void abandon(rumor_changeset *changeset, uint64_t settled)
 {
-    for (rumor_change *change = batch->first; change; change = next_change(change)) {
-        if (change->job->batch > settled) {
+    for (rumor_change *change = changeset->first; change; change = next_change(change)) {
+        if (change->job->changeset > settled) {
             rumor_job_reload(change->job);
         }
     }
-    free_batch(batch);
+    free_changeset(changeset);
 }
 
 static void fail(rumor_service *service)
@@ -148,12 +148,12 @@ static void fail(rumor_service *service)
     }
     commits->failures++;
     commits->not_before_ms = service->now_ms + RETRY_GAP_MS;
-    /* The open batch builds on the failed one. */
+    /* The open changeset builds on the failed one. */
     abandon(&commits->writing, commits->settled);
     abandon(&commits->open, commits->settled);
     commits->settled = commits->open.number++;
     for (rumor_call *call; (call = rumor_calls_pop(&commits->held));) {
-        if (rumor_method_only_reads(call->method)) {
+        if (rumor_rpc_only_reads(call->method)) {
             rumor_service_defer(service, call);
         } else {
             call->err = commits->failure;
@@ -163,7 +163,7 @@ static void fail(rumor_service *service)
     rumor_service_resume_deferred(service);
 }
 
-static void write_batch(void *context)
+static void write_changeset(void *context)
 {
     rumor_service *service = context;
     rumor_commits *commits = &service->commits;
@@ -173,14 +173,14 @@ static void write_batch(void *context)
     commits->outcome_seconds = rumor_now_seconds() - start;
 }
 
-static void finish_batch(void *context)
+static void finish_changeset(void *context)
 {
     rumor_service *service = context;
     rumor_commits *commits = &service->commits;
     rumor_service_tick(service);
     commits->seconds += commits->outcome_seconds;
     (commits->outcome.code == RUMOR_OK ? succeed : fail)(service);
-    free_batch(&commits->writing);
+    free_changeset(&commits->writing);
     rumor_commit_start(service);
 }
 
@@ -193,7 +193,8 @@ void rumor_commit_start(rumor_service *service)
     }
     commits->writing = commits->open;
     commits->writing_since_ms = service->now_ms;
-    commits->open = (rumor_batch){.number = commits->writing.number + 1};
-    commits->task = (rumor_task){.work = write_batch, .done = finish_batch, .context = service};
-    rumor_lanes_submit(service->lanes, RUMOR_LANE_STORE, &commits->task);
+    commits->open = (rumor_changeset){.number = commits->writing.number + 1};
+    commits->task =
+        (rumor_task){.work = write_changeset, .done = finish_changeset, .context = service};
+    rumor_clerks_submit(service->clerks, RUMOR_CLERK_STORE, &commits->task);
 }

@@ -16,16 +16,17 @@ typedef struct rumor_change {
 
 void rumor_commits_init(rumor_commits *commits);
 
-/* Add an empty change to the open batch, for the caller to fill in. It takes over the arena, also
- * when it returns NULL for lack of memory. Answers about the job wait for it if it is `binding`. */
+/* Add an empty change to the open changeset, for the caller to fill in. It takes over the arena,
+ * also when it returns NULL for lack of memory. Answers about the job wait for it if it is
+ * `binding`. */
 rumor_change *rumor_commit_add(rumor_job *job, rumor_arena *arena, bool binding);
 /* The same for the job's row, with its current spec. */
 rumor_status rumor_commit_row(rumor_job *job, rumor_error *err);
 
-/* Finish a call whose answer is set, as soon as that batch is committed. */
-void rumor_commit_answer(rumor_service *service, rumor_call *call, uint64_t batch);
+/* Finish a call whose answer is set, as soon as that changeset is committed. */
+void rumor_commit_answer(rumor_service *service, rumor_call *call, uint64_t changeset);
 
-/* Hand the open batch to the store, unless that is busy or has just failed. */
+/* Hand the open changeset to the store, unless that is busy or has just failed. */
 void rumor_commit_start(rumor_service *service);
 
 #endif

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "common/macros.h"
-#include "coordinator/service/methods.h"
+#include "coordinator/service/handlers.h"
 #include "coordinator/service/polls.h"
 
 enum { MOST_REMEMBERED = 1024 };

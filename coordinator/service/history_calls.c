@@ -1,6 +1,6 @@
 /* The methods that read a job's past from the store: events, epochs and metrics. */
 #include "common/macros.h"
-#include "coordinator/service/methods.h"
+#include "coordinator/service/handlers.h"
 #include "coordinator/service/paging.h"
 
 struct reading {
@@ -41,7 +41,7 @@ static rumor_status start(rumor_job *job, rumor_call *call, struct reading what)
     reading->job = job->key;
     reading->call = call;
     reading->task = (rumor_task){.work = read_beside_loop, .done = finish, .context = reading};
-    rumor_lanes_submit(job->service->lanes, RUMOR_LANE_STORE, &reading->task);
+    rumor_clerks_submit(job->service->clerks, RUMOR_CLERK_STORE, &reading->task);
     return RUMOR_OK;
 }
 

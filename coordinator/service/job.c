@@ -278,7 +278,7 @@ static void start_reload(rumor_job *job)
     job->due_ms = RUMOR_NEVER;
     stored->job = job;
     stored->task = (rumor_task){.work = read_again, .done = finish_reload, .context = stored};
-    rumor_lanes_submit(job->service->lanes, RUMOR_LANE_STORE, &stored->task);
+    rumor_clerks_submit(job->service->clerks, RUMOR_CLERK_STORE, &stored->task);
 }
 
 static void discard_cluster(rumor_job *job, const rumor_error *why)

@@ -28,7 +28,7 @@ rumor_status rumor_job_adopt(rumor_job *job, rumor_blueprint *blueprint, rumor_e
 /* Have it advanced at the end of this turn. */
 void rumor_job_touch(rumor_job *job);
 /* Act on what its cluster was told and on the time: record the changes, then answer or park its
- * calls. Afterwards job->batch covers all that the cluster shows. */
+ * calls. Afterwards job->changeset covers all that the cluster shows. */
 void rumor_job_advance(rumor_job *job);
 
 /* All but the token. The spec is the blueprint's own. */

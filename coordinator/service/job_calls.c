@@ -1,9 +1,9 @@
 /* The methods with which people create, change and look at jobs. */
 #include "common/macros.h"
 #include "coordinator/service/commit.h"
+#include "coordinator/service/handlers.h"
 #include "coordinator/service/job.h"
 #include "coordinator/service/launching.h"
-#include "coordinator/service/methods.h"
 #include "coordinator/service/paging.h"
 #include "coordinator/service/planning.h"
 
@@ -11,10 +11,10 @@
 enum { PAGE_SPEC_BYTES = 4 << 20 };
 
 static rumor_status answer(rumor_service *service, rumor_call *call, const void *response,
-                           uint64_t batch)
+                           uint64_t changeset)
 {
     call->response = response;
-    rumor_commit_answer(service, call, batch);
+    rumor_commit_answer(service, call, changeset);
     return RUMOR_OK;
 }
 
@@ -36,7 +36,7 @@ static rumor_status answer_with_job(rumor_job *job, rumor_call *call, bool with_
     if (!view->token) {
         return rumor_fail_memory(&call->err, "an answer");
     }
-    return answer(job->service, call, view, job->batch);
+    return answer(job->service, call, view, job->changeset);
 }
 
 static rumor_status check_room(const rumor_service *service, rumor_error *err)
@@ -53,16 +53,17 @@ static rumor_status check_room(const rumor_service *service, rumor_error *err)
 static rumor_status create_planned(rumor_service *service, rumor_job *job, rumor_call *call,
                                    rumor_blueprint *blueprint)
 {
-    const rumor_job *holder = rumor_job_find(service, blueprint->spec->name);
-    if (holder && holder->condition != RUMOR_JOB_READY && holder->condition != RUMOR_JOB_BROKEN) {
+    const rumor_job *namesake = rumor_job_find(service, blueprint->spec->name);
+    if (namesake && namesake->condition != RUMOR_JOB_READY &&
+        namesake->condition != RUMOR_JOB_BROKEN) {
         rumor_service_defer(service, call);
         return RUMOR_OK;
     }
-    if (holder) {
+    if (namesake) {
         rumor_error_set(&call->err, RUMOR_EXISTS,
                         "there is already a job '%s'; delete it or choose another name",
-                        holder->name);
-        return answer(service, call, NULL, holder->batch);
+                        namesake->name);
+        return answer(service, call, NULL, namesake->changeset);
     }
     RUMOR_TRY(check_room(service, &call->err));
     RUMOR_TRY(rumor_job_create(service, blueprint, &job, &call->err));
@@ -79,20 +80,20 @@ rumor_status rumor_handle_create_job(rumor_service *service, rumor_job *job, rum
     if (!rumor_job_find(service, spec->name)) {
         RUMOR_TRY(check_room(service, &call->err));
     }
-    return rumor_planning_start(service, job, call, (rumor_draft){.spec = spec, .is_new = true},
+    return rumor_planning_start(service, job, call, (rumor_proposal){.spec = spec, .is_new = true},
                                 create_planned);
 }
 
 static rumor_status answer_with_plan(rumor_service *service, rumor_job *job, rumor_call *call,
                                      rumor_blueprint *blueprint)
 {
-    return answer(service, call, blueprint->plan, job ? job->batch : 0);
+    return answer(service, call, blueprint->plan, job ? job->changeset : 0);
 }
 
 rumor_status rumor_handle_create_plan(rumor_service *service, rumor_job *job, rumor_call *call)
 {
-    rumor_draft draft = {.spec = call->request, .is_new = true};
-    return rumor_planning_start(service, job, call, draft, answer_with_plan);
+    rumor_proposal proposal = {.spec = call->request, .is_new = true};
+    return rumor_planning_start(service, job, call, proposal, answer_with_plan);
 }
 
 rumor_status rumor_handle_get_plan(rumor_service *service, rumor_job *job, rumor_call *call)
@@ -127,8 +128,8 @@ static rumor_status update_planned(rumor_service *service, rumor_job *job, rumor
 
 rumor_status rumor_handle_update_job(rumor_service *service, rumor_job *job, rumor_call *call)
 {
-    rumor_draft draft = {.spec = job->blueprint->spec, .changes = call->request};
-    return rumor_planning_start(service, job, call, draft, update_planned);
+    rumor_proposal proposal = {.spec = job->blueprint->spec, .changes = call->request};
+    return rumor_planning_start(service, job, call, proposal, update_planned);
 }
 
 rumor_status rumor_handle_cancel_job(rumor_service *service, rumor_job *job, rumor_call *call)
@@ -149,7 +150,7 @@ rumor_status rumor_handle_delete_job(rumor_service *service, rumor_job *job, rum
     change->stored.removes = true;
     job->condition = RUMOR_JOB_REMOVING;
     rumor_launching_hasten(job);
-    return answer(service, call, response, job->batch);
+    return answer(service, call, response, job->changeset);
 }
 
 rumor_status rumor_handle_list_jobs(rumor_service *service, rumor_job *job, rumor_call *call)
@@ -162,7 +163,7 @@ rumor_status rumor_handle_list_jobs(rumor_service *service, rumor_job *job, rumo
         return rumor_fail_memory(&call->err, "the list of jobs");
     }
     page->jobs = views;
-    uint64_t batch = 0;
+    uint64_t changeset = 0;
     size_t spec_bytes = 0;
     /* The token is the name of the next page's first job. */
     size_t position = rumor_job_position(service, request->page_token);
@@ -180,7 +181,7 @@ rumor_status rumor_handle_list_jobs(rumor_service *service, rumor_job *job, rumo
             return rumor_fail(&call->err, RUMOR_UNAVAILABLE, "job '%s' is being reloaded",
                               job->name);
         }
-        batch = RUMOR_MAX(batch, job->batch);
+        changeset = RUMOR_MAX(changeset, job->changeset);
         if (job->condition == RUMOR_JOB_READY) {
             RUMOR_TRY(describe(job, call, &views[page->n_jobs++]));
             spec_bytes += job->blueprint->spec_bytes;
@@ -189,7 +190,7 @@ rumor_status rumor_handle_list_jobs(rumor_service *service, rumor_job *job, rumo
     if (position < service->job_count) {
         page->next_page_token = rumor_arena_strdup(&call->arena, service->jobs[position]->name);
     }
-    return page->next_page_token ? answer(service, call, page, batch)
+    return page->next_page_token ? answer(service, call, page, changeset)
                                  : rumor_fail_memory(&call->err, "the list of jobs");
 }
 
@@ -213,5 +214,5 @@ rumor_status rumor_handle_list_workers(rumor_service *service, rumor_job *job, r
         Rumor__V1__Worker *worker = page->workers[i];
         RUMOR_TRY(rumor_gauge_describe(&job->gauges[worker->rank], &call->arena, worker, err));
     }
-    return answer(service, call, page, job->batch);
+    return answer(service, call, page, job->changeset);
 }

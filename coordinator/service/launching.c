@@ -5,8 +5,8 @@
 
 #include "common/macros.h"
 #include "coordinator/service/commit.h"
+#include "coordinator/service/handlers.h"
 #include "coordinator/service/job.h"
-#include "coordinator/service/methods.h"
 #include "proto/json.h"
 
 /* Between passes: once a change has had time to be committed, with work in hand, and with none. */
@@ -98,13 +98,13 @@ rumor_status rumor_handle_get_manifest(rumor_service *service, rumor_job *job, r
     }
     response->document = document;
     call->response = response;
-    rumor_commit_answer(service, call, job->batch);
+    rumor_commit_answer(service, call, job->changeset);
     return RUMOR_OK;
 }
 
 static rumor_launch_goal goal_of(const rumor_job *job)
 {
-    if (job->condition != RUMOR_JOB_READY || job->batch > job->service->commits.settled) {
+    if (job->condition != RUMOR_JOB_READY || job->changeset > job->service->commits.settled) {
         return RUMOR_LAUNCH_LEAVE;
     }
     if (!rumor_cluster_has_ended(job->cluster)) {
@@ -219,5 +219,5 @@ void rumor_launching_advance(rumor_service *service)
     launching->is_working = true;
     launching->due_ms = RUMOR_NEVER;
     work->task = (rumor_task){.work = reconcile, .done = finish, .context = work};
-    rumor_lanes_submit(service->lanes, RUMOR_LANE_LAUNCH, &work->task);
+    rumor_clerks_submit(service->clerks, RUMOR_CLERK_LAUNCH, &work->task);
 }

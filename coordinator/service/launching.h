@@ -1,5 +1,5 @@
-/* Launching, as the loop sees it: it hands what is committed to the Kubernetes launcher, on a lane
- * of its own, and turns what that finds into events. */
+/* Launching, as the loop sees it: it hands what is committed to the Kubernetes launcher, with a
+ * clerk of its own, and turns what that finds into events. */
 #ifndef RUMOR_COORDINATOR_SERVICE_LAUNCHING_H
 #define RUMOR_COORDINATOR_SERVICE_LAUNCHING_H
 

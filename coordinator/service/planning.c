@@ -7,7 +7,7 @@ struct planning {
     rumor_task task;
     rumor_service *service;
     rumor_call *call;
-    rumor_draft draft;
+    rumor_proposal proposal;
     rumor_planned *then;
     int64_t job_key;
     const rumor_blueprint *base; /* the job's, when this began */
@@ -17,7 +17,7 @@ struct planning {
 static void plan(void *context)
 {
     struct planning *planning = context;
-    rumor_blueprint_plan(&planning->draft, &planning->service->plan_budget, &planning->made,
+    rumor_blueprint_plan(&planning->proposal, &planning->service->plan_budget, &planning->made,
                          &planning->call->err);
 }
 
@@ -48,7 +48,7 @@ static void finish(void *context)
     }
     rumor_service_tick(service);
     if (go_on(planning, job) != RUMOR_OK) {
-        rumor_commit_answer(service, planning->call, job ? job->batch : 0);
+        rumor_commit_answer(service, planning->call, job ? job->changeset : 0);
     }
     rumor_blueprint_release(planning->made);
     rumor_service_resume_deferred(service);
@@ -66,7 +66,7 @@ static void drop_plans_of_ended_jobs(const rumor_service *service)
 }
 
 rumor_status rumor_planning_start(rumor_service *service, rumor_job *job, rumor_call *call,
-                                  rumor_draft draft, rumor_planned *then)
+                                  rumor_proposal proposal, rumor_planned *then)
 {
     if (job && job->planning) {
         rumor_service_defer(service, call);
@@ -76,7 +76,8 @@ rumor_status rumor_planning_start(rumor_service *service, rumor_job *job, rumor_
     if (!planning) {
         return rumor_fail_memory(&call->err, "a plan");
     }
-    *planning = (struct planning){.service = service, .call = call, .draft = draft, .then = then};
+    *planning =
+        (struct planning){.service = service, .call = call, .proposal = proposal, .then = then};
     if (job) {
         RUMOR_TRY(rumor_blueprint_lend(job->blueprint, call));
         planning->job_key = job->key;
@@ -86,7 +87,8 @@ rumor_status rumor_planning_start(rumor_service *service, rumor_job *job, rumor_
     drop_plans_of_ended_jobs(service);
     planning->task = (rumor_task){.work = plan, .done = finish, .context = planning};
     /* Workers wait for their job's plan, so it does not queue behind those of new jobs. */
-    rumor_lanes_submit(service->lanes, job ? RUMOR_LANE_REPLAN : RUMOR_LANE_PLAN, &planning->task);
+    rumor_clerks_submit(service->clerks, job ? RUMOR_CLERK_REPLAN : RUMOR_CLERK_PLAN,
+                        &planning->task);
     return RUMOR_OK;
 }
 
@@ -106,6 +108,6 @@ static rumor_status adopt_plan(rumor_service *service, rumor_job *job, rumor_cal
 
 rumor_status rumor_planning_complete(rumor_job *job, rumor_call *call, uint32_t features)
 {
-    rumor_draft draft = {.spec = job->blueprint->spec, .features = features};
-    return rumor_planning_start(job->service, job, call, draft, adopt_plan);
+    rumor_proposal proposal = {.spec = job->blueprint->spec, .features = features};
+    return rumor_planning_start(job->service, job, call, proposal, adopt_plan);
 }

@@ -12,7 +12,7 @@ typedef rumor_status rumor_planned(rumor_service *service, rumor_job *job, rumor
  * other calls that want one are made again afterwards, and so is this one if the job has changed
  * meanwhile. Ends as a rumor_handler does. */
 rumor_status rumor_planning_start(rumor_service *service, rumor_job *job, rumor_call *call,
-                                  rumor_draft draft, rumor_planned *then);
+                                  rumor_proposal proposal, rumor_planned *then);
 
 /* Give the job a plan, for `features` unless that is 0, and then make the call again. */
 rumor_status rumor_planning_complete(rumor_job *job, rumor_call *call, uint32_t features);

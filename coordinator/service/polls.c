@@ -52,7 +52,7 @@ static void try_parked(rumor_job *job, rumor_call *call, bool due)
 {
     if (try_answer(job, call, due)) {
         unpark(job, call);
-        rumor_commit_answer(job->service, call, job->batch);
+        rumor_commit_answer(job->service, call, job->changeset);
     }
 }
 
@@ -70,7 +70,7 @@ int64_t rumor_polls_advance(rumor_job *job, const uint32_t *woken, size_t woken_
     for (rumor_call *call; (call = rumor_calls_pop(&job->fed));) {
         /* A rank beyond the job's is that of a worker on its way out. */
         if (try_answer(job, call, call->poll.rank >= job->ranks)) {
-            rumor_commit_answer(job->service, call, job->batch);
+            rumor_commit_answer(job->service, call, job->changeset);
         } else {
             park(job, call, now_ms);
         }

@@ -8,9 +8,9 @@
 #include "common/macros.h"
 #include "coordinator/service/commit.h"
 #include "coordinator/service/deleted.h"
+#include "coordinator/service/handlers.h"
 #include "coordinator/service/job.h"
 #include "coordinator/service/launching.h"
-#include "coordinator/service/methods.h"
 #include "coordinator/service/polls.h"
 #include "coordinator/service/series.h"
 #include "proto/fields.h"
@@ -62,12 +62,12 @@ static const struct method *find_method(const ProtobufCMethodDescriptor *descrip
     return method;
 }
 
-bool rumor_method_is_for_workers(const ProtobufCMethodDescriptor *method)
+bool rumor_rpc_is_for_workers(const ProtobufCMethodDescriptor *method)
 {
     return find_method(method)->finds == BY_IDENTITY;
 }
 
-bool rumor_method_only_reads(const ProtobufCMethodDescriptor *method)
+bool rumor_rpc_only_reads(const ProtobufCMethodDescriptor *method)
 {
     return find_method(method)->only_reads;
 }
@@ -82,14 +82,14 @@ void *rumor_call_new_response(rumor_call *call)
 }
 
 rumor_status rumor_service_create(const char *db_path, uint32_t max_jobs, size_t plan_bytes,
-                                  rumor_lanes *lanes, rumor_service **out, rumor_error *err)
+                                  rumor_clerks *clerks, rumor_service **out, rumor_error *err)
 {
     *out = NULL;
     rumor_service *service = calloc(1, sizeof *service);
     if (!service) {
         return rumor_fail_memory(err, "the coordinator");
     }
-    service->lanes = lanes;
+    service->clerks = clerks;
     service->max_jobs = max_jobs;
     service->plan_budget.limit_bytes = plan_bytes;
     service->now_ms = service->lease_ms = rumor_now_ms();
@@ -203,7 +203,7 @@ static rumor_status wait_until_ready(rumor_service *service, const rumor_job *jo
 {
     /* Changes do not wait for a reload: they would fail again, and take waiting reads with them. */
     if (job->condition == RUMOR_JOB_REMOVING ||
-        (job->condition == RUMOR_JOB_RELOADING && rumor_method_only_reads(call->method))) {
+        (job->condition == RUMOR_JOB_RELOADING && rumor_rpc_only_reads(call->method))) {
         rumor_service_defer(service, call);
         return RUMOR_OK;
     }
@@ -325,7 +325,7 @@ void rumor_service_close(rumor_service *service)
 
 bool rumor_service_idle(const rumor_service *service)
 {
-    return rumor_lanes_pending(service->lanes) == 0 && !service->commits.open.first &&
+    return rumor_clerks_pending(service->clerks) == 0 && !service->commits.open.first &&
            TAILQ_EMPTY(&service->touched);
 }
 

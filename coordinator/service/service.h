@@ -8,7 +8,7 @@
 #include <stdio.h>
 
 #include "common/arena.h"
-#include "coordinator/service/lanes.h"
+#include "coordinator/service/clerks.h"
 
 typedef struct rumor_service rumor_service;
 struct rumor_job;
@@ -30,7 +30,7 @@ typedef struct rumor_call {
     /* The rest is the service's own. */
     TAILQ_ENTRY(rumor_call) link;
     struct rumor_loan *loans; /* the blueprints that it points into */
-    uint64_t batch;           /* it is answered when this one is committed */
+    uint64_t changeset;       /* it is answered when this one is committed */
     struct {
         uint32_t rank;
         int64_t deadline_ms;
@@ -43,7 +43,7 @@ typedef struct rumor_call {
 /* Opens the database (NULL: in memory) and reloads its jobs. `plan_bytes` bounds the specs and
  * plans of all jobs and calls together. */
 rumor_status rumor_service_create(const char *db_path, uint32_t max_jobs, size_t plan_bytes,
-                                  rumor_lanes *lanes, rumor_service **out, rumor_error *err);
+                                  rumor_clerks *clerks, rumor_service **out, rumor_error *err);
 
 typedef struct {
     const char *advertise;  /* the coordinator's URL, as pods reach it */
@@ -72,7 +72,7 @@ void rumor_service_close(rumor_service *service);
 bool rumor_service_idle(const rumor_service *service);
 
 /* Whether a job's token is enough for the method. */
-bool rumor_method_is_for_workers(const ProtobufCMethodDescriptor *method);
+bool rumor_rpc_is_for_workers(const ProtobufCMethodDescriptor *method);
 /* The job that has this token, or 0. */
 int64_t rumor_service_job_of_token(const rumor_service *service, const char *token);
 

@@ -45,7 +45,7 @@ typedef struct rumor_job {
     bool told_of_release; /* an event says that its workers are of another one */
     bool planning;        /* its next blueprint is being made */
     rumor_cluster *cluster;
-    uint64_t batch; /* the one with its latest change */
+    uint64_t changeset; /* the one with its latest change */
 
     /* Workers' calls that the cluster has seen, and that are answered once it has advanced. */
     struct rumor_calls fed;
@@ -69,14 +69,14 @@ typedef struct {
     uint64_t number;
     struct rumor_change *first;
     struct rumor_change *last;
-} rumor_batch;
+} rumor_changeset;
 
-/* Changes gather in the open batch while the one before it is written. */
+/* Changes gather in the open changeset while the one before it is written. */
 typedef struct {
-    rumor_batch open;
-    rumor_batch writing; /* empty when the store is not at work */
+    rumor_changeset open;
+    rumor_changeset writing; /* empty when the store is not at work */
     int64_t writing_since_ms;
-    uint64_t settled; /* batches up to this one are committed or given up */
+    uint64_t settled; /* changesets up to this one are committed or given up */
     rumor_task task;
     rumor_error outcome;
     double outcome_seconds;
@@ -93,13 +93,13 @@ typedef struct {
     const char *id;
     const char *url;
     rumor_launcher launcher; /* its `api` is NULL while launching is off */
-    bool is_working;         /* a pass is on the lane */
+    bool is_working;         /* a pass is with the clerk */
     int64_t due_ms;
 } rumor_launching;
 
 struct rumor_service {
-    rumor_lanes *lanes;
-    rumor_store *store; /* once serving, only the store lane touches it */
+    rumor_clerks *clerks;
+    rumor_store *store; /* once serving, only the store's clerk touches it */
     rumor_commits commits;
     rumor_launching launching;
 

@@ -1,7 +1,7 @@
-/* GetTopology reads an epoch on the store's lane, and PreviewTopology plans a job. Both then draw
- * on the graphs' lane. */
+/* GetTopology has the store's clerk read an epoch, and PreviewTopology plans a job. The graphs'
+ * clerk then draws for both. */
+#include "coordinator/service/handlers.h"
 #include "coordinator/service/job.h"
-#include "coordinator/service/methods.h"
 #include "coordinator/service/picture.h"
 #include "coordinator/service/planning.h"
 
@@ -88,7 +88,7 @@ static void start_drawing(void *context)
         viewing->input.outline = rumor_message_copy(&call->arena, job->outline);
     }
     viewing->task = (rumor_task){.work = draw, .done = finish, .context = viewing};
-    rumor_lanes_submit(viewing->service->lanes, RUMOR_LANE_GRAPH, &viewing->task);
+    rumor_clerks_submit(viewing->service->clerks, RUMOR_CLERK_GRAPH, &viewing->task);
 }
 
 static void read_epoch(void *context)
@@ -121,7 +121,7 @@ rumor_status rumor_handle_get_topology(rumor_service *service, rumor_job *job, r
         .job_key = job->key,
         .input = {.request = call->request, .spec = job->blueprint->spec},
     };
-    rumor_lanes_submit(service->lanes, RUMOR_LANE_STORE, &viewing->task);
+    rumor_clerks_submit(service->clerks, RUMOR_CLERK_STORE, &viewing->task);
     return RUMOR_OK;
 }
 
@@ -142,6 +142,6 @@ static rumor_status draw_planned(rumor_service *service, rumor_job *job, rumor_c
 
 rumor_status rumor_handle_preview_topology(rumor_service *service, rumor_job *job, rumor_call *call)
 {
-    rumor_draft draft = {.spec = call->request, .is_new = true};
-    return rumor_planning_start(service, job, call, draft, draw_planned);
+    rumor_proposal proposal = {.spec = call->request, .is_new = true};
+    return rumor_planning_start(service, job, call, proposal, draw_planned);
 }

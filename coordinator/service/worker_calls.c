@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "coordinator/plan/plan.h"
-#include "coordinator/service/methods.h"
+#include "coordinator/service/handlers.h"
 #include "coordinator/service/planning.h"
 #include "coordinator/service/polls.h"
 #include "coordinator/service/series.h"

@@ -5,6 +5,15 @@ from support.cluster import Coordinator
 JSON_FIELD = "Other fields, or a whole job, as JSON"
 
 
+def test_the_form_offers_the_coordinators_choices_and_previews_by_traits(coordinator, dashboard):
+    choices = coordinator.call("GET", "/v1/choices")
+    dashboard.open(coordinator, "/new")
+    dashboard.counts("[id='sync.wire'] option", 1 + len(choices["wires"]))
+    for traits in choices["algorithms"]:
+        dashboard.page.get_by_label("Algorithm").select_option(traits["algorithm"])
+        dashboard.sees(".panel", "exponential on" if traits["usesGraph"] else "all-reduce together")
+
+
 def test_the_form_previews_blames_fields_and_creates(coordinator, dashboard):
     coordinator.create({"name": "taken", "workers": 1})
     dashboard.provoke("400|409")

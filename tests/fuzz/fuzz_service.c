@@ -30,12 +30,12 @@ static void check_answer(rumor_call *call)
     }
 }
 
-static void settle(rumor_service *service, rumor_lanes *lanes)
+static void settle(rumor_service *service, rumor_clerks *clerks)
 {
     for (rumor_service_advance(service); !rumor_service_idle(service);
          rumor_service_advance(service)) {
-        poll(&(struct pollfd){.fd = rumor_lanes_fd(lanes), .events = POLLIN}, 1, 100);
-        rumor_lanes_collect(lanes);
+        poll(&(struct pollfd){.fd = rumor_clerks_fd(clerks), .events = POLLIN}, 1, 100);
+        rumor_clerks_collect(clerks);
     }
 }
 
@@ -49,7 +49,7 @@ static bool is_large(const rumor_call *call)
 
 static bool read_call(const rumor_service *service, char *line, rumor_call *call)
 {
-    call->method = rumor_method_named(strsep(&line, " "));
+    call->method = rumor_rpc_named(strsep(&line, " "));
     if (!call->method || !line ||
         rumor_json_parse(&call->arena, call->method->input, line, strlen(line),
                          (void *)&call->request, NULL) != RUMOR_OK) {
@@ -70,11 +70,11 @@ static bool read_call(const rumor_service *service, char *line, rumor_call *call
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
 {
-    static rumor_lanes *lanes;
+    static rumor_clerks *clerks;
     rumor_service *service;
     rumor_log_set_level(RUMOR_LOG_ERROR);
-    if ((!lanes && rumor_lanes_create(&lanes, NULL) != RUMOR_OK) ||
-        rumor_service_create(NULL, MAX_JOBS, PLAN_BYTES, lanes, &service, NULL) != RUMOR_OK ||
+    if ((!clerks && rumor_clerks_create(&clerks, NULL) != RUMOR_OK) ||
+        rumor_service_create(NULL, MAX_JOBS, PLAN_BYTES, clerks, &service, NULL) != RUMOR_OK ||
         rumor_service_set_up_launching(
             service, &(rumor_launching_options){.advertise = "http://rumor"}, NULL) != RUMOR_OK) {
         abort();
@@ -87,14 +87,14 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
     for (char *rest = text; rest && count < MAX_CALLS;) {
         char *line = strsep(&rest, "\n");
         if (!line[0]) {
-            settle(service, lanes);
+            settle(service, clerks);
         } else if (read_call(service, line, &calls[count++])) {
             unanswered++;
             rumor_service_call(service, &calls[count - 1]);
         }
     }
     rumor_service_close(service);
-    settle(service, lanes);
+    settle(service, clerks);
     assert(unanswered == 0);
     while (count > 0) {
         rumor_call_release(&calls[--count]);

@@ -17,10 +17,10 @@ typedef struct {
     double *filled;
     float *table; /* on the device, with a row of `width` for each group */
     size_t width;
-} gathering;
+} row_gathering;
 
 /* Sum, over all replicas, a table in which each group's first member has filled its own row. */
-static rumor_status sum_rows(rumor_recovery *self, const gathering *gather, size_t first,
+static rumor_status sum_rows(rumor_recovery *self, const row_gathering *gather, size_t first,
                              void *stream, rumor_error *err)
 {
     const rumor_engine_tensor *entry = gather->entry;
@@ -56,7 +56,7 @@ static rumor_status gather_tensor(rumor_recovery *self, const rumor_engine_tenso
                                   rumor_group_values *out, void *stream, rumor_error *err)
 {
     const Rumor__V1__GroupSpec *group = self->kit->layout->own_groups[entry->own_group];
-    gathering gather = {
+    row_gathering gather = {
         .entry = entry,
         .out = out,
         .own_row = rumor_group_of(group, self->origin->replica),

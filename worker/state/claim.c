@@ -140,11 +140,11 @@ static rumor_status list_rivals(const rumor_claim *claim, rivals *found, rumor_e
     return RUMOR_OK;
 }
 
-static rumor_status refuse(const rumor_claim *claim, const rival *holder, rumor_error *err)
+static rumor_status refuse(const rumor_claim *claim, const rival *owner, rumor_error *err)
 {
     return rumor_fail(err, RUMOR_EXISTS,
                       "%s is in use by another job, '%s'; end that job, or choose another output",
-                      claim->options.output, holder->job);
+                      claim->options.output, owner->job);
 }
 
 /* False once the claim is being closed. */

@@ -1,6 +1,6 @@
 /* Keeps two live jobs out of one folder.
  *
- * Locks do not cross machines on every mount, and outlive a frozen or vanished holder. So each
+ * Locks do not cross machines on every mount, and outlive a frozen or vanished owner. So each
  * worker has an empty file under OUTPUT/.rumor, and at every *beat* replaces it by one with a new
  * name. A claim is dead when its process is seen to be gone, or has missed several beats. */
 #ifndef RUMOR_WORKER_STATE_CLAIM_H

@@ -208,11 +208,11 @@ static uint64_t room_in(const char *folder)
 typedef struct {
     char name[NAME_MAX];
     unsigned long long model_bytes;
-} trial;
+} output_trial;
 
 static rumor_status try_writing(rumor_destination *destination, void *argument, rumor_error *err)
 {
-    const trial *task = argument;
+    const output_trial *task = argument;
     rumor_draft *draft = &destination->draft;
     char path[PATH_MAX];
     RUMOR_TRY(rumor_path_print(path, err, "%s/%s", destination->path, task->name));
@@ -239,7 +239,7 @@ static rumor_status inspect(rumor_output *output, const rumor_state *state,
         rumor_shelf_vet(&output->shelf, state, provenance, reader, is_declared, &has_others, err));
     RUMOR_TRY(
         rumor_destination_run(destination, offer_verified, &has_others, sizeof has_others, err));
-    trial task = {.model_bytes = rumor_model_least_bytes(state)};
+    output_trial task = {.model_bytes = rumor_model_least_bytes(state)};
     (void)snprintf(task.name, sizeof task.name, ".trial-%s-%u-%d", provenance->job_id, reader->rank,
                    getpid());
     RUMOR_TRY(rumor_destination_run(destination, try_writing, &task, sizeof task, err));

@@ -8,7 +8,7 @@ enum { MOST_NAMED = 12, NAME_BYTES = 16 };
 /* The nodes that node 0 reaches by following edges from their `direction` end. NULL without memory.
  */
 static bool *search(rumor_arena *scratch, const rumor_edge_list *list,
-                    enum rumor_direction direction)
+                    enum rumor_edge_direction direction)
 {
     /* Each node's edges as a chain of indices plus one. */
     size_t *first = RUMOR_NEW(scratch, size_t, list->nodes);
@@ -37,7 +37,7 @@ static bool *search(rumor_arena *scratch, const rumor_edge_list *list,
 }
 
 static rumor_status check_reached(const bool *reached, uint32_t nodes, const uint32_t *names,
-                                  enum rumor_direction direction, rumor_error *err)
+                                  enum rumor_edge_direction direction, rumor_error *err)
 {
     char text[(MOST_NAMED + 2) * NAME_BYTES];
     size_t length = 0;

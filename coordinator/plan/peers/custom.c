@@ -133,7 +133,7 @@ rumor_status rumor_custom_check_nodes(const Rumor__V1__TopologySpec *spec, uint3
     return status;
 }
 
-static uint64_t sort_key(const rumor_listed_edge *edge, enum rumor_direction direction)
+static uint64_t sort_key(const rumor_listed_edge *edge, enum rumor_edge_direction direction)
 {
     return ((uint64_t)edge->round * RUMOR_MAX_NODES + edge->ends[direction]) * RUMOR_MAX_NODES +
            edge->ends[!direction];
@@ -141,12 +141,12 @@ static uint64_t sort_key(const rumor_listed_edge *edge, enum rumor_direction dir
 
 static int compare_edges(const void *left, const void *right, void *direction)
 {
-    const uint64_t a = sort_key(left, *(enum rumor_direction *)direction);
-    const uint64_t b = sort_key(right, *(enum rumor_direction *)direction);
+    const uint64_t a = sort_key(left, *(enum rumor_edge_direction *)direction);
+    const uint64_t b = sort_key(right, *(enum rumor_edge_direction *)direction);
     return (a > b) - (a < b);
 }
 
-static void sort_edges(rumor_edge_list *list, enum rumor_direction direction)
+static void sort_edges(rumor_edge_list *list, enum rumor_edge_direction direction)
 {
     qsort_r(list->edges, list->count, sizeof *list->edges, compare_edges, &direction);
 }
@@ -168,7 +168,7 @@ static void merge_repeats(rumor_edge_list *list)
 
 /* A node's edges in a round lie side by side. Returns the first, and sets their count. */
 static const rumor_listed_edge *find_run(const struct custom *custom,
-                                         enum rumor_direction direction, uint32_t round,
+                                         enum rumor_edge_direction direction, uint32_t round,
                                          uint32_t node, uint32_t *count)
 {
     const rumor_edge_list *list = &custom->by[direction];
@@ -192,7 +192,7 @@ static const rumor_listed_edge *find_run(const struct custom *custom,
     return run;
 }
 
-static uint32_t edges_of(const rumor_schedule *schedule, enum rumor_direction direction,
+static uint32_t edges_of(const rumor_schedule *schedule, enum rumor_edge_direction direction,
                          uint32_t round, uint32_t node, rumor_peer *peers)
 {
     uint32_t count;
@@ -209,8 +209,8 @@ static rumor_status contraction(const rumor_schedule *schedule, double *out, rum
     return rumor_edges_contraction(&custom->by[RUMOR_SENDS], out, err);
 }
 
-static double weight_of(const struct custom *custom, enum rumor_direction direction, uint32_t round,
-                        uint32_t node, uint32_t *count)
+static double weight_of(const struct custom *custom, enum rumor_edge_direction direction,
+                        uint32_t round, uint32_t node, uint32_t *count)
 {
     const rumor_listed_edge *run = find_run(custom, direction, round, node, count);
     double sum = 0;
@@ -220,7 +220,7 @@ static double weight_of(const struct custom *custom, enum rumor_direction direct
     return sum;
 }
 
-static void measure(const struct custom *custom, enum rumor_direction direction,
+static void measure(const struct custom *custom, enum rumor_edge_direction direction,
                     rumor_schedule *schedule)
 {
     const rumor_edge_list *list = &custom->by[direction];

@@ -150,7 +150,7 @@ static uint32_t simple_edges(const struct simple *simple, uint32_t round, uint32
     return is_last ? 0 : cube_edges(&block->part, trader - own - 1, node, offset, 1, peers);
 }
 
-static uint32_t edges_of(const rumor_schedule *schedule, enum rumor_direction direction,
+static uint32_t edges_of(const rumor_schedule *schedule, enum rumor_edge_direction direction,
                          uint32_t round, uint32_t node, rumor_peer *peers)
 {
     (void)direction;

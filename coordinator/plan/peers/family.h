@@ -9,7 +9,7 @@
 /* A contraction below this is rounding error, and is reported as 0. */
 #define RUMOR_NEGLIGIBLE 1e-12
 
-enum rumor_direction { RUMOR_SENDS, RUMOR_RECEIVES };
+enum rumor_edge_direction { RUMOR_SENDS, RUMOR_RECEIVES };
 
 struct rumor_schedule {
     const char *graph;
@@ -25,7 +25,7 @@ struct rumor_schedule {
 
     const void *layout; /* the family's own */
     /* One node's edges, ascending; `round` is below the period. */
-    uint32_t (*edges_of)(const rumor_schedule *schedule, enum rumor_direction direction,
+    uint32_t (*edges_of)(const rumor_schedule *schedule, enum rumor_edge_direction direction,
                          uint32_t round, uint32_t node, rumor_peer *peers);
     /* NULL when a period gives the exact mean by construction. */
     rumor_status (*contraction)(const rumor_schedule *schedule, double *contraction,

@@ -124,7 +124,7 @@ static void sort_peers(rumor_peer *peers, uint32_t count)
     }
 }
 
-static uint32_t edges_of(const rumor_schedule *schedule, enum rumor_direction direction,
+static uint32_t edges_of(const rumor_schedule *schedule, enum rumor_edge_direction direction,
                          uint32_t round, uint32_t node, rumor_peer *peers)
 {
     const struct hop_round *own = (const struct hop_round *)schedule->layout + round;

@@ -26,7 +26,7 @@ double rumor_schedule_mean_sends(const rumor_schedule *schedule)
     return (double)schedule->edges / schedule->nodes / schedule->period;
 }
 
-static uint32_t own_edges(const rumor_schedule *schedule, enum rumor_direction direction,
+static uint32_t own_edges(const rumor_schedule *schedule, enum rumor_edge_direction direction,
                           uint32_t round, uint32_t node, rumor_peer *peers)
 {
     if (schedule->edges == 0) {

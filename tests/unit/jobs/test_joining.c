@@ -151,7 +151,7 @@ static void a_lease_ends_at_its_deadline_and_its_id_with_it(void **state)
     assert_int_equal(join("a", 1, "host"), RUMOR_PRECONDITION);
 }
 
-static void a_claim_waits_until_the_holder_lapses_or_speaks(void **state)
+static void a_claim_waits_until_the_occupant_lapses_or_speaks(void **state)
 {
     (void)state;
     desk_open(&office, "'workers': 1");
@@ -348,7 +348,7 @@ int main(void)
         TEST(workers_without_hints_are_ranked_by_host),
         TEST(a_replacement_takes_the_place_freed_on_its_host),
         TEST(a_lease_ends_at_its_deadline_and_its_id_with_it),
-        TEST(a_claim_waits_until_the_holder_lapses_or_speaks),
+        TEST(a_claim_waits_until_the_occupant_lapses_or_speaks),
         TEST(bad_joins_are_refused),
         TEST(the_first_join_fixes_the_backend),
         TEST(a_layout_is_refused_with_its_first_difference),

@@ -12,14 +12,14 @@ static const char *const obstacle_names[OBSTACLES] = {
     NULL, "missing", "leaving", "loading", "away", "backing off", "stalled",
 };
 
-void rumor_words_vformat(char *text, size_t size, const char *format, va_list arguments)
+void rumor_wording_vformat(char *text, size_t size, const char *format, va_list arguments)
 {
     if (vsnprintf(text, size, format, arguments) >= (int)size) {
         text[rumor_utf8_character_start(text, size - 2)] = '\0';
     }
 }
 
-void rumor_words_format(char text[REASON_BYTES], const char *format, ...)
+void rumor_wording_format(char text[REASON_BYTES], const char *format, ...)
 {
     FORMAT_ARGUMENTS(text);
 }
@@ -53,7 +53,7 @@ static enum obstacle obstacle_of(const rumor_cluster *cluster, const struct memb
     return member->standing.activity == AWAY ? IS_AWAY : IS_LOADING;
 }
 
-const char *rumor_words_obstacle(const rumor_cluster *cluster, const struct member *member)
+const char *rumor_wording_obstacle(const rumor_cluster *cluster, const struct member *member)
 {
     return obstacle_names[obstacle_of(cluster, member)];
 }
@@ -89,7 +89,7 @@ static void append_ranks(const rumor_cluster *cluster, enum obstacle obstacle,
     }
 }
 
-void rumor_words_absentees(const rumor_cluster *cluster, char text[REASON_BYTES])
+void rumor_wording_absentees(const rumor_cluster *cluster, char text[REASON_BYTES])
 {
     text[0] = '\0';
     for (enum obstacle obstacle = MISSING; obstacle < OBSTACLES; obstacle++) {

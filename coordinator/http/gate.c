@@ -1,18 +1,18 @@
-#include "coordinator/http/guard.h"
+#include "coordinator/http/gate.h"
 
 #include <string.h>
 
 #include "coordinator/service/secret.h"
 
-rumor_status rumor_guard_check_site(const rumor_guard *guard, const char *host, const char *origin,
-                                    rumor_error *err)
+rumor_status rumor_gate_check_site(const rumor_gate *gate, const char *host, const char *origin,
+                                   rumor_error *err)
 {
     /* Without a token, a web page whose name resolves to loopback would be the admin. */
-    if (!guard->admin_token && host && !rumor_listener_goes_by(guard->listener, host)) {
+    if (!gate->admin_token && host && !rumor_listener_goes_by(gate->listener, host)) {
         return rumor_fail(err, RUMOR_DENIED,
                           "this coordinator has no token, so it does not answer to the name "
                           "'%.200s'; call it localhost or %s",
-                          host, guard->listener->host);
+                          host, gate->listener->host);
     }
     if (!origin) {
         return RUMOR_OK;
@@ -36,12 +36,12 @@ static const char *bearer_token(const char *authorization)
     return token + strspn(token, " ");
 }
 
-rumor_status rumor_guard_check_token(const rumor_guard *guard, const rumor_match *match,
-                                     const char *authorization, int64_t *only_job, rumor_error *err)
+rumor_status rumor_gate_check_token(const rumor_gate *gate, const rumor_match *match,
+                                    const char *authorization, int64_t *only_job, rumor_error *err)
 {
     *only_job = 0;
     bool shows_jobs = match->method || match->route->kind == RUMOR_ROUTE_PROMETHEUS;
-    if (!guard->admin_token || !shows_jobs) {
+    if (!gate->admin_token || !shows_jobs) {
         return RUMOR_OK;
     }
     const char *token = bearer_token(authorization);
@@ -50,15 +50,15 @@ rumor_status rumor_guard_check_token(const rumor_guard *guard, const rumor_match
                           "this coordinator needs a token: set RUMOR_TOKEN, or send the header "
                           "'Authorization: Bearer TOKEN'");
     }
-    if (rumor_secret_matches(guard->admin_token, token)) {
+    if (rumor_secret_matches(gate->admin_token, token)) {
         return RUMOR_OK;
     }
-    *only_job = rumor_service_job_of_token(guard->service, token);
+    *only_job = rumor_service_job_of_token(gate->service, token);
     if (*only_job == 0) {
         return rumor_fail(err, RUMOR_UNAUTHENTICATED,
                           "the token is neither the admin's nor that of an existing job");
     }
-    if (!match->method || !rumor_method_is_for_workers(match->method)) {
+    if (!match->method || !rumor_rpc_is_for_workers(match->method)) {
         return rumor_fail(err, RUMOR_DENIED,
                           "a job's token only lets workers in; this needs the admin token");
     }

@@ -1,4 +1,4 @@
-#include "coordinator/cli/progress.h"
+#include "coordinator/cli/display.h"
 
 #include <fcntl.h>
 #include <math.h>
@@ -29,9 +29,9 @@ static struct winsize terminal_size(void)
     return size;
 }
 
-void rumor_progress_open(rumor_progress *progress)
+void rumor_display_open(rumor_display *display)
 {
-    *progress = (rumor_progress){.workers_fd = STDERR_FILENO, .relay_fd = -1};
+    *display = (rumor_display){.workers_fd = STDERR_FILENO, .relay_fd = -1};
     const char *terminal = getenv("TERM");
     struct termios modes;
     if (tcgetattr(STDERR_FILENO, &modes) != 0 || (terminal && strcmp(terminal, "dumb") == 0)) {
@@ -40,52 +40,52 @@ void rumor_progress_open(rumor_progress *progress)
     /* The real terminal turns the line ends. */
     modes.c_oflag &= ~(tcflag_t)OPOST;
     struct winsize size = terminal_size();
-    if (openpty(&progress->relay_fd, &progress->workers_fd, NULL, &modes, &size) == 0) {
-        fcntl(progress->relay_fd, F_SETFL, O_NONBLOCK);
+    if (openpty(&display->relay_fd, &display->workers_fd, NULL, &modes, &size) == 0) {
+        fcntl(display->relay_fd, F_SETFL, O_NONBLOCK);
     }
 }
 
-static void erase_bar(rumor_progress *progress)
+static void erase_bar(rumor_display *display)
 {
-    if (progress->bar_shown) {
+    if (display->bar_shown) {
         fputs("\r\033[K", stderr);
-        progress->bar_shown = false;
+        display->bar_shown = false;
     }
 }
 
-static void start_line(rumor_progress *progress)
+static void start_line(rumor_display *display)
 {
-    rumor_progress_relay(progress);
-    erase_bar(progress);
-    fputs(progress->line_open ? "\n" : "", stderr);
-    progress->line_open = false;
+    rumor_display_relay(display);
+    erase_bar(display);
+    fputs(display->line_open ? "\n" : "", stderr);
+    display->line_open = false;
 }
 
-void rumor_progress_close(rumor_progress *progress)
+void rumor_display_close(rumor_display *display)
 {
-    start_line(progress);
-    if (progress->relay_fd >= 0) {
-        close(progress->relay_fd);
-        close(progress->workers_fd);
+    start_line(display);
+    if (display->relay_fd >= 0) {
+        close(display->relay_fd);
+        close(display->workers_fd);
     }
 }
 
-void rumor_progress_relay(rumor_progress *progress)
+void rumor_display_relay(rumor_display *display)
 {
     /* Bounded, so that a worker that never stops writing cannot hold us here. */
-    for (int i = 0; progress->relay_fd >= 0 && i < RELAYED_READS; i++) {
+    for (int i = 0; display->relay_fd >= 0 && i < RELAYED_READS; i++) {
         char bytes[4096];
-        ssize_t size = read(progress->relay_fd, bytes, sizeof bytes);
+        ssize_t size = read(display->relay_fd, bytes, sizeof bytes);
         if (size <= 0) {
             return;
         }
-        erase_bar(progress);
+        erase_bar(display);
         fwrite(bytes, 1, (size_t)size, stderr);
-        progress->line_open = bytes[size - 1] != '\n';
+        display->line_open = bytes[size - 1] != '\n';
     }
 }
 
-void rumor_progress_say(rumor_progress *progress, const char *format, ...)
+void rumor_display_say(rumor_display *display, const char *format, ...)
 {
     char text[2048];
     va_list arguments;
@@ -93,7 +93,7 @@ void rumor_progress_say(rumor_progress *progress, const char *format, ...)
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
     rumor_log_scrub(text);
-    start_line(progress);
+    start_line(display);
     fprintf(stderr, "%s\n", text);
 }
 
@@ -112,7 +112,7 @@ static void print_time_left(FILE *line, double seconds)
     }
 }
 
-void rumor_progress_format(const Rumor__V1__Job *job, char *text, size_t size)
+void rumor_display_format(const Rumor__V1__Job *job, char *text, size_t size)
 {
     const Rumor__V1__JobProgress *now = job->progress;
     uint32_t total = total_steps(job);
@@ -141,7 +141,7 @@ void rumor_progress_format(const Rumor__V1__Job *job, char *text, size_t size)
     fclose(line);
 }
 
-static void draw_bar(rumor_progress *progress, double done, const char *text)
+static void draw_bar(rumor_display *display, double done, const char *text)
 {
     int columns = terminal_size().ws_col - 1;
     int width = RUMOR_MIN(columns - RUMOR_MAX((int)strlen(text), 52) - 3, WIDEST_BAR);
@@ -152,30 +152,30 @@ static void draw_bar(rumor_progress *progress, double done, const char *text)
         memset(bar + 1, '#', (size_t)filled);
     }
     fprintf(stderr, "\r%s%.*s\033[K", bar, columns, text);
-    progress->bar_shown = true;
+    display->bar_shown = true;
 }
 
-void rumor_progress_show(rumor_progress *progress, const Rumor__V1__Job *job)
+void rumor_display_show(rumor_display *display, const Rumor__V1__Job *job)
 {
     char text[160];
     bool running = strcmp(job->state, "running") == 0;
     if (running) {
-        rumor_progress_format(job, text, sizeof text);
+        rumor_display_format(job, text, sizeof text);
     } else {
         snprintf(text, sizeof text, "%s%s%.120s", job->state, *job->reason ? ": " : "",
                  job->reason);
         rumor_log_scrub(text);
     }
     int64_t now_ms = rumor_now_ms();
-    if (progress->relay_fd >= 0) {
+    if (display->relay_fd >= 0) {
         uint32_t total = running ? total_steps(job) : 0;
-        if (!progress->line_open) {
-            draw_bar(progress, total > 0 ? (double)job->progress->step / total : -1, text);
+        if (!display->line_open) {
+            draw_bar(display, total > 0 ? (double)job->progress->step / total : -1, text);
         }
-    } else if (progress->next_line_ms == 0) {
-        progress->next_line_ms = now_ms + FIRST_LINE_MS;
-    } else if (now_ms >= progress->next_line_ms && (!running || job->progress->step > 0)) {
-        rumor_progress_say(progress, "%s", text);
-        progress->next_line_ms = now_ms + (running ? LINE_INTERVAL_MS : LINE_INTERVAL_MS / 2);
+    } else if (display->next_line_ms == 0) {
+        display->next_line_ms = now_ms + FIRST_LINE_MS;
+    } else if (now_ms >= display->next_line_ms && (!running || job->progress->step > 0)) {
+        rumor_display_say(display, "%s", text);
+        display->next_line_ms = now_ms + (running ? LINE_INTERVAL_MS : LINE_INTERVAL_MS / 2);
     }
 }

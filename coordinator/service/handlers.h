@@ -3,8 +3,8 @@
  * Each gets a ready job, or NULL for a method that names none. One that returns RUMOR_OK has seen
  * to it that the call will be finished. One that fails has put the reason in call->err, and its
  * caller sends that. */
-#ifndef RUMOR_COORDINATOR_SERVICE_METHODS_H
-#define RUMOR_COORDINATOR_SERVICE_METHODS_H
+#ifndef RUMOR_COORDINATOR_SERVICE_HANDLERS_H
+#define RUMOR_COORDINATOR_SERVICE_HANDLERS_H
 
 #include "coordinator/service/state.h"
 
@@ -19,7 +19,7 @@ rumor_handler rumor_handle_list_events, rumor_handle_list_epochs, rumor_handle_g
 rumor_handler rumor_handle_join, rumor_handle_get_tasks, rumor_handle_declare,
     rumor_handle_heartbeat, rumor_handle_report, rumor_handle_enter_epoch, rumor_handle_leave;
 
-bool rumor_method_only_reads(const ProtobufCMethodDescriptor *method);
+bool rumor_rpc_only_reads(const ProtobufCMethodDescriptor *method);
 
 /* An empty message of the method's response type; NULL with call->err set. */
 void *rumor_call_new_response(rumor_call *call);

@@ -1,4 +1,4 @@
-#include "common/word.h"
+#include "common/token.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -8,7 +8,7 @@
 
 /* A file may hold a NUL before its `size`, which is refused. */
 static rumor_status trim(rumor_arena *arena, const char *source, const char *text, size_t size,
-                         const char **word, rumor_error *err)
+                         const char **token, rumor_error *err)
 {
     static const char space[] = " \t\r\n";
     const char *start = text + rumor_utf8_mark_size(text, size);
@@ -21,23 +21,23 @@ static rumor_status trim(rumor_arena *arena, const char *source, const char *tex
         return rumor_fail(err, RUMOR_INVALID,
                           "%s must hold one token of printable ASCII without spaces", source);
     }
-    *word = rumor_arena_printf(arena, "%.*s", (int)(end - start), start);
-    return *word ? RUMOR_OK : rumor_fail_memory(err, "a token");
+    *token = rumor_arena_printf(arena, "%.*s", (int)(end - start), start);
+    return *token ? RUMOR_OK : rumor_fail_memory(err, "a token");
 }
 
-rumor_status rumor_word_copy(rumor_arena *arena, const char *source, const char *text,
-                             const char **word, rumor_error *err)
+rumor_status rumor_token_copy(rumor_arena *arena, const char *source, const char *text,
+                              const char **token, rumor_error *err)
 {
-    return trim(arena, source, text, strlen(text), word, err);
+    return trim(arena, source, text, strlen(text), token, err);
 }
 
-rumor_status rumor_word_read(rumor_arena *arena, const char *path, size_t limit, const char **word,
-                             rumor_error *err)
+rumor_status rumor_token_read(rumor_arena *arena, const char *path, size_t limit,
+                              const char **token, rumor_error *err)
 {
     char *text;
     size_t size;
     RUMOR_TRY(rumor_file_read(path, limit, &text, &size, err));
-    rumor_status status = trim(arena, path, text, size, word, err);
+    rumor_status status = trim(arena, path, text, size, token, err);
     free(text);
     return status;
 }

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "coordinator/jobs/state.h"
+#include "coordinator/plan/traits.h"
 
 static rumor_status check_own_groups(const Rumor__V1__Layout *layout, uint32_t replicas,
                                      rumor_error *err)
@@ -88,9 +89,9 @@ static bool find_other_fact(rumor_cluster *cluster, const Rumor__V1__Layout *min
             return false;
         }
     }
-    rumor_words_format(text, "%s is %s here, but %s on rank %u", here ? here->name : there->name,
-                       here ? here->value : "not set", there ? there->value : "not set",
-                       record->rank);
+    rumor_wording_format(text, "%s is %s here, but %s on rank %u", here ? here->name : there->name,
+                         here ? here->value : "not set", there ? there->value : "not set",
+                         record->rank);
     return true;
 }
 
@@ -103,22 +104,23 @@ static bool find_difference(rumor_cluster *cluster, const Rumor__V1__Layout *min
         const Rumor__V1__TensorLayout *here = mine->tensors[i];
         const Rumor__V1__TensorLayout *there = known->tensors[i];
         if (strcmp(here->name, there->name) != 0 || strcmp(here->form, there->form) != 0) {
-            rumor_words_format(text, "tensor %zu is '%s' %s here, but '%s' %s on rank %u", i,
-                               here->name, here->form, there->name, there->form, record->rank);
+            rumor_wording_format(text, "tensor %zu is '%s' %s here, but '%s' %s on rank %u", i,
+                                 here->name, here->form, there->name, there->form, record->rank);
             return true;
         }
     }
     if (mine->n_tensors > shared) {
-        rumor_words_format(text, "it has a tensor '%s' that rank %u lacks",
-                           mine->tensors[shared]->name, record->rank);
+        rumor_wording_format(text, "it has a tensor '%s' that rank %u lacks",
+                             mine->tensors[shared]->name, record->rank);
     } else if (known->n_tensors > shared) {
-        rumor_words_format(text, "it lacks the tensor '%s' of rank %u",
-                           known->tensors[shared]->name, record->rank);
+        rumor_wording_format(text, "it lacks the tensor '%s' of rank %u",
+                             known->tensors[shared]->name, record->rank);
     } else if (strcmp(mine->optimizer, known->optimizer) != 0) {
-        rumor_words_format(text, "the optimizer is %s here, but %s on rank %u", mine->optimizer,
-                           known->optimizer, record->rank);
+        rumor_wording_format(text, "the optimizer is %s here, but %s on rank %u", mine->optimizer,
+                             known->optimizer, record->rank);
     } else if (!same_own_groups(mine, known)) {
-        rumor_words_format(text, "its tensors' own groups are not those of rank %u", record->rank);
+        rumor_wording_format(text, "its tensors' own groups are not those of rank %u",
+                             record->rank);
     } else {
         return find_other_fact(cluster, mine, record, text);
     }
@@ -141,7 +143,8 @@ static rumor_status accept_layout(rumor_cluster *cluster, uint32_t rank, Rumor__
 {
     if (layout->n_own_groups > 0 && !cluster->lock_step) {
         return rumor_fail(err, RUMOR_INVALID,
-                          "tensors with a group of their own need sync.algorithm allreduce");
+                          "tensors with a group of their own need sync.algorithm %s",
+                          rumor_traits_suggest(RUMOR_ABILITY_LOCK_STEP));
     }
     RUMOR_TRY(check_own_groups(layout, cluster->replica_count, err));
     uint32_t shard = rumor_shard_of(cluster->spec->grid, rank);

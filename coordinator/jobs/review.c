@@ -3,7 +3,7 @@
 
 #include "coordinator/jobs/holders.h"
 
-enum { GATHER_MS = 50, LONGEST_GATHER_MS = 1000, MOST_RELAPSES = 3 };
+enum { MOST_RELAPSES = 3 };
 
 /* What is true of all, or of any, of a node's ranks. */
 struct node {
@@ -28,10 +28,7 @@ void rumor_review_soon(rumor_cluster *cluster, const char *format, ...)
     if (!cluster->cause[0]) {
         FORMAT_ARGUMENTS(cluster->cause);
     }
-    if (cluster->gather_limit_ms == RUMOR_NEVER) {
-        cluster->gather_limit_ms = cluster->now_ms + LONGEST_GATHER_MS;
-    }
-    cluster->review_ms = RUMOR_MIN(cluster->now_ms + GATHER_MS, cluster->gather_limit_ms);
+    rumor_deadlines_gather(cluster->deadlines, cluster->now_ms);
 }
 
 static struct node *node_of(const struct review *review, uint32_t rank)
@@ -84,7 +81,7 @@ static void hold(rumor_cluster *cluster, Rumor__V1__JobPhase phase, const char *
 {
     rumor_epoch_close(cluster, "%s", reason);
     rumor_faults_call_roll(cluster);
-    if (phase == PAUSED && cluster->now_ms >= cluster->patience_ms) {
+    if (phase == PAUSED && rumor_deadlines_patience_is_over(cluster->deadlines, cluster->now_ms)) {
         rumor_phase_set(cluster, FAILED, "paused for %g s (timeouts.joinSeconds): %s",
                         cluster->spec->timeouts->join_seconds, reason);
     } else {
@@ -97,15 +94,15 @@ static void pause_for_workers(const struct review *review)
     rumor_cluster *cluster = review->cluster;
     char absentees[REASON_BYTES];
     char reason[REASON_BYTES];
-    rumor_words_absentees(cluster, absentees);
+    rumor_wording_absentees(cluster, absentees);
     if (cluster->spec->min_workers > review->node_ranks || review->node_ranks == 1) {
-        rumor_words_format(reason, "fewer than minWorkers (%u) can train: %s",
-                           cluster->spec->min_workers, absentees);
+        rumor_wording_format(reason, "fewer than minWorkers (%u) can train: %s",
+                             cluster->spec->min_workers, absentees);
     } else {
-        rumor_words_format(reason, "no node has all of its %u ranks: %s", review->node_ranks,
-                           absentees);
+        rumor_wording_format(reason, "no node has all of its %u ranks: %s", review->node_ranks,
+                             absentees);
     }
-    cluster->grace_ms = RUMOR_NEVER;
+    rumor_deadlines_end_grace(cluster->deadlines);
     hold(cluster, PAUSED, reason);
 }
 
@@ -117,12 +114,12 @@ static bool may_start(const struct review *review)
     for (uint32_t rank = 0; rank < cluster->spec->workers; rank++) {
         ready += is_available(cluster, cluster->members[rank]);
     }
-    bool out_of_time = cluster->now_ms >= cluster->patience_ms;
+    bool out_of_time = rumor_deadlines_patience_is_over(cluster->deadlines, cluster->now_ms);
     if (out_of_time && !cluster->overdue && cluster->present >= cluster->spec->min_workers &&
         rumor_join_settle_all(cluster)) {
         /* They have only now learnt their ranks, and need time to load. */
         cluster->overdue = true;
-        cluster->patience_ms = cluster->now_ms + cluster->join_ms;
+        rumor_deadlines_set_patience(cluster->deadlines, cluster->now_ms + cluster->join_ms);
         out_of_time = false;
     }
     bool all_ready = ready == (cluster->overdue ? cluster->present : cluster->spec->workers);
@@ -130,7 +127,7 @@ static bool may_start(const struct review *review)
         return true;
     }
     char absentees[REASON_BYTES];
-    rumor_words_absentees(cluster, absentees);
+    rumor_wording_absentees(cluster, absentees);
     if (out_of_time) {
         rumor_phase_set(cluster, FAILED,
                         "too few workers were ready after %g s (timeouts.joinSeconds): %s",
@@ -213,12 +210,10 @@ static bool waits_for_holders(rumor_cluster *cluster)
     if (!may_gain_holders(cluster)) {
         return false;
     }
-    if (cluster->grace_ms == RUMOR_NEVER) {
-        bool all_or_nothing =
-            !cluster->record.has_checkpoint_case && rumor_holders_missing_shard(cluster) != NO_RANK;
-        cluster->grace_ms = cluster->now_ms + (all_or_nothing ? 2 : 1) * cluster->lease_ms;
-    }
-    if (cluster->now_ms >= cluster->grace_ms) {
+    bool all_or_nothing =
+        !cluster->record.has_checkpoint_case && rumor_holders_missing_shard(cluster) != NO_RANK;
+    if (!rumor_deadlines_grant_grace(cluster->deadlines, cluster->now_ms,
+                                     (all_or_nothing ? 2 : 1) * cluster->lease_ms)) {
         return false;
     }
     hold(cluster, PAUSED, "waiting for dropped workers to come back with their state");
@@ -249,15 +244,15 @@ static bool state_survives(rumor_cluster *cluster)
     }
     char hindrance[REASON_BYTES];
     if (!record->has_checkpoint_case) {
-        rumor_words_format(
+        rumor_wording_format(
             hindrance,
             "there is no checkpoint; set `output` and `checkpoint.every` to survive this");
     } else if (cluster->relapses >= MOST_RELAPSES) {
-        rumor_words_format(hindrance,
-                           "%d restarts from step %u ended the same way; lower the learning rate",
-                           MOST_RELAPSES, record->checkpoint_step);
+        rumor_wording_format(hindrance,
+                             "%d restarts from step %u ended the same way; lower the learning rate",
+                             MOST_RELAPSES, record->checkpoint_step);
     } else if (!can_rewind(cluster)) {
-        rumor_words_format(
+        rumor_wording_format(
             hindrance, "finished workers cannot go back; run the job again to resume from step %u",
             record->checkpoint_step);
     } else {
@@ -265,8 +260,8 @@ static bool state_survives(rumor_cluster *cluster)
     }
     char what[REASON_BYTES] = "the model";
     if (cluster->shard_count > 1) {
-        rumor_words_format(what, "rank %u's part of the model",
-                           rumor_rank_at(cluster->spec->grid, 0, shard));
+        rumor_wording_format(what, "rank %u's part of the model",
+                             rumor_rank_at(cluster->spec->grid, 0, shard));
     }
     rumor_phase_set(cluster, FAILED, "no worker holds %s any more%s, and %s", what,
                     cluster->went_non_finite ? " (it turned non-finite or ran away)" : "",
@@ -338,8 +333,8 @@ static bool seat_donors(const struct review *review)
         const struct member *awaited = seat_donor(review, shard);
         if (awaited) {
             char reason[REASON_BYTES];
-            rumor_words_format(reason, "waiting for rank %u, which has the state but is %s",
-                               awaited->record.rank, rumor_words_obstacle(cluster, awaited));
+            rumor_wording_format(reason, "waiting for rank %u, which has the state but is %s",
+                                 awaited->record.rank, rumor_wording_obstacle(cluster, awaited));
             hold(cluster, awaited->standing.activity == AWAY ? RUNNING : PAUSED, reason);
             return false;
         }
@@ -370,7 +365,7 @@ static void go_on_training(const struct review *review)
     bool from_checkpoint = rumor_holders_need_checkpoint(cluster);
     if (!seat_nodes(review, !from_checkpoint && others_train(review))) {
         char absentees[REASON_BYTES];
-        rumor_words_absentees(cluster, absentees);
+        rumor_wording_absentees(cluster, absentees);
         hold(cluster, RUNNING, absentees);
     } else if ((from_checkpoint || seat_donors(review)) && !epoch_still_serves(review)) {
         rumor_epoch_open(cluster, TRAIN, review->roles, from_checkpoint);
@@ -406,7 +401,7 @@ static void decide(struct review *review)
         const struct node *node = node_of(review, rank);
         review->roles[rank] = node->complete && node->finished ? MIXES : SITS_OUT;
     }
-    rumor_words_format(cluster->cause, "all have finished");
+    rumor_wording_format(cluster->cause, "all have finished");
     rumor_epoch_open(cluster, MEAN, review->roles, false);
 }
 
@@ -429,6 +424,5 @@ void rumor_review(rumor_cluster *cluster)
         rumor_arena_free(&scratch);
         cluster->cause[0] = '\0';
     }
-    cluster->review_ms = RUMOR_NEVER;
-    cluster->gather_limit_ms = RUMOR_NEVER;
+    rumor_deadlines_end_review(cluster->deadlines);
 }

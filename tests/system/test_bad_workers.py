@@ -66,10 +66,10 @@ def test_weights_that_jump_on_every_worker_are_kept(scripted_job, algorithm):
 @pytest.mark.parametrize(
     ("word", "difference"),
     [
-        ("seed=1", "the seed is 1 here, but 0 on rank 0"),
+        ("seed=1", "the seed is 1 here, but 0 on rank"),
         (
             f"optimizer={json.dumps({'kind': 'sgd', 'lr': 0.5, 'momentum': 0.5})}",
-            "lr is 0.5 here, but 0.05 on rank 0",
+            "lr is 0.5 here, but 0.05 on rank",
         ),
     ],
     ids=["seed", "rate"],

@@ -29,7 +29,8 @@ COMMON_SOURCES := $(call sources_in,common proto)
 COORDINATOR_SOURCES := $(filter-out coordinator/main.c,$(call sources_in,coordinator db))
 RUNTIME_SOURCES := $(filter-out worker/runtime/main.c,\
     $(call sources_in,worker/runtime worker/backend/cpu/model worker/backend/model_kernels.c))
-WORKER_SOURCES := $(filter-out worker/runtime/% $(RUNTIME_SOURCES) worker/backend/cuda/% \
+CUDA_FOLDERS := worker/backend/cuda worker/transport/nccl
+WORKER_SOURCES := $(filter-out worker/runtime/% $(RUNTIME_SOURCES) $(CUDA_FOLDERS:=/%) \
     worker/python/%,$(call sources_in,worker))
 
 LIBCOMMON := $(BUILD)/obj/libcommon.a

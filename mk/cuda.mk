@@ -1,4 +1,4 @@
-# The CUDA backend, librumor-cuda.so, from everything in worker/backend/cuda/. It is built when
+# The CUDA backend, librumor-cuda.so, from everything in CUDA_FOLDERS. It is built when
 # nvcc and NCCL are found.
 #   CUDA=0              leave it out; CUDA=1 makes its absence an error
 #   NVCC, NCCL_HOME     where they are, if not in the usual places
@@ -62,7 +62,7 @@ cuda:
 else
 
 CUDA_LIBRARY := $(BUILD)/lib/librumor-cuda.so
-CUDA_SOURCES := $(sort $(shell find worker/backend/cuda -name '*.c' -o -name '*.cu'))
+CUDA_SOURCES := $(sort $(shell find $(CUDA_FOLDERS) -name '*.c' -o -name '*.cu'))
 CUDA_OBJECTS := $(patsubst %.cu,$(BUILD)/obj/%.cu.o,$(call objects_of,$(CUDA_SOURCES)))
 # Naming the compiler's own folders again would reorder them.
 CUDA_PREFIXES := $(filter-out /usr,$(NCCL_PREFIX) $(CUDART_PREFIX) $(CUBLAS_PREFIX) $(CUDA_ROOT))
@@ -80,7 +80,7 @@ NVCCFLAGS ?= -O3 -lineinfo
 
 cuda: $(CUDA_LIBRARY)
 
-$(BUILD)/obj/worker/backend/cuda/%.o: RUMOR_CPPFLAGS += $(CUDA_CPPFLAGS)
+$(foreach folder,$(CUDA_FOLDERS),$(BUILD)/obj/$(folder)/%.o): RUMOR_CPPFLAGS += $(CUDA_CPPFLAGS)
 
 $(BUILD)/obj/%.cu.o: %.cu | $(PROTO_HEADERS)
 	$(call say,NVCC)

@@ -5,7 +5,7 @@ STANDIN_CPPFLAGS := -Itests/standin/include
 standin_objects_of = $(patsubst %,$(BUILD)/obj/standin/%.o,$(1:.c=))
 STANDIN_RUNTIME := $(call standin_objects_of,$(call sources_in,tests/standin))
 STANDIN_BACKEND := $(call standin_objects_of,\
-    $(sort $(shell find worker/backend/cuda -name '*.c' -o -name '*.cu')))
+    $(sort $(shell find $(CUDA_FOLDERS) -name '*.c' -o -name '*.cu')))
 
 KERNEL_LANGUAGE := -x c++ -std=c++17 -include cuda_runtime.h
 # No sanitizer's library is linked for these: the stand-in's cuda_runtime.h takes their calls.

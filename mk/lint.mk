@@ -33,7 +33,7 @@ lint-python: $(LINT_TOOLS) python-packages
 tidy: $(patsubst %,$(BUILD)/tidy/%.ok,$(TIDY_SOURCES:.c=))
 
 # CUDA code is read with the stand-in's headers, so that it is checked with no toolkit too.
-$(foreach folder,worker/backend/cuda tests/standin tests/unit/standin,$(BUILD)/tidy/$(folder)/%.ok): \
+$(foreach folder,$(CUDA_FOLDERS) tests/standin tests/unit/standin,$(BUILD)/tidy/$(folder)/%.ok): \
     RUMOR_CPPFLAGS += $(STANDIN_CPPFLAGS)
 $(BUILD)/tidy/%.cu.ok: TIDY_LANGUAGE := $(KERNEL_LANGUAGE)
 

@@ -3,13 +3,15 @@
 #include <string.h>
 
 #include "common/macros.h"
-#include "worker/backend/cpu/tcp/frames.h"
-#include "worker/backend/cpu/tcp/handshake.h"
+#include "worker/transport/tcp/handshake.h"
+#include "worker/transport/tcp/receiver.h"
+#include "worker/transport/tcp/sender.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 
-/* The input starts with the size of a piece, the number of vectors, and each receive's size. */
-enum { RECEIVES = 4, PREFIX_BYTES = 2 + RECEIVES, MAX_VECTORS = 9 };
+/* The input starts with the size of a read, the read after which epoch 1 ends (0: none), and each
+ * receive's size. */
+enum { RECEIVES = 4, PREFIX_BYTES = 2 + RECEIVES, BIN_BYTES = 7 };
 
 static void require(bool condition)
 {
@@ -19,17 +21,18 @@ static void require(bool condition)
 }
 
 /* Nobody without the secret gets through, as caller or as callee. */
-static void feed_handshake(const uint8_t *wire, size_t size, size_t piece, int32_t callee)
+static void feed_handshake(const uint8_t *wire, size_t size, size_t most, int32_t callee)
 {
     static const uint8_t secret[] = "a secret that no input knows";
-    const rumor_link_options options = {.secret = secret, .secret_size = sizeof secret};
+    const rumor_transport_options options = {.secret = secret, .secret_size = sizeof secret};
     rumor_handshake handshake;
-    require(rumor_handshake_begin(&handshake, &options, 0, callee, NULL) == RUMOR_OK);
+    require(rumor_handshake_begin(&handshake, &options, 0, callee, RUMOR_STEP_QUEUE, NULL) ==
+            RUMOR_OK);
     for (rumor_status status = RUMOR_OK; status == RUMOR_OK && size > 0;) {
         bool is_send = false;
         struct iovec next = rumor_handshake_next(&handshake, &is_send);
         require(next.iov_len > 0);
-        size_t length = RUMOR_MIN(RUMOR_MIN(next.iov_len, piece), size);
+        size_t length = RUMOR_MIN(RUMOR_MIN(next.iov_len, most), size);
         if (!is_send) {
             memcpy(next.iov_base, wire, length);
             wire += length;
@@ -39,78 +42,95 @@ static void feed_handshake(const uint8_t *wire, size_t size, size_t piece, int32
     }
 }
 
-/* As readv or writev would: move up to `limit` bytes between the vectors and `flat`. */
-static size_t move(rumor_frames *frames, size_t capacity, uint8_t *flat, size_t limit)
+static void post(rumor_receiver *receiver, rumor_operation operations[RECEIVES],
+                 const uint8_t *sizes)
 {
-    struct iovec vectors[MAX_VECTORS];
-    size_t wanted = 0;
-    size_t moved = 0;
-    size_t count = rumor_frames_next(frames, vectors, capacity, &wanted);
-    require(count > 0 && count <= capacity);
-    for (size_t i = 0; i < count; i++) {
-        size_t length = RUMOR_MIN(vectors[i].iov_len, limit - moved);
-        if (frames->first->transfer.is_send) {
-            memcpy(flat + moved, vectors[i].iov_base, length);
-        } else {
-            memcpy(vectors[i].iov_base, flat + moved, length);
-        }
-        moved += length;
-    }
-    require(moved == RUMOR_MIN(wanted, limit));
-    return moved;
-}
-
-static size_t stream(rumor_frames *frames, size_t capacity, uint8_t *flat, size_t size,
-                     size_t piece)
-{
-    size_t total = 0;
-    for (rumor_status status = RUMOR_OK; status == RUMOR_OK && frames->first && total < size;) {
-        size_t moved = move(frames, capacity, flat + total, RUMOR_MIN(piece, size - total));
-        total += moved;
-        status = rumor_frames_advance(frames, moved, NULL);
-    }
-    return total;
-}
-
-/* The frames that are accepted must be, byte for byte, what a sender of their contents sends. */
-static void feed_frames(const uint8_t *sizes, const uint8_t *wire, size_t size, size_t piece,
-                        size_t capacity)
-{
-    rumor_operation operations[RECEIVES];
-    rumor_frames receives = {0};
-    rumor_frames sends = {0};
-    uint8_t *flat = malloc(size + 1);
-    require(flat != NULL);
     for (size_t i = 0; i < RECEIVES; i++) {
         void *buffer = sizes[i] ? malloc(sizes[i]) : NULL;
         operations[i] = (rumor_operation){.transfer = {.data = buffer, .bytes = sizes[i]}};
-        rumor_frames_push(&receives, &operations[i]);
+        rumor_receiver_push(receiver, &operations[i]);
     }
-    stream(&receives, capacity, memcpy(flat, wire, size), size, piece);
+}
 
+/* Whole frames that were accepted must be on the wire, byte for byte, as a sender of their contents
+ * sends them. The buffers are freed, so that any later use shows. */
+static void end_epoch(rumor_operation operations[RECEIVES], uint32_t epoch, bool foresees,
+                      const uint8_t *wire, size_t size)
+{
+    rumor_sender *sender = rumor_sender_create();
+    require(sender != NULL);
     for (size_t i = 0; i < RECEIVES; i++) {
-        require(operations[i].done == (i < receives.finished));
-        if (operations[i].done) {
-            operations[i].transfer.is_send = true;
-            rumor_frames_push(&sends, &operations[i]);
+        require(i == 0 || operations[i - 1].done || !operations[i].done);
+        if (operations[i].done && foresees) {
+            rumor_sender_push(sender, &operations[i]);
         }
     }
-    size_t sent = stream(&sends, capacity, memset(flat, 0xA5, size), size, piece);
-    require(!sends.first && memcmp(flat, wire, sent) == 0);
+    rumor_vectors vectors;
+    uint8_t sent[RECEIVES * (RUMOR_FRAME_HEADER_BYTES + UINT8_MAX)];
+    size_t length = 0;
+    rumor_sender_cut(sender, epoch, UINT64_MAX);
+    rumor_sender_next(sender, &vectors);
+    for (size_t i = 0; i < vectors.count; length += vectors.at[i++].iov_len) {
+        memcpy(sent + length, vectors.at[i].iov_base, vectors.at[i].iov_len);
+    }
+    require(memmem(wire, size, sent, length) != NULL);
+    rumor_sender_destroy(sender);
     for (size_t i = 0; i < RECEIVES; i++) {
         free(operations[i].transfer.data);
     }
-    free(flat);
+}
+
+/* As readv would. */
+static size_t fill(const rumor_vectors *vectors, const uint8_t *from, size_t limit)
+{
+    size_t moved = 0;
+    for (size_t i = 0; i < vectors->count; i++) {
+        size_t length = RUMOR_MIN(vectors->at[i].iov_len, limit - moved);
+        memcpy(vectors->at[i].iov_base, from + moved, length);
+        moved += length;
+    }
+    require(moved == RUMOR_MIN(vectors->bytes, limit));
+    return moved;
+}
+
+static void feed_frames(const uint8_t *prefix, const uint8_t *wire, size_t size, bool foresees)
+{
+    rumor_operation operations[RECEIVES];
+    rumor_receiver *receiver = rumor_receiver_create();
+    require(receiver != NULL);
+    uint32_t epoch = 1;
+    rumor_receiver_reset(receiver, epoch, foresees);
+    post(receiver, operations, prefix + 2);
+    rumor_status status = RUMOR_OK;
+    for (size_t at = 0, reads = 1; status == RUMOR_OK && at < size; reads++) {
+        char bin[BIN_BYTES];
+        rumor_vectors vectors;
+        if (!rumor_receiver_has_room(receiver)) {
+            break;
+        }
+        rumor_receiver_next(receiver, (struct iovec){bin, sizeof bin}, &vectors);
+        size_t moved = fill(&vectors, wire + at, RUMOR_MIN((size_t)prefix[0] + 1, size - at));
+        at += moved;
+        status = rumor_receiver_advance(receiver, moved, NULL);
+        require(rumor_receiver_arrived(receiver) <= rumor_receiver_posted(receiver));
+        if (reads == prefix[1]) {
+            end_epoch(operations, epoch, foresees, wire, size);
+            rumor_receiver_reset(receiver, ++epoch, foresees);
+            post(receiver, operations, prefix + 2);
+        }
+    }
+    end_epoch(operations, epoch, foresees, wire, size);
+    free(receiver);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     if (size >= PREFIX_BYTES) {
-        size_t piece = (size_t)data[0] + 1;
-        size_t capacity = 2 + data[1] % (MAX_VECTORS - 1);
-        feed_handshake(data + PREFIX_BYTES, size - PREFIX_BYTES, piece, RUMOR_NO_RANK);
-        feed_handshake(data + PREFIX_BYTES, size - PREFIX_BYTES, piece, 1);
-        feed_frames(data + 2, data + PREFIX_BYTES, size - PREFIX_BYTES, piece, capacity);
+        const uint8_t *wire = data + PREFIX_BYTES;
+        feed_handshake(wire, size - PREFIX_BYTES, (size_t)data[0] + 1, RUMOR_NO_RANK);
+        feed_handshake(wire, size - PREFIX_BYTES, (size_t)data[0] + 1, 1);
+        feed_frames(data, wire, size - PREFIX_BYTES, true);
+        feed_frames(data, wire, size - PREFIX_BYTES, false);
     }
     return 0;
 }

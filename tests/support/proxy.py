@@ -73,6 +73,14 @@ class Proxy(contextlib.AbstractContextManager["Proxy"]):
     def is_stuck(self) -> bool:
         return any(flow.is_stuck for flow in self.inward + self.outward)
 
+    def allow(self, more: float) -> None:
+        """So many further bytes in each flow, open or to come. One that is stuck stays so."""
+        with self._flows_change:
+            self.limit = more
+            for flow in self.inward + self.outward:
+                if not flow.is_stuck:
+                    flow.limit = flow.received + more
+
     def cut(self) -> None:
         """End the connections that are open now."""
         with self._flows_change:
@@ -85,7 +93,7 @@ class Proxy(contextlib.AbstractContextManager["Proxy"]):
         self.cut()
 
     def unblock(self) -> None:
-        self.limit = math.inf
+        self.allow(math.inf)
 
     def __exit__(self, *failure: object) -> None:
         _hang_up(self._listener)

@@ -33,7 +33,7 @@ def test_the_donor_is_killed_halfway_through_a_transfer(scripted_job, proxy):
     job = scripted_job(3, f"size={SIZE}")
     job.start_rest().mixes(rounds=60)
     job.kill(2)
-    proxy.limit = HALF_A_MODEL
+    proxy.allow(HALF_A_MODEL)
     newcomer = job.start(2, env=behind(proxy))
     wait_until(lambda: proxy.is_stuck, "half of the transfer")
     proxy.unblock()
@@ -51,9 +51,11 @@ def test_a_kill_while_an_epoch_connects(scripted_job, proxy, victim):
     job = scripted_job(4)
     job.start(1, env=behind(proxy))
     job.start_rest().mixes()
-    proxy.limit = 0
+    # The next epoch finds that the old connections carry nothing, and calls again.
+    old = len(proxy.inward)
+    proxy.allow(0)
     job.kill(3)
-    wait_until(lambda: proxy.is_stuck, "a handshake")
+    wait_until(lambda: any(flow.is_stuck for flow in proxy.inward[old:]), "a handshake")
     proxy.unblock()
     job.kill(victim)
     job.mixes()
@@ -67,7 +69,7 @@ def test_a_kill_during_the_final_mean(scripted_job, proxy, algorithm):
     job.start(1, env=behind(proxy))
     workers = job.start_rest().all_held("finish=0")
     losses = [trace(job.workers[rank])[-1]["loss"] for rank in (1, 2)]
-    proxy.limit = HALF_A_MODEL // 2
+    proxy.allow(HALF_A_MODEL // 2)
     release(*workers)
     wait_until(lambda: proxy.is_stuck, "a part of the mean")
     proxy.unblock()
@@ -85,7 +87,7 @@ def test_a_collective_that_ends_on_only_some_ranks_leaves_identical_bits(
     job = scripted_job(3, *points[:2], sync=ALGORITHMS[algorithm])
     job.start(1, points[2], env=behind(proxy))
     workers = job.start_rest(points[2]).all_held(points[0])
-    flow = proxy.inward[-1]
+    flow = max(proxy.inward, key=lambda each: each.received)  # the step's
     before = flow.received
     release(*workers)
     job.all_held(points[1])

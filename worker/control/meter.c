@@ -160,6 +160,9 @@ static void read_edges(const rumor_meter *meter, rumor_link *link,
             edge->sent_bytes = (double)sent;
             edge->received_bytes = (double)received;
             edge->wait_seconds = meter->waits[i].seconds;
+            rumor_route_speed speed = rumor_link_speed(link, edge->peer);
+            edge->bytes_per_second = speed.bytes_per_second;
+            edge->round_trip_seconds = speed.round_trip_seconds;
         }
     }
 }

@@ -1,162 +1,189 @@
-/* Batches on the transport thread: starting them in order, stepping collectives, finishing. */
-#include "worker/link/internal.h"
+/* The running postings of both queues; see flow.h. */
+#include "worker/link/flow.h"
 
-/* A batch waits first for what it receives: a send is seldom what holds it up. */
-static void note_pending(rumor_batch *batch)
+#include <stdlib.h>
+
+#include "common/clock.h"
+#include "worker/link/confirmation.h"
+#include "worker/link/turns.h"
+
+struct rumor_flow {
+    rumor_flow_parts parts;
+    rumor_router_traits traits;
+    rumor_turns *turns;
+    rumor_workspace workspace;
+    rumor_posting *running[RUMOR_QUEUES];
+};
+
+rumor_status rumor_flow_create(const rumor_flow_parts *parts, rumor_flow **out, rumor_error *err)
 {
-    const rumor_operation *operations = batch->operations;
-    while (batch->finished < batch->count && operations[batch->finished].done) {
-        batch->finished++;
+    rumor_flow *flow = *out = malloc(sizeof *flow);
+    if (!flow) {
+        return rumor_fail_memory(err, "a link");
     }
-    if (batch->finished == batch->count) {
-        return;
-    }
-    size_t i = batch->finished;
-    while (i < batch->count && (operations[i].done || operations[i].transfer.is_send)) {
-        i++;
-    }
-    batch->pending = (int32_t)operations[i < batch->count ? i : batch->finished].transfer.peer;
+    *flow = (rumor_flow){.parts = *parts, .traits = rumor_router_get_traits(parts->router)};
+    RUMOR_TRY(rumor_workspace_init(&flow->workspace, parts->device, err));
+    flow->turns = rumor_turns_create(parts->device, parts->peers, parts->router,
+                                     parts->queues[RUMOR_STEP_QUEUE]);
+    return flow->turns ? RUMOR_OK : rumor_fail_memory(err, "a link");
 }
 
-static rumor_status start_operations(rumor_link *link, rumor_batch *batch, rumor_error *err)
+void rumor_flow_destroy(rumor_flow *flow)
 {
-    batch->finished = 0;
-    if (batch->count == 0) {
+    if (flow) {
+        rumor_workspace_free(&flow->workspace);
+        free(flow->turns);
+    }
+    free(flow);
+}
+
+static rumor_status start_hop(rumor_flow *flow, rumor_posting *posting, rumor_error *err)
+{
+    posting->finished = 0;
+    posting->count =
+        rumor_circulant_transfers(&posting->circulant, posting->hop, posting->operations);
+    RUMOR_TRY(rumor_peers_place(flow->parts.peers, posting->operations, posting->count, err));
+    rumor_router_start(flow->parts.router, posting->operations, posting->count);
+    return RUMOR_OK;
+}
+
+static bool transport_can_run(const rumor_flow *flow, const rumor_posting *posting)
+{
+    const rumor_circulant *circulant = &posting->circulant;
+    const rumor_collective *collective = &circulant->collective;
+    return flow->traits.runs_collectives &&
+           (posting->in_group || circulant->size == flow->parts.peers->assignment->members) &&
+           (collective->reduces || collective->parts[0].count % circulant->size == 0);
+}
+
+static rumor_status start_for_step(rumor_flow *flow, rumor_posting *posting, rumor_error *err)
+{
+    rumor_circulant *circulant = &posting->circulant;
+    posting->started_seconds = rumor_now_seconds();
+    if (!posting->is_collective || circulant->levels == 0) {
+        rumor_router_start(flow->parts.router, posting->operations, posting->count);
         return RUMOR_OK;
     }
-    const rumor_transport *transport = link->transport;
-    rumor_start *start = batch->confirmations > 0 ? transport->signal : transport->start;
-    return start(link->transport_state, batch->operations, batch->count, err);
-}
-
-static rumor_status start_step(rumor_link *link, rumor_batch *batch, rumor_error *err)
-{
-    batch->count = rumor_schedule_transfers(&batch->schedule, batch->step, batch->operations);
-    RUMOR_TRY(rumor_roster_address(&link->roster, batch->operations, batch->count, err));
-    return start_operations(link, batch, err);
-}
-
-static bool backend_can_run(const rumor_link *link, const rumor_batch *batch)
-{
-    const rumor_schedule *schedule = &batch->schedule;
-    const rumor_collective *collective = &schedule->collective;
-    return link->transport->start_collective &&
-           (batch->in_group || schedule->size == link->roster.assignment->members) &&
-           (collective->reduces || collective->parts[0].count % schedule->size == 0);
-}
-
-static rumor_status start_batch(rumor_link *link, rumor_batch *batch, rumor_error *err)
-{
-    rumor_schedule *schedule = &batch->schedule;
-    batch->is_stepwise = false;
-    batch->confirmations = 0;
-    if (!batch->is_collective || schedule->rounds == 0) {
-        return start_operations(link, batch, err);
+    if (transport_can_run(flow, posting)) {
+        posting->count = rumor_circulant_as_ring(circulant, posting->operations);
+        RUMOR_TRY(rumor_peers_place(flow->parts.peers, posting->operations, posting->count, err));
+        rumor_router_start_collective(flow->parts.router, &circulant->collective, posting->in_group,
+                                      posting->operations, posting->count);
+        return RUMOR_OK;
     }
-    if (backend_can_run(link, batch)) {
-        batch->finished = 0;
-        batch->count = rumor_schedule_as_ring(schedule, batch->operations);
-        RUMOR_TRY(rumor_roster_address(&link->roster, batch->operations, batch->count, err));
-        return link->transport->start_collective(link->transport_state, &schedule->collective,
-                                                 batch->in_group, batch->operations, batch->count,
-                                                 err);
-    }
-    batch->is_stepwise = true;
-    batch->step = 0;
-    RUMOR_TRY(rumor_schedule_place(schedule, &link->workspace, err));
-    return start_step(link, batch, err);
+    posting->has_hops = true;
+    RUMOR_TRY(rumor_circulant_place(circulant, &flow->workspace, err));
+    return start_hop(flow, posting, err);
 }
 
-rumor_status rumor_flow_start(rumor_link *link, int64_t *limit_us, rumor_error *err)
+static void note_start(rumor_flow *flow, rumor_queue_kind queue, rumor_posting *posting)
 {
+    posting->next_running = flow->running[queue];
+    flow->running[queue] = posting;
+    rumor_queue_note_start(flow->parts.queues[queue], posting);
+}
+
+rumor_status rumor_flow_start(rumor_flow *flow, int64_t *limit_us, rumor_error *err)
+{
+    rumor_posting *posting = NULL;
+    while ((posting = rumor_queue_unstarted(flow->parts.queues[RUMOR_BACKGROUND_QUEUE], NULL))) {
+        note_start(flow, RUMOR_BACKGROUND_QUEUE, posting);
+        rumor_router_start_on_base(flow->parts.router, posting->operations, posting->count);
+    }
     for (;;) {
-        rumor_batch *batch = NULL;
-        RUMOR_TRY(rumor_turns_next(link, &batch, limit_us, err));
-        if (!batch) {
+        RUMOR_TRY(rumor_turns_next(flow->turns, flow->running[RUMOR_STEP_QUEUE], &posting, limit_us,
+                                   err));
+        if (!posting) {
             return RUMOR_OK;
         }
-        batch->next_running = link->running;
-        link->running = batch;
-        RUMOR_TRY(start_batch(link, batch, err));
-        /* One that overtakes is done and gone before any other starts. */
-        pthread_mutex_lock(&link->mutex);
-        if (link->queue.unstarted == batch) {
-            link->queue.unstarted = batch->next;
+        note_start(flow, RUMOR_STEP_QUEUE, posting);
+        RUMOR_TRY(start_for_step(flow, posting, err));
+    }
+}
+
+/* For waiters. A posting waits first for what it receives: a send is seldom what holds it up. */
+static void take_stock(rumor_posting *posting)
+{
+    const rumor_operation *operations = posting->operations;
+    bool counts = posting->confirmations == 0;
+    for (; posting->finished < posting->count && operations[posting->finished].done;
+         posting->finished++) {
+        posting->finished_bytes += counts ? operations[posting->finished].transfer.bytes : 0;
+    }
+    uint64_t bytes = posting->finished_bytes;
+    const rumor_operation *awaited = NULL;
+    for (size_t i = posting->finished; i < posting->count; i++) {
+        const rumor_operation *at = &operations[i];
+        if (counts) {
+            bytes += at->done ? at->transfer.bytes : at->moved_bytes;
         }
-        pthread_mutex_unlock(&link->mutex);
+        if (!awaited || (awaited->transfer.is_send && !at->done && !at->transfer.is_send)) {
+            awaited = at;
+        }
+    }
+    atomic_store_explicit(&posting->moved_bytes, bytes, memory_order_relaxed);
+    if (awaited) {
+        posting->pending = (int32_t)awaited->transfer.peer;
     }
 }
 
-static uint32_t confirmations_due(const rumor_link *link, const rumor_batch *batch)
+/* The posting's operations are all done. It is `over` unless others follow them. */
+static rumor_status go_on(rumor_flow *flow, rumor_posting *posting, bool *over, rumor_error *err)
 {
-    if (!link->transport->aborts_look_done) {
-        return 0;
+    const rumor_flow_parts *parts = &flow->parts;
+    if (posting->confirmations == 0) {
+        rumor_ledger_book(parts->ledger, posting->operations, posting->count);
     }
-    return batch->is_collective ? batch->schedule.rounds : batch->wants_confirmation;
+    if (posting->has_hops && posting->hop + 1 < rumor_circulant_hops(&posting->circulant)) {
+        RUMOR_TRY(
+            rumor_circulant_combine(&posting->circulant, posting->hop, &flow->workspace, err));
+        posting->hop++;
+        return start_hop(flow, posting, err);
+    }
+    bool is_due = false;
+    if (flow->traits.aborts_look_done) {
+        RUMOR_TRY(rumor_confirmation_advance(posting, parts->peers, parts->ledger, &is_due, err));
+    }
+    if (is_due) {
+        posting->finished = 0;
+        rumor_router_start_on_base(parts->router, posting->operations, posting->count);
+    }
+    *over = !is_due;
+    return RUMOR_OK;
 }
 
-/* A rank starts nothing after it has aborted, so a later signal vouches for its transfers. */
-static rumor_status start_confirmation(rumor_link *link, rumor_batch *batch, rumor_error *err)
+static rumor_status collect(rumor_flow *flow, rumor_queue_kind queue, bool *moved, rumor_error *err)
 {
-    if (batch->is_collective) {
-        batch->count =
-            rumor_schedule_barrier(&batch->schedule, batch->confirmations, batch->operations);
-        RUMOR_TRY(rumor_roster_address(&link->roster, batch->operations, batch->count, err));
-    }
-    for (size_t i = 0; i < batch->count; i++) {
-        batch->operations[i].transfer.bytes = 0;
-        batch->operations[i].done = false;
-    }
-    batch->confirmations++;
-    return start_operations(link, batch, err);
-}
-
-/* The batch's operations are all done. It is `over` unless it has another step. */
-static rumor_status end_step(rumor_link *link, rumor_batch *batch, bool *over, rumor_error *err)
-{
-    pthread_mutex_lock(&link->mutex);
-    link->total_sent += rumor_roster_book(&link->roster, batch->operations, batch->count);
-    pthread_mutex_unlock(&link->mutex);
-    if (batch->is_stepwise && batch->step + 1 < rumor_schedule_steps(&batch->schedule)) {
-        RUMOR_TRY(rumor_schedule_combine(&batch->schedule, batch->step, &link->workspace, err));
-        batch->step++;
-        return start_step(link, batch, err);
-    }
-    *over = batch->confirmations == confirmations_due(link, batch);
-    return *over ? RUMOR_OK : start_confirmation(link, batch, err);
-}
-
-rumor_status rumor_flow_collect(rumor_link *link, bool *moved, rumor_error *err)
-{
-    *moved |= rumor_vote_can_go_on(&link->vote);
-    for (rumor_batch **at = &link->running; *at;) {
-        rumor_batch *batch = *at;
+    for (rumor_posting **at = &flow->running[queue]; *at;) {
+        rumor_posting *posting = *at;
         bool over = false;
-        note_pending(batch);
-        if (batch->finished == batch->count) {
+        take_stock(posting);
+        if (posting->finished == posting->count) {
             *moved = true;
-            RUMOR_TRY(end_step(link, batch, &over, err));
+            RUMOR_TRY(go_on(flow, posting, &over, err));
         }
-        if (!over) {
-            at = &batch->next_running;
-            continue;
+        if (over) {
+            *at = posting->next_running;
+            rumor_queue_finish(flow->parts.queues[queue], posting);
+        } else {
+            at = &posting->next_running;
         }
-        *at = batch->next_running;
-        pthread_mutex_lock(&link->mutex);
-        rumor_queue_finish(&link->queue, batch);
-        pthread_mutex_unlock(&link->mutex);
-        pthread_cond_broadcast(&link->settled);
     }
     return RUMOR_OK;
 }
 
-void rumor_flow_interrupt(rumor_link *link)
+rumor_status rumor_flow_collect(rumor_flow *flow, bool *moved, rumor_error *err)
 {
-    link->running = NULL;
-    link->vote.is_open = false;
-    link->blocked_since = 0;
-    pthread_mutex_lock(&link->mutex);
-    rumor_queue_interrupt(&link->queue);
-    pthread_mutex_unlock(&link->mutex);
-    pthread_cond_broadcast(&link->settled);
+    *moved |= rumor_turns_have_news(flow->turns);
+    RUMOR_TRY(collect(flow, RUMOR_STEP_QUEUE, moved, err));
+    return collect(flow, RUMOR_BACKGROUND_QUEUE, moved, err);
+}
+
+void rumor_flow_interrupt(rumor_flow *flow)
+{
+    rumor_turns_reset(flow->turns);
+    for (size_t queue = 0; queue < RUMOR_QUEUES; queue++) {
+        flow->running[queue] = NULL;
+        rumor_queue_interrupt(flow->parts.queues[queue]);
+    }
 }

@@ -5,8 +5,6 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "common/clock.h"
-#include "common/macros.h"
 #include "common/thread.h"
 
 static rumor_status keep_options(rumor_link *link, rumor_error *err)
@@ -15,7 +13,6 @@ static rumor_status keep_options(rumor_link *link, rumor_error *err)
     if (!options->advertise || !*options->advertise || options->timeout_ms <= 0) {
         return rumor_fail(err, RUMOR_INVALID, "a link needs an address to advertise and a timeout");
     }
-    options->nccl_timeout_ms = RUMOR_MAX(options->nccl_timeout_ms, options->timeout_ms);
     if (options->secret_size == 0) {
         return rumor_fail(err, RUMOR_INVALID, "a link needs the job's secret");
     }
@@ -31,10 +28,19 @@ static rumor_status keep_options(rumor_link *link, rumor_error *err)
 static rumor_status start(rumor_link *link, rumor_error *err)
 {
     const rumor_device *device = &link->options.device;
-    RUMOR_TRY(rumor_workspace_init(&link->workspace, device, err));
     RUMOR_TRY(keep_options(link, err));
-    link->transport = device->is_host ? &rumor_tcp_transport : &rumor_gpu_transport;
-    RUMOR_TRY(link->transport->create(&link->options, &link->transport_state, err));
+    RUMOR_TRY(rumor_router_create(&link->options, &link->router, err));
+    link->ledger = rumor_ledger_create();
+    rumor_queue *step = rumor_queue_create(RUMOR_STEP_QUEUE, device);
+    rumor_queue *background = rumor_queue_create(RUMOR_BACKGROUND_QUEUE, device);
+    link->queues[RUMOR_STEP_QUEUE] = step;
+    link->queues[RUMOR_BACKGROUND_QUEUE] = background;
+    if (!link->ledger || !step || !background) {
+        return rumor_fail_memory(err, "a link");
+    }
+    const rumor_flow_parts parts = {
+        device, &link->peers, link->router, link->ledger, {step, background}};
+    RUMOR_TRY(rumor_flow_create(&parts, &link->flow, err));
     RUMOR_TRY(rumor_thread_start(&link->thread, "rumor-link", rumor_link_thread, link, err));
     link->has_thread = true;
     return RUMOR_OK;
@@ -50,9 +56,8 @@ rumor_status rumor_link_create(const rumor_link_options *options, rumor_link **o
     }
     link->options = *options;
     link->pid = getpid();
-    link->state = (rumor_link_state){.phase = RUMOR_LINK_READY, .failed_peer = RUMOR_NO_RANK};
+    link->outcome = (rumor_link_state){.phase = RUMOR_LINK_READY, .failed_peer = RUMOR_NO_RANK};
     pthread_mutex_init(&link->mutex, NULL);
-    rumor_cond_init(&link->settled);
     rumor_status status = start(link, err);
     if (status != RUMOR_OK) {
         rumor_link_destroy(link);
@@ -69,84 +74,91 @@ void rumor_link_destroy(rumor_link *link)
     }
     if (link->has_thread) {
         pthread_mutex_lock(&link->mutex);
-        link->stopping = true;
+        link->orders.stops = true;
         pthread_mutex_unlock(&link->mutex);
-        link->transport->wake(link->transport_state);
+        rumor_router_wake(link->router);
         pthread_join(link->thread, NULL);
     }
-    if (link->transport) {
-        link->transport->destroy(link->transport_state);
-    }
+    rumor_router_destroy(link->router);
     link->options.device.ops->destroy_event(&link->options.device, link->mark);
-    rumor_queue_free(&link->queue, &link->options.device);
-    rumor_workspace_free(&link->workspace);
-    rumor_roster_free(&link->roster);
+    rumor_flow_destroy(link->flow);
+    rumor_queue_destroy(link->queues[RUMOR_STEP_QUEUE]);
+    rumor_queue_destroy(link->queues[RUMOR_BACKGROUND_QUEUE]);
+    rumor_ledger_destroy(link->ledger);
+    rumor_peers_free(&link->peers);
     rumor_arena_free(&link->arena);
-    pthread_cond_destroy(&link->settled);
     pthread_mutex_destroy(&link->mutex);
     free(link);
 }
 
 void rumor_link_share_gpu(rumor_link *link)
 {
-    if (link->transport->share_gpu) {
-        link->transport->share_gpu(link->transport_state);
-    }
+    rumor_router_share_gpu(link->router);
 }
 
 void rumor_link_reset(rumor_link *link, uint32_t epoch, bool makes_bootstrap)
 {
     pthread_mutex_lock(&link->mutex);
-    link->state = (rumor_link_state){
-        .epoch = epoch, .phase = RUMOR_LINK_RESETTING, .failed_peer = RUMOR_NO_RANK};
-    link->makes_bootstrap = makes_bootstrap && epoch != 0;
-    link->resets++;
+    link->orders.resets++;
+    link->orders.epoch = epoch;
+    link->orders.makes_bootstrap = makes_bootstrap && epoch != 0;
+    link->orders.opens = false;
     pthread_mutex_unlock(&link->mutex);
-    link->transport->wake(link->transport_state);
+    rumor_router_wake(link->router);
 }
 
 rumor_status rumor_link_open(rumor_link *link, const Rumor__V1__Assignment *assignment,
                              rumor_error *err)
 {
-    rumor_roster roster;
-    RUMOR_TRY(rumor_roster_init(&roster, assignment, &link->options, err));
+    rumor_peers peers;
+    bool wants_group = rumor_router_get_traits(link->router).runs_collectives;
+    RUMOR_TRY(rumor_peers_init(&peers, assignment, &link->options, wants_group, err));
     pthread_mutex_lock(&link->mutex);
-    if (link->state.phase == RUMOR_LINK_READY && link->state.epoch == assignment->epoch &&
+    if (rumor_link_phase_now(link) == RUMOR_LINK_READY && link->orders.epoch == assignment->epoch &&
         assignment->epoch != 0) {
-        rumor_roster previous = link->roster;
-        link->roster = roster;
-        roster = previous;
-        link->state.phase = RUMOR_LINK_OPENING;
+        rumor_peers previous = link->peers;
+        link->peers = peers;
+        peers = previous;
+        link->orders.opens = true;
     }
     pthread_mutex_unlock(&link->mutex);
-    link->transport->wake(link->transport_state);
-    rumor_roster_free(&roster);
+    rumor_router_wake(link->router);
+    rumor_peers_free(&peers);
     return RUMOR_OK;
 }
 
 void rumor_link_get_state(rumor_link *link, rumor_link_state *state)
 {
     pthread_mutex_lock(&link->mutex);
-    *state = link->state;
+    rumor_link_phase phase = rumor_link_phase_now(link);
+    *state = phase == RUMOR_LINK_RESETTING
+                 ? (rumor_link_state){.epoch = link->orders.epoch, .failed_peer = RUMOR_NO_RANK}
+                 : link->outcome;
+    state->phase = phase;
     pthread_mutex_unlock(&link->mutex);
+}
+
+static rumor_ledger_entry read_entry(rumor_link *link, uint32_t peer)
+{
+    pthread_mutex_lock(&link->mutex);
+    uint32_t epoch = link->orders.epoch;
+    pthread_mutex_unlock(&link->mutex);
+    return rumor_ledger_read(link->ledger, epoch, peer);
+}
+
+rumor_route_speed rumor_link_speed(rumor_link *link, uint32_t peer)
+{
+    return read_entry(link, peer).speed;
 }
 
 void rumor_link_traffic(rumor_link *link, uint32_t peer, uint64_t *sent, uint64_t *received)
 {
-    size_t slot = 0;
-    pthread_mutex_lock(&link->mutex);
-    const rumor_roster *roster = &link->roster;
-    bool known = rumor_roster_find(roster, peer, &slot, NULL) == RUMOR_OK &&
-                 roster->assignment->epoch == link->state.epoch;
-    *sent = known ? roster->sent[slot] : 0;
-    *received = known ? roster->received[slot] : 0;
-    pthread_mutex_unlock(&link->mutex);
+    rumor_ledger_entry entry = read_entry(link, peer);
+    *sent = entry.sent;
+    *received = entry.received;
 }
 
 uint64_t rumor_link_total_sent(rumor_link *link)
 {
-    pthread_mutex_lock(&link->mutex);
-    uint64_t total = link->total_sent;
-    pthread_mutex_unlock(&link->mutex);
-    return total;
+    return rumor_ledger_total_sent(link->ledger);
 }

@@ -1,102 +1,100 @@
-/* The training thread's side of a link: queueing batches and waiting for them. */
+/* The training thread's side of a link: queueing postings and waiting for them. */
 #include "worker/link/internal.h"
 
 #include "common/clock.h"
 #include "common/macros.h"
 
-static rumor_status take_batch(rumor_link *link, size_t capacity, rumor_batch **batch,
-                               rumor_error *err)
+/* With the mutex held. `team` is NULL unless it is a collective. */
+static rumor_status admit(rumor_link *link, uint32_t epoch, rumor_posting *posting,
+                          const Rumor__V1__Team *team, rumor_error *err)
 {
-    pthread_mutex_lock(&link->mutex);
-    *batch = rumor_queue_take_spare(&link->queue);
-    pthread_mutex_unlock(&link->mutex);
-    return rumor_batch_prepare(batch, &link->options.device, capacity, err);
-}
-
-static rumor_status admit(rumor_link *link, uint32_t epoch, rumor_batch *batch, rumor_error *err)
-{
-    if (link->state.phase != RUMOR_LINK_UP || link->state.epoch != epoch) {
+    if (rumor_link_phase_now(link) != RUMOR_LINK_UP || link->orders.epoch != epoch) {
         return rumor_fail(err, RUMOR_INTERRUPTED, "the link of epoch %u is not up", epoch);
     }
-    const rumor_schedule *schedule = &batch->schedule;
-    for (uint32_t round = 0; batch->is_collective && round < schedule->rounds; round++) {
+    const rumor_circulant *circulant = &posting->circulant;
+    for (uint32_t level = 0; team && level < circulant->levels; level++) {
         size_t slot = 0;
-        RUMOR_TRY(rumor_roster_find(&link->roster, schedule->ahead[round], &slot, err));
-        RUMOR_TRY(rumor_roster_find(&link->roster, schedule->behind[round], &slot, err));
+        RUMOR_TRY(rumor_peers_find(&link->peers, circulant->ahead[level], &slot, err));
+        RUMOR_TRY(rumor_peers_find(&link->peers, circulant->behind[level], &slot, err));
     }
-    batch->in_group = batch->is_collective && rumor_roster_is_group(&link->roster, batch->team);
-    return rumor_roster_address(&link->roster, batch->operations, batch->count, err);
+    posting->in_group = team && rumor_peers_is_group(&link->peers, team);
+    return rumor_peers_place(&link->peers, posting->operations, posting->count, err);
 }
 
-/* Queue the batch if `status`, from filling it, is good. Either way it is no longer the caller's.
- */
-static rumor_status submit(rumor_link *link, uint32_t epoch, rumor_batch *batch,
-                           rumor_status status, void *stream, rumor_ticket *ticket,
-                           rumor_error *err)
+/* Whether it is queued or not, the posting is no longer the caller's. */
+static rumor_status submit(rumor_link *link, rumor_queue_kind kind, uint32_t epoch,
+                           rumor_posting *posting, const Rumor__V1__Team *team, void *stream,
+                           rumor_ticket *ticket, rumor_error *err)
 {
     rumor_device *device = &link->options.device;
+    rumor_status status = kind == RUMOR_STEP_QUEUE
+                              ? device->ops->record_event(device, posting->event, stream, err)
+                              : RUMOR_OK;
     if (status == RUMOR_OK) {
-        status = device->ops->record_event(device, batch->event, stream, err);
+        pthread_mutex_lock(&link->mutex);
+        status = admit(link, epoch, posting, team, err);
+        *ticket = status == RUMOR_OK ? rumor_queue_push(link->queues[kind], posting) : 0;
+        pthread_mutex_unlock(&link->mutex);
     }
-    pthread_mutex_lock(&link->mutex);
     if (status == RUMOR_OK) {
-        status = admit(link, epoch, batch, err);
-    }
-    if (status == RUMOR_OK) {
-        *ticket = rumor_queue_push(&link->queue, batch);
+        rumor_router_wake(link->router);
     } else {
-        rumor_queue_give_spare(&link->queue, batch);
-    }
-    pthread_mutex_unlock(&link->mutex);
-    if (status == RUMOR_OK) {
-        link->transport->wake(link->transport_state);
+        rumor_queue_give_spare(link->queues[kind], posting);
     }
     return status;
 }
 
-static rumor_status post_transfers(rumor_link *link, uint32_t epoch,
+static rumor_status post_transfers(rumor_link *link, rumor_queue_kind kind, uint32_t epoch,
                                    const rumor_transfer *transfers, size_t count,
                                    bool wants_confirmation, void *stream, rumor_ticket *ticket,
                                    rumor_error *err)
 {
     *ticket = 0;
-    rumor_batch *batch = NULL;
-    rumor_status status = take_batch(link, count, &batch, err);
-    if (status == RUMOR_OK) {
-        for (size_t i = 0; i < count; i++) {
-            batch->operations[i] = (rumor_operation){.transfer = transfers[i]};
-        }
-        batch->count = count;
-        batch->wants_confirmation = wants_confirmation;
+    rumor_posting *posting = NULL;
+    RUMOR_TRY(rumor_queue_take_spare(link->queues[kind], count, &posting, err));
+    for (size_t i = 0; i < count; i++) {
+        posting->operations[i] = (rumor_operation){.transfer = transfers[i], .queue = kind};
     }
-    return submit(link, epoch, batch, status, stream, ticket, err);
+    posting->count = count;
+    posting->wants_confirmation = wants_confirmation;
+    return submit(link, kind, epoch, posting, NULL, stream, ticket, err);
 }
 
 rumor_status rumor_link_post(rumor_link *link, uint32_t epoch, const rumor_transfer *transfers,
                              size_t count, void *stream, rumor_ticket *ticket, rumor_error *err)
 {
-    return post_transfers(link, epoch, transfers, count, false, stream, ticket, err);
+    return post_transfers(link, RUMOR_STEP_QUEUE, epoch, transfers, count, false, stream, ticket,
+                          err);
 }
 
 rumor_status rumor_link_post_confirmed(rumor_link *link, uint32_t epoch,
                                        const rumor_transfer *transfers, size_t count, void *stream,
                                        rumor_ticket *ticket, rumor_error *err)
 {
-    return post_transfers(link, epoch, transfers, count, true, stream, ticket, err);
+    return post_transfers(link, RUMOR_STEP_QUEUE, epoch, transfers, count, true, stream, ticket,
+                          err);
+}
+
+rumor_status rumor_link_post_background(rumor_link *link, uint32_t epoch,
+                                        const rumor_transfer *transfers, size_t count,
+                                        rumor_ticket *ticket, rumor_error *err)
+{
+    return post_transfers(link, RUMOR_BACKGROUND_QUEUE, epoch, transfers, count, false, NULL,
+                          ticket, err);
 }
 
 static rumor_status post_collective(rumor_link *link, uint32_t epoch, const Rumor__V1__Team *team,
                                     const rumor_collective *collective, void *stream,
                                     rumor_ticket *ticket, rumor_error *err)
 {
-    rumor_batch *batch = NULL;
-    rumor_status status = take_batch(link, RUMOR_MAX_STEP_OPERATIONS, &batch, err);
-    if (status == RUMOR_OK) {
-        batch->is_collective = true;
-        batch->team = team;
-        status = rumor_schedule_init(&batch->schedule, team, collective, err);
-    }
-    return submit(link, epoch, batch, status, stream, ticket, err);
+    rumor_circulant circulant;
+    rumor_posting *posting = NULL;
+    RUMOR_TRY(rumor_circulant_init(&circulant, team, collective, err));
+    RUMOR_TRY(rumor_queue_take_spare(link->queues[RUMOR_STEP_QUEUE], RUMOR_MAX_HOP_OPERATIONS,
+                                     &posting, err));
+    posting->is_collective = true;
+    posting->circulant = circulant;
+    return submit(link, RUMOR_STEP_QUEUE, epoch, posting, team, stream, ticket, err);
 }
 
 rumor_status rumor_link_allreduce(rumor_link *link, uint32_t epoch, const Rumor__V1__Team *team,
@@ -143,75 +141,53 @@ rumor_status rumor_link_mark_stream(rumor_link *link, void *stream, rumor_error 
     return device->ops->record_event(device, link->mark, stream, err);
 }
 
-/* With the mutex held, which it lets go of meanwhile. An error ends the wait for the stream, and is
- * left for the transport thread to find. */
+/* An error ends the wait for the stream, and is left for the transport thread to find. */
 static bool is_busy(rumor_link *link, void *event, bool *done)
 {
     rumor_device *device = &link->options.device;
     *done = false;
-    pthread_mutex_unlock(&link->mutex);
-    rumor_status status = device->ops->query_event(device, event, done, NULL);
-    pthread_mutex_lock(&link->mutex);
-    return status == RUMOR_OK && !*done;
+    return device->ops->query_event(device, event, done, NULL) == RUMOR_OK && !*done;
 }
 
-/* Only this thread uses a batch again, so one that ends during a query is still the same one. */
 static bool waits_for_stream(rumor_link *link, rumor_ticket ticket)
 {
     bool done = false;
-    for (rumor_batch *at = link->queue.unstarted; at && at->ticket <= ticket;) {
-        if (at->is_reached) {
-            at = at->next;
-            continue;
-        }
+    for (rumor_posting *at; (at = rumor_queue_unreached(link->queues[RUMOR_STEP_QUEUE], ticket));) {
         bool waits = is_busy(link, at->event, &done);
         if (!done) {
             return waits;
         }
         at->is_reached = true;
-        link->transport->wake(link->transport_state);
-        at = link->queue.unstarted;
+        rumor_router_wake(link->router);
     }
     return link->mark && is_busy(link, link->mark, &done);
 }
 
 bool rumor_link_await_stream(rumor_link *link, rumor_ticket ticket, int64_t timeout_ms)
 {
-    if (link->options.device.is_host) {
+    if (link->options.device.is_host || rumor_ticket_queue(ticket) != RUMOR_STEP_QUEUE) {
         return true;
     }
     int64_t deadline_ms = rumor_now_ms() + RUMOR_MIN(timeout_ms, INT64_MAX / 2);
-    int32_t pending = RUMOR_NO_RANK;
-    bool waits = true;
-    pthread_mutex_lock(&link->mutex);
-    for (;;) {
-        waits = waits_for_stream(link, ticket) &&
-                rumor_queue_check(&link->queue, ticket, &pending) == RUMOR_TIMEOUT;
-        int64_t now_ms = rumor_now_ms();
-        if (!waits || now_ms >= deadline_ms) {
+    while (waits_for_stream(link, ticket)) {
+        bool has_time = rumor_now_ms() < deadline_ms;
+        if (rumor_link_wait(link, ticket, has_time ? 1 : 0, NULL) != RUMOR_TIMEOUT) {
             break;
         }
-        rumor_cond_wait_until(&link->settled, &link->mutex, now_ms + 1);
+        if (!has_time) {
+            return false;
+        }
     }
-    pthread_mutex_unlock(&link->mutex);
-    return !waits;
+    return true;
 }
 
 rumor_status rumor_link_wait(rumor_link *link, rumor_ticket ticket, int64_t timeout_ms,
                              int32_t *pending)
 {
-    int64_t deadline_ms = rumor_now_ms() + RUMOR_MIN(timeout_ms, INT64_MAX / 2);
-    int32_t awaited = RUMOR_NO_RANK;
-    bool has_time = timeout_ms > 0;
-    pthread_mutex_lock(&link->mutex);
-    rumor_status status = rumor_queue_check(&link->queue, ticket, &awaited);
-    while (status == RUMOR_TIMEOUT && has_time) {
-        has_time = rumor_cond_wait_until(&link->settled, &link->mutex, deadline_ms);
-        status = rumor_queue_check(&link->queue, ticket, &awaited);
-    }
-    pthread_mutex_unlock(&link->mutex);
-    if (pending) {
-        *pending = awaited;
-    }
-    return status;
+    return rumor_queue_wait(link->queues[rumor_ticket_queue(ticket)], ticket, timeout_ms, pending);
+}
+
+uint64_t rumor_link_moved_bytes(rumor_link *link, rumor_ticket ticket)
+{
+    return rumor_queue_moved_bytes(link->queues[rumor_ticket_queue(ticket)], ticket);
 }

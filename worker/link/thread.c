@@ -8,147 +8,154 @@
 
 enum { LONGEST_SLEEP_US = 60 * 1000 * 1000, TIMER_SLACK_NS = 5000 };
 
-/* What the link was asked to do when a turn of the loop began. */
 typedef struct {
-    uint64_t resets;
+    rumor_link *link;
+    /* As they were when this turn of the loop began. */
+    rumor_link_orders orders;
     rumor_link_phase phase;
-    uint32_t epoch;
-    bool makes_bootstrap;
-    int64_t open_deadline_ms; /* 0 until the transport has been opened */
-} orders;
 
-static bool read_orders(rumor_link *link, orders *current)
+    rumor_link_state state;
+    int64_t open_deadline_ms; /* 0 until the router has been opened */
+} link_loop;
+
+static bool read_orders(link_loop *loop)
 {
-    pthread_mutex_lock(&link->mutex);
-    current->resets = link->resets;
-    current->phase = link->state.phase;
-    current->epoch = link->state.epoch;
-    current->makes_bootstrap = link->makes_bootstrap;
-    bool stopping = link->stopping;
-    pthread_mutex_unlock(&link->mutex);
-    return !stopping;
+    pthread_mutex_lock(&loop->link->mutex);
+    loop->orders = loop->link->orders;
+    loop->phase = rumor_link_phase_now(loop->link);
+    pthread_mutex_unlock(&loop->link->mutex);
+    return !loop->orders.stops;
 }
 
-static void publish(rumor_link *link, const orders *current, const rumor_link_state *state)
+static void publish(link_loop *loop, rumor_link_phase phase)
 {
+    rumor_link *link = loop->link;
+    loop->state.phase = phase;
     pthread_mutex_lock(&link->mutex);
-    bool counts = link->resets == current->resets;
-    if (counts) {
-        link->state = *state;
-    }
+    link->outcome = loop->state;
+    link->outcome_resets = loop->orders.resets;
+    bool counts = link->orders.resets == loop->orders.resets;
     pthread_mutex_unlock(&link->mutex);
     if (counts && link->options.changed) {
         link->options.changed(link->options.context);
     }
 }
 
-static void reset(rumor_link *link, orders *current)
+static void reset(link_loop *loop)
 {
-    link->transport->close(link->transport_state);
-    rumor_flow_interrupt(link);
-    current->open_deadline_ms = 0;
-    rumor_link_state state = {.epoch = current->epoch, .failed_peer = RUMOR_NO_RANK};
-    rumor_status status = link->transport->prepare(link->transport_state, current->makes_bootstrap,
-                                                   &state, &state.failure);
-    state.phase = status == RUMOR_OK ? RUMOR_LINK_READY : RUMOR_LINK_FAILED;
-    publish(link, current, &state);
+    rumor_router *router = loop->link->router;
+    rumor_router_close(router);
+    rumor_flow_interrupt(loop->link->flow);
+    loop->open_deadline_ms = 0;
+    loop->state = (rumor_link_state){.epoch = loop->orders.epoch, .failed_peer = RUMOR_NO_RANK};
+    rumor_status status = rumor_router_prepare(router, loop->orders.makes_bootstrap, &loop->state);
+    publish(loop, status == RUMOR_OK ? RUMOR_LINK_READY : RUMOR_LINK_FAILED);
 }
 
 /* The failure is told first, since halting can take seconds. */
-static void fail(rumor_link *link, const orders *current, const rumor_transport_report *report,
-                 const rumor_error *failure)
+static void fail(link_loop *loop, const rumor_router_report *report, const rumor_error *failure)
 {
-    rumor_link_state state;
-    rumor_link_get_state(link, &state);
-    state.phase = RUMOR_LINK_FAILED;
-    state.failed_peer = report->peer;
-    state.is_hopeless = report->is_hopeless;
-    state.failure = *failure;
-    publish(link, current, &state);
-    link->transport->halt(link->transport_state);
-    rumor_flow_interrupt(link);
+    loop->state.failed_peer = report->transports.peer;
+    loop->state.is_hopeless = report->is_hopeless;
+    loop->state.failure = *failure;
+    publish(loop, RUMOR_LINK_FAILED);
+    rumor_router_halt(loop->link->router);
+    rumor_flow_interrupt(loop->link->flow);
 }
 
 static rumor_status fail_open(const rumor_link *link, int32_t peer, rumor_error *err)
 {
     double seconds = (double)link->options.timeout_ms / 1e3;
     size_t slot = 0;
-    RUMOR_TRY(rumor_roster_find(&link->roster, (uint32_t)peer, &slot, err));
+    RUMOR_TRY(rumor_peers_find(&link->peers, (uint32_t)peer, &slot, err));
     return rumor_fail(err, RUMOR_TIMEOUT, "no connection with rank %d at %s after %g s", peer,
-                      link->roster.assignment->peers[slot]->address, seconds);
+                      link->peers.assignment->peers[slot]->address, seconds);
 }
 
-static rumor_status keep_opening(rumor_link *link, orders *current, rumor_transport_report *report,
-                                 int64_t *limit_us, rumor_error *err)
+static void note_speeds(rumor_link *link)
 {
-    if (current->open_deadline_ms == 0) {
-        current->open_deadline_ms = rumor_now_ms() + link->options.timeout_ms;
-        RUMOR_TRY(link->transport->open(link->transport_state, &link->roster, err));
+    for (size_t slot = 0; slot < link->peers.assignment->n_peers; slot++) {
+        rumor_ledger_note_speed(link->ledger, slot, rumor_router_speed(link->router, slot));
     }
-    RUMOR_TRY(link->transport->progress(link->transport_state, report, err));
-    if (report->up) {
-        rumor_link_state state;
-        rumor_link_get_state(link, &state);
-        state.phase = RUMOR_LINK_UP;
-        publish(link, current, &state);
+}
+
+static rumor_status keep_opening(link_loop *loop, rumor_router_report *report, int64_t *limit_us,
+                                 rumor_error *err)
+{
+    rumor_link *link = loop->link;
+    if (loop->open_deadline_ms == 0) {
+        loop->open_deadline_ms = rumor_now_ms() + link->options.timeout_ms;
+        RUMOR_TRY(rumor_ledger_begin_epoch(link->ledger, &link->peers, err));
+        RUMOR_TRY(rumor_router_open(link->router, &link->peers, err));
+    }
+    RUMOR_TRY(rumor_router_advance(link->router, report, err));
+    if (report->transports.up) {
+        note_speeds(link);
+        publish(loop, RUMOR_LINK_UP);
         *limit_us = 0;
         return RUMOR_OK;
     }
     if (report->is_starting) {
         return RUMOR_OK;
     }
-    int64_t left_ms = current->open_deadline_ms - rumor_now_ms();
+    int64_t left_ms = loop->open_deadline_ms - rumor_now_ms();
     if (left_ms <= 0) {
-        return fail_open(link, report->peer, err);
+        return fail_open(link, report->transports.peer, err);
     }
     *limit_us = RUMOR_MIN(*limit_us, left_ms * 1000);
     return RUMOR_OK;
 }
 
-static rumor_status move_data(rumor_link *link, rumor_transport_report *report, int64_t *limit_us,
+static rumor_status move_data(rumor_link *link, rumor_router_report *report, int64_t *limit_us,
                               rumor_error *err)
 {
-    RUMOR_TRY(rumor_flow_start(link, limit_us, err));
-    rumor_status status = link->transport->progress(link->transport_state, report, err);
+    RUMOR_TRY(rumor_flow_start(link->flow, limit_us, err));
+    rumor_status status = rumor_router_advance(link->router, report, err);
     /* Also after a failure: what a peer delivered before it left has arrived. */
     bool moved = false;
-    rumor_status collected = rumor_flow_collect(link, &moved, status == RUMOR_OK ? err : NULL);
+    rumor_status collected =
+        rumor_flow_collect(link->flow, &moved, status == RUMOR_OK ? err : NULL);
     if (moved) {
         *limit_us = 0;
+    }
+    if (status == RUMOR_OK && report->transports.has_measured) {
+        note_speeds(link);
     }
     return status == RUMOR_OK ? collected : status;
 }
 
-static void take_turn(rumor_link *link, orders *current)
+static void take_turn(link_loop *loop)
 {
+    rumor_link *link = loop->link;
     int64_t limit_us = LONGEST_SLEEP_US;
-    rumor_transport_report report = {.peer = RUMOR_NO_RANK};
+    rumor_router_report report = {.transports.peer = RUMOR_NO_RANK};
     rumor_error failure;
     rumor_status status = RUMOR_OK;
-    if (current->phase == RUMOR_LINK_RESETTING) {
-        reset(link, current);
-    } else if (current->phase == RUMOR_LINK_OPENING) {
-        status = keep_opening(link, current, &report, &limit_us, &failure);
-    } else if (current->phase == RUMOR_LINK_UP) {
+    if (loop->phase == RUMOR_LINK_RESETTING) {
+        reset(loop);
+    } else if (loop->phase == RUMOR_LINK_OPENING) {
+        status = keep_opening(loop, &report, &limit_us, &failure);
+    } else if (loop->phase == RUMOR_LINK_UP) {
         status = move_data(link, &report, &limit_us, &failure);
+    } else {
+        rumor_router_advance(link->router, &report, NULL);
     }
     if (status != RUMOR_OK) {
-        fail(link, current, &report, &failure);
+        fail(loop, &report, &failure);
     } else if (limit_us > 0) {
-        link->transport->sleep(link->transport_state, limit_us);
+        rumor_router_sleep(link->router, limit_us);
     }
 }
 
 void *rumor_link_thread(void *argument)
 {
-    rumor_link *link = argument;
+    link_loop loop = {.link = argument};
     /* The default of 50 microseconds would be added to every look at a GPU. */
     prctl(PR_SET_TIMERSLACK, (unsigned long)TIMER_SLACK_NS);
-    orders current = {0};
-    while (read_orders(link, &current)) {
-        take_turn(link, &current);
+    while (read_orders(&loop)) {
+        take_turn(&loop);
     }
-    link->transport->close(link->transport_state);
-    rumor_flow_interrupt(link);
+    rumor_router_close(loop.link->router);
+    rumor_flow_interrupt(loop.link->flow);
     return NULL;
 }

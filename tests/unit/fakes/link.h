@@ -11,7 +11,7 @@ typedef enum { FAKE_TRANSFERS, FAKE_ALLREDUCE, FAKE_ALLGATHER } fake_batch_kind;
 /* A transfer, or a part of a collective. */
 typedef struct {
     rumor_transfer transfer;
-    rumor_reduction reduction;
+    rumor_reduce_kind reduction;
     size_t element_bytes;
     bool has_moved;
 } fake_piece;

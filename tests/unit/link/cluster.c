@@ -197,19 +197,38 @@ void cluster_freeze(member *self)
     kill(getpid(), SIGSTOP);
 }
 
-void cluster_pull_cable(void)
+size_t cluster_sockets(int fds[MAX_SOCKETS])
 {
-    struct sock_filter drop = BPF_STMT(BPF_RET | BPF_K, 0);
-    const struct sock_fprog program = {1, &drop};
-    for (int fd = STDERR_FILENO + 1; fd < MAX_FD; fd++) {
+    size_t count = 0;
+    for (int fd = STDERR_FILENO + 1; fd < MAX_FD && count < MAX_SOCKETS; fd++) {
         int protocol = 0;
         socklen_t size = sizeof protocol;
         if (getsockopt(fd, SOL_SOCKET, SO_PROTOCOL, &protocol, &size) == 0 &&
             protocol == IPPROTO_TCP) {
-            assert_int_equal(setsockopt(fd, SOL_SOCKET, SO_ATTACH_FILTER, &program, sizeof program),
-                             0);
+            fds[count++] = fd;
         }
     }
+    return count;
+}
+
+static void set_on_sockets(int option, const void *value, socklen_t size)
+{
+    int fds[MAX_SOCKETS];
+    for (size_t i = cluster_sockets(fds); i-- > 0;) {
+        assert_int_equal(setsockopt(fds[i], SOL_SOCKET, option, value, size), 0);
+    }
+}
+
+void cluster_pace(unsigned bytes_per_second)
+{
+    set_on_sockets(SO_MAX_PACING_RATE, &bytes_per_second, sizeof bytes_per_second);
+}
+
+void cluster_pull_cable(void)
+{
+    struct sock_filter drop = BPF_STMT(BPF_RET | BPF_K, 0);
+    const struct sock_fprog program = {1, &drop};
+    set_on_sockets(SO_ATTACH_FILTER, &program, sizeof program);
 }
 
 void *cluster_shared(void)

@@ -57,6 +57,11 @@ void cluster_run_case(void **state);
 void cluster_meet(member *self);
 void cluster_die(member *self);
 void cluster_freeze(member *self);
+/* This process's TCP sockets, listeners included. Returns how many there are. */
+enum { MAX_SOCKETS = 64 };
+size_t cluster_sockets(int fds[MAX_SOCKETS]);
+/* From now on each of them sends no faster than this. */
+void cluster_pace(unsigned bytes_per_second);
 /* From now on this process's TCP sockets drop whatever arrives, as if its cable were pulled. */
 void cluster_pull_cable(void);
 /* Memory that all ranks see, zeroed at the start. */

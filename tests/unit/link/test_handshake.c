@@ -2,18 +2,21 @@
 #include <string.h>
 
 #include "tests/unit/check.h"
-#include "worker/backend/cpu/tcp/handshake.h"
+#include "worker/transport/tcp/handshake.h"
 
 enum { EPOCH = 9, NO_BYTE = -1 };
 static const uint8_t SECRET[] = "one job";
-static const rumor_link_options CALLER = {.rank = 2, .secret = SECRET, .secret_size = 7};
-static const rumor_link_options CALLEE = {.rank = 5, .secret = SECRET, .secret_size = 7};
+static const rumor_transport_options CALLER = {.rank = 2, .secret = SECRET, .secret_size = 7};
+static const rumor_transport_options CALLEE = {.rank = 5, .secret = SECRET, .secret_size = 7};
 
 static void begin(rumor_handshake ends[2], uint32_t epoch, int32_t callee)
 {
-    assert_int_equal(rumor_handshake_begin(&ends[0], &CALLER, epoch, callee, NULL), RUMOR_OK);
-    assert_int_equal(rumor_handshake_begin(&ends[1], &CALLEE, EPOCH, RUMOR_NO_RANK, NULL),
-                     RUMOR_OK);
+    assert_int_equal(
+        rumor_handshake_begin(&ends[0], &CALLER, epoch, callee, RUMOR_BACKGROUND_QUEUE, NULL),
+        RUMOR_OK);
+    assert_int_equal(
+        rumor_handshake_begin(&ends[1], &CALLEE, EPOCH, RUMOR_NO_RANK, RUMOR_STEP_QUEUE, NULL),
+        RUMOR_OK);
 }
 
 /* Carry the bytes over one at a time, changing the one at `damaged`. */
@@ -41,6 +44,7 @@ static void workers_of_one_job_and_epoch_agree(void **state)
     begin(ends, EPOCH, 5);
     assert_int_equal(converse(ends, NO_BYTE), RUMOR_OK);
     assert_int_equal(rumor_handshake_caller(&ends[1]), 2);
+    assert_int_equal(rumor_handshake_queue(&ends[1]), RUMOR_BACKGROUND_QUEUE);
 }
 
 static void a_call_for_another_epoch_or_rank_is_refused(void **state)

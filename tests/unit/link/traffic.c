@@ -78,6 +78,20 @@ rumor_ticket post_one(member *self, rumor_transfer transfer)
     return post(self, &transfer, 1);
 }
 
+rumor_ticket post_background(member *self, rumor_transfer transfer)
+{
+    rumor_ticket ticket = 0;
+    MUST(rumor_link_post_background(self->link, self->epoch, &transfer, 1, &ticket, &self->err));
+    return ticket;
+}
+
+void await_moved(member *self, rumor_ticket ticket, uint64_t bytes)
+{
+    while (rumor_link_moved_bytes(self->link, ticket) < bytes) {
+        assert_int_equal(rumor_link_wait(self->link, ticket, 1, NULL), RUMOR_TIMEOUT);
+    }
+}
+
 void await_ticket(member *self, rumor_ticket ticket, rumor_status expected)
 {
     rumor_status status = rumor_link_wait(self->link, ticket, PATIENCE_MS, NULL);

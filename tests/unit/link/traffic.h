@@ -17,6 +17,9 @@ rumor_transfer send_to(uint32_t peer, void *data, size_t bytes);
 rumor_transfer receive_from(uint32_t peer, void *data, size_t bytes);
 rumor_ticket post(member *self, const rumor_transfer *transfers, size_t count);
 rumor_ticket post_one(member *self, rumor_transfer transfer);
+rumor_ticket post_background(member *self, rumor_transfer transfer);
+/* Until a posting that cannot end yet has moved so many bytes. */
+void await_moved(member *self, rumor_ticket ticket, uint64_t bytes);
 void await_ticket(member *self, rumor_ticket ticket, rumor_status expected);
 
 /* Pass a pattern to the next of `ranks`, and check the one that comes from the rank before. */

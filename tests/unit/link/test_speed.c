@@ -1,0 +1,156 @@
+/* What the link measures, and the background's window. */
+#include <unistd.h>
+
+#include "common/macros.h"
+#include "tests/unit/link/traffic.h"
+#include "worker/transport/tcp/rate.h"
+#include "worker/transport/tcp/window.h"
+
+static void a_rate_comes_only_from_enough_bulk(void **state)
+{
+    (void)state;
+    rumor_rate rate = {0};
+    /* Many signals, then too few bytes, and then enough. */
+    assert_false(rumor_rate_update(&rate, &(rumor_socket_totals){240000, 10000, 9}));
+    assert_false(rumor_rate_update(&rate, &(rumor_socket_totals){340000, 10070, 9.125}));
+    assert_true(rate.bytes_per_second == 0);
+    assert_true(rumor_rate_update(&rate, &(rumor_socket_totals){440000, 10140, 9.25}));
+    assert_true(rate.bytes_per_second == 800000);
+    assert_false(rumor_rate_update(&rate, &(rumor_socket_totals){440000, 10140, 9.25}));
+    assert_true(rate.bytes_per_second == 800000);
+}
+
+static void a_rate_follows_a_change(void **state)
+{
+    (void)state;
+    rumor_rate rate = {0};
+    rumor_socket_totals totals = {0};
+    for (int i = 0; i < 30; i++) {
+        totals.acknowledged_bytes += i < 10 ? 10000000 : 500000;
+        totals.segments += 300;
+        totals.sending_seconds += 0.5;
+        assert_true(rumor_rate_update(&rate, &totals));
+    }
+    assert_in_range((uint64_t)rate.bytes_per_second, 1000000, 1010000);
+}
+
+/* A route in ticks of a millisecond: grants take a round trip to bring bytes to its narrow point.
+ */
+static void the_window_fills_a_route_and_keeps_its_queue_short(void **state)
+{
+    (void)state;
+    enum { TICKS = 6000, SETTLED = 4000 };
+    static const struct {
+        uint64_t bytes_a_tick;
+        size_t round_trip;
+        uint64_t most_queued_ticks;
+    } routes[] = {{2500, 1, 40}, {25000, 1, 20}, {125000, 100, 80}, {1250000, 2, 20}};
+    static uint64_t granted[TICKS];
+    for (size_t i = 0; i < RUMOR_COUNT(routes); i++) {
+        rumor_window window = {0};
+        uint64_t arrived = 0;
+        uint64_t settled = 0;
+        for (size_t tick = 0; tick < TICKS; tick++) {
+            size_t late = routes[i].round_trip;
+            uint64_t queued = tick < late ? 0 : granted[tick - late] - arrived;
+            assert_true(queued <= routes[i].most_queued_ticks * routes[i].bytes_a_tick);
+            arrived += RUMOR_MIN(queued, routes[i].bytes_a_tick);
+            rumor_window_note_arrival(&window, arrived, (double)tick / 1e3);
+            uint64_t room = rumor_window_room(&window, UINT64_MAX / 2, arrived);
+            granted[tick] = rumor_window_grant(&window, room, arrived, (double)tick / 1e3);
+            settled = tick < SETTLED ? arrived : settled;
+        }
+        assert_true(arrived - settled >= routes[i].bytes_a_tick * (TICKS - SETTLED) * 95 / 100);
+    }
+}
+
+/* The kernel sets the pace and keeps the time, so the machine's load does not matter. The reader is
+ * late by four times what the transfer takes. */
+static void check_paced_rate(member *self, rumor_ticket (*post_it)(member *, rumor_transfer))
+{
+    enum { BYTES = 8 << 20, PACE = 2 * BYTES };
+    cluster_enter(self, 1, EVERYONE);
+    cluster_pace(PACE);
+    char *memory = device_allocate(self, BYTES);
+    cluster_meet(self);
+    sleep(2 * self->rank);
+    await_ticket(self,
+                 post_it(self, (rumor_transfer){1 - self->rank, !self->rank, true, memory, BYTES}),
+                 RUMOR_OK);
+    cluster_meet(self);
+    for (uint32_t epoch = 2; epoch <= 3; epoch++) {
+        cluster_enter(self, epoch, EVERYONE);
+        rumor_route_speed speed = rumor_link_speed(self->link, 1 - self->rank);
+        assert_in_range((uint64_t)speed.bytes_per_second, self->rank == 0 ? PACE / 2 : 0,
+                        self->rank == 0 ? 2 * PACE : 0);
+        assert_true(speed.round_trip_seconds > 0 && speed.round_trip_seconds < 1);
+        assert_true(rumor_link_speed(self->link, 7).round_trip_seconds == 0);
+        cluster_meet(self);
+    }
+    device_release(self, memory);
+}
+
+static void a_late_reader_does_not_lower_the_rate(member *self)
+{
+    check_paced_rate(self, post_one);
+}
+
+static void nor_does_it_in_the_background(member *self)
+{
+    check_paced_rate(self, post_background);
+}
+
+/* Both get the time of the one that did not wait. */
+static void check_timed_rate(member *self, bool is_collective)
+{
+    enum { BYTES = 1 << 20 };
+    cluster_enter(self, 1, EVERYONE);
+    uint32_t peer = 1 - self->rank;
+    char *memory = device_allocate(self, 2 * (size_t)BYTES);
+    const rumor_transfer both[] = {send_to(peer, memory, BYTES),
+                                   receive_from(peer, memory + BYTES, BYTES)};
+    team_storage storage;
+    rumor_ticket ticket = 0;
+    usleep(200000 * self->rank);
+    MUST(is_collective
+             ? rumor_link_allreduce(self->link, 1, cluster_team(self, EVERYONE, &storage),
+                                    &(rumor_reduce_part){RUMOR_SUM_FLOATS, memory, BYTES / 4}, 1,
+                                    NULL, &ticket, &self->err)
+             : rumor_link_post_confirmed(self->link, 1, both, 2, NULL, &ticket, &self->err));
+    await_ticket(self, ticket, RUMOR_OK);
+    rumor_route_speed *speeds = cluster_shared();
+    speeds[self->rank] = rumor_link_speed(self->link, peer);
+    cluster_meet(self);
+    assert_true(speeds[self->rank].round_trip_seconds > 0 && speeds[0].bytes_per_second > 0);
+    assert_true(speeds[0].bytes_per_second == speeds[1].bytes_per_second);
+    assert_int_equal(rumor_link_total_sent(self->link), BYTES);
+    device_release(self, memory);
+}
+
+static void a_late_peer_does_not_lower_nccls_rate(member *self)
+{
+    check_timed_rate(self, false);
+}
+
+static void nor_does_it_in_a_collective(member *self)
+{
+    check_timed_rate(self, true);
+}
+
+int main(void)
+{
+    const struct CMUnitTest on_cpu[] = {
+        cmocka_unit_test(a_rate_comes_only_from_enough_bulk),
+        cmocka_unit_test(a_rate_follows_a_change),
+        cmocka_unit_test(the_window_fills_a_route_and_keeps_its_queue_short),
+        ON_RANKS(a_late_reader_does_not_lower_the_rate, 2),
+        ON_RANKS(nor_does_it_in_the_background, 2),
+    };
+    const struct CMUnitTest on_standin[] = {
+        ON_RANKS(a_late_peer_does_not_lower_nccls_rate, 2),
+        ON_RANKS(nor_does_it_in_a_collective, 2),
+    };
+    int failures = cmocka_run_group_tests(on_cpu, NULL, NULL);
+    cluster_use("standin");
+    return failures + cmocka_run_group_tests(on_standin, NULL, NULL);
+}

@@ -1,0 +1,356 @@
+/* Choosing routes, and opening the base transport before the others; see router.h. */
+#include "worker/link/router.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/clock.h"
+#include "common/macros.h"
+#include "worker/link/group_or.h"
+
+/* A dying process closes its sockets one after the other, and the base's may come last. */
+enum { BLAME_MS = 100 };
+
+typedef enum { CLOSED, CONNECTING, SHARING_BOOTSTRAP, STARTING, UP } router_phase;
+
+struct rumor_router {
+    rumor_transport_options options;
+    int64_t start_timeout_ms;
+    const rumor_transport *table[RUMOR_MAX_TRANSPORTS];
+    void *states[RUMOR_MAX_TRANSPORTS];
+    size_t count;
+    size_t base; /* the last */
+
+    router_phase phase;
+    const rumor_peers *peers;
+    rumor_arena arena;
+    size_t *routes; /* by slot: a row of the table */
+    rumor_group_or group_bootstrap;
+    int64_t start_deadline_ms;
+};
+
+static size_t choose_route(const rumor_router *router, const Rumor__V1__Peer *peer)
+{
+    for (size_t row = 0; row < router->base; row++) {
+        const rumor_transport *transport = router->table[row];
+        if (!transport->reaches || transport->reaches(router->states[row], peer)) {
+            return row;
+        }
+    }
+    return router->base;
+}
+
+rumor_status rumor_router_create(const rumor_link_options *options, rumor_router **out,
+                                 rumor_error *err)
+{
+    rumor_router *router = *out = calloc(1, sizeof *router);
+    if (!router) {
+        return rumor_fail_memory(err, "a link");
+    }
+    router->options = (rumor_transport_options){.device = options->device,
+                                                .rank = options->rank,
+                                                .advertise = options->advertise,
+                                                .secret = options->secret,
+                                                .secret_size = options->secret_size,
+                                                .timeout_ms = options->timeout_ms,
+                                                .wake = rumor_poller_wake};
+    router->start_timeout_ms = RUMOR_MAX(options->nccl_timeout_ms, options->timeout_ms);
+    RUMOR_TRY(rumor_poller_create(&router->options.poller, err));
+    RUMOR_TRY(rumor_transport_table(&options->device, router->table, &router->count, err));
+    router->base = router->count - 1;
+    for (size_t row = router->count; row-- > 0;) {
+        RUMOR_TRY(router->table[row]->create(&router->options, &router->states[row], err));
+    }
+    return RUMOR_OK;
+}
+
+void rumor_router_destroy(rumor_router *router)
+{
+    if (router) {
+        for (size_t row = 0; row < router->count; row++) {
+            router->table[row]->destroy(router->states[row]);
+        }
+        rumor_poller_destroy(router->options.poller);
+        rumor_arena_free(&router->arena);
+    }
+    free(router);
+}
+
+rumor_router_traits rumor_router_get_traits(const rumor_router *router)
+{
+    rumor_router_traits traits = {.concurrent = true};
+    for (size_t row = 0; row < router->count; row++) {
+        traits.concurrent &= router->table[row]->concurrent;
+        traits.aborts_look_done |= router->table[row]->aborts_look_done;
+        traits.runs_collectives |= router->table[row]->start_collective != NULL;
+    }
+    return traits;
+}
+
+void rumor_router_share_gpu(rumor_router *router)
+{
+    for (size_t row = 0; row < router->count; row++) {
+        if (router->table[row]->share_gpu) {
+            router->table[row]->share_gpu(router->states[row]);
+        }
+    }
+}
+
+void rumor_router_wake(rumor_router *router)
+{
+    rumor_poller_wake(router->options.poller);
+}
+
+static bool gives_up(rumor_router *router, size_t row, rumor_status status, rumor_error *err)
+{
+    const rumor_transport *transport = router->table[row];
+    return transport->gives_up && transport->gives_up(router->states[row], status, err);
+}
+
+rumor_status rumor_router_prepare(rumor_router *router, bool makes_bootstrap,
+                                  rumor_link_state *state)
+{
+    const char *address = router->table[router->base]->address(router->states[router->base]);
+    memcpy(state->address, address, strnlen(address, sizeof state->address - 1));
+    for (size_t row = 0; row < router->count; row++) {
+        const rumor_transport *transport = router->table[row];
+        rumor_error *err = &state->failure;
+        rumor_status status =
+            transport->prepare ? transport->prepare(router->states[row], err) : RUMOR_OK;
+        if (status == RUMOR_OK && makes_bootstrap && transport->make_bootstrap) {
+            status = transport->make_bootstrap(state->bootstrap, err);
+            state->bootstrap_size = sizeof state->bootstrap;
+        }
+        if (status != RUMOR_OK) {
+            state->is_hopeless = gives_up(router, row, status, err);
+            return status;
+        }
+    }
+    return RUMOR_OK;
+}
+
+static rumor_status open_transport(rumor_router *router, size_t row, rumor_error *err)
+{
+    const Rumor__V1__Assignment *assignment = router->peers->assignment;
+    bool *carries = RUMOR_NEW(&router->arena, bool, assignment->n_peers);
+    if (!carries) {
+        return rumor_fail_memory(err, "the routes");
+    }
+    for (size_t slot = 0; slot < assignment->n_peers; slot++) {
+        carries[slot] = router->routes[slot] == row;
+    }
+    const rumor_transport_epoch epoch = {assignment, carries, router->peers->group,
+                                         router->group_bootstrap.value};
+    return router->table[row]->open(router->states[row], &epoch, err);
+}
+
+rumor_status rumor_router_open(rumor_router *router, const rumor_peers *peers, rumor_error *err)
+{
+    const Rumor__V1__Assignment *assignment = peers->assignment;
+    rumor_arena_free(&router->arena);
+    router->routes = RUMOR_NEW(&router->arena, size_t, assignment->n_peers);
+    if (!router->routes) {
+        return rumor_fail_memory(err, "the routes");
+    }
+    for (size_t slot = 0; slot < assignment->n_peers; slot++) {
+        router->routes[slot] = choose_route(router, assignment->peers[slot]);
+    }
+    router->peers = peers;
+    router->phase = CONNECTING;
+    return open_transport(router, router->base, err);
+}
+
+static void close_others(rumor_router *router)
+{
+    router->phase = CLOSED;
+    for (size_t row = 0; row < router->base; row++) {
+        router->table[row]->close(router->states[row]);
+    }
+}
+
+void rumor_router_halt(rumor_router *router)
+{
+    router->table[router->base]->halt(router->states[router->base]);
+    close_others(router);
+}
+
+/* Peers hear of it first, since an abort can take seconds. */
+void rumor_router_close(rumor_router *router)
+{
+    router->table[router->base]->close(router->states[router->base]);
+    close_others(router);
+}
+
+/* Stable, so each peer's stay in order; and it moves nothing if all take one route. */
+static void sort_by_route(const size_t *routes, rumor_operation *operations, size_t count)
+{
+    for (size_t i = 1; i < count; i++) {
+        for (size_t k = i; k > 0 && routes[operations[k - 1].slot] > routes[operations[k].slot];
+             k--) {
+            rumor_operation later = operations[k - 1];
+            operations[k - 1] = operations[k];
+            operations[k] = later;
+        }
+    }
+}
+
+void rumor_router_start(rumor_router *router, rumor_operation *operations, size_t count)
+{
+    sort_by_route(router->routes, operations, count);
+    for (size_t begin = 0, end = 0; begin < count; begin = end) {
+        size_t row = router->routes[operations[begin].slot];
+        while (end < count && router->routes[operations[end].slot] == row) {
+            end++;
+        }
+        router->table[row]->start(router->states[row], operations + begin, end - begin);
+    }
+}
+
+void rumor_router_start_on_base(void *router, rumor_operation *operations, size_t count)
+{
+    const rumor_router *self = router;
+    self->table[self->base]->start(self->states[self->base], operations, count);
+}
+
+void rumor_router_start_collective(rumor_router *router, const rumor_collective *collective,
+                                   bool in_group, rumor_operation *operations, size_t count)
+{
+    size_t row = 0;
+    while (!router->table[row]->start_collective) {
+        row++;
+    }
+    router->table[row]->start_collective(router->states[row], collective, in_group, operations,
+                                         count);
+}
+
+/* The group's first member makes its bootstrap data, and the others add zeros to it. `row` gets
+ * the transport that was last dealt with, here and in the next two. */
+static rumor_status begin_sharing(rumor_router *router, size_t *row, rumor_error *err)
+{
+    const Rumor__V1__Team *group = router->peers->group;
+    router->phase = SHARING_BOOTSTRAP;
+    router->start_deadline_ms = rumor_now_ms() + router->start_timeout_ms;
+    router->group_bootstrap = (rumor_group_or){.peers = router->peers,
+                                               .signal = rumor_router_start_on_base,
+                                               .context = router,
+                                               .bytes = RUMOR_BOOTSTRAP_BYTES,
+                                               .done = !group};
+    for (size_t i = 0; group && group->index == 0 && i < router->base; i++) {
+        if (router->table[i]->make_bootstrap) {
+            *row = i;
+            RUMOR_TRY(router->table[i]->make_bootstrap(router->group_bootstrap.value, err));
+        }
+    }
+    return RUMOR_OK;
+}
+
+static rumor_status keep_sharing(rumor_router *router, size_t *row, rumor_error *err)
+{
+    bool moved = false;
+    RUMOR_TRY(rumor_group_or_advance(&router->group_bootstrap, &moved, err));
+    if (moved) {
+        rumor_router_wake(router);
+    }
+    for (size_t i = 0; router->group_bootstrap.done && i < router->base; i++) {
+        *row = i;
+        router->phase = STARTING;
+        RUMOR_TRY(open_transport(router, i, err));
+    }
+    return RUMOR_OK;
+}
+
+static rumor_status advance_others(rumor_router *router, size_t *row,
+                                   rumor_transport_report *report, rumor_error *err)
+{
+    if (router->phase == CONNECTING) {
+        RUMOR_TRY(begin_sharing(router, row, err));
+    }
+    if (router->phase == SHARING_BOOTSTRAP) {
+        RUMOR_TRY(keep_sharing(router, row, err));
+    }
+    size_t late = router->phase == SHARING_BOOTSTRAP ? 0 : router->base;
+    for (size_t i = 0; router->phase != SHARING_BOOTSTRAP && i < router->base; i++) {
+        *row = i;
+        report->up = false;
+        RUMOR_TRY(router->table[i]->advance(router->states[i], report, err));
+        late = report->up ? late : i;
+    }
+    if (late == router->base) {
+        router->phase = UP;
+    } else if (rumor_now_ms() >= router->start_deadline_ms) {
+        *row = late;
+        return rumor_fail(err, RUMOR_TIMEOUT, "%s did not connect the epoch's %u members in %g s",
+                          router->table[late]->name, router->peers->assignment->members,
+                          (double)router->start_timeout_ms / 1e3);
+    }
+    return RUMOR_OK;
+}
+
+static void sleep_for(rumor_router *router, size_t first_row, int64_t limit_us)
+{
+    for (size_t row = first_row; row < router->count; row++) {
+        const rumor_transport *transport = router->table[row];
+        if (transport->longest_sleep_us) {
+            int64_t longest_us = transport->longest_sleep_us(router->states[row]);
+            limit_us = RUMOR_MIN(limit_us, longest_us);
+        }
+    }
+    rumor_poller_sleep(router->options.poller, limit_us);
+}
+
+static rumor_status advance_base(rumor_router *router, rumor_transport_report *report,
+                                 rumor_error *err)
+{
+    return router->table[router->base]->advance(router->states[router->base], report, err);
+}
+
+/* For a failure that names no peer. If the base fails too, its error replaces that one. */
+static rumor_status await_culprit(rumor_router *router, rumor_transport_report *report,
+                                  rumor_error *err)
+{
+    int64_t deadline_ms = rumor_now_ms() + BLAME_MS;
+    for (int64_t left_ms = BLAME_MS; left_ms > 0; left_ms = deadline_ms - rumor_now_ms()) {
+        sleep_for(router, router->base, left_ms * 1000);
+        RUMOR_TRY(advance_base(router, report, err));
+    }
+    return RUMOR_OK;
+}
+
+rumor_status rumor_router_advance(rumor_router *router, rumor_router_report *report,
+                                  rumor_error *err)
+{
+    rumor_transport_report *all = &report->transports;
+    RUMOR_TRY(advance_base(router, all, err));
+    if (router->phase == CLOSED || !all->up || router->count == 1) {
+        return RUMOR_OK;
+    }
+    size_t row = 0;
+    rumor_status status = advance_others(router, &row, all, err);
+    bool is_blameless = status != RUMOR_OK && all->peer == RUMOR_NO_RANK;
+    if (is_blameless && status != RUMOR_PRECONDITION) {
+        RUMOR_TRY(await_culprit(router, all, err));
+    }
+    const Rumor__V1__Assignment *assignment = router->peers->assignment;
+    all->up = router->phase == UP;
+    report->is_starting = !all->up;
+    report->is_hopeless = is_blameless && !all->up && gives_up(router, row, status, err);
+    if (all->up && assignment->members == 2 && assignment->n_peers == 1) {
+        all->peer = (int32_t)assignment->peers[0]->rank;
+    }
+    return status;
+}
+
+void rumor_router_sleep(rumor_router *router, int64_t limit_us)
+{
+    sleep_for(router, 0, limit_us);
+}
+
+rumor_route_speed rumor_router_speed(rumor_router *router, size_t slot)
+{
+    size_t row = router->routes[slot];
+    if (router->table[row]->speed) {
+        return router->table[row]->speed(router->states[row], slot);
+    }
+    rumor_route_speed base = router->table[router->base]->speed(router->states[router->base], slot);
+    return (rumor_route_speed){.round_trip_seconds = base.round_trip_seconds};
+}

@@ -1,0 +1,410 @@
+/* Reading and writing one socket; see connection.h. */
+#include "worker/transport/tcp/connection.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+
+#include "common/clock.h"
+#include "common/macros.h"
+#include "worker/transport/tcp/rate.h"
+#include "worker/transport/tcp/receiver.h"
+#include "worker/transport/tcp/sender.h"
+#include "worker/transport/tcp/window.h"
+
+enum {
+    BIN_BYTES = 32 << 10,
+    LEAST_ALLOWANCE = 4 << 10,
+    /* A transfer that has moved nothing for so long waits for its peer, or for a lost packet. */
+    STALLED_MS = 50,
+};
+
+struct rumor_connection {
+    int fd;
+    const rumor_transport_options *options;
+    rumor_readiness is;
+    rumor_connection_phase phase;
+    uint32_t epoch; /* while resting, the last one */
+    rumor_handshake handshake;
+    rumor_sender *sender;
+    rumor_receiver *receiver;
+    bool has_answered; /* while resuming */
+
+    /* The step's. The arrays are by `is_send`. */
+    uint64_t moved_bytes[2];
+    bool may_have_backlog;
+    int64_t received_ms;
+
+    /* The background's. */
+    uint64_t allowances[2];
+    uint64_t spent_credit;
+    rumor_window window;
+
+    rumor_rate rate;
+    int64_t rated_ms;
+    double round_trip_seconds;
+};
+
+rumor_status rumor_connection_create(int fd, const rumor_transport_options *options, uint32_t epoch,
+                                     int32_t callee, rumor_queue_kind queue, rumor_connection **out,
+                                     rumor_error *err)
+{
+    rumor_connection *self = malloc(sizeof *self);
+    if (!self) {
+        rumor_socket_close(fd);
+        return rumor_fail_memory(err, "a connection");
+    }
+    *self = (rumor_connection){.fd = fd,
+                               .options = options,
+                               .is = {.readable = true, .writable = true},
+                               .epoch = epoch,
+                               .allowances = {RUMOR_UNLIMITED, RUMOR_UNLIMITED},
+                               .sender = rumor_sender_create(),
+                               .receiver = rumor_receiver_create()};
+    rumor_socket_tune(fd, options->timeout_ms);
+    rumor_status status =
+        self->sender && self->receiver
+            ? rumor_handshake_begin(&self->handshake, options, epoch, callee, queue, err)
+            : rumor_fail_memory(err, "a connection");
+    if (status == RUMOR_OK) {
+        status = rumor_poller_watch(options->poller, fd, &self->is, err);
+    }
+    if (status != RUMOR_OK) {
+        rumor_connection_drop(&self);
+    }
+    *out = self;
+    return status;
+}
+
+void rumor_connection_drop(rumor_connection **connection)
+{
+    rumor_connection *self = *connection;
+    if (self) {
+        rumor_poller_forget(self->options->poller, self->fd);
+        rumor_socket_close(self->fd);
+        rumor_sender_destroy(self->sender);
+        free(self->receiver);
+        free(self);
+        *connection = NULL;
+    }
+}
+
+rumor_connection_phase rumor_connection_get_phase(const rumor_connection *connection)
+{
+    return connection->phase;
+}
+
+const rumor_handshake *rumor_connection_handshake(const rumor_connection *connection)
+{
+    return &connection->handshake;
+}
+
+static bool is_background(const rumor_connection *self)
+{
+    return rumor_handshake_queue(&self->handshake) == RUMOR_BACKGROUND_QUEUE;
+}
+
+static void notify(rumor_connection *self, rumor_frame_kind kind, uint64_t number)
+{
+    rumor_sender_notify(self->sender, (rumor_frame){self->epoch, 0, kind, number});
+}
+
+static bool has_heard(const rumor_connection *self, rumor_frame_kind kind)
+{
+    return rumor_receiver_notice(self->receiver, kind).epoch == self->epoch;
+}
+
+static void begin_epoch(rumor_connection *self, uint32_t epoch)
+{
+    self->epoch = epoch;
+    self->spent_credit = 0;
+    rumor_window_restart(&self->window);
+    rumor_receiver_reset(self->receiver, epoch, !is_background(self));
+}
+
+bool rumor_connection_rest(rumor_connection *connection)
+{
+    connection->phase = RUMOR_CONNECTION_RESTING;
+    rumor_receiver_reset(connection->receiver, 0, false);
+    return rumor_sender_abandon(connection->sender);
+}
+
+void rumor_connection_tell_leaving(rumor_connection *connection)
+{
+    notify(connection, RUMOR_FRAME_LEAVE, 0);
+}
+
+void rumor_connection_resume(rumor_connection *connection, uint32_t epoch)
+{
+    begin_epoch(connection, epoch);
+    connection->phase = RUMOR_CONNECTION_RESUMING;
+    connection->has_answered = false;
+    if (connection->handshake.is_caller) {
+        notify(connection, RUMOR_FRAME_ASK, 0);
+    }
+}
+
+/* The caller learns that both directions work, and the callee that it will not be called again. */
+static void keep_resuming(rumor_connection *self)
+{
+    bool is_caller = self->handshake.is_caller;
+    if (has_heard(self, is_caller ? RUMOR_FRAME_ANSWER : RUMOR_FRAME_ASK) && !self->has_answered) {
+        self->has_answered = true;
+        notify(self, is_caller ? RUMOR_FRAME_CONFIRM : RUMOR_FRAME_ANSWER, 0);
+    }
+    if (self->has_answered && (is_caller || has_heard(self, RUMOR_FRAME_CONFIRM))) {
+        self->phase = RUMOR_CONNECTION_IN_EPOCH;
+    }
+}
+
+bool rumor_connection_is_left(const rumor_connection *connection)
+{
+    return has_heard(connection, RUMOR_FRAME_LEAVE);
+}
+
+void rumor_connection_start(rumor_connection *connection, rumor_operation *operation)
+{
+    if (operation->transfer.is_send) {
+        rumor_sender_push(connection->sender, operation);
+    } else {
+        rumor_receiver_push(connection->receiver, operation);
+    }
+}
+
+static rumor_status fail_with(int error, rumor_error *err)
+{
+    if (error == ETIMEDOUT) {
+        return rumor_fail(err, RUMOR_UNAVAILABLE, "its host has stopped answering");
+    }
+    bool closed = error == 0 || error == ECONNRESET || error == EPIPE;
+    return rumor_fail(err, RUMOR_UNAVAILABLE, "%s",
+                      closed ? "it closed the connection" : strerror(error));
+}
+
+/* One system call. Moving less than it could means that the socket has no more to give for now. */
+static rumor_status move(rumor_connection *self, bool is_send, rumor_vectors *vectors,
+                         size_t *moved, rumor_error *err)
+{
+    struct msghdr message = {.msg_iov = vectors->at, .msg_iovlen = vectors->count};
+    ssize_t result =
+        is_send ? sendmsg(self->fd, &message, MSG_NOSIGNAL) : recvmsg(self->fd, &message, 0);
+    if (result == 0 || (result < 0 && errno != EAGAIN)) {
+        return fail_with(result == 0 ? 0 : errno, err);
+    }
+    *moved = result < 0 ? 0 : (size_t)result;
+    self->moved_bytes[is_send] += *moved;
+    *(is_send ? &self->is.writable : &self->is.readable) = *moved == vectors->bytes;
+    return RUMOR_OK;
+}
+
+static rumor_status check_hangup(const rumor_connection *self, rumor_error *err)
+{
+    if (!self->is.hung_up) {
+        return RUMOR_OK;
+    }
+    int error = 0;
+    socklen_t size = sizeof error;
+    getsockopt(self->fd, SOL_SOCKET, SO_ERROR, &error, &size);
+    return fail_with(error, err);
+}
+
+static rumor_status greet(rumor_connection *self, rumor_error *err)
+{
+    for (;;) {
+        bool is_send = false;
+        struct iovec next = rumor_handshake_next(&self->handshake, &is_send);
+        if (next.iov_len == 0) {
+            begin_epoch(self, self->epoch);
+            self->phase = RUMOR_CONNECTION_IN_EPOCH;
+            return RUMOR_OK;
+        }
+        if (!(is_send ? self->is.writable : self->is.readable)) {
+            return check_hangup(self, err);
+        }
+        size_t moved = 0;
+        rumor_vectors vectors = {.at = {next}, .count = 1, .bytes = next.iov_len};
+        RUMOR_TRY(move(self, is_send, &vectors, &moved, err));
+        if (moved > 0) {
+            RUMOR_TRY(rumor_handshake_advance(&self->handshake, moved, err));
+        }
+    }
+}
+
+/* What the background could send or grant now, if the step did not come first. */
+static uint64_t wanted_bytes(const rumor_connection *self, bool is_send)
+{
+    if (!is_send) {
+        return rumor_window_room(&self->window, rumor_receiver_posted(self->receiver),
+                                 rumor_receiver_arrived(self->receiver));
+    }
+    if (!rumor_sender_has_uncut(self->sender) || !has_heard(self, RUMOR_FRAME_GRANT)) {
+        return 0;
+    }
+    uint64_t credit = rumor_receiver_notice(self->receiver, RUMOR_FRAME_GRANT).number;
+    credit -= RUMOR_MIN(credit, self->spent_credit);
+    /* One piece at a time: a notice, and the step's turn, wait for no more. */
+    return rumor_sender_has_frames(self->sender) ? 0 : RUMOR_MIN(credit, RUMOR_PIECE_BYTES);
+}
+
+static uint64_t allowed_bytes(const rumor_connection *self, bool is_send)
+{
+    uint64_t allowance = self->allowances[is_send];
+    uint64_t wanted = allowance < LEAST_ALLOWANCE ? 0 : wanted_bytes(self, is_send);
+    return RUMOR_MIN(wanted, allowance);
+}
+
+static void spend(uint64_t *allowance, uint64_t bytes)
+{
+    *allowance -= *allowance == RUMOR_UNLIMITED ? 0 : bytes;
+}
+
+static void cut_background(rumor_connection *self)
+{
+    uint64_t cost = rumor_sender_cut(self->sender, self->epoch, allowed_bytes(self, true));
+    self->spent_credit += cost;
+    spend(&self->allowances[true], cost);
+
+    uint64_t more = allowed_bytes(self, false);
+    if (more > 0) {
+        uint64_t arrived = rumor_receiver_arrived(self->receiver);
+        notify(self, RUMOR_FRAME_GRANT,
+               rumor_window_grant(&self->window, more, arrived, rumor_now_seconds()));
+        spend(&self->allowances[false], more);
+    }
+}
+
+static bool can_send(const rumor_connection *self)
+{
+    if (!self->is.writable || self->is.hung_up) {
+        return false;
+    }
+    return rumor_sender_has_frames(self->sender) ||
+           (is_background(self) ? allowed_bytes(self, true) > 0 || allowed_bytes(self, false) > 0
+                                : rumor_sender_has_uncut(self->sender));
+}
+
+static rumor_status send_frames(rumor_connection *self, rumor_error *err)
+{
+    if (is_background(self)) {
+        cut_background(self);
+    } else {
+        rumor_sender_cut(self->sender, self->epoch, RUMOR_UNLIMITED);
+        self->may_have_backlog = true;
+    }
+    rumor_vectors vectors;
+    size_t moved = 0;
+    rumor_sender_next(self->sender, &vectors);
+    RUMOR_TRY(move(self, true, &vectors, &moved, err));
+    rumor_sender_advance(self->sender, moved);
+    return RUMOR_OK;
+}
+
+/* A header that came before its receive was read whole, which left the socket readable. */
+static bool can_receive(const rumor_connection *self)
+{
+    return self->is.readable && rumor_receiver_has_room(self->receiver);
+}
+
+static rumor_status receive_frames(rumor_connection *self, rumor_error *err)
+{
+    char bin[BIN_BYTES];
+    rumor_vectors vectors;
+    size_t moved = 0;
+    rumor_receiver_next(self->receiver, (struct iovec){bin, sizeof bin}, &vectors);
+    if (vectors.count > 0) {
+        RUMOR_TRY(move(self, false, &vectors, &moved, err));
+    }
+    RUMOR_TRY(rumor_receiver_advance(self->receiver, moved, err));
+    if (moved > 0 && is_background(self)) {
+        rumor_window_note_arrival(&self->window, rumor_receiver_arrived(self->receiver),
+                                  rumor_now_seconds());
+    } else if (moved > 0 && rumor_receiver_is_midway(self->receiver)) {
+        self->received_ms = rumor_now_ms();
+    }
+    return RUMOR_OK;
+}
+
+rumor_status rumor_connection_pump(rumor_connection *connection, rumor_error *err)
+{
+    if (connection->phase == RUMOR_CONNECTION_GREETING) {
+        return greet(connection, err);
+    }
+    if (can_send(connection)) {
+        RUMOR_TRY(send_frames(connection, err));
+    }
+    if (can_receive(connection)) {
+        RUMOR_TRY(receive_frames(connection, err));
+    }
+    if (connection->phase == RUMOR_CONNECTION_RESUMING) {
+        keep_resuming(connection);
+    }
+    return can_receive(connection) ? RUMOR_OK : check_hangup(connection, err);
+}
+
+bool rumor_connection_is_busy(const rumor_connection *connection)
+{
+    return connection->phase != RUMOR_CONNECTION_GREETING &&
+           (can_send(connection) || can_receive(connection));
+}
+
+void rumor_connection_drain(rumor_connection *connection)
+{
+    /* The poller may not have told of it yet. */
+    connection->is.readable = true;
+    while (rumor_receiver_arrived(connection->receiver) <
+               rumor_receiver_posted(connection->receiver) &&
+           can_receive(connection) && receive_frames(connection, NULL) == RUMOR_OK) {
+    }
+}
+
+uint64_t rumor_connection_take_moved(rumor_connection *connection, bool is_send)
+{
+    uint64_t bytes = connection->moved_bytes[is_send];
+    connection->moved_bytes[is_send] = 0;
+    return bytes;
+}
+
+bool rumor_connection_uses_wire(rumor_connection *connection, bool is_send, int64_t now_ms)
+{
+    if (!is_send) {
+        return rumor_receiver_is_midway(connection->receiver) &&
+               now_ms - connection->received_ms < STALLED_MS;
+    }
+    if (!connection->may_have_backlog) {
+        return false;
+    }
+    rumor_socket_facts facts = rumor_socket_inspect(connection->fd);
+    connection->may_have_backlog = facts.has_backlog;
+    return facts.has_backlog && facts.since_sent_ms < STALLED_MS;
+}
+
+bool rumor_connection_wants_wire(const rumor_connection *connection, bool is_send)
+{
+    return wanted_bytes(connection, is_send) > 0;
+}
+
+void rumor_connection_allow(rumor_connection *connection, bool is_send, uint64_t bytes)
+{
+    uint64_t *allowance = &connection->allowances[is_send];
+    bool adds = bytes != RUMOR_UNLIMITED && *allowance != RUMOR_UNLIMITED;
+    *allowance = adds ? *allowance + bytes : bytes;
+}
+
+rumor_status rumor_connection_measure(rumor_connection *connection, int64_t now_ms,
+                                      rumor_error *err)
+{
+    rumor_socket_facts facts = rumor_socket_inspect(connection->fd);
+    connection->round_trip_seconds = facts.round_trip_seconds;
+    if (rumor_rate_update(&connection->rate, &facts.totals)) {
+        connection->rated_ms = now_ms;
+    }
+    bool is_cut = facts.unanswered_ms >= connection->options->timeout_ms;
+    return is_cut ? fail_with(ETIMEDOUT, err) : RUMOR_OK;
+}
+
+rumor_route_speed rumor_connection_speed(const rumor_connection *connection, int64_t *rated_ms)
+{
+    *rated_ms = connection->rated_ms;
+    return (rumor_route_speed){connection->rate.bytes_per_second, connection->round_trip_seconds};
+}

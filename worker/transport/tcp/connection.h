@@ -1,0 +1,62 @@
+/* One socket, for one queue of a pair of workers: its handshake, and then the frames of any number
+ * of epochs. Its errors say what happened, and leave it to the caller to say with whom. After one
+ * it can only be drained and dropped. */
+#ifndef RUMOR_WORKER_TRANSPORT_TCP_CONNECTION_H
+#define RUMOR_WORKER_TRANSPORT_TCP_CONNECTION_H
+
+#include "worker/transport/tcp/handshake.h"
+
+typedef struct rumor_connection rumor_connection;
+
+typedef enum {
+    RUMOR_CONNECTION_GREETING, /* the handshake, which ends in its epoch */
+    RUMOR_CONNECTION_IN_EPOCH,
+    RUMOR_CONNECTION_RESTING,  /* between epochs, and getting rid of the last one's bytes */
+    RUMOR_CONNECTION_RESUMING, /* finding out that the other end is in the next one too */
+} rumor_connection_phase;
+
+/* Takes over `fd`, also on failure. `callee` and `queue` are as for rumor_handshake_begin. */
+rumor_status rumor_connection_create(int fd, const rumor_transport_options *options, uint32_t epoch,
+                                     int32_t callee, rumor_queue_kind queue, rumor_connection **out,
+                                     rumor_error *err);
+/* Close *connection, if there is one, and set it to NULL. */
+void rumor_connection_drop(rumor_connection **connection);
+
+rumor_connection_phase rumor_connection_get_phase(const rumor_connection *connection);
+const rumor_handshake *rumor_connection_handshake(const rumor_connection *connection);
+
+/* Once greeted: let go of all operations and their buffers. False if it must be dropped instead. */
+bool rumor_connection_rest(rumor_connection *connection);
+/* While resting. */
+void rumor_connection_tell_leaving(rumor_connection *connection);
+void rumor_connection_resume(rumor_connection *connection, uint32_t epoch);
+/* The other end has told that it left this epoch. */
+bool rumor_connection_is_left(const rumor_connection *connection);
+
+void rumor_connection_start(rumor_connection *connection, rumor_operation *operation);
+/* Take the handshake as far as it goes, or send and receive once each, so that no peer starves
+ * another. */
+rumor_status rumor_connection_pump(rumor_connection *connection, rumor_error *err);
+/* Pumping would do something now. */
+bool rumor_connection_is_busy(const rumor_connection *connection);
+/* Receive all that has come and has a posted receive. */
+void rumor_connection_drain(rumor_connection *connection);
+
+/* For the step's connections, in one direction: the bytes moved since this was last asked, and
+ * whether a transfer is using the wire now, as opposed to waiting for its peer. */
+uint64_t rumor_connection_take_moved(rumor_connection *connection, bool is_send);
+bool rumor_connection_uses_wire(rumor_connection *connection, bool is_send, int64_t now_ms);
+
+/* For the background's: whether it has bytes to send or to ask for, and leave for so many more.
+ * RUMOR_UNLIMITED holds until another number is given. */
+#define RUMOR_UNLIMITED UINT64_MAX
+bool rumor_connection_wants_wire(const rumor_connection *connection, bool is_send);
+void rumor_connection_allow(rumor_connection *connection, bool is_send, uint64_t bytes);
+
+/* Now and then. Fails once the other host has owed an acknowledgement for the options' timeout. */
+rumor_status rumor_connection_measure(rumor_connection *connection, int64_t now_ms,
+                                      rumor_error *err);
+/* `rated_ms` gets when its rate was last measured. */
+rumor_route_speed rumor_connection_speed(const rumor_connection *connection, int64_t *rated_ms);
+
+#endif

@@ -1,0 +1,56 @@
+/* What a connection carries after its handshake: pieces of transfers, and notices.
+ *
+ * A frame's header is 16 bytes: its epoch (32 bits), the length of its piece (24), its kind (8) and
+ * a number (64), all little-endian. A piece is bounded, so that a sender which abandons a transfer
+ * owes little more of it, and its epoch tells the receiver to skip it. */
+#ifndef RUMOR_WORKER_TRANSPORT_TCP_FRAMES_H
+#define RUMOR_WORKER_TRANSPORT_TCP_FRAMES_H
+
+#include <sys/uio.h>
+
+#include "worker/transport/transport.h"
+
+enum {
+    RUMOR_FRAME_HEADER_BYTES = 16,
+    RUMOR_PIECE_BYTES = 256 << 10,
+    RUMOR_FRAMES_A_CALL = 32,
+};
+
+typedef enum {
+    RUMOR_FRAME_PIECE, /* its number is the size of the whole transfer */
+    /* These three take a connection into a later epoch than its handshake's. */
+    RUMOR_FRAME_ASK,     /* from the caller */
+    RUMOR_FRAME_ANSWER,  /* from the callee */
+    RUMOR_FRAME_CONFIRM, /* from the caller, which will now not dial again */
+    RUMOR_FRAME_LEAVE,
+    RUMOR_FRAME_GRANT, /* its number is the credit for pieces since the epoch began */
+    RUMOR_FRAME_KINDS,
+} rumor_frame_kind;
+
+typedef struct {
+    uint32_t epoch;
+    uint32_t length;
+    uint32_t kind;
+    uint64_t number;
+} rumor_frame;
+
+void rumor_frame_encode(rumor_frame frame, uint8_t header[RUMOR_FRAME_HEADER_BYTES]);
+rumor_frame rumor_frame_decode(const uint8_t header[RUMOR_FRAME_HEADER_BYTES]);
+
+/* The credit that a transfer or a piece takes. An empty one too must wait for its receive. */
+static inline uint64_t rumor_frame_cost(uint64_t bytes)
+{
+    return bytes > 0 ? bytes : 1;
+}
+
+/* The memory of one system call. */
+typedef struct {
+    struct iovec at[2 * RUMOR_FRAMES_A_CALL];
+    size_t count, bytes;
+    size_t skip; /* so much of what is added first has already moved */
+} rumor_vectors;
+
+void rumor_vectors_begin(rumor_vectors *vectors, size_t skip);
+void rumor_vectors_add(rumor_vectors *vectors, void *base, size_t offset, size_t length);
+
+#endif

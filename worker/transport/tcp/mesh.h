@@ -1,0 +1,45 @@
+/* A proven connection for each queue to each peer of an epoch. One that an earlier epoch has left
+ * is used again if its other end answers on it, and is dialled anew if not.
+ *
+ * The lower rank calls the higher. A worker with a wrong address is then the higher end of every
+ * link that fails, which is the end that the coordinator drops. */
+#ifndef RUMOR_WORKER_TRANSPORT_TCP_MESH_H
+#define RUMOR_WORKER_TRANSPORT_TCP_MESH_H
+
+#include "worker/transport/tcp/connection.h"
+
+typedef struct rumor_mesh rumor_mesh;
+
+/* Listens from now on. Destroy *out after a failure too. */
+rumor_status rumor_mesh_create(const rumor_transport_options *options, rumor_mesh **out,
+                               rumor_error *err);
+/* Accepts NULL. */
+void rumor_mesh_destroy(rumor_mesh *mesh);
+const char *rumor_mesh_address(const rumor_mesh *mesh);
+
+/* Closes the connections of ranks that are no longer peers, or have another address. */
+rumor_status rumor_mesh_open(rumor_mesh *mesh, const Rumor__V1__Assignment *assignment,
+                             rumor_error *err);
+/* Call and answer as far as that goes without waiting; once all are connected, turn callers away.
+ * `peer` gets the rank that failed, else one that is missing, else RUMOR_NO_RANK. */
+rumor_status rumor_mesh_connect(rumor_mesh *mesh, int32_t *peer, rumor_error *err);
+/* Let go of all operations. Both may be repeated. */
+void rumor_mesh_halt(rumor_mesh *mesh);
+/* The same, and tell the peers. */
+void rumor_mesh_leave(rumor_mesh *mesh);
+/* After either: send and skip what is left of the epoch, and drop connections that fail. */
+void rumor_mesh_tidy(rumor_mesh *mesh);
+/* Connecting or pumping would do something now. */
+bool rumor_mesh_is_busy(const rumor_mesh *mesh, bool answers_callers);
+
+size_t rumor_mesh_peer_count(const rumor_mesh *mesh);
+/* NULL unless it is in the epoch. */
+rumor_connection *rumor_mesh_connection(const rumor_mesh *mesh, size_t slot,
+                                        rumor_queue_kind queue);
+/* The peer in this slot has told that it left the epoch. */
+bool rumor_mesh_is_left(const rumor_mesh *mesh, size_t slot);
+void rumor_mesh_hang_up(rumor_mesh *mesh, size_t slot);
+/* Put the peer's rank and address before the message in `err`, and return the rank. */
+int32_t rumor_mesh_blame(const rumor_mesh *mesh, size_t slot, rumor_error *err);
+
+#endif

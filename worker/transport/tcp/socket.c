@@ -1,0 +1,129 @@
+/* Sockets and their options; see socket.h. */
+#include "worker/transport/tcp/socket.h"
+
+#include <errno.h>
+#include <linux/tcp.h>
+#include <netinet/in.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "common/macros.h"
+
+enum { KEEPALIVE_PROBES = 4, LONGEST_KEEPALIVE_SECONDS = 30 };
+
+/* Every open socket of the process. The lock is held across fork(). */
+static pthread_mutex_t registry_lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_once_t registry_once = PTHREAD_ONCE_INIT;
+static int *registered;
+static size_t registered_count;
+
+static void lock_registry(void)
+{
+    pthread_mutex_lock(&registry_lock);
+}
+
+static void unlock_registry(void)
+{
+    pthread_mutex_unlock(&registry_lock);
+}
+
+static void close_all_in_child(void)
+{
+    while (registered_count > 0) {
+        close(registered[--registered_count]);
+    }
+    unlock_registry();
+}
+
+static void watch_forks(void)
+{
+    pthread_atfork(lock_registry, unlock_registry, close_all_in_child);
+}
+
+/* Takes the result of the call that made the socket, under the lock, and unlocks. */
+static int register_and_unlock(int fd)
+{
+    int error = errno;
+    int *grown = fd < 0 ? NULL : reallocarray(registered, registered_count + 1, sizeof *grown);
+    if (grown) {
+        registered = grown;
+        registered[registered_count++] = fd;
+    } else if (fd >= 0) {
+        close(fd);
+        fd = -1;
+        error = ENOMEM;
+    }
+    unlock_registry();
+    errno = error;
+    return fd;
+}
+
+int rumor_socket_open(int family)
+{
+    pthread_once(&registry_once, watch_forks);
+    lock_registry();
+    return register_and_unlock(socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+}
+
+int rumor_socket_accept(int listener)
+{
+    lock_registry();
+    return register_and_unlock(accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
+}
+
+void rumor_socket_close(int fd)
+{
+    lock_registry();
+    for (size_t i = 0; i < registered_count; i++) {
+        if (registered[i] == fd) {
+            registered[i] = registered[--registered_count];
+            close(fd);
+            break;
+        }
+    }
+    unlock_registry();
+}
+
+static void set_option(int fd, int level, int name, int value)
+{
+    setsockopt(fd, level, name, &value, sizeof value);
+}
+
+void rumor_socket_tune(int fd, int64_t timeout_ms)
+{
+    set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+
+    int64_t interval = timeout_ms / 1000 / (KEEPALIVE_PROBES + 1);
+    interval = RUMOR_MIN(RUMOR_MAX(interval, 1), LONGEST_KEEPALIVE_SECONDS);
+    int64_t probes = RUMOR_MIN(RUMOR_MAX(timeout_ms / 1000 / interval - 1, 2), 127);
+    set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
+    set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, (int)interval);
+    set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, (int)interval);
+    set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, (int)probes);
+
+    /* Close with a reset. An orderly close would queue behind data that the peer has not asked for
+     * yet, and hide this process's death from it. */
+    const struct linger at_once = {.l_onoff = 1, .l_linger = 0};
+    setsockopt(fd, SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
+}
+
+rumor_socket_facts rumor_socket_inspect(int fd)
+{
+    struct tcp_info info = {0};
+    socklen_t size = sizeof info;
+    getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &size);
+    /* A live host with a full window is silent for long, but answers each probe or repeat. */
+    bool repeats_unanswered =
+        info.tcpi_retransmits >= 2 && info.tcpi_last_data_sent < info.tcpi_last_ack_recv;
+    return (rumor_socket_facts){
+        .unanswered_ms = repeats_unanswered || info.tcpi_probes >= 3 ? info.tcpi_last_ack_recv : 0,
+        /* An acknowledgement of up to two segments may be delayed. */
+        .has_backlog = info.tcpi_notsent_bytes > 0 || info.tcpi_unacked > 2,
+        .since_sent_ms = info.tcpi_last_data_sent,
+        .round_trip_seconds = info.tcpi_min_rtt == UINT32_MAX ? 0 : info.tcpi_min_rtt / 1e6,
+        .totals = {info.tcpi_bytes_acked, info.tcpi_data_segs_out,
+                   (double)(info.tcpi_busy_time - info.tcpi_rwnd_limited) / 1e6},
+    };
+}

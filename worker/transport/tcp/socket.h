@@ -1,0 +1,37 @@
+/* Non-blocking TCP sockets that no child process inherits, whether it execs or only forks. A child
+ * that held one would keep a dead worker's connections alive. */
+#ifndef RUMOR_WORKER_TRANSPORT_TCP_SOCKET_H
+#define RUMOR_WORKER_TRANSPORT_TCP_SOCKET_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+/* These two return -1 and set errno as socket() and accept() do. */
+int rumor_socket_open(int family);
+int rumor_socket_accept(int listener);
+void rumor_socket_close(int fd);
+
+/* Set a connection up for low latency and for noticing within `timeout_ms` that it is dead. */
+void rumor_socket_tune(int fd, int64_t timeout_ms);
+
+/* Since the connection began. */
+typedef struct {
+    uint64_t acknowledged_bytes;
+    uint32_t segments;      /* of data sent */
+    double sending_seconds; /* with bytes to deliver, and room for them at the other end */
+} rumor_socket_totals;
+
+/* What the kernel knows of a connection. What it does not tell is 0. */
+typedef struct {
+    /* How long the other host has owed an acknowledgement. Keepalive covers only a connection with
+     * nothing to send, and TCP_USER_TIMEOUT would also end one whose reader is merely late. */
+    int64_t unanswered_ms;
+    bool has_backlog; /* more than the last bytes of a transfer are still to be delivered */
+    int64_t since_sent_ms;
+    double round_trip_seconds; /* the least of the last minutes */
+    rumor_socket_totals totals;
+} rumor_socket_facts;
+
+rumor_socket_facts rumor_socket_inspect(int fd);
+
+#endif

@@ -1,0 +1,33 @@
+/* How many background bytes a receiver lets be on their way: enough to fill the route, and so few
+ * that the step's bytes find no long queue at its narrowest point. No I/O and no clock.
+ *
+ * It times how long the granted bytes take to come, and aims for a little above the least such
+ * time. Nothing is granted that no posted receive has room for, so the connection can always be
+ * read to its end, and a notice on it is never stuck. */
+#ifndef RUMOR_WORKER_TRANSPORT_TCP_WINDOW_H
+#define RUMOR_WORKER_TRANSPORT_TCP_WINDOW_H
+
+#include <stdint.h>
+
+/* Zero is a new connection's. Only window.c looks inside. */
+typedef struct {
+    uint64_t granted;
+    uint64_t growth; /* above the smallest window */
+    double least_seconds;
+    struct {
+        uint64_t end, bytes; /* `bytes` is 0 while none is timed */
+        double since_seconds;
+    } timed;
+} rumor_window;
+
+/* The counts below begin at 0 again. What it has learnt stays. */
+void rumor_window_restart(rumor_window *window);
+
+/* How much more is worth granting now, of `posted` bytes of which `arrived` have come. */
+uint64_t rumor_window_room(const rumor_window *window, uint64_t posted, uint64_t arrived);
+/* Returns all that has been granted. */
+uint64_t rumor_window_grant(rumor_window *window, uint64_t more, uint64_t arrived,
+                            double now_seconds);
+void rumor_window_note_arrival(rumor_window *window, uint64_t arrived, double now_seconds);
+
+#endif

@@ -61,6 +61,7 @@ void rumor_poller_forget(rumor_poller *poller, int fd)
 static void note(rumor_readiness *readiness, uint32_t events)
 {
     bool hung_up = (events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR)) != 0;
+    readiness->arrivals += (events & EPOLLIN) != 0;
     readiness->hung_up |= hung_up;
     readiness->readable |= hung_up || (events & EPOLLIN) != 0;
     readiness->writable |= hung_up || (events & EPOLLOUT) != 0;

@@ -12,6 +12,7 @@ typedef struct rumor_poller rumor_poller;
 /* A sleep sets these when they become true. Whoever finds otherwise clears them. */
 typedef struct {
     bool readable, writable, hung_up;
+    unsigned arrivals; /* rises whenever more has come to read */
 } rumor_readiness;
 
 rumor_status rumor_poller_create(rumor_poller **out, rumor_error *err);

@@ -6,17 +6,22 @@
 #include "worker/transport/tcp/rate.h"
 #include "worker/transport/tcp/window.h"
 
+static bool update(rumor_rate *rate, uint64_t bytes, uint32_t segments, double seconds)
+{
+    return rumor_rate_update(rate, &(rumor_socket_facts){.totals = {bytes, segments, seconds}});
+}
+
 static void a_rate_comes_only_from_enough_bulk(void **state)
 {
     (void)state;
     rumor_rate rate = {0};
     /* Many signals, then too few bytes, and then enough. */
-    assert_false(rumor_rate_update(&rate, &(rumor_socket_totals){240000, 10000, 9}));
-    assert_false(rumor_rate_update(&rate, &(rumor_socket_totals){340000, 10070, 9.125}));
+    assert_false(update(&rate, 240000, 10000, 9));
+    assert_false(update(&rate, 340000, 10070, 9.125));
     assert_true(rate.bytes_per_second == 0);
-    assert_true(rumor_rate_update(&rate, &(rumor_socket_totals){440000, 10140, 9.25}));
+    assert_true(update(&rate, 440000, 10140, 9.25));
     assert_true(rate.bytes_per_second == 800000);
-    assert_false(rumor_rate_update(&rate, &(rumor_socket_totals){440000, 10140, 9.25}));
+    assert_false(update(&rate, 440000, 10140, 9.25));
     assert_true(rate.bytes_per_second == 800000);
 }
 
@@ -25,13 +30,35 @@ static void a_rate_follows_a_change(void **state)
     (void)state;
     rumor_rate rate = {0};
     rumor_socket_totals totals = {0};
-    for (int i = 0; i < 30; i++) {
+    for (int i = 0; i < 40; i++) {
         totals.acknowledged_bytes += i < 10 ? 10000000 : 500000;
         totals.segments += 300;
         totals.sending_seconds += 0.5;
-        assert_true(rumor_rate_update(&rate, &totals));
+        assert_true(rumor_rate_update(&rate, &(rumor_socket_facts){.totals = totals}));
     }
     assert_in_range((uint64_t)rate.bytes_per_second, 1000000, 1010000);
+}
+
+static void a_delayed_acknowledgement_does_not_lower_a_rate(void **state)
+{
+    (void)state;
+    rumor_rate rate = {0};
+    assert_false(update(&rate, 0, 0, 0));
+    rumor_rate_glance(&rate,
+                      &(rumor_socket_facts){.has_backlog = true, .totals = {9000, 99, 0.01}});
+    rumor_rate_glance(&rate, &(rumor_socket_facts){.totals = {800000, 560, 1.0 / 32}});
+    rumor_rate_glance(&rate, &(rumor_socket_facts){.totals = {801000, 560, 0.07}});
+    assert_true(update(&rate, 801000, 560, 0.07));
+    assert_true(rate.bytes_per_second == 800000 * 32);
+}
+
+static void the_window_grants_what_is_earned_but_no_more_than_is_posted(void **state)
+{
+    (void)state;
+    const rumor_window window = {0};
+    assert_in_range(rumor_window_room(&window, 900000, 0, 0), 1, 100000);
+    assert_int_equal(rumor_window_room(&window, 900000, 0, 500000), 500000);
+    assert_int_equal(rumor_window_room(&window, 10, 0, 500000), 10);
 }
 
 /* A route in ticks of a millisecond: grants take a round trip to bring bytes to its narrow point.
@@ -56,8 +83,9 @@ static void the_window_fills_a_route_and_keeps_its_queue_short(void **state)
             assert_true(queued <= routes[i].most_queued_ticks * routes[i].bytes_a_tick);
             arrived += RUMOR_MIN(queued, routes[i].bytes_a_tick);
             rumor_window_note_arrival(&window, arrived, (double)tick / 1e3);
-            uint64_t room = rumor_window_room(&window, UINT64_MAX / 2, arrived);
-            granted[tick] = rumor_window_grant(&window, room, arrived, (double)tick / 1e3);
+            uint64_t room = rumor_window_room(&window, UINT64_MAX / 2, arrived, 0);
+            rumor_window_grant(&window, room, arrived, (double)tick / 1e3);
+            granted[tick] = rumor_window_granted(&window);
             settled = tick < SETTLED ? arrived : settled;
         }
         assert_true(arrived - settled >= routes[i].bytes_a_tick * (TICKS - SETTLED) * 95 / 100);
@@ -142,6 +170,8 @@ int main(void)
     const struct CMUnitTest on_cpu[] = {
         cmocka_unit_test(a_rate_comes_only_from_enough_bulk),
         cmocka_unit_test(a_rate_follows_a_change),
+        cmocka_unit_test(a_delayed_acknowledgement_does_not_lower_a_rate),
+        cmocka_unit_test(the_window_grants_what_is_earned_but_no_more_than_is_posted),
         cmocka_unit_test(the_window_fills_a_route_and_keeps_its_queue_short),
         ON_RANKS(a_late_reader_does_not_lower_the_rate, 2),
         ON_RANKS(nor_does_it_in_the_background, 2),

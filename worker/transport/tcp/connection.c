@@ -7,15 +7,10 @@
 #include <sys/socket.h>
 
 #include "common/clock.h"
-#include "common/macros.h"
 #include "worker/transport/tcp/rate.h"
-#include "worker/transport/tcp/receiver.h"
-#include "worker/transport/tcp/sender.h"
-#include "worker/transport/tcp/window.h"
 
 enum {
     BIN_BYTES = 32 << 10,
-    LEAST_ALLOWANCE = 4 << 10,
     /* A transfer that has moved nothing for so long waits for its peer, or for a lost packet. */
     STALLED_MS = 50,
 };
@@ -24,25 +19,22 @@ struct rumor_connection {
     int fd;
     const rumor_transport_options *options;
     rumor_readiness is;
+    unsigned seen_arrivals;
     rumor_connection_phase phase;
     uint32_t epoch; /* while resting, the last one */
     rumor_handshake handshake;
     rumor_sender *sender;
     rumor_receiver *receiver;
-    bool has_answered; /* while resuming */
+    rumor_credit *credit; /* only the background's uses it */
+    bool has_answered;    /* while resuming */
 
-    /* The step's. The arrays are by `is_send`. */
-    uint64_t moved_bytes[2];
+    /* The step's. */
+    uint64_t moved_bytes[2]; /* by `is_send` */
     bool may_have_backlog;
     int64_t received_ms;
 
-    /* The background's. */
-    uint64_t allowances[2];
-    uint64_t spent_credit;
-    rumor_window window;
-
     rumor_rate rate;
-    int64_t rated_ms;
+    int64_t glanced_ms, rated_ms;
     double round_trip_seconds;
 };
 
@@ -59,12 +51,12 @@ rumor_status rumor_connection_create(int fd, const rumor_transport_options *opti
                                .options = options,
                                .is = {.readable = true, .writable = true},
                                .epoch = epoch,
-                               .allowances = {RUMOR_UNLIMITED, RUMOR_UNLIMITED},
                                .sender = rumor_sender_create(),
                                .receiver = rumor_receiver_create()};
+    self->credit = rumor_credit_create(self->sender, self->receiver);
     rumor_socket_tune(fd, options->timeout_ms);
     rumor_status status =
-        self->sender && self->receiver
+        self->sender && self->receiver && self->credit
             ? rumor_handshake_begin(&self->handshake, options, epoch, callee, queue, err)
             : rumor_fail_memory(err, "a connection");
     if (status == RUMOR_OK) {
@@ -85,6 +77,7 @@ void rumor_connection_drop(rumor_connection **connection)
         rumor_socket_close(self->fd);
         rumor_sender_destroy(self->sender);
         free(self->receiver);
+        free(self->credit);
         free(self);
         *connection = NULL;
     }
@@ -105,9 +98,9 @@ static bool is_background(const rumor_connection *self)
     return rumor_handshake_queue(&self->handshake) == RUMOR_BACKGROUND_QUEUE;
 }
 
-static void notify(rumor_connection *self, rumor_frame_kind kind, uint64_t number)
+static void notify(rumor_connection *self, rumor_frame_kind kind)
 {
-    rumor_sender_notify(self->sender, (rumor_frame){self->epoch, 0, kind, number});
+    rumor_sender_notify(self->sender, (rumor_frame){self->epoch, 0, kind, 0});
 }
 
 static bool has_heard(const rumor_connection *self, rumor_frame_kind kind)
@@ -118,8 +111,7 @@ static bool has_heard(const rumor_connection *self, rumor_frame_kind kind)
 static void begin_epoch(rumor_connection *self, uint32_t epoch)
 {
     self->epoch = epoch;
-    self->spent_credit = 0;
-    rumor_window_restart(&self->window);
+    rumor_credit_begin_epoch(self->credit, epoch);
     rumor_receiver_reset(self->receiver, epoch, !is_background(self));
 }
 
@@ -132,7 +124,7 @@ bool rumor_connection_rest(rumor_connection *connection)
 
 void rumor_connection_tell_leaving(rumor_connection *connection)
 {
-    notify(connection, RUMOR_FRAME_LEAVE, 0);
+    notify(connection, RUMOR_FRAME_LEAVE);
 }
 
 void rumor_connection_resume(rumor_connection *connection, uint32_t epoch)
@@ -141,7 +133,7 @@ void rumor_connection_resume(rumor_connection *connection, uint32_t epoch)
     connection->phase = RUMOR_CONNECTION_RESUMING;
     connection->has_answered = false;
     if (connection->handshake.is_caller) {
-        notify(connection, RUMOR_FRAME_ASK, 0);
+        notify(connection, RUMOR_FRAME_ASK);
     }
 }
 
@@ -151,7 +143,7 @@ static void keep_resuming(rumor_connection *self)
     bool is_caller = self->handshake.is_caller;
     if (has_heard(self, is_caller ? RUMOR_FRAME_ANSWER : RUMOR_FRAME_ASK) && !self->has_answered) {
         self->has_answered = true;
-        notify(self, is_caller ? RUMOR_FRAME_CONFIRM : RUMOR_FRAME_ANSWER, 0);
+        notify(self, is_caller ? RUMOR_FRAME_CONFIRM : RUMOR_FRAME_ANSWER);
     }
     if (self->has_answered && (is_caller || has_heard(self, RUMOR_FRAME_CONFIRM))) {
         self->phase = RUMOR_CONNECTION_IN_EPOCH;
@@ -231,63 +223,20 @@ static rumor_status greet(rumor_connection *self, rumor_error *err)
     }
 }
 
-/* What the background could send or grant now, if the step did not come first. */
-static uint64_t wanted_bytes(const rumor_connection *self, bool is_send)
-{
-    if (!is_send) {
-        return rumor_window_room(&self->window, rumor_receiver_posted(self->receiver),
-                                 rumor_receiver_arrived(self->receiver));
-    }
-    if (!rumor_sender_has_uncut(self->sender) || !has_heard(self, RUMOR_FRAME_GRANT)) {
-        return 0;
-    }
-    uint64_t credit = rumor_receiver_notice(self->receiver, RUMOR_FRAME_GRANT).number;
-    credit -= RUMOR_MIN(credit, self->spent_credit);
-    /* One piece at a time: a notice, and the step's turn, wait for no more. */
-    return rumor_sender_has_frames(self->sender) ? 0 : RUMOR_MIN(credit, RUMOR_PIECE_BYTES);
-}
-
-static uint64_t allowed_bytes(const rumor_connection *self, bool is_send)
-{
-    uint64_t allowance = self->allowances[is_send];
-    uint64_t wanted = allowance < LEAST_ALLOWANCE ? 0 : wanted_bytes(self, is_send);
-    return RUMOR_MIN(wanted, allowance);
-}
-
-static void spend(uint64_t *allowance, uint64_t bytes)
-{
-    *allowance -= *allowance == RUMOR_UNLIMITED ? 0 : bytes;
-}
-
-static void cut_background(rumor_connection *self)
-{
-    uint64_t cost = rumor_sender_cut(self->sender, self->epoch, allowed_bytes(self, true));
-    self->spent_credit += cost;
-    spend(&self->allowances[true], cost);
-
-    uint64_t more = allowed_bytes(self, false);
-    if (more > 0) {
-        uint64_t arrived = rumor_receiver_arrived(self->receiver);
-        notify(self, RUMOR_FRAME_GRANT,
-               rumor_window_grant(&self->window, more, arrived, rumor_now_seconds()));
-        spend(&self->allowances[false], more);
-    }
-}
-
 static bool can_send(const rumor_connection *self)
 {
     if (!self->is.writable || self->is.hung_up) {
         return false;
     }
     return rumor_sender_has_frames(self->sender) ||
-           (is_background(self) ? allowed_bytes(self, true) > 0 || allowed_bytes(self, false) > 0
+           (is_background(self) ? rumor_credit_can_move(self->credit)
                                 : rumor_sender_has_uncut(self->sender));
 }
 
 static rumor_status send_frames(rumor_connection *self, rumor_error *err)
 {
     if (is_background(self)) {
-        cut_background(self);
+        rumor_credit_move(self->credit, rumor_now_seconds());
     } else {
         rumor_sender_cut(self->sender, self->epoch, RUMOR_UNLIMITED);
         self->may_have_backlog = true;
@@ -317,8 +266,7 @@ static rumor_status receive_frames(rumor_connection *self, rumor_error *err)
     }
     RUMOR_TRY(rumor_receiver_advance(self->receiver, moved, err));
     if (moved > 0 && is_background(self)) {
-        rumor_window_note_arrival(&self->window, rumor_receiver_arrived(self->receiver),
-                                  rumor_now_seconds());
+        rumor_credit_note_arrival(self->credit, rumor_now_seconds());
     } else if (moved > 0 && rumor_receiver_is_midway(self->receiver)) {
         self->received_ms = rumor_now_ms();
     }
@@ -335,7 +283,10 @@ rumor_status rumor_connection_pump(rumor_connection *connection, rumor_error *er
     }
     if (can_receive(connection)) {
         RUMOR_TRY(receive_frames(connection, err));
+    } else if (connection->seen_arrivals != connection->is.arrivals) {
+        rumor_socket_acknowledge(connection->fd);
     }
+    connection->seen_arrivals = connection->is.arrivals;
     if (connection->phase == RUMOR_CONNECTION_RESUMING) {
         keep_resuming(connection);
     }
@@ -365,6 +316,14 @@ uint64_t rumor_connection_take_moved(rumor_connection *connection, bool is_send)
     return bytes;
 }
 
+static rumor_socket_facts inspect_backlog(rumor_connection *self)
+{
+    rumor_socket_facts facts = rumor_socket_inspect(self->fd);
+    self->may_have_backlog = facts.has_backlog;
+    rumor_rate_glance(&self->rate, &facts);
+    return facts;
+}
+
 bool rumor_connection_uses_wire(rumor_connection *connection, bool is_send, int64_t now_ms)
 {
     if (!is_send) {
@@ -374,29 +333,36 @@ bool rumor_connection_uses_wire(rumor_connection *connection, bool is_send, int6
     if (!connection->may_have_backlog) {
         return false;
     }
-    rumor_socket_facts facts = rumor_socket_inspect(connection->fd);
-    connection->may_have_backlog = facts.has_backlog;
+    rumor_socket_facts facts = inspect_backlog(connection);
     return facts.has_backlog && facts.since_sent_ms < STALLED_MS;
 }
 
-bool rumor_connection_wants_wire(const rumor_connection *connection, bool is_send)
+rumor_credit *rumor_connection_credit(const rumor_connection *connection)
 {
-    return wanted_bytes(connection, is_send) > 0;
+    return connection->credit;
 }
 
-void rumor_connection_allow(rumor_connection *connection, bool is_send, uint64_t bytes)
+bool rumor_connection_wants_glance(const rumor_connection *connection)
 {
-    uint64_t *allowance = &connection->allowances[is_send];
-    bool adds = bytes != RUMOR_UNLIMITED && *allowance != RUMOR_UNLIMITED;
-    *allowance = adds ? *allowance + bytes : bytes;
+    return connection->may_have_backlog && connection->rate.awaits_tail;
+}
+
+void rumor_connection_glance(rumor_connection *connection, int64_t now_ms)
+{
+    if (rumor_connection_wants_glance(connection) &&
+        now_ms - connection->glanced_ms >= RUMOR_GLANCE_MS) {
+        connection->glanced_ms = now_ms;
+        inspect_backlog(connection);
+    }
 }
 
 rumor_status rumor_connection_measure(rumor_connection *connection, int64_t now_ms,
                                       rumor_error *err)
 {
     rumor_socket_facts facts = rumor_socket_inspect(connection->fd);
+    connection->may_have_backlog = facts.has_backlog && !is_background(connection);
     connection->round_trip_seconds = facts.round_trip_seconds;
-    if (rumor_rate_update(&connection->rate, &facts.totals)) {
+    if (rumor_rate_update(&connection->rate, &facts)) {
         connection->rated_ms = now_ms;
     }
     bool is_cut = facts.unanswered_ms >= connection->options->timeout_ms;

@@ -4,6 +4,7 @@
 #ifndef RUMOR_WORKER_TRANSPORT_TCP_CONNECTION_H
 #define RUMOR_WORKER_TRANSPORT_TCP_CONNECTION_H
 
+#include "worker/transport/tcp/credit.h"
 #include "worker/transport/tcp/handshake.h"
 
 typedef struct rumor_connection rumor_connection;
@@ -47,12 +48,13 @@ void rumor_connection_drain(rumor_connection *connection);
 uint64_t rumor_connection_take_moved(rumor_connection *connection, bool is_send);
 bool rumor_connection_uses_wire(rumor_connection *connection, bool is_send, int64_t now_ms);
 
-/* For the background's: whether it has bytes to send or to ask for, and leave for so many more.
- * RUMOR_UNLIMITED holds until another number is given. */
-#define RUMOR_UNLIMITED UINT64_MAX
-bool rumor_connection_wants_wire(const rumor_connection *connection, bool is_send);
-void rumor_connection_allow(rumor_connection *connection, bool is_send, uint64_t bytes);
+/* For the background's. */
+rumor_credit *rumor_connection_credit(const rumor_connection *connection);
 
+/* Nothing tells when a transfer has left the kernel, so for its rate it looks this often. */
+enum { RUMOR_GLANCE_MS = 2 };
+bool rumor_connection_wants_glance(const rumor_connection *connection);
+void rumor_connection_glance(rumor_connection *connection, int64_t now_ms);
 /* Now and then. Fails once the other host has owed an acknowledgement for the options' timeout. */
 rumor_status rumor_connection_measure(rumor_connection *connection, int64_t now_ms,
                                       rumor_error *err);

@@ -24,6 +24,7 @@ typedef enum {
     RUMOR_FRAME_CONFIRM, /* from the caller, which will now not dial again */
     RUMOR_FRAME_LEAVE,
     RUMOR_FRAME_GRANT, /* its number is the credit for pieces since the epoch began */
+    RUMOR_FRAME_CLAIM, /* its number is the credit that the sender's share of its wire is worth */
     RUMOR_FRAME_KINDS,
 } rumor_frame_kind;
 

@@ -109,6 +109,12 @@ void rumor_socket_tune(int fd, int64_t timeout_ms)
     setsockopt(fd, SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
 }
 
+void rumor_socket_acknowledge(int fd)
+{
+    /* An even value does it once, and leaves small messages to be acknowledged by their answers. */
+    set_option(fd, IPPROTO_TCP, TCP_QUICKACK, 2);
+}
+
 rumor_socket_facts rumor_socket_inspect(int fd)
 {
     struct tcp_info info = {0};

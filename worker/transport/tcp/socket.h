@@ -14,6 +14,10 @@ void rumor_socket_close(int fd);
 /* Set a connection up for low latency and for noticing within `timeout_ms` that it is dead. */
 void rumor_socket_tune(int fd, int64_t timeout_ms);
 
+/* While bytes lie unread, Linux holds their acknowledgement back. That stalls their sender, and
+ * makes a late reader look like a slow route. */
+void rumor_socket_acknowledge(int fd);
+
 /* Since the connection began. */
 typedef struct {
     uint64_t acknowledged_bytes;

@@ -10,8 +10,6 @@ enum {
     MEASURE_MS = 500,
     /* The step may never leave the wire, so the background earns a byte for so many of its own. */
     STEP_BYTES_A_BYTE = 8,
-    /* Nothing tells when the step's bytes have left the kernel. */
-    YIELDING_POLL_US = 2000,
     /* Rates that were measured this close together are of two connections that shared the wire. */
     TOGETHER_MS = 2000,
 };
@@ -19,7 +17,7 @@ enum {
 typedef struct {
     rumor_mesh *mesh;
     bool is_open;
-    bool is_up;
+    bool is_up; /* every peer has both its connections */
     int64_t next_measure_ms;
 } tcp_transport;
 
@@ -79,6 +77,11 @@ static void tcp_start(void *self, rumor_operation *operations, size_t count)
     }
 }
 
+static rumor_credit *credit_of(const rumor_mesh *mesh, size_t slot)
+{
+    return rumor_connection_credit(rumor_mesh_connection(mesh, slot, RUMOR_BACKGROUND_QUEUE));
+}
+
 /* All peers count, since one wire leads to them all. While the background has nothing to move,
  * this makes no system call. */
 static void share_wire(rumor_mesh *mesh, bool is_send, int64_t now_ms)
@@ -87,8 +90,7 @@ static void share_wire(rumor_mesh *mesh, bool is_send, int64_t now_ms)
     uint64_t wanting = 0;
     uint64_t step_bytes = 0;
     for (size_t slot = 0; slot < count; slot++) {
-        wanting += rumor_connection_wants_wire(
-            rumor_mesh_connection(mesh, slot, RUMOR_BACKGROUND_QUEUE), is_send);
+        wanting += rumor_credit_has_work(credit_of(mesh, slot), is_send);
         step_bytes += rumor_connection_take_moved(
             rumor_mesh_connection(mesh, slot, RUMOR_STEP_QUEUE), is_send);
     }
@@ -101,10 +103,10 @@ static void share_wire(rumor_mesh *mesh, bool is_send, int64_t now_ms)
                                             is_send, now_ms);
     }
     for (size_t slot = 0; slot < count; slot++) {
-        rumor_connection *background = rumor_mesh_connection(mesh, slot, RUMOR_BACKGROUND_QUEUE);
-        bool earns = rumor_connection_wants_wire(background, is_send);
+        rumor_credit *credit = credit_of(mesh, slot);
+        bool earns = rumor_credit_has_work(credit, is_send);
         uint64_t share = earns ? step_bytes / STEP_BYTES_A_BYTE / wanting : 0;
-        rumor_connection_allow(background, is_send, yields ? share : RUMOR_UNLIMITED);
+        rumor_credit_allow(credit, is_send, yields ? share : RUMOR_UNLIMITED);
     }
 }
 
@@ -128,6 +130,8 @@ static rumor_status serve(rumor_mesh *mesh, rumor_queue_kind queue, int64_t now_
         rumor_status status = connection ? rumor_connection_pump(connection, err) : RUMOR_OK;
         if (status == RUMOR_OK && connection && report->has_measured) {
             status = rumor_connection_measure(connection, now_ms, err);
+        } else if (connection) {
+            rumor_connection_glance(connection, now_ms);
         }
         if (status != RUMOR_OK) {
             report->peer = lose_peer(mesh, slot, err);
@@ -170,16 +174,17 @@ static rumor_status tcp_advance(void *self, rumor_transport_report *report, rumo
         rumor_mesh_tidy(tcp->mesh);
         return RUMOR_OK;
     }
-    return advance_epoch(tcp, report, err);
+    rumor_status status = advance_epoch(tcp, report, err);
+    tcp->is_up = tcp->is_up && status == RUMOR_OK;
+    return status;
 }
 
-static bool wants_wire(const rumor_mesh *mesh)
+/* To know the rate, or when the background may go on. */
+static bool watches_backlog(const rumor_mesh *mesh)
 {
     for (size_t slot = 0; slot < rumor_mesh_peer_count(mesh); slot++) {
-        const rumor_connection *background =
-            rumor_mesh_connection(mesh, slot, RUMOR_BACKGROUND_QUEUE);
-        if (background && (rumor_connection_wants_wire(background, true) ||
-                           rumor_connection_wants_wire(background, false))) {
+        if (rumor_connection_wants_glance(rumor_mesh_connection(mesh, slot, RUMOR_STEP_QUEUE)) ||
+            rumor_credit_wants_wire(credit_of(mesh, slot))) {
             return true;
         }
     }
@@ -195,7 +200,7 @@ static int64_t tcp_longest_sleep_us(void *self)
     if (!tcp->is_open) {
         return INT64_MAX;
     }
-    return wants_wire(tcp->mesh) ? YIELDING_POLL_US : MEASURE_MS * 1000L;
+    return 1000L * (tcp->is_up && watches_backlog(tcp->mesh) ? RUMOR_GLANCE_MS : MEASURE_MS);
 }
 
 static rumor_route_speed tcp_speed(void *self, size_t slot)

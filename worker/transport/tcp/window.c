@@ -21,16 +21,21 @@ void rumor_window_restart(rumor_window *window)
     window->timed.bytes = 0;
 }
 
-uint64_t rumor_window_room(const rumor_window *window, uint64_t posted, uint64_t arrived)
+uint64_t rumor_window_room(const rumor_window *window, uint64_t posted, uint64_t arrived,
+                           uint64_t earned)
 {
     uint64_t size = size_of(window);
-    uint64_t end = RUMOR_MIN(posted, arrived + size);
+    uint64_t end = RUMOR_MIN(posted, RUMOR_MAX(arrived + size, earned));
     bool is_worth_it = end == posted || end >= window->granted + size / 4;
     return is_worth_it && end > window->granted ? end - window->granted : 0;
 }
 
-uint64_t rumor_window_grant(rumor_window *window, uint64_t more, uint64_t arrived,
-                            double now_seconds)
+uint64_t rumor_window_granted(const rumor_window *window)
+{
+    return window->granted;
+}
+
+void rumor_window_grant(rumor_window *window, uint64_t more, uint64_t arrived, double now_seconds)
 {
     window->granted += more;
     if (window->timed.bytes == 0 && window->granted >= arrived + size_of(window) / 2) {
@@ -38,7 +43,6 @@ uint64_t rumor_window_grant(rumor_window *window, uint64_t more, uint64_t arrive
         window->timed.bytes = window->granted - arrived;
         window->timed.since_seconds = now_seconds;
     }
-    return window->granted;
 }
 
 void rumor_window_note_arrival(rumor_window *window, uint64_t arrived, double now_seconds)

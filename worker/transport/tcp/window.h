@@ -23,11 +23,12 @@ typedef struct {
 /* The counts below begin at 0 again. What it has learnt stays. */
 void rumor_window_restart(rumor_window *window);
 
-/* How much more is worth granting now, of `posted` bytes of which `arrived` have come. */
-uint64_t rumor_window_room(const rumor_window *window, uint64_t posted, uint64_t arrived);
-/* Returns all that has been granted. */
-uint64_t rumor_window_grant(rumor_window *window, uint64_t more, uint64_t arrived,
-                            double now_seconds);
+/* How much more is worth granting now, of `posted` bytes of which `arrived` have come. Up to
+ * `earned` it does so whatever the delay, which is then the step's own doing. */
+uint64_t rumor_window_room(const rumor_window *window, uint64_t posted, uint64_t arrived,
+                           uint64_t earned);
+uint64_t rumor_window_granted(const rumor_window *window);
+void rumor_window_grant(rumor_window *window, uint64_t more, uint64_t arrived, double now_seconds);
 void rumor_window_note_arrival(rumor_window *window, uint64_t arrived, double now_seconds);
 
 #endif

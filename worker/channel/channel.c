@@ -138,24 +138,20 @@ rumor_status rumor_channel_mark_stream(rumor_channel *channel, void *stream, rum
 
 rumor_status rumor_channel_wait(rumor_channel *channel, rumor_ticket ticket, rumor_error *err)
 {
-    return checked(channel, rumor_await_batch(channel->control, channel->epoch, ticket, err), err);
+    return checked(channel, rumor_await_posting(channel->control, channel->epoch, ticket, err),
+                   err);
 }
 
 rumor_status rumor_channel_move(rumor_channel *channel, uint32_t peer, bool is_send, void *data,
                                 size_t bytes, rumor_error *err)
 {
-    size_t most = rumor_control_seat(channel->control)->device.is_host ? bytes : (size_t)16 << 20;
-    for (size_t done = 0; done < bytes; done += most) {
-        rumor_transfer transfer = {.peer = peer,
-                                   .is_send = is_send,
-                                   .on_host = true,
-                                   .data = (char *)data + done,
-                                   .bytes = bytes - done < most ? bytes - done : most};
-        rumor_ticket ticket = 0;
-        RUMOR_TRY(rumor_channel_post(channel, &transfer, 1, NULL, &ticket, err));
-        RUMOR_TRY(rumor_channel_wait(channel, ticket, err));
-    }
-    return RUMOR_OK;
+    rumor_transfer transfer = {.peer = peer, .is_send = is_send, .on_host = true, .bytes = bytes};
+    transfer.data = data;
+    rumor_ticket ticket = 0;
+    rumor_status status =
+        rumor_link_post_background(channel->link, channel->epoch, &transfer, 1, &ticket, err);
+    RUMOR_TRY(checked(channel, status, err));
+    return rumor_channel_wait(channel, ticket, err);
 }
 
 rumor_status rumor_channel_reduce(rumor_channel *channel, const Rumor__V1__Team *team,

@@ -46,7 +46,7 @@ rumor_status rumor_channel_gather(rumor_channel *channel, void *data, size_t cou
 bool rumor_channel_is_pending(rumor_channel *channel, rumor_ticket ticket);
 /* Until the work now on `stream` is done, no wait is booked as a peer's doing. */
 rumor_status rumor_channel_mark_stream(rumor_channel *channel, void *stream, rumor_error *err);
-/* It ends the epoch when a peer keeps it waiting beyond the job's timeouts. */
+/* It ends the epoch when no byte has moved for as long as the job's timeouts allow. */
 rumor_status rumor_channel_wait(rumor_channel *channel, rumor_ticket ticket, rumor_error *err);
 /* Send or receive host memory of any size, and wait for it. */
 rumor_status rumor_channel_move(rumor_channel *channel, uint32_t peer, bool is_send, void *data,

@@ -71,6 +71,8 @@ static rumor_status await_peers(const waiter *self, rumor_ticket ticket)
     int32_t pending = RUMOR_NO_RANK;
     rumor_status status = rumor_link_wait(link, ticket, 0, &pending);
     double waited_seconds = 0;
+    double silent_seconds = 0;
+    uint64_t moved_bytes = 0;
     bool has_given_up = false;
     /* After giving up it waits on, since only the link can say that it has let go of the buffers.
      */
@@ -84,17 +86,20 @@ static rumor_status await_peers(const waiter *self, rumor_ticket ticket)
         if (status != RUMOR_TIMEOUT || has_given_up) {
             continue;
         }
+        uint64_t moved_before = moved_bytes;
+        moved_bytes = rumor_link_moved_bytes(link, ticket);
+        silent_seconds = moved_bytes > moved_before ? 0 : silent_seconds + slice_seconds;
         bool is_stopping = must_stop(self, waited_seconds);
-        has_given_up = is_stopping || waited_seconds > patience_seconds(self);
+        has_given_up = is_stopping || silent_seconds > patience_seconds(self);
         if (has_given_up) {
-            give_up(self, pending, waited_seconds, is_stopping);
+            give_up(self, pending, silent_seconds, is_stopping);
         }
     }
     return status;
 }
 
-rumor_status rumor_await_batch(rumor_control *control, uint32_t epoch, rumor_ticket ticket,
-                               rumor_error *err)
+rumor_status rumor_await_posting(rumor_control *control, uint32_t epoch, rumor_ticket ticket,
+                                 rumor_error *err)
 {
     const waiter self = {control, rumor_control_seat(control), epoch};
     rumor_status own = await_stream(&self, ticket, err);

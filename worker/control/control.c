@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "common/clock.h"
+#include "common/methods.h"
 #include "common/thread.h"
 #include "worker/control/internal.h"
 
@@ -62,6 +63,8 @@ static rumor_status take_seat(rumor_control *control, const Rumor__V1__JoinRespo
     control->lr_scale = seat->spec->lr_scale;
     control->answered_ms = rumor_now_ms();
 
+    const rumor_traits *traits = NULL;
+    RUMOR_TRY(rumor_traits_find(seat->spec->sync->algorithm, &traits, err));
     rumor_link_options link = {
         .rank = seat->rank,
         .advertise =
@@ -71,7 +74,7 @@ static rumor_status take_seat(rumor_control *control, const Rumor__V1__JoinRespo
         /* Longer than a lease, so that a frozen peer is dropped as such and not as a bad link. */
         .timeout_ms = (int64_t)(seat->spec->timeouts->lease_seconds * 1500),
         .nccl_timeout_ms = NCCL_TIMEOUT_MS,
-        .replicas_are_group = strcmp(seat->spec->sync->algorithm, "allreduce") == 0,
+        .replicas_are_group = traits->lock_step,
         .changed = notice_link,
         .context = control,
     };

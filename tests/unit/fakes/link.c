@@ -246,6 +246,12 @@ void rumor_link_traffic(rumor_link *link, uint32_t peer, uint64_t *sent, uint64_
     *received = link->received[peer];
 }
 
+rumor_route_speed rumor_link_speed(rumor_link *link, uint32_t peer)
+{
+    (void)link, (void)peer;
+    return (rumor_route_speed){0};
+}
+
 uint64_t rumor_link_total_sent(rumor_link *link)
 {
     return link->total_sent;

@@ -336,6 +336,19 @@ rumor_status rumor_link_post_confirmed(rumor_link *link, uint32_t epoch,
     return rumor_link_post(link, epoch, transfers, count, stream, ticket, err);
 }
 
+rumor_status rumor_link_post_background(rumor_link *link, uint32_t epoch,
+                                        const rumor_transfer *transfers, size_t count,
+                                        rumor_ticket *ticket, rumor_error *err)
+{
+    return rumor_link_post(link, epoch, transfers, count, NULL, ticket, err);
+}
+
+uint64_t rumor_link_moved_bytes(rumor_link *link, rumor_ticket ticket)
+{
+    (void)link, (void)ticket;
+    return 0;
+}
+
 rumor_status rumor_link_allreduce(rumor_link *link, uint32_t epoch, const Rumor__V1__Team *team,
                                   const rumor_reduce_part *parts, size_t count, void *stream,
                                   rumor_ticket *ticket, rumor_error *err)

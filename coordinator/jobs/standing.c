@@ -36,8 +36,8 @@ static void note_warning(rumor_cluster *cluster, struct member *member, const ch
                         member->record.rank, warning);
 }
 
-/* Copies are staged, so state is only ever lost by turning non-finite or running away. That may
- * happen before the worker has said that it healed. */
+/* Copies to a holder are staged, so state is only ever lost by turning non-finite or running away.
+ * That may happen before the worker has said that it healed. */
 static bool has_lost_state(const rumor_cluster *cluster, const struct member *member, bool held)
 {
     return !member->standing.holding &&
@@ -85,6 +85,7 @@ void rumor_standing_absorb(rumor_cluster *cluster, struct member *member,
     Rumor__V1__Standing before = member->standing;
     bool was_stalled = is_stalled(cluster, member);
     rumor_roster_set_standing(member, standing);
+    cluster->copy_pulse += standing->copied_bytes != before.copied_bytes;
     note_progress(cluster, member);
     note_warning(cluster, member, standing->warning);
 

@@ -3,6 +3,15 @@
 
 #include "coordinator/jobs/state.h"
 
+static void describe_copy(const Rumor__V1__Standing *standing, char text[REASON_BYTES])
+{
+    double done = (double)standing->copied_bytes;
+    double all = (double)standing->copy_bytes;
+    rumor_wording_format(text, "healing from rank %u: %.1f of %.1f MB, %.0f s left",
+                         standing->copy_donor, done / 1e6, all / 1e6,
+                         standing->copy_seconds * (all - done) / done);
+}
+
 /* What a present member of a job that goes on is doing; empty while it simply trains. */
 static void describe_member(const rumor_cluster *cluster, const struct member *member,
                             char text[REASON_BYTES])
@@ -24,6 +33,9 @@ static void describe_member(const rumor_cluster *cluster, const struct member *m
     } else if (!epoch->record->assigned && epoch->entered < epoch->record->n_seats) {
         rumor_wording_format(text, "waiting for rank %u to enter epoch %u",
                              epoch->record->seats[epoch->entered]->rank, epoch->record->number);
+        return;
+    } else if (member->standing.copied_bytes > 0) {
+        describe_copy(&member->standing, text);
         return;
     } else if (!member->standing.holding) {
         words = "healing";
@@ -78,6 +90,7 @@ rumor_status rumor_cluster_directive(const rumor_cluster *cluster, const char *w
         directive->has_save_case = RUMOR__V1__DIRECTIVE__HAS_SAVE_SAVE_STEP;
         directive->save_step = member->record.save_step;
     }
+    directive->copy_pulse = cluster->copy_pulse;
     directive->version = version_of(directive);
     return RUMOR_OK;
 }

@@ -1,9 +1,10 @@
-"""A TCP proxy on loopback that can cut its connections, or let only so many bytes through."""
+"""A TCP proxy on loopback that can cut or slow its connections, or let only so many bytes through."""
 
 import contextlib
 import math
 import socket
 import threading
+import time
 from dataclasses import dataclass
 
 from support.processes import reserve_port
@@ -16,6 +17,7 @@ class Flow:
     source: socket.socket
     sink: socket.socket
     limit: float
+    bytes_a_second: float
     received: int = 0
 
     @property
@@ -28,6 +30,7 @@ class Flow:
                 room = max(0, int(min(len(data), self.limit - self.received)))
                 self.received += len(data)
                 self.sink.sendall(data[:room])
+                time.sleep(room / self.bytes_a_second)
         _hang_up(self.sink)
 
 
@@ -41,6 +44,7 @@ class Proxy(contextlib.AbstractContextManager["Proxy"]):
 
     def __init__(self, target: int | None = None) -> None:
         self.limit = math.inf  # of each flow of the connections to come
+        self.bytes_a_second = math.inf  # likewise
         self.inward: list[Flow] = []
         self.outward: list[Flow] = []
         self._reserved = reserve_port()
@@ -66,12 +70,16 @@ class Proxy(contextlib.AbstractContextManager["Proxy"]):
         with self._flows_change:
             for flows, source, sink in directions:
                 sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                flows.append(Flow(source, sink, self.limit))
+                flows.append(Flow(source, sink, self.limit, self.bytes_a_second))
                 threading.Thread(target=flows[-1].pump, daemon=True).start()
 
     @property
     def is_stuck(self) -> bool:
         return any(flow.is_stuck for flow in self.inward + self.outward)
+
+    @property
+    def inward_bytes(self) -> int:
+        return sum(flow.received for flow in self.inward)
 
     def allow(self, more: float) -> None:
         """So many further bytes in each flow, open or to come. One that is stuck stays so."""

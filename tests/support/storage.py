@@ -52,3 +52,8 @@ def await_warning(coordinator: Coordinator, job: str, words: str) -> str:
 
 def await_failure(coordinator: Coordinator, job: str) -> str:
     return str(coordinator.wait_for_state(job, "failed")["reason"])
+
+
+def memory_bytes(status: str, field: str) -> int:
+    """A figure of /proc/PID/status."""
+    return int(status.partition(f"{field}:")[2].split()[0]) * 1024

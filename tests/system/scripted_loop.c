@@ -1,10 +1,10 @@
 /* An own loop that a test can stop at exact points. It pulls one tensor towards a noisy target.
  *
  *     scripted_loop [steps=N] [size=N] [pace=MS] [optimizer=JSON] [seed=TEXT] [POINT=STEP]...
- *                   [nan=STEP] [spoil=STEP] [value=NUMBER] [quit=STEP]
+ *                   [nan=STEP] [spoil=STEP] [value=NUMBER] [quit=STEP] [frozen=N] [base=NUMBER]
  *
  * `nan` spoils a gradient, `spoil` sets a weight to `value` before that step, and `quit` closes the
- * worker without finishing.
+ * worker without finishing. `frozen` adds a frozen tensor, whose values count up from `base`.
  *
  * A POINT is load, step, save, restore, finish or evaluate. The first time that the program passes
  * it at STEP or later, it says "held at POINT=STEP" and waits for SIGUSR1. SIGUSR2 makes it finish
@@ -19,6 +19,7 @@
 #include <unistd.h>
 #include <zlib.h>
 
+#include "common/macros.h"
 #include "common/random.h"
 #include "worker/backend/device.h"
 
@@ -33,6 +34,8 @@ typedef struct {
     void *weights;
     void *gradients;
     float *host;
+    uint64_t frozen_size;
+    void *frozen;
     uint32_t seen_steps; /* the extra state */
     bool has_spoiled;
 } script;
@@ -185,6 +188,23 @@ static rumor_status take_step(script *loop, uint32_t step, rumor_error *err)
     return rumor_worker_step(loop->worker, NULL, err);
 }
 
+static rumor_status fill_frozen(script *loop, rumor_error *err)
+{
+    rumor_device *device = &loop->device;
+    loop->frozen_size = number(loop, "frozen", "0");
+    RUMOR_TRY(device->ops->allocate(device, loop->frozen_size * sizeof(float), &loop->frozen, err));
+    float value = (float)number(loop, "base", "0");
+    for (size_t done = 0; done < loop->frozen_size; done += loop->size) {
+        size_t count = RUMOR_MIN(loop->frozen_size - done, loop->size);
+        for (size_t i = 0; i < count; i++) {
+            loop->host[i] = value++;
+        }
+        RUMOR_TRY(rumor_device_copy_now(device, (float *)loop->frozen + done, loop->host,
+                                        count * sizeof(float), NULL, err));
+    }
+    return RUMOR_OK;
+}
+
 static rumor_status build(script *loop, uint32_t steps, rumor_error *err)
 {
     rumor_device *device = &loop->device;
@@ -196,22 +216,29 @@ static rumor_status build(script *loop, uint32_t steps, rumor_error *err)
     if (!loop->host) {
         return rumor_fail_memory(err, "the weights");
     }
-    rumor_tensor tensor = {.size = sizeof tensor,
-                           .name = "weight",
-                           .data = loop->weights,
-                           .shape = &loop->size,
-                           .dims = 1};
+    RUMOR_TRY(fill_frozen(loop, err));
+    rumor_tensor tensors[] = {{.size = sizeof *tensors,
+                               .name = "weight",
+                               .data = loop->weights,
+                               .shape = &loop->size,
+                               .dims = 1},
+                              {.size = sizeof *tensors,
+                               .role = RUMOR_FROZEN,
+                               .name = "base",
+                               .data = loop->frozen,
+                               .shape = &loop->frozen_size,
+                               .dims = 1}};
     rumor_optimizer_options options = {
         .size = sizeof options,
-        .tensors = &tensor,
-        .tensor_count = 1,
+        .tensors = tensors,
+        .tensor_count = loop->frozen_size > 0 ? 2 : 1,
         .device = device->name,
         .total_steps = steps,
         .threads = 1,
         .description =
             text(loop, "optimizer", "{\"kind\": \"sgd\", \"lr\": 0.05, \"momentum\": 0.5}")};
     RUMOR_TRY(rumor_optimizer_create(&options, &loop->optimizer, err));
-    return rumor_optimizer_bind(loop->optimizer, NULL, &loop->gradients, err);
+    return rumor_optimizer_bind(loop->optimizer, NULL, (void *[]){loop->gradients, NULL}, err);
 }
 
 static rumor_status train(script *loop, rumor_error *err)
@@ -268,6 +295,7 @@ int main(int argc, char **argv)
     if (loop.device.ops) {
         loop.device.ops->release(&loop.device, loop.weights);
         loop.device.ops->release(&loop.device, loop.gradients);
+        loop.device.ops->release(&loop.device, loop.frozen);
     }
     free(loop.host);
     return status != RUMOR_OK;

@@ -21,6 +21,7 @@ from support.storage import (
     await_failure,
     await_warning,
     contents,
+    memory_bytes,
     saved_steps,
     strike,
     use_faulty_programs,
@@ -271,10 +272,6 @@ def test_an_object_store_serves_as_an_output(scripted_job, coordinator, out):
     assert sorted(os.listdir(out)) == ["checkpoints", "model-earlier-1.safetensors", MODEL]
     assert (out / "model-earlier-1.safetensors").read_bytes() == earlier
     assert coordinator.events("first", "warning") == []
-
-
-def memory_bytes(status, field):
-    return int(re.search(rf"{field}:\s*(\d+)", status)[1]) * 1024
 
 
 @pytest.mark.skipif(SANITIZED, reason="a sanitizer maps memory of its own")

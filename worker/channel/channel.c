@@ -142,15 +142,22 @@ rumor_status rumor_channel_wait(rumor_channel *channel, rumor_ticket ticket, rum
                    err);
 }
 
-rumor_status rumor_channel_move(rumor_channel *channel, uint32_t peer, bool is_send, void *data,
-                                size_t bytes, rumor_error *err)
+rumor_status rumor_channel_start_move(rumor_channel *channel, uint32_t peer, bool is_send,
+                                      void *data, size_t bytes, rumor_ticket *ticket,
+                                      rumor_error *err)
 {
     rumor_transfer transfer = {.peer = peer, .is_send = is_send, .on_host = true, .bytes = bytes};
     transfer.data = data;
-    rumor_ticket ticket = 0;
     rumor_status status =
-        rumor_link_post_background(channel->link, channel->epoch, &transfer, 1, &ticket, err);
-    RUMOR_TRY(checked(channel, status, err));
+        rumor_link_post_background(channel->link, channel->epoch, &transfer, 1, ticket, err);
+    return checked(channel, status, err);
+}
+
+rumor_status rumor_channel_move(rumor_channel *channel, uint32_t peer, bool is_send, void *data,
+                                size_t bytes, rumor_error *err)
+{
+    rumor_ticket ticket = 0;
+    RUMOR_TRY(rumor_channel_start_move(channel, peer, is_send, data, bytes, &ticket, err));
     return rumor_channel_wait(channel, ticket, err);
 }
 

@@ -48,7 +48,10 @@ bool rumor_channel_is_pending(rumor_channel *channel, rumor_ticket ticket);
 rumor_status rumor_channel_mark_stream(rumor_channel *channel, void *stream, rumor_error *err);
 /* It ends the epoch when no byte has moved for as long as the job's timeouts allow. */
 rumor_status rumor_channel_wait(rumor_channel *channel, rumor_ticket ticket, rumor_error *err);
-/* Send or receive host memory of any size, and wait for it. */
+/* Send or receive host memory of any size, in the background queue. The second waits for it. */
+rumor_status rumor_channel_start_move(rumor_channel *channel, uint32_t peer, bool is_send,
+                                      void *data, size_t bytes, rumor_ticket *ticket,
+                                      rumor_error *err);
 rumor_status rumor_channel_move(rumor_channel *channel, uint32_t peer, bool is_send, void *data,
                                 size_t bytes, rumor_error *err);
 /* An all-reduce, waited for. */

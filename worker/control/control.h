@@ -81,8 +81,9 @@ typedef struct {
     bool wants_save;
     uint32_t save_step;
     double lr_scale;
-    uint32_t refusals; /* how often the coordinator has begun to refuse this worker */
-    int64_t silent_ms; /* since the coordinator last answered */
+    uint32_t refusals;   /* how often the coordinator has begun to refuse this worker */
+    uint32_t copy_pulse; /* changes while any worker receives state */
+    int64_t silent_ms;   /* since the coordinator last answered */
 } rumor_view;
 
 rumor_view rumor_control_look(rumor_control *control);
@@ -106,6 +107,17 @@ void rumor_control_commit_step(rumor_control *control, uint32_t step);
 /* The epoch's work is done. */
 bool rumor_control_commit_done(rumor_control *control, uint32_t epoch, bool mixes,
                                const Rumor__V1__Result *result);
+
+/* A copy of state that this worker is receiving. Zero is none. */
+typedef struct {
+    uint32_t donor;
+    uint64_t bytes;
+    uint64_t received_bytes;
+    double seconds; /* so far */
+} rumor_copying;
+
+/* It goes with the next heartbeat. */
+void rumor_control_set_copying(rumor_control *control, rumor_copying copying);
 
 void rumor_control_set_activity(rumor_control *control, Rumor__V1__Activity activity);
 void rumor_control_set_warm(rumor_control *control);

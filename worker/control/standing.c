@@ -114,6 +114,7 @@ rumor_view rumor_control_look(rumor_control *control)
         .save_step = control->save_step,
         .lr_scale = control->lr_scale,
         .refusals = control->refusals,
+        .copy_pulse = control->copy_pulse,
         .silent_ms = rumor_now_ms() - control->answered_ms,
     };
     pthread_mutex_unlock(&control->mutex);
@@ -216,6 +217,16 @@ bool rumor_control_commit_done(rumor_control *control, uint32_t epoch, bool mixe
     control->result.model = control->model_path;
     report_and_unlock(control);
     return true;
+}
+
+void rumor_control_set_copying(rumor_control *control, rumor_copying copying)
+{
+    pthread_mutex_lock(&control->mutex);
+    control->standing.copy_donor = copying.donor;
+    control->standing.copy_bytes = copying.bytes;
+    control->standing.copied_bytes = copying.received_bytes;
+    control->standing.copy_seconds = copying.seconds;
+    pthread_mutex_unlock(&control->mutex);
 }
 
 void rumor_control_set_activity(rumor_control *control, Rumor__V1__Activity activity)

@@ -33,7 +33,7 @@ struct rumor_buffers {
     rumor_windows windows;
     /* For a team. */
     char *staged; /* pinned */
-    double *bids; /* for each piece its hash and the negation, and last for the whole window */
+    double *bids; /* for each pane its hash and the negation, and last for the whole window */
     double *words;
     /* For a graph. The parcels are pinned. */
     parcel *sent;
@@ -61,7 +61,7 @@ static rumor_status make_room(rumor_buffers *buffers, rumor_error *err)
     if (!rumor_windows_plan(kit->layout, window_capacity(kit), arena, windows)) {
         return rumor_fail_memory(err, "a list of the buffers");
     }
-    buffers->bids = RUMOR_NEW(arena, double, 2 * windows->most_pieces + 1);
+    buffers->bids = RUMOR_NEW(arena, double, 2 * windows->most_panes + 1);
     buffers->words =
         RUMOR_NEW(arena, double, RUMOR_MIN(windows->most_bytes / sizeof(uint32_t), WORDS_AT_ONCE));
     buffers->rounds = RUMOR_NEW(arena, uint64_t, windows->count);
@@ -117,23 +117,23 @@ static rumor_status fetch(rumor_buffers *buffers, const rumor_window *window, ch
 {
     rumor_device *device = buffers->kit->device;
     for (size_t i = 0; i < window->count; i++) {
-        const rumor_piece *piece = &window->pieces[i];
-        RUMOR_TRY(device->ops->copy(device, to + piece->place, rumor_piece_address(piece),
-                                    piece->bytes, stream, err));
+        const rumor_pane *pane = &window->panes[i];
+        RUMOR_TRY(device->ops->copy(device, to + pane->place, rumor_pane_address(pane), pane->bytes,
+                                    stream, err));
     }
     return RUMOR_OK;
 }
 
-static rumor_status store(rumor_buffers *buffers, const rumor_piece *piece, const char *from,
+static rumor_status store(rumor_buffers *buffers, const rumor_pane *pane, const char *from,
                           void *stream, rumor_error *err)
 {
     rumor_device *device = buffers->kit->device;
-    return device->ops->copy(device, rumor_piece_address(piece), from, piece->bytes, stream, err);
+    return device->ops->copy(device, rumor_pane_address(pane), from, pane->bytes, stream, err);
 }
 
-static bool team_differs(const rumor_buffers *buffers, size_t piece)
+static bool team_differs(const rumor_buffers *buffers, size_t pane)
 {
-    return buffers->bids[2 * piece] != -buffers->bids[2 * piece + 1];
+    return buffers->bids[2 * pane] != -buffers->bids[2 * pane + 1];
 }
 
 /* The soundest wins, then whoever trained longest, and then the first. */
@@ -142,7 +142,7 @@ static double bid_for_window(const rumor_buffers *buffers, const rumor_window *w
 {
     size_t spoiled = 0;
     for (size_t i = 0; i < window->count; i++) {
-        spoiled += rumor_piece_count_spoiled(&window->pieces[i], buffers->staged);
+        spoiled += rumor_pane_count_spoiled(&window->panes[i], buffers->staged);
     }
     double grade = BEST_GRADE - fmin(ceil(log2((double)spoiled + 1)), BEST_GRADE);
     return (ldexp(grade, 32) + buffers->last_step) * PLACES + (PLACES - 1 - team->index);
@@ -174,18 +174,18 @@ static rumor_status settle_differences(rumor_buffers *buffers, const rumor_windo
 {
     size_t bytes = 0;
     for (size_t i = 0; i < window->count; i++) {
-        const rumor_piece *piece = &window->pieces[i];
+        const rumor_pane *pane = &window->panes[i];
         if (team_differs(buffers, i)) {
-            memmove(buffers->staged + bytes, buffers->staged + piece->place, piece->bytes);
-            bytes += rumor_piece_span(piece);
+            memmove(buffers->staged + bytes, buffers->staged + pane->place, pane->bytes);
+            bytes += rumor_pane_span(pane);
         }
     }
     RUMOR_TRY(broadcast(buffers, team, is_source, bytes, stream, err));
     const char *next = buffers->staged;
     for (size_t i = 0; !is_source && i < window->count; i++) {
         if (team_differs(buffers, i)) {
-            RUMOR_TRY(store(buffers, &window->pieces[i], next, stream, err));
-            next += rumor_piece_span(&window->pieces[i]);
+            RUMOR_TRY(store(buffers, &window->panes[i], next, stream, err));
+            next += rumor_pane_span(&window->panes[i]);
         }
     }
     return RUMOR_OK;
@@ -197,9 +197,9 @@ static rumor_status agree_on(rumor_buffers *buffers, const rumor_window *window,
     RUMOR_TRY(fetch(buffers, window, buffers->staged, stream, err));
     RUMOR_TRY(buffers->kit->device->ops->synchronize(buffers->kit->device, stream, err));
     for (size_t i = 0; i < window->count; i++) {
-        const rumor_piece *piece = &window->pieces[i];
+        const rumor_pane *pane = &window->panes[i];
         buffers->bids[2 * i] =
-            (double)(XXH3_64bits(buffers->staged + piece->place, piece->bytes) >> 11);
+            (double)(XXH3_64bits(buffers->staged + pane->place, pane->bytes) >> 11);
         buffers->bids[2 * i + 1] = -buffers->bids[2 * i];
     }
     double own_bid = buffers->bids[2 * window->count] = bid_for_window(buffers, window, team);
@@ -291,9 +291,9 @@ rumor_transfer *rumor_buffers_add_transfer(const rumor_buffers *buffers, rumor_t
     return next + 1;
 }
 
-static bool parcels_differ(const rumor_piece *piece, const parcel *own, const parcel *theirs)
+static bool parcels_differ(const rumor_pane *pane, const parcel *own, const parcel *theirs)
 {
-    return memcmp(own->bytes + piece->place, theirs->bytes + piece->place, piece->bytes) != 0;
+    return memcmp(own->bytes + pane->place, theirs->bytes + pane->place, pane->bytes) != 0;
 }
 
 rumor_status rumor_buffers_adopt(rumor_buffers *buffers, size_t inbox, void *stream,
@@ -307,10 +307,10 @@ rumor_status rumor_buffers_adopt(rumor_buffers *buffers, size_t inbox, void *str
     const parcel *theirs = buffers->received[inbox];
     int64_t sounder_by = 0;
     for (size_t i = 0; i < window->count; i++) {
-        const rumor_piece *piece = &window->pieces[i];
-        if (parcels_differ(piece, own, theirs)) {
-            sounder_by += (int64_t)rumor_piece_count_spoiled(piece, own->bytes) -
-                          (int64_t)rumor_piece_count_spoiled(piece, theirs->bytes);
+        const rumor_pane *pane = &window->panes[i];
+        if (parcels_differ(pane, own, theirs)) {
+            sounder_by += (int64_t)rumor_pane_count_spoiled(pane, own->bytes) -
+                          (int64_t)rumor_pane_count_spoiled(pane, theirs->bytes);
         }
     }
     if (sounder_by < 0 || (sounder_by == 0 && theirs->round <= own->round)) {
@@ -319,10 +319,10 @@ rumor_status rumor_buffers_adopt(rumor_buffers *buffers, size_t inbox, void *str
     buffers->rounds[buffers->in_flight] = own->round = theirs->round;
     /* What was equal in the snapshots keeps its changes since, as a counter must. */
     for (size_t i = 0; i < window->count; i++) {
-        const rumor_piece *piece = &window->pieces[i];
-        if (parcels_differ(piece, own, theirs)) {
-            memcpy(own->bytes + piece->place, theirs->bytes + piece->place, piece->bytes);
-            RUMOR_TRY(store(buffers, piece, theirs->bytes + piece->place, stream, err));
+        const rumor_pane *pane = &window->panes[i];
+        if (parcels_differ(pane, own, theirs)) {
+            memcpy(own->bytes + pane->place, theirs->bytes + pane->place, pane->bytes);
+            RUMOR_TRY(store(buffers, pane, theirs->bytes + pane->place, stream, err));
         }
     }
     return RUMOR_OK;

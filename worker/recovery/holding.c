@@ -7,7 +7,7 @@ enum { MOST_LOSSES = 8, HEALTHY_STEPS = 100 };
 struct rumor_holding {
     rumor_state state;
     enum { NEVER_HELD, HOLDS, HAS_LOST } tenure;
-    bool is_torn; /* a load failed half way */
+    bool is_torn; /* a copy or a load has not come to its end */
     uint32_t generation;
     uint32_t heals;
     uint32_t resumes;
@@ -104,6 +104,16 @@ rumor_status rumor_holding_commit(rumor_recovery *self, rumor_progress progress,
     self->holding->generation++;
     rumor_holding_gain(self);
     return RUMOR_OK;
+}
+
+void rumor_holding_tear(rumor_recovery *self)
+{
+    self->holding->is_torn = true;
+}
+
+bool rumor_holding_is_torn(const rumor_recovery *self)
+{
+    return self->holding->is_torn;
 }
 
 rumor_state *rumor_holding_begin_load(rumor_recovery *self, bool is_resume)

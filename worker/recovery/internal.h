@@ -42,6 +42,10 @@ void rumor_holding_gain(rumor_recovery *self);
 rumor_status rumor_holding_lose(rumor_recovery *self, const char *fault, rumor_error *err);
 /* Before loading a whole state. */
 rumor_status rumor_holding_commit(rumor_recovery *self, rumor_progress progress, rumor_error *err);
+/* Before a worker that is no holder has its tensors overwritten piece by piece. A load ends that.
+ */
+void rumor_holding_tear(rumor_recovery *self);
+bool rumor_holding_is_torn(const rumor_recovery *self);
 /* The state may be written between these two. The second returns `status`. */
 rumor_state *rumor_holding_begin_load(rumor_recovery *self, bool is_resume);
 rumor_status rumor_holding_end_load(rumor_recovery *self, rumor_status status);

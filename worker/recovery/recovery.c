@@ -67,6 +67,10 @@ static rumor_status do_work(rumor_recovery *self, void *stream, Rumor__V1__Resul
         /* The epoch was planned before this worker's state went bad. */
         return rumor_channel_withdraw(self->channel, BAD_WEIGHTS, err);
     }
+    if (rumor_holding_is_torn(self) && !rumor_heal_is_planned(self)) {
+        return rumor_fail(err, RUMOR_ABORTED,
+                          "its copy of the state was cut short, and nobody is left to complete it");
+    }
     bool fell_back = false;
     if (assignment->has_restore_case != RUMOR__V1__ASSIGNMENT__HAS_RESTORE__NOT_SET) {
         RUMOR_TRY(rumor_saving_check_rewind(self, assignment->restore_step, err));

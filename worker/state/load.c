@@ -5,6 +5,7 @@
 #include "common/dtype.h"
 #include "common/macros.h"
 #include "common/placement.h"
+#include "worker/state/extras.h"
 #include "worker/state/outline.h"
 
 typedef struct {
@@ -255,20 +256,19 @@ rumor_status rumor_state_load_own(rumor_state *state, const rumor_safetensors *i
                : RUMOR_OK;
 }
 
+static rumor_blob find_blob(const rumor_safetensors *image, const char *name)
+{
+    const rumor_stored_tensor *stored = rumor_safetensors_find(image, name);
+    return stored ? (rumor_blob){name, stored->data, stored->size} : (rumor_blob){0};
+}
+
 static rumor_status load_rest(rumor_state *state, const rumor_safetensors *image, rumor_error *err)
 {
     rumor_progress progress;
     RUMOR_TRY(rumor_image_progress(image, &progress, err));
     RUMOR_TRY(rumor_image_stretch(image, &state->stretch, err));
-    const rumor_hooks *hooks = &state->hooks;
-    const rumor_stored_tensor *extra = rumor_safetensors_find(image, RUMOR_EXTRA_STATE);
-    if (extra && hooks->restore) {
-        RUMOR_TRY(hooks->restore(hooks->context, extra->data, extra->size, err));
-    }
-    /* Before the first step each worker has what its program gave it. */
-    return state->has_own_state || progress.step == 0
-               ? RUMOR_OK
-               : rumor_state_load_own(state, image, false, err);
+    rumor_extras extras = {find_blob(image, RUMOR_OWN_STATE), find_blob(image, RUMOR_EXTRA_STATE)};
+    return rumor_extras_give(state, &extras, progress.step, err);
 }
 
 rumor_status rumor_state_load(rumor_state *state, rumor_scope scope,

@@ -6,6 +6,7 @@
 
 #include "common/dtype.h"
 #include "common/sized.h"
+#include "worker/state/extras.h"
 
 enum { PROGRESS_KEYS = 9, KEYS_PER_TENSOR = 2, HOOK_TENSORS = 2, NUMBER_BYTES = 32 };
 
@@ -140,33 +141,13 @@ static void add_entry(rumor_outline *outline, const rumor_state *state,
     add_placed(outline, state, capture, (size_t)entry->tensor, stored, source);
 }
 
-/* A copy, since the next hook may reuse the memory. */
-static rumor_status fetch_own(rumor_outline *outline, const rumor_hooks *hooks, rumor_blob *own,
-                              rumor_error *err)
-{
-    const void *bytes = NULL;
-    RUMOR_TRY(hooks->save_own(hooks->context, &bytes, &own->size, err));
-    char *copy = RUMOR_NEW(&outline->arena, char, own->size);
-    if (!copy) {
-        return rumor_fail_memory(err, "this worker's own state");
-    }
-    own->bytes = own->size > 0 ? memcpy(copy, bytes, own->size) : copy;
-    return RUMOR_OK;
-}
-
 static rumor_status add_state(rumor_outline *outline, const rumor_state *state,
                               const rumor_capture *capture, rumor_error *err)
 {
-    const rumor_hooks *hooks = &state->hooks;
-    bool is_whole = rumor_scope_is_whole(capture->scope);
-    rumor_blob own = {.name = RUMOR_OWN_STATE};
-    rumor_blob extra = {.name = RUMOR_EXTRA_STATE};
+    rumor_extras extras = {0};
     /* First, since a hook may bind tensors anew. */
-    if (is_whole && hooks->save_own) {
-        RUMOR_TRY(fetch_own(outline, hooks, &own, err));
-    }
-    if (is_whole && hooks->save) {
-        RUMOR_TRY(hooks->save(hooks->context, &extra.bytes, &extra.size, err));
+    if (rumor_scope_is_whole(capture->scope)) {
+        RUMOR_TRY(rumor_extras_fetch(state, &outline->arena, &extras, err));
     }
     size_t count = rumor_engine_state_count(state->optimizer);
     RUMOR_TRY(make_room(outline, capture, count, err));
@@ -176,11 +157,11 @@ static rumor_status add_state(rumor_outline *outline, const rumor_state *state,
             add_entry(outline, state, capture, &entry);
         }
     }
-    if (is_whole && hooks->save_own) {
-        add_blob(outline, own);
+    if (extras.own.name) {
+        add_blob(outline, extras.own);
     }
-    if (is_whole && hooks->save) {
-        add_blob(outline, extra);
+    if (extras.extra.name) {
+        add_blob(outline, extras.extra);
     }
     return RUMOR_OK;
 }

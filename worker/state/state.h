@@ -104,9 +104,6 @@ typedef struct {
     size_t blob_count;
 } rumor_capture;
 
-rumor_status rumor_state_capture(const rumor_state *state, const rumor_capture *capture,
-                                 void *stream, rumor_safetensors *image, rumor_error *err);
-
 /* Take each entry from the first images that hold its rows. Optimizer state that none has keeps its
  * value; a tensor that none has is an error. A failure may leave the state half written. */
 rumor_status rumor_state_load(rumor_state *state, rumor_scope scope,

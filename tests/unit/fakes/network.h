@@ -13,7 +13,7 @@
 #include "tests/unit/fakes/fibres.h"
 #include "worker/link/link.h"
 
-enum { FAKE_COPY_BYTES = 512 };
+enum { FAKE_COPY_BYTES = 100 };
 
 /* Zero is a sound network, on which everything takes a millisecond. */
 typedef struct {

@@ -112,3 +112,16 @@ int output_remove(void **output)
     free(*output);
     return status;
 }
+
+rumor_status capture_state(const rumor_state *state, const rumor_capture *capture, void *stream,
+                           rumor_safetensors *image, rumor_error *err)
+{
+    *image = (rumor_safetensors){0};
+    rumor_outline outline;
+    rumor_status status = rumor_outline_draw(state, capture, &outline, err);
+    if (status == RUMOR_OK) {
+        status = rumor_outline_copy(&outline, stream, image, err);
+    }
+    rumor_outline_free(&outline);
+    return status;
+}

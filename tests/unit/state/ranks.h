@@ -26,6 +26,10 @@ void rank_open_with_cache(test_rank *rank, uint64_t cache_size);
 void rank_train(test_rank *rank);
 void rank_close(test_rank *rank);
 
+/* A whole image at once. */
+rumor_status capture_state(const rumor_state *state, const rumor_capture *capture, void *stream,
+                           rumor_safetensors *image, rumor_error *err);
+
 /* Tensors and first moments equal those of the same rows of `whole`. */
 void rank_assert_matches(test_rank *rank, test_rank *whole);
 

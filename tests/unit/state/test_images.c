@@ -13,8 +13,8 @@ static void capture_shards(rumor_scope scope, uint32_t shards, rumor_safetensors
         test_rank rank;
         rank_open(&rank, "adam", shard, shards);
         rank_train(&rank);
-        ASSERT_OK(rumor_state_capture(&rank.state, &(rumor_capture){.scope = scope}, NULL,
-                                      &images[shard], &err));
+        ASSERT_OK(capture_state(&rank.state, &(rumor_capture){.scope = scope}, NULL, &images[shard],
+                                &err));
         rank_close(&rank);
     }
 }
@@ -135,7 +135,7 @@ static void strided_tensors_are_stored_row_major(void **unused)
 
     rumor_safetensors image;
     const rumor_safetensors *list = &image;
-    ASSERT_OK(rumor_state_capture(&state, &(rumor_capture){.scope = all}, NULL, &image, &err));
+    ASSERT_OK(capture_state(&state, &(rumor_capture){.scope = all}, NULL, &image, &err));
     const float by_row[] = {0, 1, 2, 3, 4, 5};
     assert_memory_equal(rumor_safetensors_find(&image, "w")->data, by_row, sizeof by_row);
     memset(by_column, 0, sizeof by_column);
@@ -255,7 +255,7 @@ static void a_heal_gives_own_state_only_to_a_newcomer(void **unused)
         rank.state.stretch = (rumor_stretch){2, 3, 4, 1ULL << 40};
         rumor_safetensors image;
         const rumor_safetensors *list = &image;
-        ASSERT_OK(rumor_state_capture(&rank.state, &(rumor_capture){0}, NULL, &image, &err));
+        ASSERT_OK(capture_state(&rank.state, &(rumor_capture){0}, NULL, &image, &err));
         rank.state.stretch = (rumor_stretch){0};
         rank.state.has_own_state = cases[i].has_own_state;
         ASSERT_OK(rumor_state_load(&rank.state, all, &list, 1, NULL, &err));
@@ -277,7 +277,7 @@ static void a_transient_tensor_may_be_missing_or_of_another_shape(void **unused)
         saver.cache[0] = 1;
         rumor_safetensors image;
         const rumor_safetensors *list = &image;
-        ASSERT_OK(rumor_state_capture(&saver.state, &(rumor_capture){0}, NULL, &image, &err));
+        ASSERT_OK(capture_state(&saver.state, &(rumor_capture){0}, NULL, &image, &err));
         test_rank rank;
         rank_open_with_cache(&rank, 2);
         rank.cache[0] = 9;

@@ -1,0 +1,159 @@
+#include "worker/recovery/conveyor.h"
+
+#include <string.h>
+#include <xxhash.h>
+
+#include "common/clock.h"
+#include "common/macros.h"
+
+/* 8 MiB in flight fill a gigabit link with a round trip of 60 ms. */
+enum { MOST_SLOTS = 32 };
+
+typedef struct {
+    rumor_conveyor *conveyor;
+    const rumor_pieces *pieces;
+    const uint8_t *wanted;
+    bool is_send;
+    char *staging;
+    size_t posted;
+    size_t landed;
+    size_t numbers[MOST_SLOTS]; /* of the pieces */
+    rumor_ticket tickets[MOST_SLOTS];
+} shipment;
+
+rumor_status rumor_conveyor_open(rumor_conveyor *conveyor, size_t most_pieces, rumor_error *err)
+{
+    rumor_device *device = conveyor->device;
+    conveyor->slot_count = RUMOR_MIN(RUMOR_MAX(most_pieces, 1), MOST_SLOTS);
+    return device->ops->allocate_pinned(device, conveyor->slot_count * RUMOR_PIECE_BYTES,
+                                        (void **)&conveyor->slots, err);
+}
+
+void rumor_conveyor_close(rumor_conveyor *conveyor)
+{
+    conveyor->device->ops->release_pinned(conveyor->device, conveyor->slots);
+    if (conveyor->awaited_bytes > 0) {
+        rumor_control_set_copying(conveyor->control, (rumor_copying){0});
+    }
+}
+
+static char *slot_of(const rumor_conveyor *self, size_t number)
+{
+    return self->slots + number % self->slot_count * RUMOR_PIECE_BYTES;
+}
+
+static rumor_status synchronize(const rumor_conveyor *self, rumor_error *err)
+{
+    return self->device->ops->synchronize(self->device, self->stream, err);
+}
+
+rumor_status rumor_conveyor_hash(rumor_conveyor *conveyor, const rumor_pieces *pieces,
+                                 rumor_piece_hash *hashes, rumor_error *err)
+{
+    size_t count = rumor_pieces_count(pieces);
+    for (size_t first = 0; first < count; first += conveyor->slot_count) {
+        size_t end = RUMOR_MIN(first + conveyor->slot_count, count);
+        for (size_t i = first; i < end; i++) {
+            RUMOR_TRY(rumor_piece_read(pieces, i, slot_of(conveyor, i), conveyor->stream, err));
+        }
+        RUMOR_TRY(synchronize(conveyor, err));
+        for (size_t i = first; i < end; i++) {
+            XXH128_hash_t hash = XXH3_128bits(slot_of(conveyor, i), rumor_piece_bytes(pieces, i));
+            hashes[i] = (rumor_piece_hash){hash.low64, hash.high64};
+        }
+    }
+    return RUMOR_OK;
+}
+
+static void note_received(rumor_conveyor *self, size_t bytes)
+{
+    self->received_bytes += bytes;
+    rumor_control_set_copying(self->control,
+                              (rumor_copying){self->peer, self->awaited_bytes, self->received_bytes,
+                                              rumor_now_seconds() - self->since_seconds});
+}
+
+void rumor_conveyor_expect(rumor_conveyor *conveyor, uint64_t bytes)
+{
+    conveyor->awaited_bytes = bytes;
+    conveyor->since_seconds = rumor_now_seconds();
+    note_received(conveyor, 0);
+}
+
+static rumor_status post(shipment *ship, size_t piece, rumor_error *err)
+{
+    rumor_conveyor *self = ship->conveyor;
+    size_t slot = ship->posted % self->slot_count;
+    if (ship->is_send) {
+        RUMOR_TRY(rumor_piece_read(ship->pieces, piece, slot_of(self, slot), self->stream, err));
+        RUMOR_TRY(synchronize(self, err));
+    }
+    RUMOR_TRY(rumor_channel_start_move(self->channel, self->peer, ship->is_send,
+                                       slot_of(self, slot), rumor_piece_bytes(ship->pieces, piece),
+                                       &ship->tickets[slot], err));
+    ship->numbers[slot] = piece;
+    ship->posted++;
+    return RUMOR_OK;
+}
+
+/* Wait for the oldest piece in flight, and free its slot. */
+static rumor_status land(shipment *ship, rumor_error *err)
+{
+    rumor_conveyor *self = ship->conveyor;
+    size_t slot = ship->landed++ % self->slot_count;
+    RUMOR_TRY(rumor_channel_wait(self->channel, ship->tickets[slot], err));
+    if (ship->is_send) {
+        return RUMOR_OK;
+    }
+    size_t piece = ship->numbers[slot];
+    size_t bytes = rumor_piece_bytes(ship->pieces, piece);
+    note_received(self, bytes);
+    if (ship->staging) {
+        ship->staging = mempcpy(ship->staging, slot_of(self, slot), bytes);
+        return RUMOR_OK;
+    }
+    RUMOR_TRY(rumor_piece_write(ship->pieces, piece, slot_of(self, slot), self->stream, err));
+    return synchronize(self, err);
+}
+
+static rumor_status ship_all(shipment *ship, rumor_error *err)
+{
+    for (size_t piece = 0; piece < rumor_pieces_count(ship->pieces); piece++) {
+        if (ship->wanted && !ship->wanted[piece]) {
+            continue;
+        }
+        if (ship->posted - ship->landed == ship->conveyor->slot_count) {
+            RUMOR_TRY(land(ship, err));
+        }
+        RUMOR_TRY(post(ship, piece, err));
+    }
+    while (ship->landed < ship->posted) {
+        RUMOR_TRY(land(ship, err));
+    }
+    return RUMOR_OK;
+}
+
+static rumor_status run(shipment *ship, rumor_error *err)
+{
+    rumor_status status = ship_all(ship, err);
+    /* Only the link can say that it has let go of the slots. */
+    for (const rumor_conveyor *self = ship->conveyor; ship->landed < ship->posted;) {
+        (void)rumor_channel_wait(self->channel, ship->tickets[ship->landed++ % self->slot_count],
+                                 NULL);
+    }
+    return status;
+}
+
+rumor_status rumor_conveyor_send(rumor_conveyor *conveyor, const rumor_pieces *pieces,
+                                 const uint8_t *wanted, rumor_error *err)
+{
+    shipment ship = {.conveyor = conveyor, .pieces = pieces, .wanted = wanted, .is_send = true};
+    return run(&ship, err);
+}
+
+rumor_status rumor_conveyor_receive(rumor_conveyor *conveyor, const rumor_pieces *pieces,
+                                    const uint8_t *wanted, void *staging, rumor_error *err)
+{
+    shipment ship = {.conveyor = conveyor, .pieces = pieces, .wanted = wanted, .staging = staging};
+    return run(&ship, err);
+}

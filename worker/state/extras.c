@@ -1,0 +1,42 @@
+#include "worker/state/extras.h"
+
+#include <string.h>
+
+/* A copy, since the next hook may reuse the memory. */
+static rumor_status fetch_own(const rumor_hooks *hooks, rumor_arena *arena, rumor_blob *own,
+                              rumor_error *err)
+{
+    const void *bytes = NULL;
+    RUMOR_TRY(hooks->save_own(hooks->context, &bytes, &own->size, err));
+    char *copy = RUMOR_NEW(arena, char, own->size);
+    if (!copy) {
+        return rumor_fail_memory(err, "this worker's own state");
+    }
+    own->name = RUMOR_OWN_STATE;
+    own->bytes = own->size > 0 ? memcpy(copy, bytes, own->size) : copy;
+    return RUMOR_OK;
+}
+
+rumor_status rumor_extras_fetch(const rumor_state *state, rumor_arena *arena, rumor_extras *out,
+                                rumor_error *err)
+{
+    const rumor_hooks *hooks = &state->hooks;
+    *out = (rumor_extras){.extra.name = hooks->save ? RUMOR_EXTRA_STATE : NULL};
+    RUMOR_TRY(hooks->save_own ? fetch_own(hooks, arena, &out->own, err) : RUMOR_OK);
+    return hooks->save ? hooks->save(hooks->context, &out->extra.bytes, &out->extra.size, err)
+                       : RUMOR_OK;
+}
+
+rumor_status rumor_extras_give(const rumor_state *state, const rumor_extras *extras, uint32_t step,
+                               rumor_error *err)
+{
+    const rumor_hooks *hooks = &state->hooks;
+    if (extras->extra.name && hooks->restore) {
+        RUMOR_TRY(hooks->restore(hooks->context, extras->extra.bytes, extras->extra.size, err));
+    }
+    /* Before the first step each worker has what its program gave it. */
+    bool lacks_own = !state->has_own_state && step > 0;
+    return lacks_own && extras->own.name && hooks->restore_own
+               ? hooks->restore_own(hooks->context, extras->own.bytes, extras->own.size, false, err)
+               : RUMOR_OK;
+}

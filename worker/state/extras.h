@@ -1,0 +1,20 @@
+/* The state that the caller's hooks give and take as bytes. */
+#ifndef RUMOR_WORKER_STATE_EXTRAS_H
+#define RUMOR_WORKER_STATE_EXTRAS_H
+
+#include "worker/state/state.h"
+
+/* One without a name is absent. */
+typedef struct {
+    rumor_blob own;
+    rumor_blob extra;
+} rumor_extras;
+
+/* They are valid until a hook is called again. A hook may bind tensors anew. */
+rumor_status rumor_extras_fetch(const rumor_state *state, rumor_arena *arena, rumor_extras *out,
+                                rumor_error *err);
+/* Give the hooks what another worker had at `step`, once its tensors are in place. */
+rumor_status rumor_extras_give(const rumor_state *state, const rumor_extras *extras, uint32_t step,
+                               rumor_error *err);
+
+#endif

@@ -1,4 +1,5 @@
 /* TCP connections from one epoch to the next. */
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -20,7 +21,9 @@ static census take_census(void)
     census all = {0};
     for (size_t i = cluster_sockets(fds); i-- > 0;) {
         struct stat facts;
-        if (fstat(fds[i], &facts) == 0) {
+        char path[32]; /* since the link's thread may be closing the descriptor */
+        snprintf(path, sizeof path, "/proc/self/fd/%d", fds[i]);
+        if (stat(path, &facts) == 0) {
             all.inodes[all.count++] = facts.st_ino;
         }
     }

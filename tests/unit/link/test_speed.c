@@ -1,10 +1,10 @@
-/* What the link measures, and the background's window. */
+/* What the link measures, and the background's throttle. */
 #include <unistd.h>
 
 #include "common/macros.h"
 #include "tests/unit/link/traffic.h"
 #include "worker/transport/tcp/rate.h"
-#include "worker/transport/tcp/window.h"
+#include "worker/transport/tcp/throttle.h"
 
 static bool update(rumor_rate *rate, uint64_t bytes, uint32_t segments, double seconds)
 {
@@ -52,18 +52,18 @@ static void a_delayed_acknowledgement_does_not_lower_a_rate(void **state)
     assert_true(rate.bytes_per_second == 800000 * 32);
 }
 
-static void the_window_grants_what_is_earned_but_no_more_than_is_posted(void **state)
+static void the_throttle_grants_what_is_earned_but_no_more_than_is_posted(void **state)
 {
     (void)state;
-    const rumor_window window = {0};
-    assert_in_range(rumor_window_room(&window, 900000, 0, 0), 1, 100000);
-    assert_int_equal(rumor_window_room(&window, 900000, 0, 500000), 500000);
-    assert_int_equal(rumor_window_room(&window, 10, 0, 500000), 10);
+    const rumor_throttle throttle = {0};
+    assert_in_range(rumor_throttle_room(&throttle, 900000, 0, 0), 1, 100000);
+    assert_int_equal(rumor_throttle_room(&throttle, 900000, 0, 500000), 500000);
+    assert_int_equal(rumor_throttle_room(&throttle, 10, 0, 500000), 10);
 }
 
 /* A route in ticks of a millisecond: grants take a round trip to bring bytes to its narrow point.
  */
-static void the_window_fills_a_route_and_keeps_its_queue_short(void **state)
+static void the_throttle_fills_a_route_and_keeps_its_queue_short(void **state)
 {
     (void)state;
     enum { TICKS = 6000, SETTLED = 4000 };
@@ -74,7 +74,7 @@ static void the_window_fills_a_route_and_keeps_its_queue_short(void **state)
     } routes[] = {{2500, 1, 40}, {25000, 1, 20}, {125000, 100, 80}, {1250000, 2, 20}};
     static uint64_t granted[TICKS];
     for (size_t i = 0; i < RUMOR_COUNT(routes); i++) {
-        rumor_window window = {0};
+        rumor_throttle throttle = {0};
         uint64_t arrived = 0;
         uint64_t settled = 0;
         for (size_t tick = 0; tick < TICKS; tick++) {
@@ -82,10 +82,10 @@ static void the_window_fills_a_route_and_keeps_its_queue_short(void **state)
             uint64_t queued = tick < late ? 0 : granted[tick - late] - arrived;
             assert_true(queued <= routes[i].most_queued_ticks * routes[i].bytes_a_tick);
             arrived += RUMOR_MIN(queued, routes[i].bytes_a_tick);
-            rumor_window_note_arrival(&window, arrived, (double)tick / 1e3);
-            uint64_t room = rumor_window_room(&window, UINT64_MAX / 2, arrived, 0);
-            rumor_window_grant(&window, room, arrived, (double)tick / 1e3);
-            granted[tick] = rumor_window_granted(&window);
+            rumor_throttle_note_arrival(&throttle, arrived, (double)tick / 1e3);
+            uint64_t room = rumor_throttle_room(&throttle, UINT64_MAX / 2, arrived, 0);
+            rumor_throttle_grant(&throttle, room, arrived, (double)tick / 1e3);
+            granted[tick] = rumor_throttle_granted(&throttle);
             settled = tick < SETTLED ? arrived : settled;
         }
         assert_true(arrived - settled >= routes[i].bytes_a_tick * (TICKS - SETTLED) * 95 / 100);
@@ -171,8 +171,8 @@ int main(void)
         cmocka_unit_test(a_rate_comes_only_from_enough_bulk),
         cmocka_unit_test(a_rate_follows_a_change),
         cmocka_unit_test(a_delayed_acknowledgement_does_not_lower_a_rate),
-        cmocka_unit_test(the_window_grants_what_is_earned_but_no_more_than_is_posted),
-        cmocka_unit_test(the_window_fills_a_route_and_keeps_its_queue_short),
+        cmocka_unit_test(the_throttle_grants_what_is_earned_but_no_more_than_is_posted),
+        cmocka_unit_test(the_throttle_fills_a_route_and_keeps_its_queue_short),
         ON_RANKS(a_late_reader_does_not_lower_the_rate, 2),
         ON_RANKS(nor_does_it_in_the_background, 2),
     };

@@ -1,4 +1,4 @@
-/* Running errands on a thread of their own; see attendant.h. */
+/* Running calls on a thread of their own; see attendant.h. */
 #include "worker/transport/nccl/attendant.h"
 
 #include <errno.h>
@@ -20,14 +20,14 @@ static void await(sem_t *semaphore)
     }
 }
 
-/* Being asked with no errand means stop. */
+/* Being asked with no call means stop. */
 static void *attend(void *argument)
 {
     rumor_attendant *self = argument;
-    for (await(&self->asked); self->errand; await(&self->asked)) {
+    for (await(&self->asked); self->call; await(&self->asked)) {
         self->status = rumor_cuda_adopt_thread(&self->options->device, &self->failure);
         if (self->status == RUMOR_OK) {
-            self->status = self->errand(self->context, &self->failure);
+            self->status = self->call(self->context, &self->failure);
         }
         sem_post(&self->answered);
         self->options->wake(self->options->poller);
@@ -59,9 +59,9 @@ void rumor_attendant_stop(rumor_attendant *self)
     *self = (rumor_attendant){0};
 }
 
-void rumor_attendant_ask(rumor_attendant *self, rumor_errand *errand, void *context)
+void rumor_attendant_ask(rumor_attendant *self, rumor_attendant_call *call, void *context)
 {
-    self->errand = errand;
+    self->call = call;
     self->context = context;
     sem_post(&self->asked);
 }
@@ -72,15 +72,15 @@ rumor_status rumor_attendant_poll(rumor_attendant *self, bool *done, rumor_error
     if (!*done) {
         return RUMOR_OK;
     }
-    self->errand = NULL;
+    self->call = NULL;
     return self->status == RUMOR_OK ? RUMOR_OK
                                     : rumor_fail(err, self->status, "%s", self->failure.message);
 }
 
 void rumor_attendant_settle(rumor_attendant *self)
 {
-    if (self->errand) {
+    if (self->call) {
         await(&self->answered);
-        self->errand = NULL;
+        self->call = NULL;
     }
 }

@@ -12,7 +12,7 @@
 
 #include "worker/transport/transport.h"
 
-typedef rumor_status rumor_errand(void *context, rumor_error *err);
+typedef rumor_status rumor_attendant_call(void *context, rumor_error *err);
 
 /* Zero is one that has not started. */
 typedef struct {
@@ -20,7 +20,7 @@ typedef struct {
     pthread_t thread;
     bool has_thread;
     sem_t asked, answered;
-    rumor_errand *errand; /* NULL while no answer is due */
+    rumor_attendant_call *call; /* NULL while no answer is due */
     void *context;
     rumor_status status;
     rumor_error failure;
@@ -35,9 +35,9 @@ rumor_status rumor_attendant_start(rumor_attendant *self, const rumor_transport_
                                    rumor_error *err);
 void rumor_attendant_stop(rumor_attendant *self);
 
-/* One errand at a time. */
-void rumor_attendant_ask(rumor_attendant *self, rumor_errand *errand, void *context);
-/* Whether the errand is done, and how it went. Never blocks. */
+/* One call at a time. */
+void rumor_attendant_ask(rumor_attendant *self, rumor_attendant_call *call, void *context);
+/* Whether the call is done, and how it went. Never blocks. */
 rumor_status rumor_attendant_poll(rumor_attendant *self, bool *done, rumor_error *err);
 /* Wait for an answer that is still due, and drop it. */
 void rumor_attendant_settle(rumor_attendant *self);

@@ -41,7 +41,8 @@ rumor_status rumor_nccl_calls_init(rumor_nccl_calls *self, const rumor_device *d
                                    rumor_error *err);
 void rumor_nccl_calls_free(rumor_nccl_calls *self);
 
-/* Errands, which take a rumor_nccl_calls. After the first two, NCCL is in progress for a while. */
+/* Calls for an attendant, which take a rumor_nccl_calls. After the first two, NCCL is in progress
+ * for a while. */
 rumor_status rumor_nccl_join(void *calls, rumor_error *err);
 rumor_status rumor_nccl_launch(void *calls, rumor_error *err);
 /* Wait for the kernel, and bring back what it left for the host. */

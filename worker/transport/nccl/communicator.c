@@ -9,11 +9,11 @@ void rumor_communicator_free(rumor_communicator *self)
     rumor_nccl_calls_free(&self->calls);
 }
 
-static void call(rumor_communicator *self, rumor_errand *errand)
+static void ask(rumor_communicator *self, rumor_attendant_call *call)
 {
     self->phase = RUMOR_COMMUNICATOR_CALLING;
     self->called_at = rumor_now_seconds();
-    rumor_attendant_ask(&self->attendant, errand, &self->calls);
+    rumor_attendant_ask(&self->attendant, call, &self->calls);
 }
 
 rumor_status rumor_communicator_join(rumor_communicator *self,
@@ -27,14 +27,14 @@ rumor_status rumor_communicator_join(rumor_communicator *self,
     }
     self->calls.seat = *seat;
     self->calls.work = (rumor_nccl_work){0};
-    call(self, rumor_nccl_join);
+    ask(self, rumor_nccl_join);
     return RUMOR_OK;
 }
 
 void rumor_communicator_launch(rumor_communicator *self, const rumor_nccl_work *work)
 {
     self->calls.work = *work;
-    call(self, rumor_nccl_launch);
+    ask(self, rumor_nccl_launch);
 }
 
 bool rumor_communicator_is_launching(const rumor_communicator *self)
@@ -45,7 +45,7 @@ bool rumor_communicator_is_launching(const rumor_communicator *self)
 rumor_status rumor_communicator_poll(rumor_communicator *self, rumor_error *err)
 {
     bool answered = false;
-    if (self->attendant.errand) {
+    if (self->attendant.call) {
         RUMOR_TRY(rumor_attendant_poll(&self->attendant, &answered, err));
     }
     if (self->phase == RUMOR_COMMUNICATOR_CALLING && answered) {

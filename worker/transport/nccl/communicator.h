@@ -18,7 +18,7 @@ typedef struct {
     rumor_attendant attendant;
     rumor_communicator_phase phase;
     double called_at;
-    rumor_nccl_calls calls; /* the attendant's, while it has an errand */
+    rumor_nccl_calls calls; /* the attendant's, while it has a call */
 } rumor_communicator;
 
 /* On any thread, once aborted. */

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "common/macros.h"
-#include "worker/transport/tcp/window.h"
+#include "worker/transport/tcp/throttle.h"
 
 enum { LEAST_ALLOWANCE = 4 << 10, MOST_ALLOWANCE = 1 << 20 };
 
@@ -14,7 +14,7 @@ struct rumor_credit {
     uint64_t allowances[2]; /* by `is_send` */
     uint32_t epoch;
     uint64_t spent, claimed;
-    rumor_window window;
+    rumor_throttle throttle;
 };
 
 rumor_credit *rumor_credit_create(rumor_sender *sender, const rumor_receiver *receiver)
@@ -33,7 +33,7 @@ void rumor_credit_begin_epoch(rumor_credit *credit, uint32_t epoch)
     credit->epoch = epoch;
     credit->spent = 0;
     credit->claimed = 0;
-    rumor_window_restart(&credit->window);
+    rumor_throttle_restart(&credit->throttle);
 }
 
 /* The number of this epoch's latest such notice, else 0. */
@@ -50,9 +50,9 @@ static void notify(rumor_credit *credit, rumor_frame_kind kind, uint64_t number)
 
 bool rumor_credit_has_work(const rumor_credit *credit, bool is_send)
 {
-    return is_send
-               ? rumor_sender_has_uncut(credit->sender)
-               : rumor_receiver_posted(credit->receiver) > rumor_window_granted(&credit->window);
+    return is_send ? rumor_sender_has_uncut(credit->sender)
+                   : rumor_receiver_posted(credit->receiver) >
+                         rumor_throttle_granted(&credit->throttle);
 }
 
 void rumor_credit_allow(rumor_credit *credit, bool is_send, uint64_t bytes)
@@ -90,9 +90,9 @@ static uint64_t grantable_bytes(const rumor_credit *credit)
     uint64_t allowance = credit->allowances[false];
     uint64_t earned = allowance == RUMOR_UNLIMITED
                           ? heard(credit, RUMOR_FRAME_CLAIM)
-                          : rumor_window_granted(&credit->window) + allowance;
-    return rumor_window_room(&credit->window, rumor_receiver_posted(credit->receiver), arrived,
-                             RUMOR_MIN(earned, arrived + MOST_ALLOWANCE));
+                          : rumor_throttle_granted(&credit->throttle) + allowance;
+    return rumor_throttle_room(&credit->throttle, rumor_receiver_posted(credit->receiver), arrived,
+                               RUMOR_MIN(earned, arrived + MOST_ALLOWANCE));
 }
 
 static uint64_t wanted_bytes(const rumor_credit *credit, bool is_send)
@@ -133,15 +133,15 @@ void rumor_credit_move(rumor_credit *credit, double now_seconds)
 
     uint64_t more = allowed_bytes(credit, false);
     if (more > 0) {
-        rumor_window_grant(&credit->window, more, rumor_receiver_arrived(credit->receiver),
-                           now_seconds);
-        notify(credit, RUMOR_FRAME_GRANT, rumor_window_granted(&credit->window));
+        rumor_throttle_grant(&credit->throttle, more, rumor_receiver_arrived(credit->receiver),
+                             now_seconds);
+        notify(credit, RUMOR_FRAME_GRANT, rumor_throttle_granted(&credit->throttle));
         use_up(&credit->allowances[false], more);
     }
 }
 
 void rumor_credit_note_arrival(rumor_credit *credit, double now_seconds)
 {
-    rumor_window_note_arrival(&credit->window, rumor_receiver_arrived(credit->receiver),
-                              now_seconds);
+    rumor_throttle_note_arrival(&credit->throttle, rumor_receiver_arrived(credit->receiver),
+                                now_seconds);
 }

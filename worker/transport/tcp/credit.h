@@ -1,6 +1,6 @@
 /* Which bytes of a background connection may move. No I/O.
  *
- * A sender cuts only what its receiver has granted, and a receiver grants what its window and its
+ * A sender cuts only what its receiver has granted, and a receiver grants what its throttle and its
  * posted receives have room for. Each is also held to an *allowance*, which is its worker's share
  * of the wire for the background. */
 #ifndef RUMOR_WORKER_TRANSPORT_TCP_CREDIT_H

@@ -4,31 +4,32 @@
  * It times how long the granted bytes take to come, and aims for a little above the least such
  * time. Nothing is granted that no posted receive has room for, so the connection can always be
  * read to its end, and a notice on it is never stuck. */
-#ifndef RUMOR_WORKER_TRANSPORT_TCP_WINDOW_H
-#define RUMOR_WORKER_TRANSPORT_TCP_WINDOW_H
+#ifndef RUMOR_WORKER_TRANSPORT_TCP_THROTTLE_H
+#define RUMOR_WORKER_TRANSPORT_TCP_THROTTLE_H
 
 #include <stdint.h>
 
-/* Zero is a new connection's. Only window.c looks inside. */
+/* Zero is a new connection's. Only throttle.c looks inside. */
 typedef struct {
     uint64_t granted;
-    uint64_t growth; /* above the smallest window */
+    uint64_t growth; /* above the least that may be on its way */
     double least_seconds;
     struct {
         uint64_t end, bytes; /* `bytes` is 0 while none is timed */
         double since_seconds;
     } timed;
-} rumor_window;
+} rumor_throttle;
 
 /* The counts below begin at 0 again. What it has learnt stays. */
-void rumor_window_restart(rumor_window *window);
+void rumor_throttle_restart(rumor_throttle *throttle);
 
 /* How much more is worth granting now, of `posted` bytes of which `arrived` have come. Up to
  * `earned` it does so whatever the delay, which is then the step's own doing. */
-uint64_t rumor_window_room(const rumor_window *window, uint64_t posted, uint64_t arrived,
-                           uint64_t earned);
-uint64_t rumor_window_granted(const rumor_window *window);
-void rumor_window_grant(rumor_window *window, uint64_t more, uint64_t arrived, double now_seconds);
-void rumor_window_note_arrival(rumor_window *window, uint64_t arrived, double now_seconds);
+uint64_t rumor_throttle_room(const rumor_throttle *throttle, uint64_t posted, uint64_t arrived,
+                             uint64_t earned);
+uint64_t rumor_throttle_granted(const rumor_throttle *throttle);
+void rumor_throttle_grant(rumor_throttle *throttle, uint64_t more, uint64_t arrived,
+                          double now_seconds);
+void rumor_throttle_note_arrival(rumor_throttle *throttle, uint64_t arrived, double now_seconds);
 
 #endif

@@ -133,7 +133,9 @@ rumor_status rumor_cluster_report(rumor_cluster *cluster, const Rumor__V1__Ident
         rumor_phase_set(cluster, FAILED, "rank %u on %s: %s", member->record.rank, member->host,
                         fatal);
     }
-    RUMOR_TRY(status);
+    if (!member || status != RUMOR_OK) {
+        return status;
+    }
     *rank = member->record.rank;
     rumor_standing_absorb(cluster, member, standing);
     return RUMOR_OK;

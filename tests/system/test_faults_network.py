@@ -87,10 +87,10 @@ def test_a_collective_that_ends_on_only_some_ranks_leaves_identical_bits(
     job = scripted_job(3, *points[:2], sync=ALGORITHMS[algorithm])
     job.start(1, points[2], env=behind(proxy))
     workers = job.start_rest(points[2]).all_held(points[0])
-    flow = max(proxy.inward, key=lambda each: each.received)  # the step's
-    before = flow.received
+    counts = [(each, each.received) for each in proxy.inward]
     release(*workers)
     job.all_held(points[1])
+    flow, before = max(counts, key=lambda count: count[0].received - count[1])  # the step's
     flow.limit = 2 * flow.received - before - 1
     release(*workers)
     held(job.workers[0], points[2])

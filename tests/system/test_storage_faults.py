@@ -313,6 +313,8 @@ def test_the_leader_holds_no_other_ranks_part_of_the_model(
     grid = {"axes": ["data", "pipe"], "dims": [1, 2]}
     spec = small_job(steps=1, model=model, grid=grid, optimizer={"kind": "sgd"}, device="cpu")
     monkeypatch.setenv("HOOKS", "peak")
+    # Looking for a GPU would load cuBLAS, which alone is larger than this model.
+    monkeypatch.setenv("RUMOR_CUDA_LIBRARY", str(tmp_path / "absent.so"))
     leader, _ = coordinator.launch(spec)
     assert leader.wait() == 0
     coordinator.wait_for_state("small", "succeeded")

@@ -8,8 +8,8 @@
 #include "worker/transport/tcp/sender.h"
 
 enum {
-    FRAME_BYTES = RUMOR_FRAME_HEADER_BYTES + RUMOR_PIECE_BYTES,
-    LONG_BYTES = 2 * RUMOR_PIECE_BYTES + 5,
+    FRAME_BYTES = RUMOR_FRAME_HEADER_BYTES + RUMOR_BURST_BYTES,
+    LONG_BYTES = 2 * RUMOR_BURST_BYTES + 5,
     WIRE_BYTES = 8 * FRAME_BYTES,
 };
 
@@ -141,10 +141,10 @@ static void a_damaged_header_is_refused(void **state)
     static const rumor_frame damaged[] = {
         {1, 0, RUMOR_FRAME_KINDS, 0},
         {1, 1, RUMOR_FRAME_GRANT, 0},
-        {9, RUMOR_PIECE_BYTES + 1, RUMOR_FRAME_PIECE, 0},
-        {1, 5, RUMOR_FRAME_PIECE, 4},
-        {1, 0, RUMOR_FRAME_PIECE, 4},
-        {1, 4, RUMOR_FRAME_PIECE, 5},
+        {9, RUMOR_BURST_BYTES + 1, RUMOR_FRAME_BURST, 0},
+        {1, 5, RUMOR_FRAME_BURST, 4},
+        {1, 0, RUMOR_FRAME_BURST, 4},
+        {1, 4, RUMOR_FRAME_BURST, 5},
     };
     for (size_t i = 0; i < RUMOR_COUNT(damaged); i++) {
         char data[4];

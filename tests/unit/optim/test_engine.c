@@ -257,11 +257,12 @@ static void outer_steps_follow_their_formulas(void **state)
         float *sums = rig_flat(&r, RUMOR_FP32);
         ASSERT_OK(rumor_engine_add_outer(r.optimizer, &err));
         rig_set_weight(&r, 0, 8);
-        ASSERT_OK(
-            rumor_engine_export(r.optimizer, NULL, rumor_engine_anchor(r.optimizer), 0.5, NULL, &err));
+        ASSERT_OK(rumor_engine_export(r.optimizer, NULL, rumor_engine_anchor(r.optimizer), 0.5,
+                                      NULL, &err));
         for (int sum = 6; sum > 0; sum -= 4) {
             rig_fill(&r, sums, RUMOR_FP32, sum, SIZE);
-            ASSERT_OK(rumor_engine_outer(r.optimizer, NULL, &cases[i].outer, sums, 0.5, NULL, &err));
+            ASSERT_OK(
+                rumor_engine_outer(r.optimizer, NULL, &cases[i].outer, sums, 0.5, NULL, &err));
         }
         assert_near(rig_weights(&r, 0)[LAST], cases[i].anchor);
         assert_near(rig_slot(&r, 0, "outer_anchor")[LAST], cases[i].anchor);

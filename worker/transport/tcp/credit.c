@@ -74,14 +74,14 @@ void rumor_credit_allow(rumor_credit *credit, bool is_send, uint64_t bytes)
     }
 }
 
-/* One piece at a time: a notice, and the step's turn, wait for no more. */
+/* One burst at a time: a notice, and the step's turn, wait for no more. */
 static uint64_t cuttable_bytes(const rumor_credit *credit)
 {
     uint64_t granted = heard(credit, RUMOR_FRAME_GRANT);
     if (rumor_sender_has_frames(credit->sender) || granted <= credit->spent) {
         return 0;
     }
-    return RUMOR_MIN(granted - credit->spent, RUMOR_PIECE_BYTES);
+    return RUMOR_MIN(granted - credit->spent, RUMOR_BURST_BYTES);
 }
 
 static uint64_t grantable_bytes(const rumor_credit *credit)

@@ -25,7 +25,7 @@ void rumor_credit_allow(rumor_credit *credit, bool is_send, uint64_t bytes);
 bool rumor_credit_wants_wire(const rumor_credit *credit);
 bool rumor_credit_can_move(const rumor_credit *credit);
 
-/* Give the sender the pieces and the grant that are due. */
+/* Give the sender the bursts and the grant that are due. */
 void rumor_credit_move(rumor_credit *credit, double now_seconds);
 void rumor_credit_note_arrival(rumor_credit *credit, double now_seconds);
 

@@ -1,7 +1,7 @@
-/* What a connection carries after its handshake: pieces of transfers, and notices.
+/* What a connection carries after its handshake: bursts of transfers, and notices.
  *
- * A frame's header is 16 bytes: its epoch (32 bits), the length of its piece (24), its kind (8) and
- * a number (64), all little-endian. A piece is bounded, so that a sender which abandons a transfer
+ * A frame's header is 16 bytes: its epoch (32 bits), the length of its burst (24), its kind (8) and
+ * a number (64), all little-endian. A burst is bounded, so that a sender which abandons a transfer
  * owes little more of it, and its epoch tells the receiver to skip it. */
 #ifndef RUMOR_WORKER_TRANSPORT_TCP_FRAMES_H
 #define RUMOR_WORKER_TRANSPORT_TCP_FRAMES_H
@@ -12,18 +12,18 @@
 
 enum {
     RUMOR_FRAME_HEADER_BYTES = 16,
-    RUMOR_PIECE_BYTES = 256 << 10,
+    RUMOR_BURST_BYTES = 256 << 10,
     RUMOR_FRAMES_A_CALL = 32,
 };
 
 typedef enum {
-    RUMOR_FRAME_PIECE, /* its number is the size of the whole transfer */
+    RUMOR_FRAME_BURST, /* its number is the size of the whole transfer */
     /* These three take a connection into a later epoch than its handshake's. */
     RUMOR_FRAME_ASK,     /* from the caller */
     RUMOR_FRAME_ANSWER,  /* from the callee */
     RUMOR_FRAME_CONFIRM, /* from the caller, which will now not dial again */
     RUMOR_FRAME_LEAVE,
-    RUMOR_FRAME_GRANT, /* its number is the credit for pieces since the epoch began */
+    RUMOR_FRAME_GRANT, /* its number is the credit for bursts since the epoch began */
     RUMOR_FRAME_CLAIM, /* its number is the credit that the sender's share of its wire is worth */
     RUMOR_FRAME_KINDS,
 } rumor_frame_kind;
@@ -38,7 +38,7 @@ typedef struct {
 void rumor_frame_encode(rumor_frame frame, uint8_t header[RUMOR_FRAME_HEADER_BYTES]);
 rumor_frame rumor_frame_decode(const uint8_t header[RUMOR_FRAME_HEADER_BYTES]);
 
-/* The credit that a transfer or a piece takes. An empty one too must wait for its receive. */
+/* The credit that a transfer or a burst takes. An empty one too must wait for its receive. */
 static inline uint64_t rumor_frame_cost(uint64_t bytes)
 {
     return bytes > 0 ? bytes : 1;

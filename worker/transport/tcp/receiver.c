@@ -18,9 +18,9 @@ struct rumor_receiver {
     struct receives {
         uint32_t epoch;
         bool foresees;
-        bool has_begun; /* the first piece's header has come, so nothing older is left */
+        bool has_begun; /* the first burst's header has come, so nothing older is left */
         rumor_operation *first, *last;
-        size_t offset; /* of the current piece in the first */
+        size_t offset; /* of the current burst in the first */
         uint64_t posted, finished;
     } in;
 };
@@ -46,7 +46,7 @@ void rumor_receiver_push(rumor_receiver *receiver, rumor_operation *operation)
 
 static bool is_current(const struct receives *in, rumor_frame frame)
 {
-    return frame.kind == RUMOR_FRAME_PIECE && frame.epoch == in->epoch && in->epoch != 0;
+    return frame.kind == RUMOR_FRAME_BURST && frame.epoch == in->epoch && in->epoch != 0;
 }
 
 static bool is_foreseeing(const struct receives *in)
@@ -57,7 +57,7 @@ static bool is_foreseeing(const struct receives *in)
 static rumor_status check(const struct receives *in, rumor_frame frame, rumor_error *err)
 {
     bool is_sound = frame.kind < RUMOR_FRAME_KINDS &&
-                    frame.length <= (frame.kind == RUMOR_FRAME_PIECE ? RUMOR_PIECE_BYTES : 0) &&
+                    frame.length <= (frame.kind == RUMOR_FRAME_BURST ? RUMOR_BURST_BYTES : 0) &&
                     (is_current(in, frame) || !is_foreseeing(in));
     if (is_sound && is_current(in, frame) && in->first) {
         size_t bytes = in->first->transfer.bytes;
@@ -65,7 +65,7 @@ static rumor_status check(const struct receives *in, rumor_frame frame, rumor_er
             return rumor_fail(err, RUMOR_IO, "it sent %" PRIu64 " bytes where %zu were expected",
                               frame.number, bytes);
         }
-        size_t most = RUMOR_MIN(bytes - in->offset, RUMOR_PIECE_BYTES);
+        size_t most = RUMOR_MIN(bytes - in->offset, RUMOR_BURST_BYTES);
         is_sound =
             frame.length == most || (!in->foresees && frame.length > 0 && frame.length < most);
     }
@@ -87,7 +87,7 @@ static void foresee(rumor_receiver *receiver, rumor_vectors *vectors)
     const rumor_operation *operation = receiver->in.first;
     size_t offset = receiver->in.offset;
     for (size_t i = 0; operation && i < RUMOR_FRAMES_A_CALL; i++) {
-        size_t length = RUMOR_MIN(operation->transfer.bytes - offset, RUMOR_PIECE_BYTES);
+        size_t length = RUMOR_MIN(operation->transfer.bytes - offset, RUMOR_BURST_BYTES);
         rumor_vectors_add(vectors, receiver->headers[i], 0, HEADER_BYTES);
         rumor_vectors_add(vectors, operation->transfer.data, offset, length);
         offset += length;
@@ -161,7 +161,7 @@ rumor_status rumor_receiver_advance(rumor_receiver *receiver, size_t bytes, rumo
                 break;
             }
             land(in, got_bytes, frame.length);
-        } else if (frame.kind != RUMOR_FRAME_PIECE) {
+        } else if (frame.kind != RUMOR_FRAME_BURST) {
             receiver->notices[frame.kind] = frame;
         }
         if (got_bytes < frame.length) {

@@ -1,4 +1,4 @@
-/* Puts the pieces of the current epoch straight into the posted receives, skips all other pieces,
+/* Puts the bursts of the current epoch straight into the posted receives, skips all other bursts,
  * and keeps the latest notice of each kind. No I/O. */
 #ifndef RUMOR_WORKER_TRANSPORT_TCP_RECEIVER_H
 #define RUMOR_WORKER_TRANSPORT_TCP_RECEIVER_H
@@ -12,7 +12,7 @@ rumor_receiver *rumor_receiver_create(void);
 
 /* Forget all operations and their buffers, and go on in this epoch, or in none if it is 0.
  *
- * With `foresees`, the epoch's first piece is followed by nothing but pieces of the largest size
+ * With `foresees`, the epoch's first burst is followed by nothing but bursts of the largest size
  * that fits. Many are then read in one call, and their headers checked afterwards. */
 void rumor_receiver_reset(rumor_receiver *receiver, uint32_t epoch, bool foresees);
 void rumor_receiver_push(rumor_receiver *receiver, rumor_operation *operation);

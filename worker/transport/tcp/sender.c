@@ -10,7 +10,7 @@ typedef struct {
     uint8_t header[RUMOR_FRAME_HEADER_BYTES];
     void *base;
     size_t offset, length;
-    rumor_operation *operation; /* NULL in a notice and in an abandoned piece */
+    rumor_operation *operation; /* NULL in a notice and in an abandoned burst */
 } outgoing;
 
 struct rumor_sender {
@@ -22,7 +22,7 @@ struct rumor_sender {
     outgoing frames[RUMOR_FRAMES_A_CALL];
     size_t count;
     size_t sent_bytes; /* of the first frame, header included */
-    void *copy;        /* the first frame's piece, if it was abandoned */
+    void *copy;        /* the first frame's burst, if it was abandoned */
 };
 
 rumor_sender *rumor_sender_create(void)
@@ -109,12 +109,12 @@ uint64_t rumor_sender_cut(rumor_sender *sender, uint32_t epoch, uint64_t credit)
     while (sender->first && sender->count < RUMOR_FRAMES_A_CALL && cost < credit) {
         rumor_operation *operation = sender->first;
         size_t bytes = operation->transfer.bytes;
-        uint64_t most = RUMOR_MIN(credit - cost, RUMOR_PIECE_BYTES);
+        uint64_t most = RUMOR_MIN(credit - cost, RUMOR_BURST_BYTES);
         uint32_t length = (uint32_t)RUMOR_MIN(bytes - sender->cut_bytes, most);
-        outgoing *piece = append(sender, (rumor_frame){epoch, length, RUMOR_FRAME_PIECE, bytes});
-        piece->base = operation->transfer.data;
-        piece->offset = sender->cut_bytes;
-        piece->operation = operation;
+        outgoing *burst = append(sender, (rumor_frame){epoch, length, RUMOR_FRAME_BURST, bytes});
+        burst->base = operation->transfer.data;
+        burst->offset = sender->cut_bytes;
+        burst->operation = operation;
         cost += rumor_frame_cost(length);
         sender->cut_bytes += length;
         if (sender->cut_bytes == bytes) {

@@ -14,16 +14,16 @@ void rumor_sender_destroy(rumor_sender *sender);
 void rumor_sender_push(rumor_sender *sender, rumor_operation *operation);
 /* It goes before all that is not yet cut, and replaces one of its kind that is not. */
 void rumor_sender_notify(rumor_sender *sender, rumor_frame notice);
-/* Forget all operations and their buffers. Of a piece that is half sent it keeps a copy; if there
+/* Forget all operations and their buffers. Of a burst that is half sent it keeps a copy; if there
  * is no memory for that, it returns false and can only be destroyed. */
 bool rumor_sender_abandon(rumor_sender *sender);
 
 /* Some posted bytes are not yet cut. */
 bool rumor_sender_has_uncut(const rumor_sender *sender);
-/* Cut pieces that cost at most `credit`, as far as there is room. Returns their cost. */
+/* Cut bursts that cost at most `credit`, as far as there is room. Returns their cost. */
 uint64_t rumor_sender_cut(rumor_sender *sender, uint32_t epoch, uint64_t credit);
 
-/* Pieces are cut or notices due, and not all sent. */
+/* Bursts are cut or notices due, and not all sent. */
 bool rumor_sender_has_frames(const rumor_sender *sender);
 void rumor_sender_next(rumor_sender *sender, rumor_vectors *vectors);
 /* So many of those bytes have gone. Marks finished transfers done. */

@@ -106,11 +106,11 @@ static hop_shape shape_of(const rumor_circulant *circulant, uint32_t hop)
 typedef struct {
     char *data;
     size_t bytes;
-} piece;
+} extent;
 
-/* The memory of a run of blocks. Empty pieces are left out, at both ends alike. */
-static size_t pieces_of(const rumor_payload *part, uint32_t size, uint32_t first, uint32_t blocks,
-                        piece out[2])
+/* The memory of a run of blocks. Empty extents are left out, at both ends alike. */
+static size_t extents_of(const rumor_payload *part, uint32_t size, uint32_t first, uint32_t blocks,
+                         extent out[2])
 {
     uint32_t before_wrap = RUMOR_MIN(blocks, size - first);
     const uint32_t runs[2][2] = {{first, first + before_wrap}, {0, blocks - before_wrap}};
@@ -119,26 +119,26 @@ static size_t pieces_of(const rumor_payload *part, uint32_t size, uint32_t first
         size_t begin = rumor_split_begin(part->count, size, runs[i][0]) * part->element_bytes;
         size_t end = rumor_split_begin(part->count, size, runs[i][1]) * part->element_bytes;
         if (end > begin) {
-            out[count++] = (piece){(char *)part->data + begin, end - begin};
+            out[count++] = (extent){(char *)part->data + begin, end - begin};
         }
     }
     return count;
 }
 
-/* With `landing`, the pieces lie there one after the other instead of in the part itself. */
+/* With `landing`, the extents lie there one after the other instead of in the part itself. */
 static size_t append_blocks(const rumor_circulant *circulant, const rumor_payload *part,
                             uint32_t first, uint32_t blocks, rumor_transfer transfer, char *landing,
                             rumor_operation *out)
 {
-    piece pieces[2];
-    size_t count = pieces_of(part, circulant->size, first, blocks, pieces);
+    extent extents[2];
+    size_t count = extents_of(part, circulant->size, first, blocks, extents);
     size_t offset = 0;
     for (size_t i = 0; i < count; i++) {
         transfer.on_host = part->on_host;
-        transfer.data = landing ? landing + offset : pieces[i].data;
-        transfer.bytes = pieces[i].bytes;
+        transfer.data = landing ? landing + offset : extents[i].data;
+        transfer.bytes = extents[i].bytes;
         out[i] = (rumor_operation){.transfer = transfer};
-        offset += pieces[i].bytes;
+        offset += extents[i].bytes;
     }
     return count;
 }
@@ -184,13 +184,13 @@ rumor_status rumor_circulant_combine(const rumor_circulant *circulant, uint32_t 
     }
     for (size_t i = 0; i < circulant->collective.count; i++) {
         const rumor_payload *part = &circulant->collective.parts[i];
-        piece pieces[2];
-        size_t count = pieces_of(part, circulant->size, circulant->index, shape.blocks, pieces);
+        extent extents[2];
+        size_t count = extents_of(part, circulant->size, circulant->index, shape.blocks, extents);
         const char *arrived = circulant->landing[i];
         for (size_t k = 0; k < count; k++) {
-            RUMOR_TRY(fold(workspace, part->reduction, pieces[k].data, arrived,
-                           pieces[k].bytes / part->element_bytes, err));
-            arrived += pieces[k].bytes;
+            RUMOR_TRY(fold(workspace, part->reduction, extents[k].data, arrived,
+                           extents[k].bytes / part->element_bytes, err));
+            arrived += extents[k].bytes;
         }
     }
     return workspace->device.ops->synchronize(&workspace->device, workspace->stream, err);

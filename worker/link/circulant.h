@@ -10,7 +10,7 @@
 #include "worker/backend/scratch.h"
 #include "worker/transport/transport.h"
 
-/* A run of blocks may wrap around, so each part sends up to two pieces and receives up to two. */
+/* A run of blocks may wrap around, so each part sends up to two extents and receives up to two. */
 enum { RUMOR_MAX_HOP_OPERATIONS = 4 * RUMOR_MAX_PARTS };
 
 typedef struct {

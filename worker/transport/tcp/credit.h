@@ -1,6 +1,6 @@
 /* Which bytes of a background connection may move. No I/O.
  *
- * A sender cuts only what its receiver has granted, and a receiver grants what its window and its
+ * A sender cuts only what its receiver has granted, and a receiver grants what its throttle and its
  * posted receives have room for. Each is also held to an *allowance*, which is its worker's share
  * of the wire for the background. */
 #ifndef RUMOR_WORKER_TRANSPORT_TCP_CREDIT_H
@@ -25,7 +25,7 @@ void rumor_credit_allow(rumor_credit *credit, bool is_send, uint64_t bytes);
 bool rumor_credit_wants_wire(const rumor_credit *credit);
 bool rumor_credit_can_move(const rumor_credit *credit);
 
-/* Give the sender the pieces and the grant that are due. */
+/* Give the sender the bursts and the grant that are due. */
 void rumor_credit_move(rumor_credit *credit, double now_seconds);
 void rumor_credit_note_arrival(rumor_credit *credit, double now_seconds);
 

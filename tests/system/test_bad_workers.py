@@ -151,3 +151,33 @@ def test_a_jump_that_a_mean_has_confirmed_is_saved_in_the_output(scripted_job, t
     job = scripted_job(2, *words, sync=sync, output=str(tmp_path / "out")).start_rest()
     assert [worker.wait() for worker in job.workers.values()] == [1, 1]
     assert list(tmp_path.glob("out/checkpoints/step-60/rank-*"))
+
+
+def trains_on_alone(job, survivor):
+    job.mixes(rounds=1)
+    job.finish()
+    assert "ran away" not in survivor.stderr
+
+
+def test_a_newcomer_whose_donor_dies_at_once_keeps_a_large_model(scripted_job):
+    job = scripted_job(2, slow(1e-6))
+    job.start_rest("spoil=0", "value=200").mixes(rounds=20)
+    job.kill(1)
+    job.mixes()
+    newcomer = held(job.start(1, "restore=0"), "restore=0")
+    job.kill(0)
+    release(newcomer)
+    trains_on_alone(job, newcomer)
+
+
+def test_weights_that_grew_while_alone_outlast_a_short_visit(scripted_job):
+    job = scripted_job(2, slow(1e-6), sync={"every": 100})
+    survivor = job.start(0, "step=150", "spoil=500", "value=5000")
+    job.start(1, "quit=150").wait()
+    del job.workers[1]
+    release(held(survivor, "step=150"))
+    wait_until(lambda: trace(survivor)[-1]["step"] > 500, "the growth")
+    job.start(1)
+    job.mixes(rounds=1)
+    job.kill(1)
+    trains_on_alone(job, survivor)

@@ -103,6 +103,16 @@ def test_a_copy_goes_on_for_as_long_as_bytes_flow(scripted_job, proxy):
     assert len(job.events("heal")) == 1
 
 
+def test_a_donor_that_is_stopped_breaks_off_and_saves(scripted_job, proxy, tmp_path):
+    job = scripted_job(2, f"frozen={16 * SIZE}", output=str(tmp_path / "out")).start_rest()
+    proxy.bytes_a_second = 4 * PIECE_BYTES
+    replace(job, 1, "base=1", env=behind(proxy))
+    wait_until(lambda: proxy.inward_bytes > PIECE_BYTES, "the copy")
+    assert job.workers[0].terminate() == 1
+    assert proxy.inward_bytes < 8 * MODEL_BYTES
+    assert list(tmp_path.glob("out/checkpoints/*/rank-0.safetensors"))
+
+
 @pytest.mark.skipif(
     DEVICE != "cpu" or BUILD.name.endswith("san"), reason="limits the address space"
 )

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "common/clock.h"
 #include "worker/channel/waiting.h"
 
 struct rumor_channel {
@@ -13,6 +14,7 @@ struct rumor_channel {
     rumor_arena arena;
     const Rumor__V1__Assignment *assignment;
     rumor_progress progress;
+    double stop_seconds; /* when a move first found that the worker is to stop, or 0 */
 };
 
 rumor_channel *rumor_channel_create(rumor_control *control)
@@ -146,6 +148,14 @@ rumor_status rumor_channel_start_move(rumor_channel *channel, uint32_t peer, boo
                                       void *data, size_t bytes, rumor_ticket *ticket,
                                       rumor_error *err)
 {
+    /* A long copy is many short waits, none of which would give way to a stop. */
+    if (channel->stop_seconds == 0 && rumor_control_should_stop(channel->control)) {
+        channel->stop_seconds = rumor_now_seconds();
+    }
+    if (channel->stop_seconds > 0 &&
+        rumor_now_seconds() - channel->stop_seconds > RUMOR_STOP_GRACE_SECONDS) {
+        return rumor_channel_withdraw(channel, "it was asked to stop", err);
+    }
     rumor_transfer transfer = {.peer = peer, .is_send = is_send, .on_host = true, .bytes = bytes};
     transfer.data = data;
     rumor_status status =

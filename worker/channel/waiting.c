@@ -3,7 +3,7 @@
 #include "common/clock.h"
 #include "worker/control/meter.h"
 
-enum { SLICE_MS = 100, STOP_GRACE_SECONDS = 1 };
+enum { SLICE_MS = 100 };
 
 typedef struct {
     rumor_control *control;
@@ -25,7 +25,7 @@ static double patience_seconds(const waiter *self)
 
 static bool must_stop(const waiter *self, double waited_seconds)
 {
-    return rumor_control_should_stop(self->control) && waited_seconds > STOP_GRACE_SECONDS;
+    return rumor_control_should_stop(self->control) && waited_seconds > RUMOR_STOP_GRACE_SECONDS;
 }
 
 static void give_up(const waiter *self, int32_t peer, double waited_seconds, bool is_stopping)

@@ -11,6 +11,7 @@ struct rumor_guard {
     rumor_optimizer *optimizer;
     rumor_magnitude magnitude;
     bool has_peers;
+    float on_meeting; /* the magnitude when it gained them, since `usual` stands still without */
     rumor_error fault;
 };
 
@@ -103,15 +104,21 @@ static rumor_status note_runaway(rumor_guard *guard, float magnitude, const char
 rumor_status rumor_guard_note_company(rumor_guard *guard, bool has_peers, void *stream,
                                       rumor_error *err)
 {
-    bool is_deserted = guard->has_peers && !has_peers;
-    guard->has_peers = has_peers;
-    if (!is_deserted) {
+    if (guard->has_peers == has_peers) {
         return RUMOR_OK;
     }
+    guard->has_peers = has_peers;
     RUMOR_TRY(rumor_guard_measure(guard, stream, err));
-    return rumor_guard_is_suspect(guard)
-               ? note_runaway(guard, guard->magnitude.now, "they had", guard->magnitude.usual, err)
-               : RUMOR_OK;
+    rumor_magnitude own = guard->magnitude;
+    guard->on_meeting = has_peers ? own.now : guard->on_meeting;
+    float before = fmaxf(own.usual, guard->on_meeting);
+    return dwarfs(own.now, before) ? note_runaway(guard, own.now, "they had", before, err)
+                                   : RUMOR_OK;
+}
+
+void rumor_guard_forget_company(rumor_guard *guard)
+{
+    guard->has_peers = false;
 }
 
 void rumor_guard_settle(rumor_guard *guard, float magnitude, const rumor_guard_bid *of_all)

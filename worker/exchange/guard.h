@@ -53,6 +53,8 @@ void rumor_guard_abstain(rumor_guard *guard);
 /* As an epoch begins. A node that has lost its last peer is judged by its own past alone. */
 rumor_status rumor_guard_note_company(rumor_guard *guard, bool has_peers, void *stream,
                                       rumor_error *err);
+/* The weights have been replaced, so that past is not theirs. */
+void rumor_guard_forget_company(rumor_guard *guard);
 /* After an exchange of weights of this magnitude. What is usual at most doubles, unless `of_all`
  * is the highest bid of every node. */
 void rumor_guard_settle(rumor_guard *guard, float magnitude, const rumor_guard_bid *of_all);

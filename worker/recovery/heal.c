@@ -87,7 +87,10 @@ static rumor_pieces pieces_of_extras(const copy_end *end, rumor_span spans[2])
 
 static rumor_status donate(copy_end *end, rumor_error *err)
 {
-    RUMOR_TRY(rumor_guard_measure(end->recovery->kit->guard, end->conveyor.stream, err));
+    /* One that is being healed itself may still have bad tensors beyond this scope. */
+    if (rumor_recovery_look(end->recovery).holds || !rumor_holding_has_held(end->recovery)) {
+        RUMOR_TRY(rumor_guard_measure(end->recovery->kit->guard, end->conveyor.stream, err));
+    }
     const rumor_state *state = rumor_holding_state(end->recovery);
     if (rumor_scope_is_whole(end->scope)) {
         RUMOR_TRY(rumor_extras_fetch(state, &end->arena, &end->extras, err));

@@ -102,6 +102,7 @@ rumor_status rumor_holding_commit(rumor_recovery *self, rumor_progress progress,
 {
     RUMOR_TRY(rumor_channel_commit_state(self->channel, progress, err));
     self->holding->generation++;
+    rumor_guard_forget_company(self->kit->guard);
     rumor_holding_gain(self);
     return RUMOR_OK;
 }

@@ -11,6 +11,9 @@
 
 #include "common/error.h"
 
+/* What a process that died while writing leaves behind. */
+#define RUMOR_DRAFT_FILES ".partial-*"
+
 /* Set the first two fields and zero the rest. It can be used for one file after another. */
 typedef struct {
     atomic_uint *pulse; /* rises whenever the disk has done something; may be NULL */

@@ -4,7 +4,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <fnmatch.h>
-#include <ftw.h>
 #include <stdarg.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -16,7 +15,7 @@
 #include "common/draft.h"
 #include "common/macros.h"
 
-enum { FIRST_READ_BYTES = 1 << 16, BLOCK_BYTES = 1 << 20, OPEN_FOLDERS = 16 };
+enum { FIRST_READ_BYTES = 1 << 16, BLOCK_BYTES = 1 << 20 };
 
 rumor_status rumor_file_fail(const char *verb, const char *path, rumor_error *err)
 {
@@ -214,21 +213,4 @@ rumor_status rumor_folder_make(const char *path, rumor_error *err)
         *slash = '/';
     }
     return made && make_one_folder(path) ? RUMOR_OK : rumor_file_fail("make the folder", path, err);
-}
-
-/* Another process may be removing the same folder. */
-static int remove_entry(const char *path, const struct stat *about, int kind, struct FTW *walk)
-{
-    (void)about;
-    (void)kind;
-    (void)walk;
-    return remove(path) == 0 || errno == ENOENT ? 0 : -1;
-}
-
-rumor_status rumor_folder_remove(const char *path, rumor_error *err)
-{
-    if (nftw(path, remove_entry, OPEN_FOLDERS, FTW_DEPTH | FTW_PHYS) != 0 && errno != ENOENT) {
-        return rumor_file_fail("remove", path, err);
-    }
-    return RUMOR_OK;
 }

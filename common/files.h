@@ -46,7 +46,5 @@ void rumor_files_remove(const char *folder, const char *pattern);
 
 /* A folder and its parents. */
 rumor_status rumor_folder_make(const char *path, rumor_error *err);
-/* A folder and what it holds, following no links. One that is not there is no error. */
-rumor_status rumor_folder_remove(const char *path, rumor_error *err);
 
 #endif

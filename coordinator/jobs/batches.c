@@ -56,7 +56,7 @@ bool rumor_batches_differ(rumor_cluster *cluster)
         rumor_phase_set(cluster, FAILED,
                         "all replicas %s in their first steps, so together they learn no more "
                         "than one; take samples from run.indices or run.sampler, or seed the data "
-                        "by RANK",
+                        "and any random inputs by RANK",
                         sign);
     }
     return !sign;

@@ -1,4 +1,4 @@
-"""A TCP proxy on loopback that can cut or slow its connections, or let only so many bytes through."""
+"""A TCP proxy on loopback that can cut or slow its connections, or pass only so many bytes."""
 
 import contextlib
 import math

@@ -141,6 +141,26 @@ def test_an_earlier_model_is_kept_even_when_it_is_the_init(coordinator, small_jo
     assert kept.read_bytes() == earlier != (out / MODEL).read_bytes()
 
 
+def test_a_job_that_started_from_its_outputs_model_can_be_extended(coordinator, small_job, out):
+    tuned = {"model": mlp() | {"init": str(out / MODEL)}, "checkpoint": {"every": 10}}
+    for name, steps, fields in (("first", 5, {}), ("tuned", 15, tuned), ("longer", 25, tuned)):
+        workers = coordinator.launch(small_job(name, steps=steps, output=str(out), **fields))
+        assert [worker.wait() for worker in workers] == [0, 0]
+    assert "resumed at step 10" in workers[0].stderr
+
+
+def test_pruning_leaves_the_users_own_files(saving_job, out, tmp_path):
+    mine = [out / f"checkpoints/step-{step}/mine.pt" for step in (1, 5)]
+    mine.append(tmp_path / "archive/.partial-mine")
+    for file in mine:
+        file.parent.mkdir(parents=True)
+        file.write_text("mine")
+    (out / "checkpoints/step-2").symlink_to(tmp_path / "archive")
+    saving_job("job", workers=1, checkpoint={"every": 5}).start_rest().succeeds()
+    assert not file_of(out, 5, 0).exists()
+    assert [file.read_text() for file in mine] == ["mine"] * 3
+
+
 def test_a_leader_that_is_lost_while_it_scores_leaves_no_second_model(saving_job, out):
     job = saving_job("job", timeouts=SHORT_LEASE)
     job.start(0, "evaluate=25")

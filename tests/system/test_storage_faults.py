@@ -11,10 +11,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors import safe_open
 from safetensors.numpy import load_file
 
 from support.jobs import mlp
-from support.processes import BUILD
+from support.processes import BUILD, wait_until
 from support.scripted import held, release, trace
 from support.storage import (
     MODEL,
@@ -118,6 +119,22 @@ def test_rescues_go_to_the_first_place_that_works(scripted_job, tmp_path):
     assert worker.wait() == 1
     assert "step 3 could not be saved anywhere" in worker.stderr
     assert os.listdir(tmp_path / "elsewhere") == []
+
+
+def test_a_chosen_rescue_volume_may_set_modes_by_itself(scripted_job, tmp_path):
+    job = scripted_job(1, "step=2", "quit=3", output=str(tmp_path / "out"), checkpoint={"every": 2})
+    volume = tmp_path / "volume"
+    worker = held(job.start(0, env={"RUMOR_RESCUE": volume}), "step=2")
+    (saved,) = wait_until(lambda: list(tmp_path.glob("out/checkpoints/*/rank-*")), "a checkpoint")
+    with safe_open(saved, "np") as file:
+        folder = volume / f"job-{file.metadata()['job_id']}"
+    folder.mkdir(parents=True)
+    for each in (volume, folder):
+        each.chmod(0o777)
+    strike(tmp_path / "out", "full")
+    release(worker)
+    assert worker.wait() == 1
+    assert saved_steps(folder) == [3]
 
 
 def test_rescues_of_one_job_do_not_pile_up_and_go_when_it_succeeds(scripted_job, tmp_path):

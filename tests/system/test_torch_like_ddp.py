@@ -100,6 +100,13 @@ def test_every_scheduler_follows_jumps(job):
     assert {each["once"] for rates in ranks for each in rates.values()} == {0.1, 0.05}
 
 
+@pytest.mark.parametrize("every", [2, 4])
+def test_a_scheduler_that_is_not_stepped_at_every_step_does_not_run_ahead(job, every):
+    ranks = job.run(scripts.accumulating, fields={"sync": {"staleness": 4}}, every=every)
+    assert min(steps for steps, _ in ranks) < scripts.SCHEDULED_STEPS
+    assert [position for _, position in ranks] == [steps // every for steps, _ in ranks]
+
+
 def test_a_wrapped_optimizer_gets_sparse_gradients(job):
     model, optimizer = scripts.make_embedding()
     start = model.weight.detach().clone()
@@ -134,7 +141,12 @@ def test_an_average_of_the_weights_in_torchs_own_optimizer_is_no_copy(job):
 
 @pytest.mark.parametrize(
     ("how", "words"),
-    [("thaw", "was frozen"), ("stranger", "join() was not given"), ("overlap", "updates it too")],
+    [
+        ("thaw", "was frozen"),
+        ("stranger", "join() was not given"),
+        ("overlap", "updates it too"),
+        ("masters", "its own copy"),
+    ],
 )
 def test_a_parameter_that_cannot_be_kept_in_step_is_refused(job, how, words):
     for refusal in job.run(scripts.second_optimizer, fields=ALLREDUCE, how=how):

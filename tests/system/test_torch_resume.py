@@ -129,6 +129,17 @@ def test_a_checkpoint_of_the_first_release_resumes(new_job, tmp_path):
     assert script(0.04)[1] == {step: 4 * rate for step, rate in rates.items()}
 
 
+def test_without_a_scheduler_such_a_checkpoint_keeps_its_rate():
+    """It cannot tell a rate that the script has lowered as it went from an edit."""
+    settings = pytest.importorskip("rumor.torch._settings")
+    schedules = pytest.importorskip("rumor.torch._schedules")
+    optimizer = torch.optim.SGD([torch.zeros(1)], 0.1)
+    resumer = settings.Settings(optimizer, {})
+    optimizer.param_groups[0] |= {"lr": 0.01, "count": 10}
+    resumer.resume({}, schedules.Schedules({}))
+    assert (optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["count"]) == (0.01, 10)
+
+
 NEVER_CLOSES = """
 import gc, torch, rumor.torch as rt
 

@@ -254,6 +254,21 @@ def sparse_embedding():
     return model.weight.detach().cpu()
 
 
+def accumulating(every):
+    """Returns how many steps it took, and where its scheduler ended. Rank 1 jumps."""
+    model = nn.Linear(1, 1).to(rt.device())
+    optimizer = rt.SGD(model.parameters(), 0.1)
+    scheduler, count = lr.CosineAnnealingLR(optimizer, SCHEDULED_STEPS // every), 0
+    with rt.join(model, optimizer, state={"scheduler": scheduler}) as run:
+        for count, _ in enumerate(run.steps(SCHEDULED_STEPS), 1):
+            run.indices(SAMPLES, BATCH)
+            time.sleep(0.002 + 0.01 * run.rank)
+            if count % every == 0:
+                optimizer.step()
+                scheduler.step()
+    return count, scheduler.last_epoch
+
+
 class MasterSGD(torch.optim.Optimizer):
     def __init__(self, parameters):
         super().__init__(parameters, {"lr": 0.02})
@@ -301,7 +316,8 @@ def second_optimizer(how):
     x = make_data()[0].to(rt.device())
     optimizer = rt.SGD(model[0].parameters())
     head = copy.deepcopy(model[1]) if how == "stranger" else model[1]
-    other = torch.optim.SGD((model if how == "overlap" else head).parameters())
+    kind = MasterSGD if how == "masters" else torch.optim.SGD
+    other = kind((model if how == "overlap" else head).parameters())
     head.requires_grad_(how != "thaw")
     try:
         with rt.join(model, optimizer) as run:

@@ -15,8 +15,8 @@ typedef struct {
     const uint8_t *wanted;
     bool is_send;
     char *staging;
-    size_t posted;
-    size_t landed;
+    size_t oldest; /* the slot */
+    size_t in_flight;
     size_t numbers[MOST_SLOTS]; /* of the pieces */
     rumor_ticket tickets[MOST_SLOTS];
 } shipment;
@@ -37,9 +37,9 @@ void rumor_conveyor_close(rumor_conveyor *conveyor)
     }
 }
 
-static char *slot_of(const rumor_conveyor *self, size_t number)
+static char *slot_of(const rumor_conveyor *self, size_t slot)
 {
-    return self->slots + number % self->slot_count * RUMOR_PIECE_BYTES;
+    return self->slots + slot * RUMOR_PIECE_BYTES;
 }
 
 static rumor_status synchronize(const rumor_conveyor *self, rumor_error *err)
@@ -54,11 +54,13 @@ rumor_status rumor_conveyor_hash(rumor_conveyor *conveyor, const rumor_pieces *p
     for (size_t first = 0; first < count; first += conveyor->slot_count) {
         size_t end = RUMOR_MIN(first + conveyor->slot_count, count);
         for (size_t i = first; i < end; i++) {
-            RUMOR_TRY(rumor_piece_read(pieces, i, slot_of(conveyor, i), conveyor->stream, err));
+            RUMOR_TRY(
+                rumor_piece_read(pieces, i, slot_of(conveyor, i - first), conveyor->stream, err));
         }
         RUMOR_TRY(synchronize(conveyor, err));
         for (size_t i = first; i < end; i++) {
-            XXH128_hash_t hash = XXH3_128bits(slot_of(conveyor, i), rumor_piece_bytes(pieces, i));
+            XXH128_hash_t hash =
+                XXH3_128bits(slot_of(conveyor, i - first), rumor_piece_bytes(pieces, i));
             hashes[i] = (rumor_piece_hash){hash.low64, hash.high64};
         }
     }
@@ -80,10 +82,23 @@ void rumor_conveyor_expect(rumor_conveyor *conveyor, uint64_t bytes)
     note_received(conveyor, 0);
 }
 
+static size_t after(const rumor_conveyor *self, size_t slot, size_t count)
+{
+    return slot + count < self->slot_count ? slot + count : slot + count - self->slot_count;
+}
+
+static size_t take_oldest(shipment *ship)
+{
+    size_t slot = ship->oldest;
+    ship->oldest = after(ship->conveyor, slot, 1);
+    ship->in_flight--;
+    return slot;
+}
+
 static rumor_status post(shipment *ship, size_t piece, rumor_error *err)
 {
     rumor_conveyor *self = ship->conveyor;
-    size_t slot = ship->posted % self->slot_count;
+    size_t slot = after(self, ship->oldest, ship->in_flight);
     if (ship->is_send) {
         RUMOR_TRY(rumor_piece_read(ship->pieces, piece, slot_of(self, slot), self->stream, err));
         RUMOR_TRY(synchronize(self, err));
@@ -92,7 +107,7 @@ static rumor_status post(shipment *ship, size_t piece, rumor_error *err)
                                        slot_of(self, slot), rumor_piece_bytes(ship->pieces, piece),
                                        &ship->tickets[slot], err));
     ship->numbers[slot] = piece;
-    ship->posted++;
+    ship->in_flight++;
     return RUMOR_OK;
 }
 
@@ -100,7 +115,7 @@ static rumor_status post(shipment *ship, size_t piece, rumor_error *err)
 static rumor_status land(shipment *ship, rumor_error *err)
 {
     rumor_conveyor *self = ship->conveyor;
-    size_t slot = ship->landed++ % self->slot_count;
+    size_t slot = take_oldest(ship);
     RUMOR_TRY(rumor_channel_wait(self->channel, ship->tickets[slot], err));
     if (ship->is_send) {
         return RUMOR_OK;
@@ -122,12 +137,12 @@ static rumor_status ship_all(shipment *ship, rumor_error *err)
         if (ship->wanted && !ship->wanted[piece]) {
             continue;
         }
-        if (ship->posted - ship->landed == ship->conveyor->slot_count) {
+        if (ship->in_flight == ship->conveyor->slot_count) {
             RUMOR_TRY(land(ship, err));
         }
         RUMOR_TRY(post(ship, piece, err));
     }
-    while (ship->landed < ship->posted) {
+    while (ship->in_flight > 0) {
         RUMOR_TRY(land(ship, err));
     }
     return RUMOR_OK;
@@ -137,9 +152,8 @@ static rumor_status run(shipment *ship, rumor_error *err)
 {
     rumor_status status = ship_all(ship, err);
     /* Only the link can say that it has let go of the slots. */
-    for (const rumor_conveyor *self = ship->conveyor; ship->landed < ship->posted;) {
-        (void)rumor_channel_wait(self->channel, ship->tickets[ship->landed++ % self->slot_count],
-                                 NULL);
+    while (ship->in_flight > 0) {
+        (void)rumor_channel_wait(ship->conveyor->channel, ship->tickets[take_oldest(ship)], NULL);
     }
     return status;
 }

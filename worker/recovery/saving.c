@@ -172,7 +172,8 @@ void rumor_saving_skip_before(rumor_recovery *self, uint32_t step)
 static void note_in_output(rumor_recovery *self, uint32_t step)
 {
     rumor_error_set(&self->saving->whereabouts, RUMOR_OK,
-                    "step %u is saved; to resume, run the job again with --output %s", step,
+                    "%sstep %u is saved; to resume, run the job again with --output %s",
+                    self->origin->shards > 1 ? "this rank's part of " : "", step,
                     self->saving->output->destination->path);
 }
 

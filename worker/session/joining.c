@@ -2,10 +2,12 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <xxhash.h>
 
 #include "common/sized.h"
 #include "worker/session/internal.h"
+#include "worker/state/model_file.h"
 
 static rumor_status check_optimizer(const rumor_worker *worker, rumor_error *err)
 {
@@ -27,6 +29,17 @@ static rumor_status check_optimizer(const rumor_worker *worker, rumor_error *err
     return RUMOR_OK;
 }
 
+static bool is_the_outputs_model(const rumor_worker *worker, const char *path)
+{
+    const char *output = worker->seat->spec->output;
+    char model[PATH_MAX];
+    struct stat given;
+    struct stat ours;
+    return *output && rumor_path_print(model, NULL, "%s/" RUMOR_MODEL_FILE, output) == RUMOR_OK &&
+           stat(path, &given) == 0 && stat(model, &ours) == 0 && given.st_dev == ours.st_dev &&
+           given.st_ino == ours.st_ino;
+}
+
 static rumor_status load_model_file(rumor_worker *worker, const char *path, void *stream,
                                     rumor_error *err)
 {
@@ -43,8 +56,10 @@ static rumor_status load_model_file(rumor_worker *worker, const char *path, void
     (void)snprintf(hash, sizeof hash, "the file of hash %016" PRIx64,
                    XXH3_64bits(file.bytes, file.size));
     rumor_safetensors_free(&file);
+    /* The job itself replaces that one, and may then be run again. */
+    const char *value = is_the_outputs_model(worker, path) ? "the output's model" : hash;
     return status == RUMOR_OK
-               ? rumor_facts_add(worker, (rumor_fact){.name = "model.init", .value = hash}, err)
+               ? rumor_facts_add(worker, (rumor_fact){.name = "model.init", .value = value}, err)
                : rumor_fail_within(err, status, "%s", path);
 }
 

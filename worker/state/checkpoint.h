@@ -14,6 +14,7 @@
 
 enum { RUMOR_CHECKPOINT_FORMAT = 2 };
 
+#define RUMOR_RANK_FILES "rank-+([0-9]).safetensors"
 #define RUMOR_FACTS_TENSOR "state/facts"
 
 /* Who writes or reads a file. */

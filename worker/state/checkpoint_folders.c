@@ -8,8 +8,6 @@
 #include "common/placement.h"
 #include "worker/state/checkpoint.h"
 
-static const char FILE_PATTERN[] = "rank-+([0-9]).safetensors";
-
 rumor_status rumor_shelf_open(rumor_shelf *shelf, const char *output, const char *job_id,
                               const rumor_state *state, rumor_error *err)
 {
@@ -98,7 +96,7 @@ static rumor_status add_folder(rumor_checkpoint *checkpoint, const char *folder,
 {
     rumor_shelf *shelf = checkpoint->shelf;
     rumor_listing paths;
-    RUMOR_TRY(rumor_folder_list(folder, FILE_PATTERN, &checkpoint->arena, &paths, err));
+    RUMOR_TRY(rumor_folder_list(folder, RUMOR_RANK_FILES, &checkpoint->arena, &paths, err));
     rumor_checkpoint_file *files =
         RUMOR_NEW(&checkpoint->arena, rumor_checkpoint_file, checkpoint->file_count + paths.count);
     if (!files) {

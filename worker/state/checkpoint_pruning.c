@@ -24,7 +24,14 @@ static rumor_status remove_if_ours(rumor_shelf *shelf, const char *folder, bool 
             json_object_get(shelf->jobs, file->job_id) && (file->origin.parting || !only_parting);
     }
     rumor_checkpoint_close(&checkpoint);
-    return goes ? rumor_folder_remove(folder, err) : status;
+    /* A link goes without what it leads to. A script may keep files of its own in a folder. */
+    if (goes && unlink(folder) != 0) {
+        rumor_files_remove(folder, "@(" RUMOR_RANK_FILES "|" RUMOR_DRAFT_FILES ")");
+        if (rmdir(folder) != 0 && errno != ENOTEMPTY && errno != ENOENT) {
+            return rumor_file_fail("remove", folder, err);
+        }
+    }
+    return status;
 }
 
 /* The folders of the checkpoint to resume from and of the one before it; zero for none. */

@@ -69,7 +69,7 @@ static const char *parent_of(const char *path, char copy[PATH_MAX])
 }
 
 /* Where others can write, one of them may have put a folder or a link there first. */
-static rumor_status check_private(const char *path, bool makes, rumor_error *err)
+static rumor_status check_private(const char *path, bool makes, bool is_chosen, rumor_error *err)
 {
     char copy[PATH_MAX];
     const char *parent = parent_of(path, copy);
@@ -80,8 +80,9 @@ static rumor_status check_private(const char *path, bool makes, rumor_error *err
         lstat(path, &made) != 0) {
         return rumor_file_fail("make the folder", path, err);
     }
-    bool is_private =
-        S_ISDIR(made.st_mode) && made.st_uid == geteuid() && !(made.st_mode & S_IWOTH);
+    /* A volume that the user has chosen may set owners and modes by itself. */
+    bool is_private = S_ISDIR(made.st_mode) &&
+                      (is_chosen || (made.st_uid == geteuid() && !(made.st_mode & S_IWOTH)));
     return is_private || !(above.st_mode & (S_IWGRP | S_IWOTH))
                ? RUMOR_OK
                : rumor_fail(err, RUMOR_IO, "%s is in a shared folder, and is not this user's own",
@@ -93,9 +94,9 @@ static rumor_status check_folders(const rumor_destination *destination, int plac
 {
     char copy[PATH_MAX];
     if (place != CHOSEN) {
-        RUMOR_TRY(check_private(parent_of(destination->path, copy), makes, err));
+        RUMOR_TRY(check_private(parent_of(destination->path, copy), makes, false, err));
     }
-    return check_private(destination->path, makes, err);
+    return check_private(destination->path, makes, place == CHOSEN, err);
 }
 
 static rumor_status make_folders(rumor_destination *destination, void *place, rumor_error *err)

@@ -5,6 +5,7 @@
 
 #include "common/files.h"
 #include "tests/unit/check.h"
+#include "tests/unit/folders.h"
 
 static char folder[] = "/tmp/rumor-test-XXXXXX";
 
@@ -17,7 +18,7 @@ int scratch_enter(void **state)
 int scratch_leave(void **state)
 {
     (void)state;
-    return rumor_folder_remove(folder, NULL) == RUMOR_OK ? 0 : -1;
+    return remove_tree(folder);
 }
 
 static FILE *create(const char *path)

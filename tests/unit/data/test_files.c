@@ -112,19 +112,6 @@ static void a_draft_has_its_room_before_it_is_written(void **state)
     assert_true(about.st_blocks * BLOCK_BYTES >= SIZE);
 }
 
-static void removing_a_folder_follows_no_links(void **state)
-{
-    (void)state;
-    ASSERT_OK(rumor_file_replace("kept/file", BYTES("kept"), &err));
-    ASSERT_OK(rumor_file_replace("gone/deep/file", BYTES("gone"), &err));
-    assert_int_equal(symlink("../kept", "gone/link"), 0);
-    ASSERT_OK(rumor_folder_make("gone/link/", &err));
-    ASSERT_OK(rumor_folder_remove("gone", &err));
-    assert_int_equal(access("gone", F_OK), -1);
-    ASSERT_OK(rumor_folder_remove("gone", &err));
-    expect_text("kept/file", "kept");
-}
-
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -134,7 +121,6 @@ int main(void)
         cmocka_unit_test(replacing_makes_the_folders),
         cmocka_unit_test(a_failed_write_leaves_the_old_file_and_nothing_else),
         cmocka_unit_test(a_draft_has_its_room_before_it_is_written),
-        cmocka_unit_test(removing_a_folder_follows_no_links),
     };
     return cmocka_run_group_tests(tests, scratch_enter, scratch_leave);
 }

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "common/files.h"
+#include "tests/unit/folders.h"
 
 int make_folder(void **state)
 {
@@ -16,7 +17,7 @@ int remove_folder(void **state)
 {
     char *path = *state;
     *strrchr(path, '/') = '\0';
-    rumor_status status = rumor_folder_remove(path, NULL);
+    int status = remove_tree(path);
     free(path);
-    return status == RUMOR_OK ? 0 : -1;
+    return status;
 }

@@ -6,6 +6,7 @@
 
 #include "common/files.h"
 #include "tests/unit/fakes/wraps.h"
+#include "tests/unit/folders.h"
 #include "tests/unit/sim/sim.h"
 
 WRAPS(fsync);
@@ -40,7 +41,7 @@ void sim_disk_open(sim *self)
 
 void sim_disk_close(sim *self)
 {
-    ASSERT_OK(rumor_folder_remove(self->folder, &err));
+    (void)remove_tree(self->folder);
 }
 
 static uint32_t number_after(const char *path, const char *word)

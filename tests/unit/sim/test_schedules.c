@@ -5,6 +5,7 @@
 #include <stdio.h>
 
 #include "common/files.h"
+#include "tests/unit/folders.h"
 #include "tests/unit/sim/sim.h"
 
 /* A sanitizer makes a schedule take at least six times as long. */
@@ -214,7 +215,7 @@ static uint32_t take_a_way_out(sim *job)
     if (rumor_cluster_has_ended(job->desk.cluster)) {
         /* A new job refuses the files of only some shards. */
         if (step == 0 && sim_checkpoint_step(job) == 0) {
-            ASSERT_OK(rumor_folder_remove(job->folder, &err));
+            (void)remove_tree(job->folder);
         }
         sim_resubmit(job);
     }

@@ -4,6 +4,7 @@
 
 #include "common/split.h"
 #include "tests/unit/check.h"
+#include "tests/unit/folders.h"
 
 static void open_rank(test_rank *rank, const char *kind, uint32_t shard, uint32_t shards,
                       uint64_t cache_size)
@@ -108,7 +109,7 @@ int output_make(void **output)
 
 int output_remove(void **output)
 {
-    rumor_status status = rumor_folder_remove(*output, NULL);
+    int status = remove_tree(*output);
     free(*output);
     return status;
 }

@@ -8,7 +8,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from rumor import _abi
 from rumor._worker import Worker
@@ -114,6 +117,9 @@ class Membership:
         self.worker.after_close.enter_context(
             register_optimizer_step_pre_hook(self._before_any_step)
         )
+        self.worker.after_close.enter_context(
+            register_optimizer_step_post_hook(self._after_any_step)
+        )
         for release in (
             self._optimizer._leave_job,
             self._tensors.release,
@@ -133,7 +139,7 @@ class Membership:
         self.is_in_step = True
         return int(self.info.step)
 
-    def step(self, is_skipped: bool = False) -> None:
+    def step(self) -> None:
         heals = self.info.heals
         if self.is_in_step:
             # A parameter that was replaced since is noticed by the next step or the finish.
@@ -149,7 +155,7 @@ class Membership:
                 self._optimizer._take_step(self._exchange)
         finally:
             self.is_in_step = False
-            self._schedules.count_step(self.info.step != step, is_skipped)
+            self._schedules.count_step(self.info.step != step)
         if self.info.step != step:
             self._check_optimizers()
 
@@ -177,13 +183,18 @@ class Membership:
         if optimizer is not self._optimizer and not self.worker.is_in_call:
             self._extra.other_optimizers.before_step(optimizer, self.info, self._shares_gradients)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _after_any_step(self, optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> None:
+        if self.info.replicas > 1 and not self.worker.is_in_call:
+            self._extra.other_optimizers.after_step(optimizer)
+
     def step_without_gradients(self) -> None:
         """Peers wait for this step's round, although the caller has skipped the step."""
         gradients = [(tensor, tensor.grad) for tensor in self._engine.updated]
         try:
             for tensor, _ in gradients:
                 tensor.grad = None
-            self.step(is_skipped=True)
+            self.step()
         finally:
             for tensor, gradient in gradients:
                 tensor.grad = gradient

@@ -11,7 +11,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from rumor._abi import Info, Role
 from rumor.errors import Error
 from rumor.torch._tensors import ModelTensors, parameters_of
-from rumor.torch.optimizer import load_exactly
+from rumor.torch._weight_copies import WeightCopies
+from rumor.torch.optimizer import Optimizer, load_exactly
 from rumor.torch.wrapped import Wrapped
 
 # One that lives for fewer steps belongs to an inner loop or to an evaluation.
@@ -50,6 +51,7 @@ class OtherOptimizers:
         # The job's states for those that have not stepped here yet.
         self._waiting: dict[str, Any] = {}
         self._steps = weakref.WeakKeyDictionary[torch.optim.Optimizer, set[int]]()
+        self._copies: dict[int, WeightCopies] = {}
 
     def before_step(self, optimizer: torch.optim.Optimizer, info: Info, shares: bool) -> None:
         if isinstance(optimizer, Wrapped):
@@ -84,10 +86,21 @@ class OtherOptimizers:
                 "an nn.ModuleDict of all the models"
             )
         names = [entry.name for entry in entries if entry.role == Role.TRAINABLE]
+        if names and not isinstance(optimizer, Optimizer):
+            self._copies.setdefault(id(optimizer), WeightCopies(optimizer))
         if names and id(optimizer) not in self._named:
             key = f"{kind} of {names[0]} and {len(parameters) - 1} more"
             self._found[key] = optimizer
             self._load(key)
+
+    def after_step(self, optimizer: torch.optim.Optimizer) -> None:
+        copies = self._copies.get(id(optimizer))
+        if copies and copies.updates_left and copies.are_kept():
+            raise Error(
+                f"{type(optimizer).__name__} keeps its own copy of the weights and would write it "
+                "over every average; give its parameters to one of rumor.torch's optimizers, or "
+                "join with it alone under the algorithm allreduce"
+            )
 
     def _load(self, key: str) -> None:
         if (saved := self._waiting.pop(key, None)) is None:

@@ -69,7 +69,6 @@ class Schedules:
             if not isinstance(scheduler, ReduceLROnPlateau)
         }
         self._has_stepped = False
-        self._was_skipped = False
         self._rewind_to: Any = None
 
     def state_dict(self) -> dict[str, Any]:
@@ -83,9 +82,9 @@ class Schedules:
             guess = _SURE if 2 * each.position > step else _NOT_STEPPED
             each.habit, each.ready_for = state.get(name, (guess, step))
 
-    def count_step(self, was_taken: bool, was_skipped: bool) -> None:
+    def count_step(self, was_taken: bool) -> None:
         """The caller is about to step its schedulers, whether or not the step was taken."""
-        self._has_stepped, self._was_skipped = was_taken, was_skipped
+        self._has_stepped = was_taken
         if not was_taken:
             schedulers = [each.scheduler for each in self._followed.values()]
             self._rewind_to = copy.deepcopy(
@@ -114,7 +113,7 @@ class Schedules:
                     started.append(each)
             elif not was_cut_short:
                 each.ready_for += 1
-                if not self._was_skipped and each.habit != _NOT_STEPPED:
+                if each.habit != _NOT_STEPPED:
                     stopped += [each] if each.habit == _SURE else []
                     each.habit = _STEPPED if each.habit == _SURE else _NOT_STEPPED
         # One has taken over from another, as SWALR does.

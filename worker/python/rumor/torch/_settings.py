@@ -78,11 +78,11 @@ class _Settings:
         return copy.deepcopy(plain(now))  # type: ignore[no-any-return]
 
     def guess_given(self) -> dict[str, Any]:
-        """For a checkpoint that does not say. Schedulers leave the first rate in the groups."""
-        reached = group_options(self._optimizer)
+        """For a checkpoint that does not say. Only a scheduler's first rate tells an edit from
+        progress."""
         if not self._schedulers:
-            return self.given | {"groups": reached}
-        pairs = zip(self.given["groups"], reached, strict=True)
+            return self.given
+        pairs = zip(self.given["groups"], group_options(self._optimizer), strict=True)
         groups = [
             own | {key: old[key] for key in old.keys() & {"initial_lr"}} for own, old in pairs
         ]

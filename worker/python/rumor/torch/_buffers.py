@@ -116,6 +116,8 @@ class Buffers:
 
     def follow(self) -> bool:
         """Before the library reads them. Says whether any entry has another tensor."""
+        if not self._all:
+            return False
         in_place = all(map(operator.is_, map(dict.get, self._tables, self._keys), self._sources))
         moved = True in list(map(Buffer.follow, self._others if in_place else self._all))
         if moved:

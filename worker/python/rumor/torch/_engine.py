@@ -15,6 +15,9 @@ from rumor import _abi
 from rumor.errors import Error
 from rumor.torch._entry import DTYPES, Entry, form, make_usable, refuse_thawed
 
+# Its address is 0.
+_NO_GRADIENT = torch.empty(0, device="cpu")
+
 
 def _table(addresses: list[int]) -> bytes:
     """A C array of pointers, in a tenth of the time that ctypes takes to fill one."""
@@ -57,10 +60,13 @@ class Engine:
         self._bound = [tensor.detach() for tensor in self.tensors]
         self._addresses = [tensor.data_ptr() for tensor in self.tensors]
         self.updated = [entry.tensor for entry in entries if entry.is_updated]
-        self._layouts = [(i, t.dtype, t.stride()) for i, t in enumerate(self.updated)]
+        self._layouts = [
+            (i, t.dtype, None if t.is_contiguous() else t.stride())
+            for i, t in enumerate(self.updated)
+        ]
         self._not_updated = _table([0] * (len(entries) - len(self.updated)))
         self._no_gradients = _table([0] * len(entries))
-        self._gradients: list[torch.Tensor | None] = []
+        self._gradients: list[torch.Tensor] = []
         self._frozen = [e for e in entries if e.role == _abi.Role.FROZEN]
         self._tuned: dict[int, dict[str, float]] = {}
         self._scaler: tuple[torch.Tensor | None, ...] = ()
@@ -118,15 +124,17 @@ class Engine:
                 refuse_thawed(entry.name)
 
     def bind_gradients(self) -> None:
-        # This is most of what the binding adds to a step. A sparse gradient's strides are zeros.
+        # This is most of what the binding adds to a step. A sparse gradient fails either test.
         self._gradients = [
-            gradient
+            _NO_GRADIENT
             if (gradient := tensor.grad) is None
-            or (gradient.dtype is dtype and gradient.stride() == strides)
+            else gradient
+            if gradient.dtype is dtype
+            and (gradient.stride() == strides if strides else gradient.is_contiguous())
             else self._in_order(index)
             for tensor, (index, dtype, strides) in zip(self.updated, self._layouts, strict=True)
         ]
-        addresses = [0 if given is None else given.data_ptr() for given in self._gradients]
+        addresses = list(map(torch.Tensor.data_ptr, self._gradients))
         _abi.call("optimizer_bind", self.handle, None, _table(addresses) + self._not_updated)
 
     def drop_gradients(self) -> None:

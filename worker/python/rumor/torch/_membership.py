@@ -178,14 +178,21 @@ class Membership:
         _abi.function("worker_compare_start")(self.worker.handle, *self.first_steps.hashes())
         self.first_steps.stop()
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _before_any_step(self, optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> None:
-        if optimizer is not self._optimizer and not self.worker.is_in_call:
-            self._extra.other_optimizers.before_step(optimizer, self.info, self._shares_gradients)
+        if optimizer is not self._optimizer:
+            self._watch_other(optimizer, has_stepped=False)
+
+    def _after_any_step(self, optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> None:
+        if optimizer is not self._optimizer:
+            self._watch_other(optimizer, has_stepped=True)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _after_any_step(self, optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> None:
-        if self.info.replicas > 1 and not self.worker.is_in_call:
+    def _watch_other(self, optimizer: torch.optim.Optimizer, has_stepped: bool) -> None:
+        if self.worker.is_in_call:
+            return
+        if not has_stepped:
+            self._extra.other_optimizers.before_step(optimizer, self.info, self._shares_gradients)
+        elif self.info.replicas > 1:
             self._extra.other_optimizers.after_step(optimizer)
 
     def step_without_gradients(self) -> None:

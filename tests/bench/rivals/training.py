@@ -16,7 +16,7 @@ from rivals import links
 from rivals.methods import DDP, Method
 from rivals.ranks import run_ranks
 from rivals.tasks import Task
-from rumor.torch.batches import Position, sample_indices
+from rumor.torch.batches import Order, Position
 from support import bench
 
 # DDP arranges its buckets in these, and everybody's caches and sockets warm up.
@@ -75,8 +75,8 @@ def _train_rank(method: Method, task: Task, rank: int, meet: Callable[[], object
     start, step_ends, updates = _now(task), [], []
     for step in trainer.steps:
         pace.begin_step()
-        position = Position(step, rank, task.workers)
-        indices = sample_indices(position, task.samples, task.batch, task.seed, shuffle=True)
+        position = Position(step, step * task.workers, rank, task.workers)
+        indices = Order(task.seed).indices(position, task.samples, task.batch, shuffle=True)
         trainer.optimizer.param_groups[0]["lr"] = task.lr * gpt.warmup_cosine(step, task.steps)
         trainer.model(task.batch_of(indices)).backward()
         updates.append(bench.seconds(trainer.update))

@@ -77,9 +77,9 @@ static rumor_status take_stock(copy_end *end, rumor_error *err)
     return rumor_conveyor_hash(&end->conveyor, &end->pieces, end->hashes, err);
 }
 
-static rumor_pieces pieces_of_extras(const copy_end *end, rumor_span spans[2])
+static rumor_pieces pieces_of_extras(const copy_end *end, rumor_region regions[2])
 {
-    rumor_pieces pieces = {.device = end->conveyor.device, .spans = spans};
+    rumor_pieces pieces = {.device = end->conveyor.device, .regions = regions};
     rumor_pieces_append(&pieces, (void *)end->extras.own.bytes, end->extras.own.size);
     rumor_pieces_append(&pieces, (void *)end->extras.extra.bytes, end->extras.extra.size);
     return pieces;
@@ -111,8 +111,8 @@ static rumor_status donate(copy_end *end, rumor_error *err)
     RUMOR_TRY(move(end, true, end->hashes, count * sizeof *end->hashes, err));
     RUMOR_TRY(move(end, false, end->wanted, count, err));
     RUMOR_TRY(rumor_conveyor_send(&end->conveyor, &end->pieces, end->wanted, err));
-    rumor_span spans[2];
-    rumor_pieces extras = pieces_of_extras(end, spans);
+    rumor_region regions[2];
+    rumor_pieces extras = pieces_of_extras(end, regions);
     return rumor_conveyor_send(&end->conveyor, &extras, NULL, err);
 }
 
@@ -173,8 +173,8 @@ static rumor_status fetch(copy_end *end, rumor_error *err)
     RUMOR_TRY(compare(end, &bytes, err));
     RUMOR_TRY(make_room(end, bytes, err));
     RUMOR_TRY(move(end, true, end->wanted, rumor_pieces_count(&end->pieces), err));
-    rumor_span spans[2];
-    rumor_pieces extras = pieces_of_extras(end, spans);
+    rumor_region regions[2];
+    rumor_pieces extras = pieces_of_extras(end, regions);
     rumor_conveyor_expect(&end->conveyor, bytes + extras.bytes);
     RUMOR_TRY(rumor_conveyor_receive(&end->conveyor, &end->pieces, end->wanted, end->staging, err));
     return rumor_conveyor_receive(&end->conveyor, &extras, NULL, NULL, err);

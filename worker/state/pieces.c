@@ -31,8 +31,9 @@ rumor_status rumor_pieces_list(const rumor_state *state, rumor_scope scope, rumo
                                rumor_pieces *out, rumor_error *err)
 {
     size_t count = rumor_engine_state_count(state->optimizer);
-    *out = (rumor_pieces){.device = state->device, .spans = RUMOR_NEW(arena, rumor_span, count)};
-    if (!out->spans) {
+    *out =
+        (rumor_pieces){.device = state->device, .regions = RUMOR_NEW(arena, rumor_region, count)};
+    if (!out->regions) {
         return rumor_fail_memory(err, "a list of the state");
     }
     for (int place = 0; place < PLACES; place++) {
@@ -50,7 +51,7 @@ rumor_status rumor_pieces_list(const rumor_state *state, rumor_scope scope, rumo
 void rumor_pieces_append(rumor_pieces *pieces, void *data, size_t bytes)
 {
     if (bytes > 0) {
-        pieces->spans[pieces->span_count++] = (rumor_span){data, pieces->bytes, bytes};
+        pieces->regions[pieces->region_count++] = (rumor_region){data, pieces->bytes, bytes};
         pieces->bytes += bytes;
     }
 }
@@ -65,14 +66,14 @@ size_t rumor_piece_bytes(const rumor_pieces *pieces, size_t piece)
     return RUMOR_MIN(pieces->bytes - piece * RUMOR_PIECE_BYTES, (size_t)RUMOR_PIECE_BYTES);
 }
 
-static const rumor_span *span_at(const rumor_pieces *pieces, size_t position)
+static const rumor_region *region_at(const rumor_pieces *pieces, size_t position)
 {
     size_t low = 0;
-    for (size_t high = pieces->span_count; high - low > 1;) {
+    for (size_t high = pieces->region_count; high - low > 1;) {
         size_t middle = low + (high - low) / 2;
-        *(pieces->spans[middle].begin <= position ? &low : &high) = middle;
+        *(pieces->regions[middle].begin <= position ? &low : &high) = middle;
     }
-    return &pieces->spans[low];
+    return &pieces->regions[low];
 }
 
 /* One of `to` and `from` is NULL, and stands for the piece. */
@@ -81,13 +82,13 @@ static rumor_status copy(const rumor_pieces *pieces, size_t piece, char *to, con
 {
     size_t begin = piece * RUMOR_PIECE_BYTES;
     size_t bytes = rumor_piece_bytes(pieces, piece);
-    const rumor_span *span = span_at(pieces, begin);
-    for (size_t done = 0; done < bytes; span++) {
-        size_t offset = begin + done - span->begin;
-        size_t some = RUMOR_MIN(bytes - done, span->bytes - offset);
-        RUMOR_TRY(pieces->device->ops->copy(pieces->device, to ? to + done : span->data + offset,
-                                            from ? from + done : span->data + offset, some, stream,
-                                            err));
+    const rumor_region *region = region_at(pieces, begin);
+    for (size_t done = 0; done < bytes; region++) {
+        size_t offset = begin + done - region->begin;
+        size_t some = RUMOR_MIN(bytes - done, region->bytes - offset);
+        RUMOR_TRY(pieces->device->ops->copy(pieces->device, to ? to + done : region->data + offset,
+                                            from ? from + done : region->data + offset, some,
+                                            stream, err));
         done += some;
     }
     return RUMOR_OK;

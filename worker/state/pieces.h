@@ -14,20 +14,20 @@ typedef struct {
     char *data;   /* on the device or the host */
     size_t begin; /* in the run */
     size_t bytes;
-} rumor_span;
+} rumor_region;
 
 typedef struct {
     rumor_device *device;
-    rumor_span *spans; /* none is empty */
-    size_t span_count;
+    rumor_region *regions; /* none is empty */
+    size_t region_count;
     size_t bytes;
-    uint64_t form; /* a hash of the spans' names, types and sizes */
+    uint64_t form; /* a hash of the regions' names, types and sizes */
 } rumor_pieces;
 
 /* They are valid until a hook is called. */
 rumor_status rumor_pieces_list(const rumor_state *state, rumor_scope scope, rumor_arena *arena,
                                rumor_pieces *out, rumor_error *err);
-/* Add memory at the end. `spans` must have room. */
+/* Add memory at the end. `regions` must have room. */
 void rumor_pieces_append(rumor_pieces *pieces, void *data, size_t bytes);
 
 size_t rumor_pieces_count(const rumor_pieces *pieces);

@@ -29,6 +29,26 @@ RUMOR_INLINE void visit_gossip_step(const rumor_pass *pass, rumor_dtype wire,
     visit_whole_lanes(&known, RUMOR_PASS_WRITE, span, banks);
 }
 
+/* Where gradients are shared, every step reads the weights once more, to see that they are sound.
+ */
+RUMOR_INLINE bool only_reads_floats(const rumor_pass *pass, const rumor_form *form)
+{
+    return pass->kind == RUMOR_PASS_WRITE && !form->updates && !pass->mixes && !pass->snapshots &&
+           form->weight_type == RUMOR_FP32 && !form->has_master;
+}
+
+RUMOR_INLINE void visit_probe(const rumor_pass *pass, const rumor_span *span,
+                              rumor_lane_sums *banks)
+{
+    rumor_pass known = *pass;
+    known.mixes = known.snapshots = false;
+    known.inbox_count = 0;
+    rumor_span floats = *span;
+    floats.form = rumor_plain_form(RUMOR_FP32);
+    floats.form.updates = false;
+    visit_whole_lanes(&known, RUMOR_PASS_WRITE, &floats, banks);
+}
+
 /* Only the passes of every step get a loop of their own. */
 RUMOR_INLINE void visit_span(const rumor_pass *pass, const rumor_span *span, rumor_lane_sums *banks)
 {
@@ -43,6 +63,8 @@ RUMOR_INLINE void visit_span(const rumor_pass *pass, const rumor_span *span, rum
         } else {
             visit_whole_lanes(pass, RUMOR_PASS_WRITE, &plain, banks);
         }
+    } else if (only_reads_floats(pass, &span->form)) {
+        visit_probe(pass, span, banks);
     } else if (pass->kind == RUMOR_PASS_NORM) {
         visit_whole_lanes(pass, RUMOR_PASS_NORM, span, banks);
     } else {

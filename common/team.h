@@ -18,4 +18,7 @@ static inline uint32_t rumor_team_skips(uint32_t size, uint32_t skips[RUMOR_MAX_
     return count;
 }
 
+/* In a team of up to this size every member may connect to every other. */
+enum { RUMOR_MOST_MESHED = 64 };
+
 #endif

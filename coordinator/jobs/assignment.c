@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "common/team.h"
+#include "common/wires.h"
 #include "coordinator/jobs/state.h"
 
 struct builder {
@@ -145,6 +146,29 @@ static Rumor__V1__Team *make_group_team(struct builder *builder, const Rumor__V1
         make_team(builder, (struct lineup){replicas, count, builder->replica, BY_REPLICA, NULL});
     free(replicas);
     return team;
+}
+
+static void list_members(struct builder *builder, struct lineup lineup, Rumor__V1__Team *team)
+{
+    if (!team || lineup.size > RUMOR_MOST_MESHED) {
+        return;
+    }
+    team->members = checked(builder, RUMOR_NEW(builder->arena, uint32_t, lineup.size));
+    for (uint32_t i = 0; team->members && i < lineup.size; i++) {
+        team->members[team->n_members++] = add_peer(builder, rank_at(builder, &lineup, i));
+    }
+}
+
+/* A sum that is rounded, or that leaves the late out, is taken by the owner of each slice. */
+static void add_mesh(struct builder *builder, Rumor__V1__Assignment *out)
+{
+    const Rumor__V1__SyncSpec *sync = builder->cluster->spec->sync;
+    const rumor_traits *traits = rumor_traits_of(sync->algorithm);
+    if (traits->lock_step && strcmp(sync->wire, rumor_wires->name) != 0) {
+        list_members(builder, mixing_replicas(builder), out->replicas);
+    } else if (!traits->lock_step && !traits->uses_graph && traits->overlaps) {
+        list_members(builder, mixing_nodes(builder), out->nodes);
+    }
 }
 
 static void add_teams(struct builder *builder, Rumor__V1__Assignment *out)
@@ -300,6 +324,9 @@ static rumor_status build(const rumor_cluster *cluster, uint32_t rank, rumor_are
     add_copies(&builder, assignment);
     if (assignment->mixes) {
         add_teams(&builder, assignment);
+    }
+    if (assignment->mixes && assignment->purpose == TRAIN) {
+        add_mesh(&builder, assignment);
     }
     if (assignment->mixes && cluster->epoch.schedule) {
         add_rounds(&builder, assignment);

@@ -20,6 +20,7 @@ rumor_status rumor_sync_read(const Rumor__V1__JobSpec *job, uint32_t rank, rumor
     const Rumor__V1__SyncSpec *spec = job->sync;
     *out = (rumor_sync){
         .every = spec->every,
+        .fragments = 1,
         .staleness = spec->staleness,
         .is_sharded = rumor_shard_count(job->grid) > 1,
         .model_axis = find_model_axis(job->grid),
@@ -30,7 +31,8 @@ rumor_status rumor_sync_read(const Rumor__V1__JobSpec *job, uint32_t rank, rumor
     out->needs_peers = out->shares_gradients || out->is_sharded;
     if (spec->outer) {
         out->outer_every = spec->outer->every;
-        out->outer = (rumor_outer){.nesterov = strcmp(spec->outer->kind, "nesterov") == 0,
+        out->shares_anchor = strcmp(spec->outer->kind, "local") != 0;
+        out->outer = (rumor_outer){.nesterov = strcmp(spec->outer->kind, "slowmo") != 0,
                                    .momentum = spec->outer->momentum,
                                    .lr = spec->outer->lr};
     }

@@ -13,9 +13,11 @@ typedef struct {
     const rumor_traits *traits;
     const rumor_wire *wire;
     uint32_t every;
+    uint32_t fragments; /* of a round of gossip */
     uint32_t staleness;
     uint32_t outer_every; /* 0: no outer steps */
     rumor_outer outer;
+    bool shares_anchor;     /* all nodes hold the same outer state */
     bool shares_gradients;  /* with other replicas, at every step */
     bool is_sharded;        /* a replica has several ranks */
     bool needs_peers;       /* for either reason, no step can be taken alone */

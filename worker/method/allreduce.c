@@ -22,7 +22,6 @@ static rumor_status start_round(rumor_turn *turn, rumor_error *err)
 }
 
 const rumor_method rumor_method_allreduce = {
-    .fragments = 1,
     .before_step = before_step,
     .step = step,
     .start_round = start_round,

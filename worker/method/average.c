@@ -32,10 +32,16 @@ static rumor_status step(rumor_turn *turn, const rumor_update *update, rumor_err
     return rumor_channel_is_open(kit->channel) ? start_round(turn, err) : RUMOR_OK;
 }
 
+static rumor_status begin_epoch(rumor_turn *turn, rumor_error *err)
+{
+    (void)err;
+    plan_round(turn);
+    return RUMOR_OK;
+}
+
 const rumor_method rumor_method_average = {
     .state_bytes = sizeof(average),
-    .fragments = 1,
-    .begin_epoch = plan_round,
+    .begin_epoch = begin_epoch,
     .step = step,
     .start_round = start_round,
 };

@@ -114,10 +114,16 @@ static rumor_status drain(rumor_turn *turn, rumor_error *err)
     return model_is(turn, RUMOR_FRAGMENT_IN_FLIGHT) ? complete_round(turn, false, err) : RUMOR_OK;
 }
 
+static rumor_status begin_epoch(rumor_turn *turn, rumor_error *err)
+{
+    (void)err;
+    plan_round(turn);
+    return RUMOR_OK;
+}
+
 const rumor_method rumor_method_gossip = {
     .state_bytes = sizeof(gossip),
-    .fragments = 1,
-    .begin_epoch = plan_round,
+    .begin_epoch = begin_epoch,
     .before_step = before_step,
     .step = step,
     .start_round = start_round,

@@ -23,9 +23,17 @@ typedef struct {
 
 typedef struct {
     size_t state_bytes;
-    uint32_t fragments;
+    /* How many the exchange cuts the model into; NULL for one. */
+    uint32_t (*count_fragments)(const rumor_sync *sync);
+    /* For what `state` points to. `destroy` follows a failure too, and the link has by then let go
+     * of all memory. */
+    rumor_status (*create)(rumor_turn *turn, rumor_error *err);
+    void (*destroy)(rumor_turn *turn);
+    /* On entering the next epoch, of any purpose, before its copies. The channel has its
+     * assignment, and transfers work. */
+    rumor_status (*enter_epoch)(rumor_turn *turn, rumor_error *err);
     /* Once the members have agreed on their step and round. */
-    void (*begin_epoch)(rumor_turn *turn);
+    rumor_status (*begin_epoch)(rumor_turn *turn, rumor_error *err);
     /* While the epoch is open: wait for what the step needs. `next` has the step counted, and is
      * committed afterwards. */
     rumor_status (*before_step)(rumor_turn *turn, rumor_progress *next, rumor_error *err);

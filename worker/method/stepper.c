@@ -38,8 +38,11 @@ static rumor_status build(rumor_stepper *self, void *stream, rumor_error *err)
         RUMOR_TRY(rumor_engine_export(kit->optimizer, NULL, rumor_engine_anchor(kit->optimizer), 1,
                                       stream, err));
     }
-    return rumor_exchange_create(kit, self->turn.buffers, self->method->fragments,
-                                 &self->turn.exchange, err);
+    const rumor_method *method = self->method;
+    uint32_t fragments = method->count_fragments ? method->count_fragments(kit->sync) : 1;
+    RUMOR_TRY(rumor_exchange_create(kit, self->turn.buffers, fragments, &self->turn.exchange, err));
+    self->turn.stream = stream;
+    return method->create ? method->create(&self->turn, err) : RUMOR_OK;
 }
 
 rumor_status rumor_stepper_create(const rumor_kit *kit, rumor_buffers *buffers, void *stream,
@@ -66,6 +69,9 @@ rumor_status rumor_stepper_create(const rumor_kit *kit, rumor_buffers *buffers, 
 void rumor_stepper_destroy(rumor_stepper *stepper)
 {
     if (stepper) {
+        if (stepper->turn.state && stepper->method->destroy) {
+            stepper->method->destroy(&stepper->turn);
+        }
         rumor_exchange_destroy(stepper->turn.exchange);
         rumor_arena_free(&stepper->arena);
         free(stepper);
@@ -99,19 +105,22 @@ static void assume_node_is_idle(rumor_stepper *self)
     self->turn.node_is_idle = self->turn.has_finished && !self->kit->sync->shares_gradients;
 }
 
-rumor_status rumor_stepper_enter(rumor_stepper *stepper, rumor_error *err)
+rumor_status rumor_stepper_enter(rumor_stepper *stepper, void *stream, rumor_error *err)
 {
     assume_node_is_idle(stepper);
     stepper->turn.job_is_idle = false;
     stepper->steps_alone_left = 0;
-    return rumor_exchange_begin_epoch(stepper->turn.exchange, err);
+    RUMOR_TRY(rumor_exchange_begin_epoch(stepper->turn.exchange, err));
+    return stepper->method->enter_epoch
+               ? stepper->method->enter_epoch(turn_on(stepper, stream), err)
+               : RUMOR_OK;
 }
 
 rumor_status rumor_stepper_begin(rumor_stepper *stepper, void *stream, rumor_error *err)
 {
     stepper->steps_alone_left = stepper->steps_alone;
     if (stepper->method->begin_epoch) {
-        stepper->method->begin_epoch(turn_on(stepper, stream));
+        RUMOR_TRY(stepper->method->begin_epoch(turn_on(stepper, stream), err));
     }
     return rumor_exchange_get_state(stepper->turn.exchange).round_pending
                ? rumor_stepper_start_round(stepper, stream, err)

@@ -19,7 +19,7 @@ void rumor_stepper_scale_rate(rumor_stepper *stepper, double lr_scale);
 double rumor_stepper_rate_scale(const rumor_stepper *stepper);
 
 /* When an epoch has been entered, and when it has opened for training. */
-rumor_status rumor_stepper_enter(rumor_stepper *stepper, rumor_error *err);
+rumor_status rumor_stepper_enter(rumor_stepper *stepper, void *stream, rumor_error *err);
 rumor_status rumor_stepper_begin(rumor_stepper *stepper, void *stream, rumor_error *err);
 
 /* Between epochs, a worker that needs no peers for a step takes a few alone. */

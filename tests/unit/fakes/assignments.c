@@ -1,4 +1,6 @@
 /* Assignments made without a coordinator. */
+#include <string.h>
+
 #include "common/team.h"
 #include "tests/unit/fakes/network.h"
 
@@ -8,6 +10,8 @@ Rumor__V1__Team *fake_team(rumor_arena *arena, const uint32_t *ranks, uint32_t s
     uint32_t skips[RUMOR_MAX_SKIPS] = {0};
     team->size = size;
     team->index = index;
+    team->n_members = size;
+    team->members = memcpy(RUMOR_NEW(arena, uint32_t, size), ranks, size * sizeof *ranks);
     team->n_ahead = team->n_behind = rumor_team_skips(size, skips);
     team->ahead = RUMOR_NEW(arena, uint32_t, team->n_ahead);
     team->behind = RUMOR_NEW(arena, uint32_t, team->n_behind);

@@ -19,6 +19,13 @@ int64_t fake_link_delay_ms(void)
     return 1 + (fake_chance(fake_network.trouble) ? fake_below(LATEST_MS) : 0);
 }
 
+void fake_link_count_traffic(rumor_link *from, rumor_link *to, size_t bytes)
+{
+    from->sent[to->options.rank] += bytes;
+    from->total_sent += bytes;
+    to->received[from->options.rank] += bytes;
+}
+
 void fake_link_alert(rumor_link *link)
 {
     link->has_news = true;
@@ -135,7 +142,8 @@ static int64_t look_after(rumor_link *link)
     int64_t notice_ms = peers.lost != RUMOR_NO_RANK ? link->notice_ms : FAKE_NEVER;
     if (link->state.phase == RUMOR_LINK_UP) {
         int64_t done_ms = fake_postings_advance(link);
-        return RUMOR_MIN(done_ms, notice_ms);
+        int64_t background_ms = fake_background_advance(link);
+        return RUMOR_MIN(RUMOR_MIN(done_ms, background_ms), notice_ms);
     }
     if (peers.awaited == RUMOR_NO_RANK) {
         publish(link, RUMOR_LINK_UP);

@@ -5,6 +5,7 @@
 #include "tests/unit/fakes/network.h"
 
 enum { FAKE_MOST_RANKS = 64 };
+#define FAKE_BACKGROUND_TICKET (UINT64_C(1) << 63)
 
 typedef enum { FAKE_TRANSFERS, FAKE_ALLREDUCE, FAKE_ALLGATHER } fake_posting_kind;
 
@@ -46,6 +47,9 @@ struct rumor_link {
     fake_posting *oldest;
     rumor_ticket issued;
     rumor_ticket last_lost;
+    struct fake_errand *errands; /* the background's transfers */
+    rumor_ticket last_lost_errand;
+    int64_t errands_done_ms[FAKE_MOST_RANKS][2]; /* the last one's, by `is_send` */
     uint64_t sent[FAKE_MOST_RANKS];
     uint64_t received[FAKE_MOST_RANKS];
     uint64_t total_sent;
@@ -57,6 +61,15 @@ struct rumor_link {
 rumor_link *fake_link_peer(const rumor_link *link, uint32_t rank);
 void fake_link_alert(rumor_link *link);
 int64_t fake_link_delay_ms(void);
+void fake_link_count_traffic(rumor_link *from, rumor_link *to, size_t bytes);
+
+/* background.c */
+
+/* Finish what is due, and return when more will be. */
+int64_t fake_background_advance(rumor_link *link);
+void fake_background_interrupt(rumor_link *link);
+rumor_status fake_background_wait(rumor_link *link, rumor_ticket ticket, int64_t deadline_ms,
+                                  int32_t *pending);
 
 /* postings.c */
 

@@ -1,9 +1,9 @@
 /* The functions of worker/link/link.h, in memory, for the processes of fibres.h.
  *
- * It keeps to the least that link.h promises. A posting waits for all earlier ones, and a send for
- * its receive. Each end finishes at a moment of its own, so an abort leaves a posting finished on
- * only some, and on the others its buffers are overwritten with ones (NaN). Ends that disagree on a
- * size or on a collective fail the test.
+ * It keeps to the least that link.h promises. A posting of the step waits for all earlier ones,
+ * and a send for its receive. Each end finishes at a moment of its own, so an abort leaves a
+ * posting finished on only some, and on the others its buffers are overwritten with ones (NaN).
+ * Ends that disagree on a size or on a collective fail the test.
  *
  * A link's address is "pid N", and its bootstrap data is the epoch's number. */
 #ifndef RUMOR_TESTS_FAKES_NETWORK_H

@@ -48,13 +48,6 @@ static void check_kinds(const rumor_link *link, uint32_t rank)
     }
 }
 
-static void count_traffic(rumor_link *from, rumor_link *to, size_t bytes)
-{
-    from->sent[to->options.rank] += bytes;
-    from->total_sent += bytes;
-    to->received[from->options.rank] += bytes;
-}
-
 static void finish_soon(rumor_link *link)
 {
     link->oldest->done_ms = fake_now_ms() + link->oldest->slowness_ms + fake_link_delay_ms();
@@ -85,7 +78,7 @@ static void move(rumor_link *from, fake_piece *send, rumor_link *to, fake_piece 
         memcpy(receive->transfer.data, send->transfer.data, bytes);
     }
     send->has_moved = receive->has_moved = true;
-    count_traffic(from, to, bytes);
+    fake_link_count_traffic(from, to, bytes);
     if (send->transfer.on_host && bytes >= FAKE_COPY_BYTES) {
         from->oldest->slowness_ms = to->oldest->slowness_ms = fake_network.copy_ms;
     }
@@ -211,7 +204,7 @@ static void combine(rumor_link **members, uint32_t size, size_t part)
                result->transfer.bytes);
     }
     for (uint32_t i = 0; size > 1 && i < size; i++) {
-        count_traffic(members[i], members[(i + 1) % size], result->transfer.bytes);
+        fake_link_count_traffic(members[i], members[(i + 1) % size], result->transfer.bytes);
     }
 }
 
@@ -280,6 +273,7 @@ static void spoil(const fake_posting *posting, const fake_piece *piece)
 
 void fake_postings_interrupt(rumor_link *link)
 {
+    fake_background_interrupt(link);
     for (; link->oldest; remove_oldest(link)) {
         for (size_t i = 0; i < link->oldest->count; i++) {
             spoil(link->oldest, &link->oldest->pieces[i]);
@@ -334,13 +328,6 @@ rumor_status rumor_link_post_confirmed(rumor_link *link, uint32_t epoch,
                                        rumor_ticket *ticket, rumor_error *err)
 {
     return rumor_link_post(link, epoch, transfers, count, stream, ticket, err);
-}
-
-rumor_status rumor_link_post_background(rumor_link *link, uint32_t epoch,
-                                        const rumor_transfer *transfers, size_t count,
-                                        rumor_ticket *ticket, rumor_error *err)
-{
-    return rumor_link_post(link, epoch, transfers, count, NULL, ticket, err);
 }
 
 uint64_t rumor_link_moved_bytes(rumor_link *link, rumor_ticket ticket)
@@ -403,6 +390,9 @@ rumor_status rumor_link_wait(rumor_link *link, rumor_ticket ticket, int64_t time
                              int32_t *pending)
 {
     int64_t deadline_ms = fake_now_ms() + RUMOR_MIN(timeout_ms, INT64_MAX / 2);
+    if (ticket & FAKE_BACKGROUND_TICKET) {
+        return fake_background_wait(link, ticket, deadline_ms, pending);
+    }
     bool is_queued;
     while ((is_queued = link->oldest && link->oldest->ticket <= ticket) &&
            fake_now_ms() < deadline_ms) {

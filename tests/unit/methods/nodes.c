@@ -53,7 +53,7 @@ void node_enter(node *self, uint32_t epoch)
     self->control.epoch = epoch;
     self->control.assignment = assignment;
     NODE_OK(rumor_channel_enter(self->kit.channel, epoch, &err));
-    NODE_OK(rumor_stepper_enter(self->stepper, &err));
+    NODE_OK(rumor_stepper_enter(self->stepper, NULL, &err));
     NODE_OK(rumor_channel_open(self->kit.channel, NULL, &err));
     NODE_OK(rumor_stepper_begin(self->stepper, NULL, &err));
 }

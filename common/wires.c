@@ -4,9 +4,11 @@
 #include "common/suggest.h"
 
 const rumor_wire rumor_wires[] = {
-    {"fp32", RUMOR_FP32, 1, 4},
-    {"bf16", RUMOR_BF16, 1, 2},
-    {"fp16", RUMOR_FP16, 1, 2},
+    {.name = "fp32", .dtype = RUMOR_FP32, .block_values = 1, .block_bytes = 4},
+    {.name = "bf16", .dtype = RUMOR_BF16, .block_values = 1, .block_bytes = 2},
+    {.name = "fp16", .dtype = RUMOR_FP16, .block_values = 1, .block_bytes = 2},
+    {.name = "int8", .dtype = RUMOR_FP32, .block_values = 32, .block_bytes = 34, .code_bits = 8},
+    {.name = "int4", .dtype = RUMOR_FP32, .block_values = 32, .block_bytes = 18, .code_bits = 4},
 };
 const size_t rumor_wire_count = RUMOR_COUNT(rumor_wires);
 

@@ -7,12 +7,14 @@
 
 #include "common/error.h"
 
-/* Values travel in blocks, which are never split. */
+/* Values travel in blocks, which are never split. A block of a *coded* wire is a bf16 scale and a
+ * whole number, its code, for each value. Bytes that are all zero mean zeros on every wire. */
 typedef struct {
     const char *name;  /* a job's sync.wire */
     rumor_dtype dtype; /* as which the kernels load and store it */
     size_t block_values;
     size_t block_bytes;
+    int code_bits; /* 0 on a wire of floats */
 } rumor_wire;
 
 /* The first is the default, and rounds nothing. */

@@ -26,7 +26,11 @@ rumor_slice rumor_codec_slice(const rumor_wire *wire, const rumor_range *range, 
 
 rumor_mix rumor_codec_begin(const rumor_wire *wire, const rumor_range *range, void *outbox)
 {
-    return (rumor_mix){.range = range, .wire = wire->dtype, .outbox = outbox, .keep = 1};
+    return (rumor_mix){.range = range,
+                       .wire = wire->dtype,
+                       .code_bits = wire->code_bits,
+                       .outbox = outbox,
+                       .keep = 1};
 }
 
 void rumor_codec_encode(rumor_mix *pass)

@@ -21,6 +21,48 @@ typedef struct {
 rumor_slice rumor_codec_slice(const rumor_wire *wire, const rumor_range *range, uint32_t parts,
                               uint32_t index);
 
+/* Random rounding whose key comes from these numbers, such as a seed, a step and a rank. */
+rumor_rounding rumor_codec_random(const uint64_t *numbers, size_t count);
+
+/* A run of values outside any optimizer's pass. Every pointer is to the run's first value, and is
+ * aligned like a box. With a coded wire or random rounding, `begin` and `count` are multiples of
+ * RUMOR_FLAT_ALIGNMENT. */
+typedef struct {
+    const rumor_wire *wire;
+    size_t begin; /* in the flat space */
+    size_t count;
+    rumor_rounding rounding;
+    /* Or NULL. It is added before rounding, and then holds what rounding left out. */
+    float *residual;
+} rumor_coding;
+
+/* start + sum_i weights[i] * boxes[i], added up in that order in fp32. A box whose weight is 0 is
+ * not read. The two arrays are host memory, and may change as soon as a call returns. */
+typedef struct {
+    const float *start; /* or NULL */
+    uint32_t count;     /* at most RUMOR_MAX_INBOXES; sum more in turns, through `start` */
+    const void *const *boxes;
+    const float *weights;
+} rumor_terms;
+
+/* These queue their work on a device's stream. With a NULL device they work on host memory and are
+ * done on return. Any thread may call them, and all backends give the same bits. The output may be
+ * one of the inputs, if it has the same type.
+ *
+ * Zeros stay zeros, and finite values finite: those beyond the wire's range saturate. Others stay
+ * non-finite, and on a coded wire the finite values of their block then become zeros. */
+rumor_status rumor_codec_pack(rumor_device *device, const rumor_coding *coding, const float *from,
+                              void *box, void *stream, rumor_error *err);
+rumor_status rumor_codec_unpack(rumor_device *device, const rumor_coding *coding, const void *box,
+                                float *to, void *stream, rumor_error *err);
+/* The sum, rounded once into a box, or left as floats. */
+rumor_status rumor_codec_pack_sum(rumor_device *device, const rumor_coding *coding,
+                                  const rumor_terms *terms, void *box, void *stream,
+                                  rumor_error *err);
+rumor_status rumor_codec_unpack_sum(rumor_device *device, const rumor_coding *coding,
+                                    const rumor_terms *terms, float *to, void *stream,
+                                    rumor_error *err);
+
 /* Room for what a pass decodes. It lives until the pass has been queued. */
 typedef struct {
     const void *boxes[RUMOR_MAX_INBOXES];

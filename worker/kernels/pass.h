@@ -26,6 +26,13 @@ typedef struct {
     uint32_t chunk_count;
 } rumor_range;
 
+/* To nearest, or up or down at random so that the mean is the value. The random bits depend on
+ * the key and on a value's flat index alone. */
+typedef struct {
+    bool random;
+    uint64_t key;
+} rumor_rounding;
+
 /* What never changes about a trainable tensor. Parts are in flat order. */
 typedef struct {
     size_t count;
@@ -171,12 +178,15 @@ typedef struct {
     bool snapshots;
     bool snapshot_is_current;
     bool probes; /* visit every weight, even with nothing to write, for their magnitude */
+    bool leaves_weights;
     double rate_scale;
     const float *gradients; /* flat, in place of the bound ones; or NULL */
     const float *grad_scale;
     const float *found_inf;
     const float *from;
     float *to;
+    size_t from_begin; /* the flat index at which `gradients` and `from` start */
+    size_t to_begin;
     float scale;
     float keep;
     rumor_outer_step outer;

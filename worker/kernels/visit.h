@@ -102,7 +102,7 @@ RUMOR_INLINE bool rumor_span_open(const rumor_pass *pass, rumor_pass_kind kind, 
     span->bound_gradient = rumor_advance(binding->gradient, part->dtype, offset);
     span->gradient = span->bound_gradient;
     if (pass->gradients) {
-        span->gradient = pass->gradients + span->flat_begin;
+        span->gradient = pass->gradients + (span->flat_begin - pass->from_begin);
     }
     span->scale = pass->scale;
     switch (kind) {
@@ -137,6 +137,18 @@ RUMOR_INLINE rumor_place rumor_box_place(const rumor_pass *pass, const rumor_spa
 {
     at.index += span->flat_begin - pass->range.begin;
     return at;
+}
+
+RUMOR_INLINE lane rumor_load_from(const rumor_pass *pass, rumor_place flat)
+{
+    flat.index -= pass->from_begin;
+    return lane_load(pass->from, RUMOR_FP32, flat);
+}
+
+RUMOR_INLINE void rumor_store_to(const rumor_pass *pass, rumor_place flat, lane x)
+{
+    flat.index -= pass->to_begin;
+    lane_store(pass->to, RUMOR_FP32, flat, x);
 }
 
 RUMOR_INLINE lane rumor_load_weight(const rumor_pass *pass, const rumor_span *span, rumor_place at)
@@ -284,7 +296,7 @@ RUMOR_INLINE void rumor_visit_outer(const rumor_pass *pass, const rumor_span *sp
 {
     const rumor_outer_step *outer = &pass->outer;
     rumor_place flat = rumor_flat_place(span, at);
-    lane mean = lane_load(pass->from, RUMOR_FP32, flat) * pass->scale;
+    lane mean = rumor_load_from(pass, flat) * pass->scale;
     lane anchor = lane_load(outer->anchor, RUMOR_FP32, flat);
     lane momentum = lane_load(outer->momentum, RUMOR_FP32, flat);
     lane gap = anchor - mean;
@@ -292,7 +304,9 @@ RUMOR_INLINE void rumor_visit_outer(const rumor_pass *pass, const rumor_span *sp
     anchor = mean + (1 - outer->by_gap) * gap - outer->by_momentum * momentum;
     lane_store(outer->momentum, RUMOR_FP32, flat, momentum);
     lane_store(outer->anchor, RUMOR_FP32, flat, anchor);
-    rumor_store_weight(span, at, anchor);
+    if (!pass->leaves_weights) {
+        rumor_store_weight(span, at, anchor);
+    }
 }
 
 /* The passes that move gradients. The first micro-batch overwrites, so an infinity never stays. */
@@ -307,10 +321,10 @@ RUMOR_INLINE void rumor_visit_gradient(const rumor_pass *pass, rumor_pass_kind k
     } else if (kind == RUMOR_PASS_SCATTER) {
         lane_store(span->bound_gradient, span->form.weight_type, at, gradient);
     } else if (pass->keep == 0) {
-        lane_store(pass->to, RUMOR_FP32, flat, gradient);
+        rumor_store_to(pass, flat, gradient);
     } else {
         lane before = lane_load(pass->to, RUMOR_FP32, flat);
-        lane_store(pass->to, RUMOR_FP32, flat, pass->keep * before + gradient);
+        rumor_store_to(pass, flat, pass->keep * before + gradient);
     }
 }
 
@@ -332,15 +346,14 @@ RUMOR_INLINE void rumor_visit(const rumor_pass *pass, rumor_pass_kind kind, cons
         rumor_visit_gradient(pass, kind, span, at, sums);
         break;
     case RUMOR_PASS_EXPORT:
-        lane_store(pass->to, RUMOR_FP32, flat, rumor_load_weight(pass, span, at) * pass->scale);
+        rumor_store_to(pass, flat, rumor_load_weight(pass, span, at) * pass->scale);
         break;
     case RUMOR_PASS_IMPORT:
-        rumor_store_weight(span, at, lane_load(pass->from, RUMOR_FP32, flat) * pass->scale);
+        rumor_store_weight(span, at, rumor_load_from(pass, flat) * pass->scale);
         break;
     case RUMOR_PASS_AVERAGE:
         /* A rounded reciprocal would move equal weights a little at every step. */
-        rumor_store_weight(span, at,
-                           lane_load(pass->from, RUMOR_FP32, flat) / lane_of(pass->scale));
+        rumor_store_weight(span, at, rumor_load_from(pass, flat) / lane_of(pass->scale));
         break;
     case RUMOR_PASS_OUTER:
         rumor_visit_outer(pass, span, at);

@@ -2,15 +2,16 @@
  *
  * Trainable tensors are laid end to end in one *flat* index space, possibly with padding that
  * stays zero. Every `flat` buffer below is device memory for all of that space, and a box for one
- * range of it, aligned to 16 bytes. The engine neither reads nor writes their padding. A NULL range
- * is the whole space.
- * "The weights" are the fp32 masters where there are any; writing them also writes the caller's. */
+ * range of it, aligned to 16 bytes, or to 2 on a coded wire. The engine does not read their
+ * padding, and leaves it alone or writes zeros to it. A NULL range is the whole space. "The
+ * weights" are the fp32 masters where there are any; writing them also writes the caller's. */
 #ifndef RUMOR_WORKER_OPTIM_ENGINE_H
 #define RUMOR_WORKER_OPTIM_ENGINE_H
 
 #include <rumor/optimizer.h>
 #include <rumor/v1/topology.pb-c.h>
 
+#include "common/wires.h"
 #include "worker/backend/device.h"
 #include "worker/kernels/pass.h"
 
@@ -53,6 +54,18 @@ const rumor_engine_layout *rumor_engine_describe(const rumor_optimizer *optimize
 /* One of so many `ranges` of about equal size that make up the flat space. It may be empty. */
 rumor_range rumor_engine_cut(const rumor_optimizer *optimizer, uint32_t index, uint32_t ranges);
 
+/* A tensor is cut into chunks of RUMOR_CHUNK elements, of which the last may be shorter. */
+typedef struct {
+    uint32_t tensor;
+    size_t first; /* within the tensor */
+    size_t count; /* without the padding */
+    size_t flat_begin;
+} rumor_chunk;
+
+uint32_t rumor_engine_chunk_count(const rumor_optimizer *optimizer);
+rumor_chunk rumor_engine_chunk(const rumor_optimizer *optimizer, uint32_t chunk);
+rumor_range rumor_engine_chunks(const rumor_optimizer *optimizer, uint32_t first, uint32_t count);
+
 /* The description with what has been tuned since, as a JSON object that the caller releases. NULL
  * when memory runs out. */
 struct json_t *rumor_engine_settings(const rumor_optimizer *optimizer);
@@ -63,6 +76,13 @@ struct json_t *rumor_engine_settings(const rumor_optimizer *optimizer);
  * differ: it divides by grad_scale, and writes NaN after found_inf. */
 rumor_status rumor_engine_gather(rumor_optimizer *optimizer, bool idle, float *flat,
                                  double *present, void *stream, rumor_error *err);
+
+/* The two halves of rumor_engine_gather, for one range and any wire. The box is written whole,
+ * padding included. On the first wire it holds plain floats, and may be a part of a flat buffer. */
+void rumor_engine_list_present(const rumor_optimizer *optimizer, bool idle, double *present);
+rumor_status rumor_engine_gather_box(rumor_optimizer *optimizer, const rumor_range *range,
+                                     bool idle, const rumor_wire *wire, rumor_rounding rounding,
+                                     void *box, void *stream, rumor_error *err);
 
 typedef struct {
     uint32_t step;      /* the position in the schedule */
@@ -93,6 +113,8 @@ rumor_status rumor_engine_measure(rumor_optimizer *optimizer, const rumor_update
 typedef struct {
     const rumor_range *range;
     rumor_dtype wire;
+    int code_bits;           /* as in rumor_wire */
+    rumor_rounding rounding; /* of the snapshot, on a coded wire */
     void *outbox;
     bool mixes;     /* apply the rule above */
     bool snapshots; /* then write the outbox */
@@ -111,6 +133,17 @@ rumor_status rumor_engine_apply(rumor_optimizer *optimizer, const rumor_update *
                                 const rumor_mix *mixes, size_t mix_count, void *stream,
                                 rumor_error *err);
 
+/* Repeating a step elsewhere. Before rumor_engine_apply, copy the gradients that it will read,
+ * with no scaler applied, to floats that start with the range. After it, copy the factors (on the
+ * device) of the tensors that the range touches into the same place of another optimizer. There
+ * rumor_engine_replay gives the range's weights, masters and moments the same bits, with no
+ * gradient bound. It leaves the scalars alone, step counts included. */
+rumor_status rumor_engine_copy_gradients(rumor_optimizer *optimizer, const rumor_range *range,
+                                         float *to, void *stream, rumor_error *err);
+void *rumor_engine_factors(rumor_optimizer *optimizer, const rumor_range *range, size_t *bytes);
+rumor_status rumor_engine_replay(rumor_optimizer *optimizer, const rumor_range *range,
+                                 const float *gradients, void *stream, rumor_error *err);
+
 /* Forget the micro-batches accumulated so far. */
 void rumor_engine_discard(rumor_optimizer *optimizer);
 
@@ -128,6 +161,8 @@ rumor_status rumor_engine_average(rumor_optimizer *optimizer, const rumor_range 
 
 /* Add an outer anchor and momentum to the state. They start at zero. */
 rumor_status rumor_engine_add_outer(rumor_optimizer *optimizer, rumor_error *err);
+/* Free them, if there are any. No queued work may use them. */
+void rumor_engine_remove_outer(rumor_optimizer *optimizer);
 /* The anchor, as a flat buffer. */
 float *rumor_engine_anchor(rumor_optimizer *optimizer);
 
@@ -142,6 +177,31 @@ typedef struct {
 rumor_status rumor_engine_outer(rumor_optimizer *optimizer, const rumor_range *range,
                                 const rumor_outer *outer, const float *flat, double scale,
                                 void *stream, rumor_error *err);
+
+/* The same, from floats that start with the range. */
+rumor_status rumor_engine_outer_range(rumor_optimizer *optimizer, const rumor_range *range,
+                                      const rumor_outer *outer, const float *from, double scale,
+                                      bool leaves_weights, void *stream, rumor_error *err);
+
+/* box <- weights - anchor, rounded. */
+rumor_status rumor_engine_encode_change(rumor_optimizer *optimizer, const rumor_range *range,
+                                        const rumor_wire *wire, rumor_rounding rounding, void *box,
+                                        void *stream, rumor_error *err);
+
+typedef struct {
+    const rumor_wire *wire;
+    const void *mean; /* a box of the nodes' mean change */
+    const void *own;  /* the box that this node encoded, or NULL if its change is still to share */
+    rumor_outer outer;
+    bool leaves_weights;
+} rumor_mean_change;
+
+/* An outer step towards anchor + mean. Then weights <- weights + (the anchor's move) - own. So the
+ * weights keep what they have learned since, and what rounding left out of `own`, which the next
+ * change therefore carries: error feedback with no memory of its own. */
+rumor_status rumor_engine_apply_change(rumor_optimizer *optimizer, const rumor_range *range,
+                                       const rumor_mean_change *change, void *stream,
+                                       rumor_error *err);
 
 /* By-products of the writing pass. */
 typedef struct {

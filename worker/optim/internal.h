@@ -82,10 +82,12 @@ rumor_status rumor_tensor_check_address(const rumor_engine_tensor *tensor, const
 
 /* Place the trainable ones in the flat space, and fill in the host's side of the tables. */
 rumor_status rumor_layout_build(rumor_optimizer *optimizer, rumor_error *err);
+uint32_t rumor_layout_part_of(const rumor_optimizer *optimizer, uint32_t chunk);
 
 /* Zeroed device memory that the optimizer owns. `out` points to the caller's pointer. */
 rumor_status rumor_memory_allocate(rumor_optimizer *optimizer, size_t count, size_t size, void *out,
                                    rumor_error *err);
+void rumor_memory_release(rumor_optimizer *optimizer, void *block);
 /* Allocate the device's tables and the state, and give them their first values. */
 rumor_status rumor_memory_create(rumor_optimizer *optimizer, rumor_error *err);
 rumor_status rumor_slots_list(rumor_optimizer *optimizer, rumor_error *err);
@@ -94,6 +96,8 @@ rumor_status rumor_slots_list(rumor_optimizer *optimizer, rumor_error *err);
 rumor_status rumor_kernel_check(const rumor_optimizer *optimizer, const char *failure,
                                 rumor_error *err);
 rumor_pass rumor_pass_new(const rumor_optimizer *optimizer, rumor_pass_kind kind);
+rumor_pass rumor_pass_over(const rumor_optimizer *optimizer, const rumor_range *range,
+                           rumor_pass_kind kind);
 /* Bring the device's tables and the masters up to date. */
 rumor_status rumor_pass_ready(rumor_optimizer *optimizer, void *stream, rumor_error *err);
 /* rumor_pass_ready, then the sweep. */

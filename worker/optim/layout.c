@@ -1,4 +1,5 @@
 /* Laying trainable tensors end to end, those that are shared alike next to each other. */
+#include "common/macros.h"
 #include "worker/optim/internal.h"
 
 static int32_t find_own_group(const rumor_engine_layout *layout, const Rumor__V1__GroupSpec *group)
@@ -159,4 +160,43 @@ rumor_range rumor_engine_cut(const rumor_optimizer *optimizer, uint32_t index, u
     range.count = next.begin - range.begin;
     range.chunk_count = next.first_chunk - range.first_chunk;
     return range;
+}
+
+uint32_t rumor_engine_chunk_count(const rumor_optimizer *optimizer)
+{
+    return optimizer->tables.chunk_count;
+}
+
+/* The last part that starts at or before the chunk, since an empty one holds none. */
+uint32_t rumor_layout_part_of(const rumor_optimizer *optimizer, uint32_t chunk)
+{
+    uint32_t low = 0;
+    uint32_t high = optimizer->tables.part_count;
+    while (high - low > 1) {
+        uint32_t middle = low + (high - low) / 2;
+        *(optimizer->parts[middle].first_chunk <= chunk ? &low : &high) = middle;
+    }
+    return low;
+}
+
+rumor_chunk rumor_engine_chunk(const rumor_optimizer *optimizer, uint32_t chunk)
+{
+    uint32_t index = rumor_layout_part_of(optimizer, chunk);
+    const rumor_part *part = &optimizer->parts[index];
+    size_t first = (size_t)(chunk - part->first_chunk) * RUMOR_CHUNK;
+    return (rumor_chunk){optimizer->part_tensors[index], first,
+                         RUMOR_MIN(part->count - first, (size_t)RUMOR_CHUNK),
+                         part->flat_begin + first};
+}
+
+static size_t chunk_begin(const rumor_optimizer *optimizer, uint32_t chunk)
+{
+    return chunk < optimizer->tables.chunk_count ? rumor_engine_chunk(optimizer, chunk).flat_begin
+                                                 : optimizer->layout.flat_count;
+}
+
+rumor_range rumor_engine_chunks(const rumor_optimizer *optimizer, uint32_t first, uint32_t count)
+{
+    size_t begin = chunk_begin(optimizer, first);
+    return (rumor_range){begin, chunk_begin(optimizer, first + count) - begin, first, count};
 }

@@ -21,6 +21,18 @@ rumor_status rumor_memory_allocate(rumor_optimizer *optimizer, size_t count, siz
     return RUMOR_OK;
 }
 
+void rumor_memory_release(rumor_optimizer *optimizer, void *block)
+{
+    rumor_device *device = &optimizer->layout.device;
+    for (size_t i = 0; i < optimizer->block_count; i++) {
+        if (optimizer->blocks[i] == block) {
+            optimizer->blocks[i] = optimizer->blocks[--optimizer->block_count];
+            device->ops->release(device, block);
+            return;
+        }
+    }
+}
+
 static rumor_status allocate_copy(rumor_optimizer *optimizer, const void *host, size_t count,
                                   size_t size, void *out, rumor_error *err)
 {

@@ -21,8 +21,8 @@ rumor_pass rumor_pass_new(const rumor_optimizer *optimizer, rumor_pass_kind kind
     };
 }
 
-static rumor_pass pass_over(const rumor_optimizer *optimizer, const rumor_range *range,
-                            rumor_pass_kind kind)
+rumor_pass rumor_pass_over(const rumor_optimizer *optimizer, const rumor_range *range,
+                           rumor_pass_kind kind)
 {
     rumor_pass pass = rumor_pass_new(optimizer, kind);
     pass.range = range ? *range : pass.range;
@@ -75,7 +75,7 @@ rumor_status rumor_pass_run(rumor_optimizer *optimizer, const rumor_pass *pass, 
 rumor_status rumor_engine_export(rumor_optimizer *optimizer, const rumor_range *range, float *flat,
                                  double scale, void *stream, rumor_error *err)
 {
-    rumor_pass pass = pass_over(optimizer, range, RUMOR_PASS_EXPORT);
+    rumor_pass pass = rumor_pass_over(optimizer, range, RUMOR_PASS_EXPORT);
     pass.to = flat;
     pass.scale = (float)scale;
     return rumor_pass_run(optimizer, &pass, stream, err);
@@ -84,7 +84,7 @@ rumor_status rumor_engine_export(rumor_optimizer *optimizer, const rumor_range *
 rumor_status rumor_engine_import(rumor_optimizer *optimizer, const rumor_range *range,
                                  const float *flat, double scale, void *stream, rumor_error *err)
 {
-    rumor_pass pass = pass_over(optimizer, range, RUMOR_PASS_IMPORT);
+    rumor_pass pass = rumor_pass_over(optimizer, range, RUMOR_PASS_IMPORT);
     pass.from = flat;
     pass.scale = (float)scale;
     return rumor_pass_run(optimizer, &pass, stream, err);
@@ -93,41 +93,38 @@ rumor_status rumor_engine_import(rumor_optimizer *optimizer, const rumor_range *
 rumor_status rumor_engine_average(rumor_optimizer *optimizer, const rumor_range *range,
                                   const float *flat, uint32_t ranks, void *stream, rumor_error *err)
 {
-    rumor_pass pass = pass_over(optimizer, range, RUMOR_PASS_AVERAGE);
+    rumor_pass pass = rumor_pass_over(optimizer, range, RUMOR_PASS_AVERAGE);
     pass.from = flat;
     pass.scale = (float)ranks;
     return rumor_pass_run(optimizer, &pass, stream, err);
 }
 
-/* Both outer rules, in the one form that the pass knows. */
-static rumor_outer_step outer_factors(const rumor_outer *outer)
+rumor_status rumor_engine_copy_gradients(rumor_optimizer *optimizer, const rumor_range *range,
+                                         float *to, void *stream, rumor_error *err)
 {
-    if (outer->nesterov) {
-        return (rumor_outer_step){.keep = (float)outer->momentum,
-                                  .gain = 1,
-                                  .by_gap = (float)outer->lr,
-                                  .by_momentum = (float)(outer->lr * outer->momentum)};
-    }
-    if (outer->inner_lr == 0) {
-        return (rumor_outer_step){.keep = 1, .by_gap = 1};
-    }
-    return (rumor_outer_step){.keep = (float)outer->momentum,
-                              .gain = (float)(1 / outer->inner_lr),
-                              .by_momentum = (float)(outer->lr * outer->inner_lr)};
+    rumor_pass pass = rumor_pass_over(optimizer, range, RUMOR_PASS_GATHER);
+    pass.gradients = optimizer->accumulators;
+    pass.to = to;
+    pass.to_begin = pass.range.begin;
+    return rumor_pass_run(optimizer, &pass, stream, err);
 }
 
-rumor_status rumor_engine_outer(rumor_optimizer *optimizer, const rumor_range *range,
-                                const rumor_outer *outer, const float *flat, double scale,
-                                void *stream, rumor_error *err)
+void *rumor_engine_factors(rumor_optimizer *optimizer, const rumor_range *range, size_t *bytes)
 {
-    if (!optimizer->anchor) {
-        return rumor_fail(err, RUMOR_INTERNAL, "an outer step came before its state was added");
-    }
-    rumor_pass pass = pass_over(optimizer, range, RUMOR_PASS_OUTER);
-    pass.from = flat;
-    pass.scale = (float)scale;
-    pass.outer = outer_factors(outer);
-    pass.outer.anchor = optimizer->anchor;
-    pass.outer.momentum = optimizer->outer_momentum;
+    uint32_t chunk = range ? range->first_chunk : 0;
+    uint32_t chunks = range ? range->chunk_count : optimizer->tables.chunk_count;
+    uint32_t first = rumor_layout_part_of(optimizer, chunk);
+    uint32_t end = chunks > 0 ? rumor_layout_part_of(optimizer, chunk + chunks - 1) + 1 : first;
+    *bytes = (end - first) * sizeof(rumor_factors);
+    return optimizer->tables.factors + first;
+}
+
+rumor_status rumor_engine_replay(rumor_optimizer *optimizer, const rumor_range *range,
+                                 const float *gradients, void *stream, rumor_error *err)
+{
+    rumor_pass pass = rumor_pass_over(optimizer, range, RUMOR_PASS_WRITE);
+    pass.updates = true;
+    pass.gradients = gradients;
+    pass.from_begin = pass.range.begin;
     return rumor_pass_run(optimizer, &pass, stream, err);
 }

@@ -95,6 +95,15 @@ rumor_status rumor_engine_add_outer(rumor_optimizer *optimizer, rumor_error *err
     return RUMOR_OK;
 }
 
+void rumor_engine_remove_outer(rumor_optimizer *optimizer)
+{
+    if (optimizer->anchor) {
+        rumor_memory_release(optimizer, optimizer->anchor);
+        optimizer->anchor = optimizer->outer_momentum = NULL;
+        optimizer->entry_count = optimizer->entry_starts[optimizer->layout.tensor_count + 1];
+    }
+}
+
 float *rumor_engine_anchor(rumor_optimizer *optimizer)
 {
     return optimizer->anchor;

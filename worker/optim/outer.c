@@ -1,0 +1,52 @@
+/* The passes that use the outer anchor and momentum. */
+#include "worker/optim/internal.h"
+
+/* Both outer rules, in the one form that the pass knows. */
+static rumor_outer_step outer_factors(const rumor_outer *outer)
+{
+    if (outer->nesterov) {
+        return (rumor_outer_step){.keep = (float)outer->momentum,
+                                  .gain = 1,
+                                  .by_gap = (float)outer->lr,
+                                  .by_momentum = (float)(outer->lr * outer->momentum)};
+    }
+    if (outer->inner_lr == 0) {
+        return (rumor_outer_step){.keep = 1, .by_gap = 1};
+    }
+    return (rumor_outer_step){.keep = (float)outer->momentum,
+                              .gain = (float)(1 / outer->inner_lr),
+                              .by_momentum = (float)(outer->lr * outer->inner_lr)};
+}
+
+static rumor_status describe_outer(const rumor_optimizer *optimizer, const rumor_outer *outer,
+                                   rumor_pass *pass, rumor_error *err)
+{
+    if (!optimizer->anchor) {
+        return rumor_fail(err, RUMOR_INTERNAL, "an outer step came before its state was added");
+    }
+    pass->outer = outer_factors(outer);
+    pass->outer.anchor = optimizer->anchor;
+    pass->outer.momentum = optimizer->outer_momentum;
+    return RUMOR_OK;
+}
+
+rumor_status rumor_engine_outer_range(rumor_optimizer *optimizer, const rumor_range *range,
+                                      const rumor_outer *outer, const float *from, double scale,
+                                      bool leaves_weights, void *stream, rumor_error *err)
+{
+    rumor_pass pass = rumor_pass_over(optimizer, range, RUMOR_PASS_OUTER);
+    RUMOR_TRY(describe_outer(optimizer, outer, &pass, err));
+    pass.from = from;
+    pass.from_begin = pass.range.begin;
+    pass.scale = (float)scale;
+    pass.leaves_weights = leaves_weights;
+    return rumor_pass_run(optimizer, &pass, stream, err);
+}
+
+rumor_status rumor_engine_outer(rumor_optimizer *optimizer, const rumor_range *range,
+                                const rumor_outer *outer, const float *flat, double scale,
+                                void *stream, rumor_error *err)
+{
+    const float *from = range ? flat + range->begin : flat;
+    return rumor_engine_outer_range(optimizer, range, outer, from, scale, false, stream, err);
+}

@@ -1,4 +1,6 @@
 /* A job's `sync`: its defaults, and the combinations that cannot work. */
+#include <string.h>
+
 #include "common/defaults.h"
 #include "common/placement.h"
 #include "common/suggest.h"
@@ -53,40 +55,123 @@ static rumor_status normalize_group(rumor_arena *arena, Rumor__V1__JobSpec *spec
     return rumor_spec_check_group("sync.group", sync->group, spec, err);
 }
 
-static rumor_status normalize_outer(const Rumor__V1__SyncSpec *sync, rumor_error *err)
+/* Momentum makes up for a long interval, and does harm at a short one. */
+static double momentum_for(uint64_t interval)
 {
-    enum { SLOWMO, NESTEROV };
-    static const struct {
+    return interval < 8 ? 0 : interval < 16 ? 0.3 : interval < 64 ? 0.5 : 0.7;
+}
+
+static rumor_status check_outer_ranges(const Rumor__V1__OuterSpec *outer, rumor_error *err)
+{
+    RUMOR_TRY(rumor_spec_range("sync.outer.every", outer->every, 1, MOST_STEPS, err));
+    RUMOR_TRY(rumor_spec_range("sync.outer.momentum", outer->momentum, 0, 0.9999, err));
+    return rumor_spec_range("sync.outer.lr", outer->lr, 1e-6, 1000, err);
+}
+
+/* Every fragment's mean is a Nesterov step, whether the job says so or not. */
+static rumor_status normalize_streamed_outer(rumor_arena *arena, Rumor__V1__SyncSpec *sync,
+                                             rumor_error *err)
+{
+    RUMOR_TRY(
+        rumor_spec_ensure(arena, (void *)&sync->outer, &rumor__v1__outer_spec__descriptor, err));
+    Rumor__V1__OuterSpec *outer = sync->outer;
+    outer->kind = *outer->kind ? outer->kind : "nesterov";
+    RUMOR_DEFAULT_FIELD(outer, every, 1);
+    if (strcmp(outer->kind, "nesterov") != 0 || outer->every != 1) {
+        return rumor_fail(err, RUMOR_INVALID,
+                          "sync.outer.%s: `%s` takes a `nesterov` step with every fragment; set "
+                          "only sync.outer.momentum and sync.outer.lr",
+                          outer->every != 1 ? "every" : "kind", sync->algorithm);
+    }
+    RUMOR_DEFAULT_FIELD(outer, momentum, momentum_for(sync->every));
+    RUMOR_DEFAULT_FIELD(outer, lr, 1);
+    return check_outer_ranges(outer, err);
+}
+
+static rumor_status check_local_outer(const Rumor__V1__SyncSpec *sync, const rumor_traits *traits,
+                                      rumor_error *err)
+{
+    if (!traits->uses_graph) {
+        return rumor_fail(err, RUMOR_INVALID,
+                          "sync.outer.kind: under `%s` all nodes share one anchor; use `nesterov`, "
+                          "or the algorithm `%s`",
+                          sync->algorithm, rumor_traits_suggest(RUMOR_ABILITY_GRAPH));
+    }
+    if (sync->outer->every != 1) {
+        return rumor_fail(err, RUMOR_INVALID,
+                          "sync.outer.every: a `local` step is taken in every round; leave it "
+                          "out, and set sync.every");
+    }
+    return RUMOR_OK;
+}
+
+static rumor_status normalize_outer(const Rumor__V1__SyncSpec *sync, const rumor_traits *traits,
+                                    rumor_error *err)
+{
+    enum { SLOWMO, NESTEROV, LOCAL };
+    const struct {
         const char *name;
         double momentum;
         double lr;
-    } kinds[] = {[SLOWMO] = {"slowmo", 0.5, 1}, [NESTEROV] = {"nesterov", 0.9, 0.7}};
+    } kinds[] = {[SLOWMO] = {"slowmo", 0.5, 1},
+                 [NESTEROV] = {"nesterov", 0.9, 0.7},
+                 [LOCAL] = {"local", momentum_for(sync->every), 1}};
     Rumor__V1__OuterSpec *outer = sync->outer;
     size_t kind = 0;
     outer->kind = *outer->kind ? outer->kind : "slowmo";
     RUMOR_TRY(RUMOR_CHOOSE("sync.outer.kind", "outer step", outer->kind, kinds, &kind, err));
     /* DiLoCo: many local steps, and an outer step at every mean. */
     bool diloco = kind == NESTEROV && sync->every > 1 &&
-                  rumor_traits_can(rumor_traits_of(sync->algorithm), RUMOR_ABILITY_MEAN_OF_MODELS);
-    RUMOR_DEFAULT_FIELD(outer, every, diloco ? 1 : OUTER_ROUNDS);
+                  rumor_traits_can(traits, RUMOR_ABILITY_MEAN_OF_MODELS);
+    RUMOR_DEFAULT_FIELD(outer, every, diloco || kind == LOCAL ? 1 : OUTER_ROUNDS);
     RUMOR_DEFAULT_FIELD(outer, momentum, kinds[kind].momentum);
     RUMOR_DEFAULT_FIELD(outer, lr, kinds[kind].lr);
-    RUMOR_TRY(rumor_spec_range("sync.outer.every", outer->every, 1, MOST_STEPS, err));
-    RUMOR_TRY(rumor_spec_range("sync.outer.momentum", outer->momentum, 0, 0.9999, err));
-    return rumor_spec_range("sync.outer.lr", outer->lr, 1e-6, 1000, err);
+    RUMOR_TRY(kind == LOCAL ? check_local_outer(sync, traits, err) : RUMOR_OK);
+    return check_outer_ranges(outer, err);
 }
 
-static rumor_status check_algorithm(const Rumor__V1__SyncSpec *sync, const rumor_traits *traits,
-                                    const rumor_wire *wire, rumor_error *err)
+static rumor_status check_wire(const rumor_traits *traits, const rumor_wire *wire, rumor_error *err)
 {
-    const char *overlapping = rumor_traits_suggest(RUMOR_ABILITY_OVERLAP);
-    const char *averaging = rumor_traits_suggest(RUMOR_ABILITY_MEAN_OF_MODELS);
-    if (!traits->overlaps && wire != rumor_wires) {
+    if (rumor_traits_can(traits, RUMOR_ABILITY_MEAN_OF_MODELS) && wire != rumor_wires) {
         return rumor_fail(err, RUMOR_INVALID,
                           "sync.wire: `%s` takes an exact mean, which %s would round; use %s, or "
                           "the algorithm `%s`",
-                          sync->algorithm, sync->wire, rumor_wires->name, overlapping);
+                          traits->name, wire->name, rumor_wires->name,
+                          rumor_traits_suggest(RUMOR_ABILITY_OVERLAP));
     }
+    if (traits->uses_graph && rumor_wire_value_bytes(wire) < 1) {
+        return rumor_fail(err, RUMOR_INVALID,
+                          "sync.wire: `%s` sends the weights themselves, for which %s is too "
+                          "coarse; use 8 bits or more, or the algorithm `%s`",
+                          traits->name, wire->name, rumor_traits_suggest(RUMOR_ABILITY_LOCK_STEP));
+    }
+    return RUMOR_OK;
+}
+
+static rumor_status check_fragments(const Rumor__V1__SyncSpec *sync, const rumor_traits *traits,
+                                    rumor_error *err)
+{
+    RUMOR_TRY(rumor_spec_range("sync.fragments", sync->fragments, 1, MOST_STEPS, err));
+    if (sync->fragments > 1 && !traits->uses_graph) {
+        return rumor_fail(err, RUMOR_INVALID,
+                          "sync.fragments: `%s` has no such setting; leave it out, or use the "
+                          "algorithm `%s`",
+                          traits->name, rumor_traits_suggest(RUMOR_ABILITY_GRAPH));
+    }
+    if (sync->fragments > sync->every) {
+        return rumor_fail(err, RUMOR_INVALID,
+                          "sync.fragments: a step starts one at most, so %u need a sync.every of "
+                          "at least that, not %u",
+                          sync->fragments, sync->every);
+    }
+    return RUMOR_OK;
+}
+
+static rumor_status check_algorithm(const Rumor__V1__SyncSpec *sync, const rumor_traits *traits,
+                                    rumor_error *err)
+{
+    const char *overlapping = rumor_traits_suggest(RUMOR_ABILITY_OVERLAP);
+    const char *averaging = rumor_traits_suggest(RUMOR_ABILITY_MEAN_OF_MODELS);
     if (!traits->overlaps && sync->staleness > 1) {
         return rumor_fail(err, RUMOR_INVALID,
                           "sync.staleness: `%s` waits for every worker, so none can run ahead; use "
@@ -110,15 +195,13 @@ static rumor_status check_algorithm(const Rumor__V1__SyncSpec *sync, const rumor
 
 static rumor_status check_staleness(const Rumor__V1__JobSpec *spec, rumor_error *err)
 {
-    bool grouped = spec->sync->group->size > 1;
-    if (spec->sync->staleness <= 1 || (!grouped && rumor_shard_count(spec->grid) == 1)) {
+    if (spec->sync->staleness <= 1 || rumor_shard_count(spec->grid) == 1) {
         return RUMOR_OK;
     }
     return rumor_fail(err, RUMOR_INVALID,
-                      "sync.staleness: above 1 each worker skips steps by itself, but the ranks of "
-                      "%s must step together; use staleness 0 or 1, or %s",
-                      grouped ? "a group" : "a pipeline or a sharded model",
-                      grouped ? "sync.group.size 1" : "a grid with only the axis `data`");
+                      "sync.staleness: above 1 each node skips steps by itself, but the ranks of a "
+                      "pipeline or a sharded model must step together; use staleness 0 or 1, or a "
+                      "grid with only the axis `data`");
 }
 
 rumor_status rumor_spec_normalize_sync(rumor_arena *arena, Rumor__V1__JobSpec *spec,
@@ -131,6 +214,7 @@ rumor_status rumor_spec_normalize_sync(rumor_arena *arena, Rumor__V1__JobSpec *s
     sync->wire = *sync->wire ? sync->wire : (char *)rumor_wires->name;
     RUMOR_DEFAULT_FIELD(sync, every, 1);
     RUMOR_DEFAULT_FIELD(sync, staleness, 1);
+    RUMOR_DEFAULT_FIELD(sync, fragments, 1);
 
     const rumor_traits *traits = NULL;
     const rumor_wire *wire = NULL;
@@ -138,8 +222,13 @@ rumor_status rumor_spec_normalize_sync(rumor_arena *arena, Rumor__V1__JobSpec *s
     RUMOR_TRY(rumor_wire_find(sync->wire, &wire, err));
     RUMOR_TRY(rumor_spec_range("sync.every", sync->every, 1, MOST_STEPS, err));
     RUMOR_TRY(rumor_spec_range("sync.staleness", sync->staleness, 0, MOST_STEPS, err));
-    RUMOR_TRY(check_algorithm(sync, traits, wire, err));
+    RUMOR_TRY(check_wire(traits, wire, err));
+    RUMOR_TRY(check_algorithm(sync, traits, err));
+    RUMOR_TRY(check_fragments(sync, traits, err));
     RUMOR_TRY(normalize_group(arena, spec, err));
     RUMOR_TRY(check_staleness(spec, err));
-    return sync->outer ? normalize_outer(sync, err) : RUMOR_OK;
+    if (rumor_traits_can(traits, RUMOR_ABILITY_STREAM)) {
+        return normalize_streamed_outer(arena, sync, err);
+    }
+    return sync->outer ? normalize_outer(sync, traits, err) : RUMOR_OK;
 }

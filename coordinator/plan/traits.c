@@ -8,9 +8,13 @@ bool rumor_traits_can(const rumor_traits *traits, rumor_ability ability)
     case RUMOR_ABILITY_LOCK_STEP:
         return traits->lock_step;
     case RUMOR_ABILITY_MEAN_OF_MODELS:
-        return !traits->lock_step && !traits->uses_graph;
+        return !traits->lock_step && !traits->uses_graph && !traits->overlaps;
     case RUMOR_ABILITY_OVERLAP:
         return traits->overlaps;
+    case RUMOR_ABILITY_GRAPH:
+        return traits->uses_graph;
+    case RUMOR_ABILITY_STREAM:
+        return traits->overlaps && !traits->uses_graph;
     }
     return false;
 }

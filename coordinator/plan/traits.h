@@ -11,6 +11,8 @@ typedef enum {
     RUMOR_ABILITY_LOCK_STEP,
     RUMOR_ABILITY_MEAN_OF_MODELS, /* every round is one, and it is exact */
     RUMOR_ABILITY_OVERLAP,
+    RUMOR_ABILITY_GRAPH,
+    RUMOR_ABILITY_STREAM, /* means of fragments, taken in the background around a shared anchor */
 } rumor_ability;
 
 bool rumor_traits_can(const rumor_traits *traits, rumor_ability ability);

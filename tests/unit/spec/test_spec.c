@@ -59,7 +59,7 @@ static void defaults_are_filled_in_and_zeros_kept(void **state)
               "'grid':{'axes':['data'],'dims':[8]},"
               "'topology':{'graph':'exponential','peers':1,'rounds':[]},"
               "'sync':{'algorithm':'gossip','every':1,'staleness':1,'wire':'fp32',"
-              "'group':{'size':1,'stride':1}},"
+              "'group':{'size':1,'stride':1},'fragments':1},"
               "'timeouts':{'leaseSeconds':5.0,'joinSeconds':600.0,'stallSeconds':300.0},"
               "'output':'','lrScale':1.0}"},
         {JOB "sync: {staleness: 0}", "'staleness':0"},
@@ -67,6 +67,9 @@ static void defaults_are_filled_in_and_zeros_kept(void **state)
         {JOB "sync: {outer: {kind: nesterov}}", "'every':48,'momentum':0.9,'lr':0.7}"},
         {JOB "sync: {algorithm: average, every: 50, outer: {kind: nesterov, momentum: 0}}",
          "'kind':'nesterov','every':1,'momentum':0.0,'lr':0.7}"},
+        {JOB "sync: {every: 16, outer: {kind: local}}", "'local','every':1,'momentum':0.5,"},
+        {JOB "sync: {staleness: 2, group: {size: 2}}", "'staleness':2"},
+        {JOB "sync: {algorithm: allreduce, wire: bf16}", "'wire':'bf16'"},
         {JOB MODEL, "'optimizer':{'kind':'adamw'"},
         {JOB MODEL, "'scale':1.0,'shuffle':true},'train':{'steps':1,'batch':4,'microBatches':1"},
         {JOB "train: {steps: 5}", "'train':{'steps':5,'batch':0,"},
@@ -118,7 +121,11 @@ static void what_cannot_work_is_refused(void **state)
         {JOB "sync: {algorithm: allreduce, every: 4}", "use the algorithm `average`"},
         {JOB "sync: {algorithm: allreduce, outer: {}}", "sync.outer: under `allreduce`"},
         {JOB "sync: {outer: {momentum: 1}}", "sync.outer.momentum: must be"},
-        {JOB "sync: {staleness: 2, group: {size: 2}}", "or sync.group.size 1"},
+        {JOB "sync: {every: 2, fragments: 3}", "sync.fragments: a step starts one at most"},
+        {JOB "sync: {fragments: 0}", "sync.fragments: must be from 1"},
+        {JOB "sync: {algorithm: average, every: 2, fragments: 2}", "sync.fragments: `average`"},
+        {JOB "sync: {algorithm: average, outer: {kind: local}}", "share one anchor"},
+        {JOB "sync: {outer: {kind: local, every: 2}}", "sync.outer.every: a `local` step"},
         {JOB "sync: {staleness: 2}\ngrid: {axes: [data, mine], dims: [4, 2]}",
          "only the axis `data`"},
         {JOB "sync: {group: {size: 3}}", "sync.group: size 3 times stride 1 does not divide the 8"},

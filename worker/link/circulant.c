@@ -13,6 +13,13 @@ rumor_status rumor_workspace_init(rumor_workspace *workspace, const rumor_device
     return rumor_device_open("cpu", &workspace->host, err);
 }
 
+rumor_status rumor_workspace_open(rumor_workspace *workspace, rumor_error *err)
+{
+    rumor_device *device = &workspace->device;
+    return workspace->stream ? RUMOR_OK
+                             : device->ops->create_stream(device, &workspace->stream, err);
+}
+
 void rumor_workspace_free(rumor_workspace *workspace)
 {
     rumor_scratch_free(&workspace->on_device, &workspace->device);
@@ -61,10 +68,7 @@ rumor_status rumor_circulant_place(rumor_circulant *circulant, rumor_workspace *
     if (!collective->reduces || circulant->levels == 0) {
         return RUMOR_OK;
     }
-    if (!workspace->stream) {
-        RUMOR_TRY(
-            workspace->device.ops->create_stream(&workspace->device, &workspace->stream, err));
-    }
+    RUMOR_TRY(rumor_workspace_open(workspace, err));
     size_t offsets[RUMOR_MAX_PARTS] = {0};
     size_t device_bytes = 0;
     size_t host_bytes = 0;

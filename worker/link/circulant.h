@@ -29,6 +29,8 @@ typedef struct {
 
 rumor_status rumor_workspace_init(rumor_workspace *workspace, const rumor_device *device,
                                   rumor_error *err);
+/* Make its stream, unless it has one. */
+rumor_status rumor_workspace_open(rumor_workspace *workspace, rumor_error *err);
 void rumor_workspace_free(rumor_workspace *workspace);
 
 rumor_status rumor_circulant_init(rumor_circulant *circulant, const Rumor__V1__Team *team,

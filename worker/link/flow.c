@@ -56,9 +56,20 @@ static bool transport_can_run(const rumor_flow *flow, const rumor_posting *posti
            (collective->reduces || collective->parts[0].count % circulant->size == 0);
 }
 
+static rumor_status prepare(rumor_workspace *workspace, rumor_preparation preparation,
+                            rumor_error *err)
+{
+    RUMOR_TRY(rumor_workspace_open(workspace, err));
+    RUMOR_TRY(preparation.run(preparation.context, workspace->stream, err));
+    return workspace->device.ops->synchronize(&workspace->device, workspace->stream, err);
+}
+
 static rumor_status start_for_step(rumor_flow *flow, rumor_posting *posting, rumor_error *err)
 {
     rumor_circulant *circulant = &posting->circulant;
+    if (posting->preparation.run) {
+        RUMOR_TRY(prepare(&flow->workspace, posting->preparation, err));
+    }
     posting->started_seconds = rumor_now_seconds();
     if (!posting->is_collective || circulant->levels == 0) {
         rumor_router_start(flow->parts.router, posting->operations, posting->count);

@@ -96,6 +96,11 @@ void rumor_link_share_gpu(rumor_link *link)
     rumor_router_share_gpu(link->router);
 }
 
+void rumor_link_set_background_share(rumor_link *link, double bytes_for_each_step_byte)
+{
+    rumor_router_set_background_share(link->router, bytes_for_each_step_byte);
+}
+
 void rumor_link_reset(rumor_link *link, uint32_t epoch, bool makes_bootstrap)
 {
     pthread_mutex_lock(&link->mutex);

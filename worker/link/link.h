@@ -89,10 +89,24 @@ rumor_status rumor_link_post_confirmed(rumor_link *link, uint32_t epoch,
                                        const rumor_transfer *transfers, size_t count, void *stream,
                                        rumor_ticket *ticket, rumor_error *err);
 
+/* Device work that a posting's sends depend on. `run` is called on the transport thread and queues
+ * it on `stream`. It is never called once the posting has been interrupted. */
+typedef struct {
+    rumor_status (*run)(void *context, void *stream, rumor_error *err);
+    void *context;
+} rumor_preparation;
+
+/* As rumor_link_post, but on every transport it waits until all earlier postings are done, and then
+ * for the preparation, which may use what those brought. Later postings start no sooner. */
+rumor_status rumor_link_post_prepared(rumor_link *link, uint32_t epoch,
+                                      rumor_preparation preparation,
+                                      const rumor_transfer *transfers, size_t count, void *stream,
+                                      rumor_ticket *ticket, rumor_error *err);
+
 /* Queue transfers of host memory, whatever `on_host` says, that are ready now. On any thread. They
  * pair up, in order, only with the peer's background transfers, and a send moves only once its
  * receive is posted. They neither wait for the step's postings nor hold them up, but while those
- * use the wire they get only an eighth as many bytes. They never end as done with wrong data. */
+ * use the wire they get only their share of bytes. They never end as done with wrong data. */
 rumor_status rumor_link_post_background(rumor_link *link, uint32_t epoch,
                                         const rumor_transfer *transfers, size_t count,
                                         rumor_ticket *ticket, rumor_error *err);
@@ -135,6 +149,10 @@ rumor_status rumor_link_wait(rumor_link *link, rumor_ticket ticket, int64_t time
                              int32_t *pending);
 
 /* The rest is for any thread. */
+
+/* What the background may move while the step uses the wire. It is 1/8 at first, and lasts across
+ * epochs. A value that is not above 0 restores that. */
+void rumor_link_set_background_share(rumor_link *link, double bytes_for_each_step_byte);
 
 /* What a posting has sent and received so far, or 0 once it is over. One that stands behind another
  * with the same peer shows nothing, and NCCL shows a transfer only when it has ended. */

@@ -44,9 +44,14 @@ static rumor_status submit(rumor_link *link, rumor_queue_kind kind, uint32_t epo
     return status;
 }
 
+typedef struct {
+    bool wants_confirmation;
+    rumor_preparation preparation;
+} transfer_terms;
+
 static rumor_status post_transfers(rumor_link *link, rumor_queue_kind kind, uint32_t epoch,
                                    const rumor_transfer *transfers, size_t count,
-                                   bool wants_confirmation, void *stream, rumor_ticket *ticket,
+                                   transfer_terms terms, void *stream, rumor_ticket *ticket,
                                    rumor_error *err)
 {
     *ticket = 0;
@@ -56,31 +61,41 @@ static rumor_status post_transfers(rumor_link *link, rumor_queue_kind kind, uint
         posting->operations[i] = (rumor_operation){.transfer = transfers[i], .queue = kind};
     }
     posting->count = count;
-    posting->wants_confirmation = wants_confirmation;
+    posting->wants_confirmation = terms.wants_confirmation;
+    posting->preparation = terms.preparation;
     return submit(link, kind, epoch, posting, NULL, stream, ticket, err);
 }
 
 rumor_status rumor_link_post(rumor_link *link, uint32_t epoch, const rumor_transfer *transfers,
                              size_t count, void *stream, rumor_ticket *ticket, rumor_error *err)
 {
-    return post_transfers(link, RUMOR_STEP_QUEUE, epoch, transfers, count, false, stream, ticket,
-                          err);
+    return post_transfers(link, RUMOR_STEP_QUEUE, epoch, transfers, count, (transfer_terms){0},
+                          stream, ticket, err);
 }
 
 rumor_status rumor_link_post_confirmed(rumor_link *link, uint32_t epoch,
                                        const rumor_transfer *transfers, size_t count, void *stream,
                                        rumor_ticket *ticket, rumor_error *err)
 {
-    return post_transfers(link, RUMOR_STEP_QUEUE, epoch, transfers, count, true, stream, ticket,
-                          err);
+    return post_transfers(link, RUMOR_STEP_QUEUE, epoch, transfers, count,
+                          (transfer_terms){.wants_confirmation = true}, stream, ticket, err);
+}
+
+rumor_status rumor_link_post_prepared(rumor_link *link, uint32_t epoch,
+                                      rumor_preparation preparation,
+                                      const rumor_transfer *transfers, size_t count, void *stream,
+                                      rumor_ticket *ticket, rumor_error *err)
+{
+    return post_transfers(link, RUMOR_STEP_QUEUE, epoch, transfers, count,
+                          (transfer_terms){.preparation = preparation}, stream, ticket, err);
 }
 
 rumor_status rumor_link_post_background(rumor_link *link, uint32_t epoch,
                                         const rumor_transfer *transfers, size_t count,
                                         rumor_ticket *ticket, rumor_error *err)
 {
-    return post_transfers(link, RUMOR_BACKGROUND_QUEUE, epoch, transfers, count, false, NULL,
-                          ticket, err);
+    return post_transfers(link, RUMOR_BACKGROUND_QUEUE, epoch, transfers, count,
+                          (transfer_terms){0}, NULL, ticket, err);
 }
 
 static rumor_status post_collective(rumor_link *link, uint32_t epoch, const Rumor__V1__Team *team,

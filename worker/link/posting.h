@@ -28,6 +28,7 @@ typedef struct rumor_posting {
     bool is_collective;
     bool in_group; /* a collective of the group */
     bool wants_confirmation;
+    rumor_preparation preparation; /* its `run` is NULL if there is none */
     rumor_circulant circulant;
 
     /* The marked work is done: a fact, which whoever sees it first may note. */

@@ -11,10 +11,15 @@
 /* A dying process closes its sockets one after the other, and the base's may come last. */
 enum { BLAME_MS = 100 };
 
+static const double USUAL_BACKGROUND_SHARE = 1.0 / 8;
+/* As good as no limit, and its product with any count of bytes still fits an integer. */
+static const double LARGEST_BACKGROUND_SHARE = 1e6;
+
 typedef enum { CLOSED, CONNECTING, SHARING_BOOTSTRAP, STARTING, UP } router_phase;
 
 struct rumor_router {
     rumor_transport_options options;
+    _Atomic double background_share;
     int64_t start_timeout_ms;
     const rumor_transport *table[RUMOR_MAX_TRANSPORTS];
     void *states[RUMOR_MAX_TRANSPORTS];
@@ -54,6 +59,7 @@ rumor_status rumor_router_create(const rumor_link_options *options, rumor_router
                                                 .secret_size = options->secret_size,
                                                 .timeout_ms = options->timeout_ms,
                                                 .wake = rumor_poller_wake};
+    router->background_share = USUAL_BACKGROUND_SHARE;
     router->start_timeout_ms = RUMOR_MAX(options->nccl_timeout_ms, options->timeout_ms);
     RUMOR_TRY(rumor_poller_create(&router->options.poller, err));
     RUMOR_TRY(rumor_transport_table(&options->device, router->table, &router->count, err));
@@ -94,6 +100,12 @@ void rumor_router_share_gpu(rumor_router *router)
             router->table[row]->share_gpu(router->states[row]);
         }
     }
+}
+
+void rumor_router_set_background_share(rumor_router *router, double share)
+{
+    router->background_share =
+        share > 0 ? RUMOR_MIN(share, LARGEST_BACKGROUND_SHARE) : USUAL_BACKGROUND_SHARE;
 }
 
 void rumor_router_wake(rumor_router *router)

@@ -19,12 +19,13 @@ typedef struct {
     bool is_hopeless; /* as in rumor_link_state */
 } rumor_router_report;
 
-/* These five are for any thread. `options` outlives the router; destroy it after a failure too. */
+/* These six are for any thread. `options` outlives the router; destroy it after a failure too. */
 rumor_status rumor_router_create(const rumor_link_options *options, rumor_router **out,
                                  rumor_error *err);
 void rumor_router_destroy(rumor_router *router);
 rumor_router_traits rumor_router_get_traits(const rumor_router *router);
 void rumor_router_share_gpu(rumor_router *router);
+void rumor_router_set_background_share(rumor_router *router, double share);
 void rumor_router_wake(rumor_router *router);
 
 /* Fill in the address and, if asked, the bootstrap data; or else the failure. */

@@ -50,7 +50,8 @@ void rumor_turns_reset(rumor_turns *turns)
 static bool has_turn(const rumor_turns *turns, const rumor_posting *running,
                      const rumor_posting *posting)
 {
-    return !running || (turns->concurrent && !posting->is_collective && !running->is_collective);
+    bool waits = posting->is_collective || posting->preparation.run;
+    return !running || (turns->concurrent && !waits && !running->is_collective);
 }
 
 /* The event is polled, not waited for on the GPU: an abort would have to wait for it there. */

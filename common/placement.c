@@ -71,3 +71,8 @@ uint32_t rumor_group_replica(const Rumor__V1__GroupSpec *spec, uint32_t group, u
 {
     return (group / spec->stride * spec->size + place) * spec->stride + group % spec->stride;
 }
+
+bool rumor_sync_shares_anchor(const Rumor__V1__SyncSpec *sync)
+{
+    return sync->outer && strcmp(sync->outer->kind, "local") != 0;
+}

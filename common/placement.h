@@ -2,7 +2,8 @@
 #ifndef RUMOR_COMMON_PLACEMENT_H
 #define RUMOR_COMMON_PLACEMENT_H
 
-#include <rumor/v1/topology.pb-c.h>
+#include <rumor/v1/job.pb-c.h>
+#include <stdbool.h>
 
 /* An axis that the grid lacks has size 1 and index 0 here. */
 uint32_t rumor_axis_size(const Rumor__V1__GridSpec *grid, const char *axis);
@@ -20,5 +21,8 @@ uint32_t rumor_rank_at(const Rumor__V1__GridSpec *grid, uint32_t replica, uint32
 uint32_t rumor_group_of(const Rumor__V1__GroupSpec *spec, uint32_t replica);
 uint32_t rumor_group_place(const Rumor__V1__GroupSpec *spec, uint32_t replica);
 uint32_t rumor_group_replica(const Rumor__V1__GroupSpec *spec, uint32_t group, uint32_t place);
+
+/* Whether a normalised `sync` has an outer anchor that is identical on all nodes. */
+bool rumor_sync_shares_anchor(const Rumor__V1__SyncSpec *sync);
 
 #endif

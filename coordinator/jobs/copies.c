@@ -7,14 +7,14 @@
 
 #include "coordinator/jobs/holders.h"
 
-#define SCOPE(name) RUMOR__V1__SCOPE__SCOPE_##name
-
 /* What a rank will hold once the copies so far are done. */
 struct content {
     struct holding holding;
     uint32_t origin; /* the rank that it came from */
     uint32_t start_step;
 };
+
+enum need { NOTHING, DONATES, TOP_UP, WHOLE };
 
 struct plan {
     rumor_cluster *cluster;
@@ -23,12 +23,12 @@ struct plan {
     uint32_t shard_count;
     uint32_t unit_count;
     uint32_t unit_size;
-    size_t copy_capacity;
     struct content *contents; /* by rank */
     struct holding *entered;  /* by rank, before any copy */
     uint32_t *best;           /* by shard: a rank */
     uint32_t *chosen;         /* by shard: the source of a unit, or of the outer state */
     bool *keeps;              /* by unit */
+    enum need *needs;         /* by unit */
     /* The ranks of the next spread. */
     uint32_t *sources;
     uint32_t source_count;
@@ -62,35 +62,53 @@ static bool is_same(const struct plan *plan, uint32_t rank, uint32_t other)
            (one_unit && rumor_holding_is_same(plan->cluster, mine->holding, theirs->holding));
 }
 
-static void add_copy(struct plan *plan, uint32_t source, uint32_t target, Rumor__V1__Scope scope,
-                     uint32_t own_group)
+Rumor__V1__Copy *rumor_copies_add(rumor_cluster *cluster, uint32_t source, uint32_t target,
+                                  Rumor__V1__Scope scope)
 {
-    Rumor__V1__EpochRecord *record = plan->epoch->record;
-    rumor_arena *arena = &plan->epoch->arena;
-    if (record->n_copies == plan->copy_capacity) {
-        size_t capacity = 2 * plan->copy_capacity + 16;
-        Rumor__V1__Copy **copies = JOBS_NEW(plan->cluster, arena, Rumor__V1__Copy *, capacity);
+    struct epoch *epoch = &cluster->epoch;
+    Rumor__V1__EpochRecord *record = epoch->record;
+    if (record->n_copies == epoch->copy_capacity) {
+        size_t capacity = 2 * epoch->copy_capacity + 16;
+        Rumor__V1__Copy **copies = JOBS_NEW(cluster, &epoch->arena, Rumor__V1__Copy *, capacity);
         if (!copies) {
-            return;
+            return NULL;
         }
         if (record->n_copies > 0) {
             memcpy(copies, record->copies, record->n_copies * sizeof(void *));
         }
         record->copies = copies;
-        plan->copy_capacity = capacity;
+        epoch->copy_capacity = capacity;
     }
     Rumor__V1__Copy *copy =
-        rumor_jobs_checked(plan->cluster, rumor_message_new(arena, &rumor__v1__copy__descriptor));
-    if (!copy) {
-        return;
+        rumor_jobs_checked(cluster, rumor_message_new(&epoch->arena, &rumor__v1__copy__descriptor));
+    if (copy) {
+        copy->source = source;
+        copy->target = target;
+        copy->scope = scope;
+        record->copies[record->n_copies++] = copy;
     }
-    copy->source = source;
-    copy->target = target;
-    copy->scope = scope;
-    copy->own_group = own_group;
-    record->copies[record->n_copies++] = copy;
-    if (scope == SCOPE(ALL) || scope == SCOPE(COMMON)) {
+    return copy;
+}
+
+static bool is_fed(const struct plan *plan, uint32_t rank)
+{
+    return rumor_holding_is_fed(plan->cluster, plan->entered[rank]);
+}
+
+static void add_copy(struct plan *plan, uint32_t source, uint32_t target, Rumor__V1__Scope scope,
+                     uint32_t own_group)
+{
+    if (scope == SCOPE(ALL) || scope == SCOPE(COMMON) || scope == SCOPE(TOP_UP)) {
         plan->contents[target] = plan->contents[source];
+    }
+    if (scope == SCOPE(TOP_UP)) {
+        plan->contents[target].origin = target;
+    }
+    /* Its feeds have compared the frozen tensors already. */
+    scope = scope == SCOPE(ALL) && is_fed(plan, target) ? SCOPE(UNFROZEN) : scope;
+    Rumor__V1__Copy *copy = rumor_copies_add(plan->cluster, source, target, scope);
+    if (copy) {
+        copy->own_group = own_group;
     }
 }
 
@@ -124,10 +142,12 @@ static Rumor__V1__Scope whole_scope(const struct plan *plan, uint32_t shard)
     return rumor_layouts_own_groups(plan->cluster, shard) > 0 ? SCOPE(COMMON) : SCOPE(ALL);
 }
 
+/* NULL also for one that is fed, which takes no part in copies. */
 static Rumor__V1__Seat *seat_at(const struct plan *plan, uint32_t replica, uint32_t shard)
 {
     uint32_t seat = plan->epoch->seat_of[rumor_rank_at(plan->grid, replica, shard)];
-    return seat == NO_RANK ? NULL : plan->epoch->record->seats[seat];
+    Rumor__V1__Seat *found = seat == NO_RANK ? NULL : plan->epoch->record->seats[seat];
+    return found && found->feed == FEED(NONE) ? found : NULL;
 }
 
 static bool can_read_checkpoint(const rumor_cluster *cluster, uint32_t rank)
@@ -368,28 +388,108 @@ static void align_anchors(struct plan *plan)
     }
 }
 
-/* Every rank of a unit is spread alike, so that a node heals whole from one node. */
-static void heal_units(struct plan *plan, uint32_t place, uint32_t shard)
+static bool unit_is_fed(const struct plan *plan, uint32_t unit)
+{
+    bool fed = !plan->keeps[unit];
+    for (uint32_t shard = 0; shard < plan->shard_count; shard++) {
+        for (uint32_t place = 0; fed && place < plan->unit_size; place++) {
+            fed = is_fed(plan, rank_in(plan, unit, place, shard));
+        }
+    }
+    return fed;
+}
+
+static uint32_t epoch_of(const struct plan *plan, uint32_t unit)
+{
+    return plan->contents[rank_in(plan, unit, 0, 0)].holding.epoch;
+}
+
+static void sort_units(struct plan *plan)
 {
     uint32_t newest = 0;
     for (uint32_t unit = 0; unit < plan->unit_count; unit++) {
-        uint32_t epoch = plan->contents[rank_in(plan, unit, 0, 0)].holding.epoch;
-        newest = plan->keeps[unit] ? RUMOR_MAX(newest, epoch) : newest;
+        newest = plan->keeps[unit] ? RUMOR_MAX(newest, epoch_of(plan, unit)) : newest;
     }
     for (uint32_t unit = 0; unit < plan->unit_count; unit++) {
-        if (!plan->keeps[unit] ||
-            plan->contents[rank_in(plan, unit, 0, 0)].holding.epoch == newest) {
-            enlist(plan, rank_in(plan, unit, place, shard), plan->keeps[unit]);
+        if (plan->keeps[unit]) {
+            plan->needs[unit] = epoch_of(plan, unit) == newest ? DONATES : NOTHING;
+        } else {
+            plan->needs[unit] = unit_is_fed(plan, unit) ? TOP_UP : WHOLE;
+        }
+    }
+}
+
+/* Every rank of a unit is spread alike, so that a node heals whole from one node. */
+static void heal_units(struct plan *plan, uint32_t place, uint32_t shard)
+{
+    for (uint32_t unit = 0; unit < plan->unit_count; unit++) {
+        if (plan->needs[unit] == DONATES || plan->needs[unit] == WHOLE) {
+            enlist(plan, rank_in(plan, unit, place, shard), plan->needs[unit] == DONATES);
         }
     }
     spread(plan, SCOPE(ALL), 0);
 }
 
+/* The rank that was fed last has the least to get from afar, and passes it on to its group. */
+static void top_up(struct plan *plan, uint32_t unit, uint32_t donor, uint32_t shard)
+{
+    struct member *const *members = plan->cluster->members;
+    uint32_t head = rank_in(plan, unit, 0, shard);
+    for (uint32_t place = 1; place < plan->unit_size; place++) {
+        uint32_t rank = rank_in(plan, unit, place, shard);
+        head = members[rank]->standing.current_epoch > members[head]->standing.current_epoch ? rank
+                                                                                             : head;
+    }
+    add_copy(plan, rank_in(plan, donor, 0, shard), head, SCOPE(TOP_UP), 0);
+    for (uint32_t place = 0; place < plan->unit_size; place++) {
+        uint32_t rank = rank_in(plan, unit, place, shard);
+        enlist(plan, rank, rank == head);
+    }
+    spread(plan, SCOPE(ALL), 0);
+}
+
+static void top_up_units(struct plan *plan, uint32_t shard)
+{
+    uint32_t donor = 0;
+    for (uint32_t unit = 0; unit < plan->unit_count; unit++) {
+        if (plan->needs[unit] != TOP_UP) {
+            continue;
+        }
+        do {
+            donor = (donor + 1) % plan->unit_count;
+        } while (plan->needs[donor] != DONATES);
+        top_up(plan, unit, donor, shard);
+    }
+}
+
+static bool visits(const Rumor__V1__Seat *seat)
+{
+    return seat && rumor_role_of(seat) == VISITS;
+}
+
+/* A visitor that has been fed heals the others of its node. */
+static void heal_within_node(struct plan *plan, uint32_t node, uint32_t shard)
+{
+    const Rumor__V1__GroupSpec *group = plan->cluster->spec->sync->group;
+    for (uint32_t place = 0; place < group->size; place++) {
+        const Rumor__V1__Seat *seat = seat_at(plan, rumor_group_replica(group, node, place), shard);
+        if (visits(seat)) {
+            enlist(plan, seat->rank, is_fed(plan, seat->rank));
+        }
+    }
+    spread(plan, whole_scope(plan, shard), 0);
+}
+
 static void heal_visitors(struct plan *plan, uint32_t shard)
 {
-    for (uint32_t replica = 0; replica < plan->epoch->rank_count / plan->shard_count; replica++) {
+    uint32_t replicas = plan->epoch->rank_count / plan->shard_count;
+    uint32_t nodes = replicas / plan->cluster->spec->sync->group->size;
+    for (uint32_t node = 0; plan->epoch->record->allows_feeds && node < nodes; node++) {
+        heal_within_node(plan, node, shard);
+    }
+    for (uint32_t replica = 0; replica < replicas; replica++) {
         const Rumor__V1__Seat *seat = seat_at(plan, replica, shard);
-        if (seat && (seat->mixes || !plan->entered[seat->rank].exists)) {
+        if (seat && (seat->mixes || (visits(seat) && !plan->contents[seat->rank].holding.exists))) {
             enlist(plan, seat->rank, seat->mixes);
         }
     }
@@ -471,6 +571,7 @@ static void tell_of_heals(const struct plan *plan)
         uint32_t best = plan->best[rumor_shard_of(plan->grid, copy->target)];
         struct holding had = plan->entered[copy->target];
         if ((copy->scope == SCOPE(ALL) || copy->scope == SCOPE(COMMON)) &&
+            copy->feed == FEED(NONE) && !is_fed(plan, copy->target) &&
             !rumor_holding_is_fit(cluster, had, plan->entered[best])) {
             rumor_journal_event(cluster, "heal", copy->target, copy->source,
                                 "rank %u heals from rank %u%s", copy->target, copy->source,
@@ -483,13 +584,15 @@ static void make_plan(struct plan *plan)
 {
     take_stock(plan);
     unify_keepers(plan);
-    if (plan->cluster->spec->sync->outer) {
+    if (rumor_sync_shares_anchor(plan->cluster->spec->sync)) {
         align_anchors(plan);
     }
+    sort_units(plan);
     for (uint32_t shard = 0; shard < plan->shard_count; shard++) {
         for (uint32_t place = 0; place < plan->unit_size; place++) {
             heal_units(plan, place, shard);
         }
+        top_up_units(plan, shard);
         heal_visitors(plan, shard);
         for (uint32_t i = 0; i < rumor_layouts_own_groups(plan->cluster, shard); i++) {
             align_own_groups(plan, shard, i);
@@ -516,6 +619,7 @@ void rumor_copies_plan(rumor_cluster *cluster)
     plan.best = JOBS_NEW(cluster, &scratch, uint32_t, plan.shard_count);
     plan.chosen = JOBS_NEW(cluster, &scratch, uint32_t, plan.shard_count);
     plan.keeps = JOBS_NEW(cluster, &scratch, bool, plan.unit_count);
+    plan.needs = JOBS_NEW(cluster, &scratch, enum need, plan.unit_count);
     plan.sources = JOBS_NEW(cluster, &scratch, uint32_t, epoch->rank_count);
     plan.targets = JOBS_NEW(cluster, &scratch, uint32_t, epoch->rank_count);
     if (!cluster->out_of_memory) {

@@ -80,6 +80,18 @@ static struct member *member_of(const rumor_cluster *cluster, size_t seat)
     return cluster->members[cluster->epoch.record->seats[seat]->rank];
 }
 
+/* Nobody waits for a seat that is fed. */
+static void count_done(rumor_cluster *cluster)
+{
+    struct epoch *epoch = &cluster->epoch;
+    for (size_t i = 0; i < epoch->record->n_seats; i++) {
+        epoch->attendance[i].done =
+            member_of(cluster, i)->standing.done_epoch == epoch->record->number ||
+            epoch->record->seats[i]->feed != FEED(NONE);
+        epoch->done += epoch->attendance[i].done;
+    }
+}
+
 void rumor_epoch_restore(rumor_cluster *cluster, const Rumor__V1__EpochRecord *stored)
 {
     struct epoch *epoch = &cluster->epoch;
@@ -88,10 +100,18 @@ void rumor_epoch_restore(rumor_cluster *cluster, const Rumor__V1__EpochRecord *s
         cluster->out_of_memory = true;
         return;
     }
-    for (size_t i = 0; !stored->closed && stored->assigned && i < stored->n_seats; i++) {
-        epoch->attendance[i].done = member_of(cluster, i)->standing.done_epoch == stored->number;
-        epoch->done += epoch->attendance[i].done;
+    if (!stored->closed && stored->assigned) {
+        count_done(cluster);
+        rumor_feeds_restore(cluster);
     }
+}
+
+enum role rumor_role_of(const Rumor__V1__Seat *seat)
+{
+    if (seat->feed != FEED(NONE)) {
+        return seat->feed == FEED(PIECES) ? GETS_PIECES : GETS_CHANGES;
+    }
+    return seat->mixes ? MIXES : VISITS;
 }
 
 static bool list_seats(const rumor_cluster *cluster, const enum role *roles, struct epoch *epoch)
@@ -105,6 +125,10 @@ static bool list_seats(const rumor_cluster *cluster, const enum role *roles, str
     for (uint32_t rank = 0, seat = 0; record->seats && rank < cluster->spec->workers; rank++) {
         if (roles[rank] != SITS_OUT) {
             record->seats[seat]->rank = rank;
+            if (roles[rank] == GETS_PIECES || roles[rank] == GETS_CHANGES) {
+                record->seats[seat]->feed =
+                    roles[rank] == GETS_PIECES ? FEED(PIECES) : FEED(CHANGES);
+            }
             record->seats[seat++]->mixes = roles[rank] == MIXES;
         }
     }
@@ -277,7 +301,7 @@ static bool seats_hold_the_state(const rumor_cluster *cluster)
         for (uint32_t replica = 0; !held && replica < cluster->replica_count; replica++) {
             const struct member *member = member_at(cluster, replica, shard);
             held = rumor_holding_is_fit(cluster, rumor_holding_of(member), best) &&
-                   is_seated(cluster, member);
+                   is_seated(cluster, member) && seat_of(cluster, member)->feed == FEED(NONE);
         }
         if (!held) {
             return false;
@@ -288,6 +312,7 @@ static bool seats_hold_the_state(const rumor_cluster *cluster)
 
 static void plan_training(rumor_cluster *cluster)
 {
+    rumor_feeds_plan(cluster);
     rumor_copies_plan(cluster);
     if (cluster->epoch.record->from_checkpoint) {
         rumor_tally_restore(cluster, cluster->epoch.record->start->step);
@@ -326,6 +351,8 @@ static void assign(rumor_cluster *cluster)
     rumor_faults_judge_link(cluster);
     if (record->purpose == TRAIN && !seats_hold_the_state(cluster)) {
         rumor_epoch_close(cluster, "the holders of the state changed");
+    } else if (rumor_admission_was_hasty(cluster)) {
+        rumor_epoch_close(cluster, "a worker must heal first");
     }
     if (record->closed) {
         return;
@@ -337,6 +364,7 @@ static void assign(rumor_cluster *cluster)
     }
     cluster->out_of_memory |= !index_copies(&cluster->epoch);
     record->assigned = true;
+    count_done(cluster);
     cluster->record.holder_lost = false;
     rumor_deadlines_end_grace(cluster->deadlines);
     cluster->journal.cluster = true;

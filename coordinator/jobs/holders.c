@@ -10,11 +10,14 @@ struct holding rumor_holding_of(const struct member *member)
         return (struct holding){0};
     }
     const Rumor__V1__Standing *standing = &member->standing;
+    uint32_t blurred_epoch = member->progress.blurred_epoch;
     return (struct holding){
         .exists = true,
-        .epoch = RUMOR_MAX(standing->done_epoch, standing->mixed_epoch),
-        .mixed = standing->mixed_epoch > 0 &&
+        .epoch =
+            blurred_epoch ? blurred_epoch : RUMOR_MAX(standing->done_epoch, standing->mixed_epoch),
+        .mixed = standing->mixed_epoch > 0 && !blurred_epoch &&
                  standing->mixed_epoch >= RUMOR_MAX(standing->done_epoch, standing->up_epoch),
+        .is_blurred = blurred_epoch > 0,
         .healed_epoch = member->record.healed_epoch,
         .outer_steps = member->progress.outer_steps,
         .step = member->progress.step,
@@ -24,9 +27,10 @@ struct holding rumor_holding_of(const struct member *member)
 
 bool rumor_holding_is_ahead(struct holding first, struct holding second)
 {
-    const uint32_t mine[] = {first.exists, first.epoch, first.outer_steps, first.step, first.round};
-    const uint32_t theirs[] = {second.exists, second.epoch, second.outer_steps, second.step,
-                               second.round};
+    const uint32_t mine[] = {first.exists,      first.epoch, !first.is_blurred,
+                             first.outer_steps, first.step,  first.round};
+    const uint32_t theirs[] = {second.exists,      second.epoch, !second.is_blurred,
+                               second.outer_steps, second.step,  second.round};
     for (size_t i = 0; i < RUMOR_COUNT(mine); i++) {
         if (mine[i] != theirs[i]) {
             return mine[i] > theirs[i];
@@ -43,14 +47,19 @@ bool rumor_holding_is_same(const rumor_cluster *cluster, struct holding first,
            !rumor_holding_is_ahead(first, second) && !rumor_holding_is_ahead(second, first);
 }
 
-static bool is_current_history(const rumor_cluster *cluster, struct holding holding)
+bool rumor_holding_is_current_history(const rumor_cluster *cluster, struct holding holding)
 {
     return RUMOR_MAX(holding.epoch, holding.healed_epoch) >= cluster->record.origin_epoch;
 }
 
+bool rumor_holding_is_fed(const rumor_cluster *cluster, struct holding holding)
+{
+    return holding.is_blurred && holding.epoch >= cluster->record.origin_epoch;
+}
+
 bool rumor_holding_is_fit(const rumor_cluster *cluster, struct holding holding, struct holding best)
 {
-    if (!holding.exists) {
+    if (!holding.exists || (holding.is_blurred && !best.is_blurred)) {
         return false;
     }
     /* Far ends of a large graph can be many rounds apart without either being stale. */
@@ -60,7 +69,8 @@ bool rumor_holding_is_fit(const rumor_cluster *cluster, struct holding holding, 
     int64_t apart = cluster->lock_step ? (int64_t)holding.step - best.step
                                        : (int64_t)holding.round - best.round;
     return llabs(apart) <= MOST_ROUNDS_APART && holding.outer_steps <= best.outer_steps &&
-           is_current_history(cluster, holding) == is_current_history(cluster, best);
+           rumor_holding_is_current_history(cluster, holding) ==
+               rumor_holding_is_current_history(cluster, best);
 }
 
 struct member *rumor_holders_best_heard(const rumor_cluster *cluster, uint32_t shard,
@@ -91,7 +101,7 @@ uint32_t rumor_holders_missing_shard(const rumor_cluster *cluster)
         if (!best.exists) {
             return shard;
         }
-        if (is_current_history(cluster, best)) {
+        if (rumor_holding_is_current_history(cluster, best)) {
             any_current = true;
         } else {
             outdated = shard;

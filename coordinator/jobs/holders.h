@@ -11,6 +11,7 @@ struct holding {
     /* It mixed in that epoch, so it was then made equal to whatever it must equal, and no later
      * transport came up that could have brought it part of another's state. */
     bool mixed;
+    bool is_blurred; /* see Progress */
     uint32_t healed_epoch;
     uint32_t outer_steps;
     uint32_t step;
@@ -19,7 +20,7 @@ struct holding {
 
 /* `member` may be NULL or gone. */
 struct holding rumor_holding_of(const struct member *member);
-/* Strictly, by epoch and then by progress. */
+/* Strictly: by epoch, then by not being blurred, and then by progress. */
 bool rumor_holding_is_ahead(struct holding first, struct holding second);
 /* Of ranks in lock step: provably the same bits. */
 bool rumor_holding_is_same(const rumor_cluster *cluster, struct holding first,
@@ -27,6 +28,11 @@ bool rumor_holding_is_same(const rumor_cluster *cluster, struct holding first,
 /* Close enough to its shard's best to be mixed as it is. */
 bool rumor_holding_is_fit(const rumor_cluster *cluster, struct holding holding,
                           struct holding best);
+
+/* Whether it descends from the job's latest fresh start or restore. */
+bool rumor_holding_is_current_history(const rumor_cluster *cluster, struct holding holding);
+/* It has been given a blurred state of this history, and needs no other to mix. */
+bool rumor_holding_is_fed(const rumor_cluster *cluster, struct holding holding);
 
 /* The shard's most advanced holder, the lowest rank among equals, or NULL. */
 struct member *rumor_holders_best(const rumor_cluster *cluster, uint32_t shard);

@@ -1,27 +1,11 @@
 /* Deciding, from the members as they stand, whether the job goes on and in what epoch. */
 #include <string.h>
 
+#include "coordinator/jobs/review.h"
+
 #include "coordinator/jobs/holders.h"
 
 enum { MOST_RELAPSES = 3 };
-
-/* What is true of all, or of any, of a node's ranks. */
-struct node {
-    bool complete;   /* all can be in an epoch */
-    bool on_hand;    /* all can, or are only away */
-    bool veteran;    /* any has mixed before */
-    bool finished;   /* all have finished and hold the last TRAIN epoch's state */
-    bool trains;     /* any holds state and has steps to take */
-    bool warming_up; /* any is new and still in its first step */
-};
-
-struct review {
-    rumor_cluster *cluster;
-    struct node *nodes;
-    uint32_t node_count;
-    uint32_t node_ranks;
-    enum role *roles; /* by rank */
-};
 
 void rumor_review_soon(rumor_cluster *cluster, const char *format, ...)
 {
@@ -29,11 +13,6 @@ void rumor_review_soon(rumor_cluster *cluster, const char *format, ...)
         FORMAT_ARGUMENTS(cluster->cause);
     }
     rumor_deadlines_gather(cluster->deadlines, cluster->now_ms);
-}
-
-static struct node *node_of(const struct review *review, uint32_t rank)
-{
-    return &review->nodes[node_of_rank(review->cluster, rank)];
 }
 
 static void survey_rank(const rumor_cluster *cluster, const struct member *member,
@@ -269,20 +248,18 @@ static bool state_survives(rumor_cluster *cluster)
     return false;
 }
 
-/* A pipeline's first step needs its transport, so only whole replicas can warm up on the side. */
 static bool others_train(const struct review *review)
 {
     uint32_t ranks = 0;
     bool trains = false;
     for (uint32_t i = 0; i < review->node_count; i++) {
         const struct node *node = &review->nodes[i];
-        if (node->on_hand && !node->warming_up) {
+        if (node->on_hand && !node->warming_up && !node->lags) {
             ranks += review->node_ranks;
             trains |= node->complete && node->trains;
         }
     }
-    return review->cluster->shard_count == 1 && trains &&
-           ranks >= review->cluster->spec->min_workers;
+    return trains && ranks >= review->cluster->spec->min_workers;
 }
 
 static bool seat_nodes(const struct review *review, bool allows_visitors)
@@ -291,12 +268,17 @@ static bool seat_nodes(const struct review *review, bool allows_visitors)
     bool any = false;
     for (uint32_t rank = 0; rank < cluster->spec->workers; rank++) {
         const struct node *node = node_of(review, rank);
-        if (node->complete && !(allows_visitors && node->warming_up)) {
+        /* A pipeline's first step needs its transport, so it cannot warm up on the side. */
+        bool warms_up = node->warming_up && cluster->shard_count == 1;
+        if (node->complete && !(allows_visitors && (warms_up || node->lags))) {
             review->roles[rank] = MIXES;
             any = true;
-        } else if (node->complete && !cluster->members[rank]->standing.holding) {
+        } else if (node->complete && !node->lags && !cluster->members[rank]->standing.holding) {
             review->roles[rank] = VISITS;
         }
+    }
+    if (allows_visitors) {
+        rumor_admission_seat(review);
     }
     return any;
 }
@@ -351,24 +333,36 @@ static bool epoch_still_serves(const struct review *review)
     }
     for (uint32_t rank = 0; rank < cluster->spec->workers; rank++) {
         uint32_t seat = epoch->seat_of[rank];
-        bool mixes = seat != NO_RANK && epoch->record->seats[seat]->mixes;
-        if (review->roles[rank] == VISITS || mixes != (review->roles[rank] == MIXES)) {
+        enum role has = seat == NO_RANK ? SITS_OUT : rumor_role_of(epoch->record->seats[seat]);
+        enum role needs = review->roles[rank];
+        /* One that has got what it came for may stay. */
+        bool is_spent =
+            has == VISITS || (has == GETS_PIECES && !cluster->members[rank]->donor_count);
+        if (needs == VISITS || needs != (is_spent ? SITS_OUT : has)) {
             return false;
         }
     }
     return true;
 }
 
-static void go_on_training(const struct review *review)
+static void go_on_training(struct review *review)
 {
     rumor_cluster *cluster = review->cluster;
     bool from_checkpoint = rumor_holders_need_checkpoint(cluster);
-    if (!seat_nodes(review, !from_checkpoint && others_train(review))) {
+    rumor_admission_survey(review);
+    bool allows_visitors = !from_checkpoint && others_train(review);
+    if (!seat_nodes(review, allows_visitors)) {
         char absentees[REASON_BYTES];
         rumor_wording_absentees(cluster, absentees);
         hold(cluster, RUNNING, absentees);
     } else if ((from_checkpoint || seat_donors(review)) && !epoch_still_serves(review)) {
-        rumor_epoch_open(cluster, TRAIN, review->roles, from_checkpoint);
+        review->awaits_rest = !rumor_rest_is_taken(cluster);
+        if (!review->awaits_rest) {
+            rumor_epoch_open(cluster, TRAIN, review->roles, from_checkpoint);
+        }
+        if (!review->awaits_rest && epoch_is_open(cluster)) {
+            cluster->epoch.record->allows_feeds = allows_visitors;
+        }
     }
 }
 
@@ -414,6 +408,7 @@ void rumor_review(rumor_cluster *cluster)
         rumor_arena scratch = {0};
         uint32_t group_size = cluster->spec->sync->group->size;
         struct review review = {.cluster = cluster,
+                                .scratch = &scratch,
                                 .node_count = cluster->replica_count / group_size,
                                 .node_ranks = group_size * cluster->shard_count};
         review.nodes = JOBS_NEW(cluster, &scratch, struct node, review.node_count);
@@ -422,7 +417,13 @@ void rumor_review(rumor_cluster *cluster)
             decide(&review);
         }
         rumor_arena_free(&scratch);
-        cluster->cause[0] = '\0';
+        if (!review.awaits_rest) {
+            rumor_rest_call_off(cluster);
+            cluster->cause[0] = '\0';
+        }
     }
     rumor_deadlines_end_review(cluster->deadlines);
+    if (epoch_is_open(cluster) && epoch->rest) {
+        rumor_deadlines_review_by(cluster->deadlines, epoch->rest_until_ms);
+    }
 }

@@ -36,8 +36,8 @@ static void note_warning(rumor_cluster *cluster, struct member *member, const ch
                         member->record.rank, warning);
 }
 
-/* Copies to a holder are staged, so state is only ever lost by turning non-finite or running away.
- * That may happen before the worker has said that it healed. */
+/* A holder outlives a copy that is cut short, so state is only ever lost by turning non-finite or
+ * running away. That may happen before the worker has said that it healed. */
 static bool has_lost_state(const rumor_cluster *cluster, const struct member *member, bool held)
 {
     return !member->standing.holding &&
@@ -83,14 +83,18 @@ void rumor_standing_absorb(rumor_cluster *cluster, struct member *member,
         return;
     }
     Rumor__V1__Standing before = member->standing;
+    uint32_t blurred_epoch_before = member->progress.blurred_epoch;
     bool was_stalled = is_stalled(cluster, member);
     rumor_roster_set_standing(member, standing);
     cluster->copy_pulse += standing->copied_bytes != before.copied_bytes;
     note_progress(cluster, member);
     note_warning(cluster, member, standing->warning);
+    rumor_feeds_absorb(cluster, member, &before, blurred_epoch_before);
 
     bool changed = before.activity != standing->activity || before.holding != standing->holding ||
                    before.warming_up != standing->warming_up ||
+                   before.current_epoch != standing->current_epoch ||
+                   blurred_epoch_before < member->progress.blurred_epoch ||
                    was_stalled != is_stalled(cluster, member);
     if (changed || before.done_epoch != standing->done_epoch ||
         before.mixed_epoch != standing->mixed_epoch || before.up_epoch != standing->up_epoch) {
@@ -117,7 +121,8 @@ void rumor_standing_absorb(rumor_cluster *cluster, struct member *member,
         rumor_review_soon(cluster, "rank %u %s", member->record.rank,
                           change_in_words(&before, standing));
     } else if (before.batches_hash != standing->batches_hash ||
-               before.gradients_hash != standing->gradients_hash) {
+               before.gradients_hash != standing->gradients_hash ||
+               before.rested != standing->rested) {
         rumor_review_soon(cluster, "%s", "");
     }
 }

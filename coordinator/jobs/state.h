@@ -33,7 +33,10 @@
 #define TRAIN RUMOR__V1__PURPOSE__PURPOSE_TRAIN
 #define MEAN RUMOR__V1__PURPOSE__PURPOSE_MEAN
 #define PUBLISH RUMOR__V1__PURPOSE__PURPOSE_PUBLISH
+#define SCOPE(name) RUMOR__V1__SCOPE__SCOPE_##name
+#define FEED(name) RUMOR__V1__FEED__FEED_##name
 
+enum { MOST_DONORS = 8 };
 enum { ID_BYTES = 129, HOST_BYTES = 256, REASON_BYTES = 512, CLAIM_SLOTS = 64 };
 
 /* Faults of one worker that follow each other closely. */
@@ -63,6 +66,8 @@ struct member {
     bool is_no_loss;       /* a shrink removed it, or it goes on under a new id */
     bool has_unsaved_work; /* its counts have risen since its record was last handed out */
     struct strikes strikes;
+    uint32_t donors[MOST_DONORS]; /* of its feeds, in the last epoch that had them */
+    uint32_t donor_count;
 };
 
 /* What a member has done in the epoch, beside its Seat. */
@@ -76,6 +81,7 @@ struct attendance {
 struct epoch {
     rumor_arena arena;
     Rumor__V1__EpochRecord *record; /* NULL before the first */
+    size_t copy_capacity;
     uint32_t rank_count;
     uint32_t *seat_of; /* by rank; NO_RANK without one */
     struct attendance *attendance;
@@ -89,6 +95,8 @@ struct epoch {
     uint32_t node_count;
     rumor_schedule *schedule; /* NULL unless the method uses the graph */
     int64_t opened_ms;
+    uint32_t rest; /* see Directive */
+    int64_t rest_until_ms;
 };
 
 struct rank_set {
@@ -197,6 +205,15 @@ static inline bool is_available(const rumor_cluster *cluster, const struct membe
     return is_present(member) && member->record.declared && !member->record.leaving &&
            (member->standing.activity == TRAINING || member->standing.activity == FINISHED) &&
            !member->benched_ms && !is_stalled(cluster, member);
+}
+
+/* NULL unless it is seated. */
+static inline const Rumor__V1__Seat *seat_of(const rumor_cluster *cluster,
+                                             const struct member *member)
+{
+    const struct epoch *epoch = &cluster->epoch;
+    return is_seated(cluster, member) ? epoch->record->seats[epoch->seat_of[member->record.rank]]
+                                      : NULL;
 }
 
 static inline struct member *member_at(const rumor_cluster *cluster, uint32_t replica,
@@ -333,6 +350,18 @@ void rumor_faults_run_timers(rumor_cluster *cluster);
 void rumor_review_soon(rumor_cluster *cluster, const char *format, ...) PRINTF_LIKE(2);
 void rumor_review(rumor_cluster *cluster);
 
+/* admission.c */
+
+/* Whether a member that has entered to mix would keep the others waiting for a large copy. */
+bool rumor_admission_was_hasty(rumor_cluster *cluster);
+
+/* rest.c */
+
+/* Before an epoch that still works is replaced: whether its members are between steps. If not, they
+ * are asked to stop there, and another review follows. */
+bool rumor_rest_is_taken(rumor_cluster *cluster);
+void rumor_rest_call_off(rumor_cluster *cluster);
+
 /* phase.c */
 
 /* Setting the same phase and reason again changes nothing. */
@@ -341,8 +370,10 @@ void rumor_phase_set(rumor_cluster *cluster, Rumor__V1__JobPhase phase, const ch
 
 /* epoch.c */
 
-enum role { SITS_OUT, VISITS, MIXES };
+enum role { SITS_OUT, VISITS, GETS_PIECES, GETS_CHANGES, MIXES };
 
+/* The role for which a rank has been given this seat. */
+enum role rumor_role_of(const Rumor__V1__Seat *seat);
 /* `roles` is by rank. */
 void rumor_epoch_open(rumor_cluster *cluster, Rumor__V1__Purpose purpose, const enum role *roles,
                       bool from_checkpoint);
@@ -359,5 +390,28 @@ int64_t rumor_epoch_deadline(const rumor_cluster *cluster);
 
 /* Fill in the copies and the starting point of a TRAIN epoch that all have entered. */
 void rumor_copies_plan(rumor_cluster *cluster);
+/* Append one to the epoch's list. NULL when memory runs out. */
+Rumor__V1__Copy *rumor_copies_add(rumor_cluster *cluster, uint32_t source, uint32_t target,
+                                  Rumor__V1__Scope scope);
+
+/* feeds.c */
+
+/* Before the copies are planned: give each seat that is fed its donors. */
+void rumor_feeds_plan(rumor_cluster *cluster);
+/* Remember the donors of an epoch that has been read from the store. */
+void rumor_feeds_restore(rumor_cluster *cluster);
+/* Whether a rank may be fed by a replica, as far as replica groups of their own go. */
+bool rumor_feeds_may_pair(const rumor_cluster *cluster, uint32_t rank, uint32_t replica);
+/* With a member's new standing. */
+void rumor_feeds_absorb(rumor_cluster *cluster, struct member *member,
+                        const Rumor__V1__Standing *before, uint32_t blurred_epoch_before);
+/* The ranks that it gets state from now, into room for MOST_DONORS; 0 if it does not heal. */
+uint32_t rumor_feeds_donors(const rumor_cluster *cluster, const struct member *member,
+                            uint32_t *donors);
+/* Negative while that is not known. */
+double rumor_feeds_seconds_left(const Rumor__V1__Standing *standing);
+/* Such as "from ranks 0, 2: 10.0 of 80.0 MB, 7 s left". */
+void rumor_feeds_describe(const rumor_cluster *cluster, const struct member *member,
+                          char text[REASON_BYTES]);
 
 #endif

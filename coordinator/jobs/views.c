@@ -3,20 +3,12 @@
 
 #include "coordinator/jobs/state.h"
 
-static void describe_copy(const Rumor__V1__Standing *standing, char text[REASON_BYTES])
-{
-    double done = (double)standing->copied_bytes;
-    double all = (double)standing->copy_bytes;
-    rumor_wording_format(text, "healing from rank %u: %.1f of %.1f MB, %.0f s left",
-                         standing->copy_donor, done / 1e6, all / 1e6,
-                         standing->copy_seconds * (all - done) / done);
-}
-
 /* What a present member of a job that goes on is doing; empty while it simply trains. */
 static void describe_member(const rumor_cluster *cluster, const struct member *member,
                             char text[REASON_BYTES])
 {
     const struct epoch *epoch = &cluster->epoch;
+    uint32_t donors[MOST_DONORS];
     const char *words = rumor_wording_obstacle(cluster, member);
     if (!member->record.settled) {
         words = "waiting for the other workers, to be ranked by host";
@@ -34,8 +26,10 @@ static void describe_member(const rumor_cluster *cluster, const struct member *m
         rumor_wording_format(text, "waiting for rank %u to enter epoch %u",
                              epoch->record->seats[epoch->entered]->rank, epoch->record->number);
         return;
-    } else if (member->standing.copied_bytes > 0) {
-        describe_copy(&member->standing, text);
+    } else if (rumor_feeds_donors(cluster, member, donors) > 0) {
+        char progress[REASON_BYTES];
+        rumor_feeds_describe(cluster, member, progress);
+        rumor_wording_format(text, "healing %s", progress);
         return;
     } else if (!member->standing.holding) {
         words = "healing";
@@ -49,9 +43,9 @@ static void describe_member(const rumor_cluster *cluster, const struct member *m
 static uint32_t version_of(const Rumor__V1__Directive *directive)
 {
     char text[REASON_BYTES];
-    rumor_wording_format(text, "%s %u %a %u %d %d %u", directive->job_state, directive->epoch,
+    rumor_wording_format(text, "%s %u %a %u %d %d %u %u", directive->job_state, directive->epoch,
                          directive->lr_scale, directive->mean_epoch, directive->leader,
-                         (int)directive->has_save_case, directive->save_step);
+                         (int)directive->has_save_case, directive->save_step, directive->rest);
     return (uint32_t)rumor_table_hash(text) | 1;
 }
 
@@ -81,6 +75,7 @@ rumor_status rumor_cluster_directive(const rumor_cluster *cluster, const char *w
     if (is_seated(cluster, member)) {
         directive->epoch = cluster->record.epoch;
         directive->makes_bootstrap = cluster->epoch.seat_of[rank] == 0;
+        directive->rest = cluster->epoch.rest;
     }
     directive->lr_scale = cluster->spec->has_lr_scale_case ? cluster->spec->lr_scale : 1;
     directive->mean_epoch = cluster->record.mean_epoch;
@@ -109,7 +104,7 @@ int64_t rumor_cluster_poll_ms(const rumor_cluster *cluster)
 static bool has_trained(const struct member *member)
 {
     return is_present(member) && member->record.epoch > 0 && member->standing.holding &&
-           member->standing.mixed_epoch > 0;
+           member->standing.mixed_epoch > 0 && member->donor_count == 0;
 }
 
 uint32_t rumor_views_step(const rumor_cluster *cluster, uint32_t *live)
@@ -174,6 +169,27 @@ static const char *state_of(const rumor_cluster *cluster, const struct member *m
     return has_trained(member) && !member->benched_ms ? "active" : "joining";
 }
 
+/* False when memory runs out. */
+static bool view_heal(const rumor_cluster *cluster, const struct member *member, rumor_arena *arena,
+                      Rumor__V1__Worker *worker)
+{
+    uint32_t donors[MOST_DONORS];
+    Rumor__V1__Heal heal = RUMOR__V1__HEAL__INIT;
+    heal.donors = donors;
+    heal.n_donors = rumor_feeds_donors(cluster, member, donors);
+    if (heal.n_donors == 0) {
+        return true;
+    }
+    heal.done_bytes = (double)member->standing.copied_bytes;
+    heal.total_bytes = (double)member->standing.copy_bytes;
+    heal.seconds_left = rumor_feeds_seconds_left(&member->standing);
+    if (heal.seconds_left >= 0) {
+        heal.has_seconds_left_case = RUMOR__V1__HEAL__HAS_SECONDS_LEFT_SECONDS_LEFT;
+    }
+    worker->heal = rumor_message_copy(arena, &heal);
+    return worker->heal != NULL;
+}
+
 static Rumor__V1__Worker *view_member(const rumor_cluster *cluster, const struct member *member,
                                       rumor_arena *arena)
 {
@@ -190,7 +206,9 @@ static Rumor__V1__Worker *view_member(const rumor_cluster *cluster, const struct
     worker->step = member->progress.step;
     worker->round = member->progress.round;
     worker->epoch = member->standing.up_epoch;
-    return worker->state && worker->detail && worker->host ? worker : NULL;
+    bool is_whole = worker->state && worker->detail && worker->host &&
+                    view_heal(cluster, member, arena, worker);
+    return is_whole ? worker : NULL;
 }
 
 rumor_status rumor_cluster_workers(const rumor_cluster *cluster, rumor_arena *arena,

@@ -25,6 +25,7 @@ typedef struct {
     uint32_t outer_steps;
     uint32_t step;
     uint32_t round;
+    uint32_t blurred_epoch; /* see Progress */
 } rumor_progress;
 
 /* Get a rank, create the link and start the thread. `options` must outlive it. */
@@ -83,6 +84,7 @@ typedef struct {
     double lr_scale;
     uint32_t refusals;   /* how often the coordinator has begun to refuse this worker */
     uint32_t copy_pulse; /* changes while any worker receives state */
+    uint32_t rest;       /* a Directive.rest that this worker has not yet stopped for, or 0 */
     int64_t silent_ms;   /* since the coordinator last answered */
 } rumor_view;
 
@@ -120,6 +122,10 @@ typedef struct {
 void rumor_control_set_copying(rumor_control *control, rumor_copying copying);
 
 void rumor_control_set_activity(rumor_control *control, Rumor__V1__Activity activity);
+void rumor_control_set_large_state(rumor_control *control, bool is_large);
+void rumor_control_set_current(rumor_control *control, uint32_t epoch);
+/* Stop between two steps until the epoch ends, or for a moment if it does not. */
+void rumor_control_rest(rumor_control *control);
 void rumor_control_set_warm(rumor_control *control);
 void rumor_control_set_checkpoint(rumor_control *control, uint32_t step, uint32_t round);
 void rumor_control_set_hashes(rumor_control *control, uint64_t batches, uint64_t gradients);

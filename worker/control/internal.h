@@ -63,6 +63,7 @@ struct rumor_control {
     bool leads;
     bool wants_save;
     uint32_t save_step;
+    uint32_t rest;
     uint32_t copy_pulse;
     double lr_scale;
     rumor_error verdict;

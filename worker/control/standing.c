@@ -5,6 +5,9 @@
 #include "common/clock.h"
 #include "worker/control/internal.h"
 
+/* Training must go on while the coordinator is away. */
+enum { LONGEST_REST_MS = 2000 };
+
 void rumor_control_announce(rumor_control *control)
 {
     control->changes++;
@@ -45,6 +48,7 @@ Rumor__V1__Standing *rumor_standing_build(rumor_control *control, rumor_arena *a
     progress.outer_steps = control->progress.outer_steps;
     progress.step = control->progress.step;
     progress.round = control->progress.round;
+    progress.blurred_epoch = control->progress.blurred_epoch;
     standing.progress = &progress;
     standing.result = &control->result;
     standing.warning = control->warning.message;
@@ -115,6 +119,7 @@ rumor_view rumor_control_look(rumor_control *control)
         .lr_scale = control->lr_scale,
         .refusals = control->refusals,
         .copy_pulse = control->copy_pulse,
+        .rest = control->rest != control->standing.rested ? control->rest : 0,
         .silent_ms = rumor_now_ms() - control->answered_ms,
     };
     pthread_mutex_unlock(&control->mutex);
@@ -239,6 +244,34 @@ void rumor_control_set_activity(rumor_control *control, Rumor__V1__Activity acti
         control->flushes_meter = true;
     }
     report_and_unlock(control);
+}
+
+void rumor_control_set_large_state(rumor_control *control, bool is_large)
+{
+    pthread_mutex_lock(&control->mutex);
+    control->standing.has_large_state = is_large;
+    report_and_unlock(control);
+}
+
+void rumor_control_set_current(rumor_control *control, uint32_t epoch)
+{
+    pthread_mutex_lock(&control->mutex);
+    control->standing.current_epoch = epoch;
+    report_and_unlock(control);
+}
+
+void rumor_control_rest(rumor_control *control)
+{
+    int64_t deadline_ms = rumor_now_ms() + LONGEST_REST_MS;
+    pthread_mutex_lock(&control->mutex);
+    uint32_t epoch = control->epoch;
+    uint32_t rest = control->standing.rested = control->rest;
+    control->has_news = true;
+    rumor_control_wake(control);
+    while (rest != 0 && control->rest == rest && control->epoch == epoch &&
+           rumor_cond_wait_until(&control->changed, &control->mutex, deadline_ms)) {
+    }
+    pthread_mutex_unlock(&control->mutex);
 }
 
 void rumor_control_set_warm(rumor_control *control)

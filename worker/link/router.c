@@ -58,6 +58,7 @@ rumor_status rumor_router_create(const rumor_link_options *options, rumor_router
                                                 .secret = options->secret,
                                                 .secret_size = options->secret_size,
                                                 .timeout_ms = options->timeout_ms,
+                                                .background_share = &router->background_share,
                                                 .wake = rumor_poller_wake};
     router->background_share = USUAL_BACKGROUND_SHARE;
     router->start_timeout_ms = RUMOR_MAX(options->nccl_timeout_ms, options->timeout_ms);

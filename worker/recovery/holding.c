@@ -133,8 +133,9 @@ rumor_status rumor_holding_end_load(rumor_recovery *self, rumor_status status)
     rumor_state *state = &self->holding->state;
     self->holding->is_torn = status != RUMOR_OK;
     state->has_own_state |= state->progress.step > 0;
-    rumor_exchange_set_state(self->exchange,
-                             (rumor_exchange_state){state->weight, state->round_pending});
+    rumor_exchange_set_state(
+        self->exchange,
+        (rumor_exchange_state){.weight = state->weight, .round_pending = state->round_pending});
     return status;
 }
 

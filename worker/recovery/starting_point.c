@@ -77,7 +77,8 @@ rumor_status rumor_starting_point_agree(rumor_recovery *self, bool fell_back, vo
                                .round = (uint32_t)highest.round};
     RUMOR_TRY(rumor_channel_commit(self->channel, progress, err));
     rumor_exchange_set_state(self->exchange,
-                             (rumor_exchange_state){state->weight, highest.round_pending != 0});
+                             (rumor_exchange_state){.weight = state->weight,
+                                                    .round_pending = highest.round_pending != 0});
     rumor_holding_set_stretch(self, stretch_from(&highest, self->origin->replicas));
     return RUMOR_OK;
 }

@@ -50,6 +50,8 @@ typedef struct {
     const uint8_t *secret;
     size_t secret_size;
     int64_t timeout_ms;
+    /* The bytes that the background earns for each of the step's, while both want the wire. */
+    const _Atomic double *background_share;
     rumor_poller *poller;               /* where the transport thread sleeps */
     void (*wake)(rumor_poller *poller); /* rumor_poller_wake, for a transport in another library */
 } rumor_transport_options;

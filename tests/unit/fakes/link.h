@@ -24,6 +24,7 @@ typedef struct fake_posting {
     const Rumor__V1__Team *team;
     int64_t done_ms; /* FAKE_NEVER until all of it has moved */
     int64_t slowness_ms;
+    rumor_preparation preparation;
     size_t count;
     fake_piece pieces[];
 } fake_posting;

@@ -233,6 +233,10 @@ static void start_collective(rumor_link *link)
 
 static void start_oldest(rumor_link *link)
 {
+    if (link->oldest && link->oldest->preparation.run) {
+        rumor_preparation preparation = link->oldest->preparation;
+        fake_require(preparation.run(preparation.context, NULL, NULL) == RUMOR_OK);
+    }
     if (link->oldest && link->oldest->team) {
         start_collective(link);
     } else if (link->oldest) {
@@ -312,15 +316,25 @@ static rumor_status submit(rumor_link *link, uint32_t epoch, fake_posting *posti
     return RUMOR_OK;
 }
 
-rumor_status rumor_link_post(rumor_link *link, uint32_t epoch, const rumor_transfer *transfers,
-                             size_t count, void *stream, rumor_ticket *ticket, rumor_error *err)
+rumor_status rumor_link_post_prepared(rumor_link *link, uint32_t epoch,
+                                      rumor_preparation preparation,
+                                      const rumor_transfer *transfers, size_t count, void *stream,
+                                      rumor_ticket *ticket, rumor_error *err)
 {
     (void)stream;
     fake_posting *posting = new_posting(FAKE_TRANSFERS, NULL, count);
+    posting->preparation = preparation;
     for (size_t i = 0; i < count; i++) {
         posting->pieces[i].transfer = transfers[i];
     }
     return submit(link, epoch, posting, ticket, err);
+}
+
+rumor_status rumor_link_post(rumor_link *link, uint32_t epoch, const rumor_transfer *transfers,
+                             size_t count, void *stream, rumor_ticket *ticket, rumor_error *err)
+{
+    return rumor_link_post_prepared(link, epoch, (rumor_preparation){0}, transfers, count, stream,
+                                    ticket, err);
 }
 
 rumor_status rumor_link_post_confirmed(rumor_link *link, uint32_t epoch,

@@ -11,7 +11,8 @@ enum {
     RUMOR_MAX_WORKERS = 1 << 16,
     RUMOR_MAX_NAME_LENGTH = 63,
     RUMOR_MAX_JOB_OPERATORS = 100000,
-    RUMOR_MAX_IN_EDGES = 128, /* of one node in one round */
+    RUMOR_MAX_IN_EDGES = 128,   /* of one node in one round */
+    RUMOR_MOST_STREAMED = 1024, /* fragments */
 };
 
 /* The default of launch.kubernetes.stopSeconds. A large model takes minutes to save. */

@@ -21,6 +21,9 @@ rumor_status rumor_spec_check_launch(const Rumor__V1__JobSpec *spec, rumor_error
 /* These take a job whose grid and launch are in order. */
 rumor_status rumor_spec_normalize_sync(rumor_arena *arena, Rumor__V1__JobSpec *spec,
                                        rumor_error *err);
+/* For a sync whose other fields are in order. */
+rumor_status rumor_spec_normalize_outer(rumor_arena *arena, Rumor__V1__SyncSpec *sync,
+                                        rumor_error *err);
 rumor_status rumor_spec_check_group(const char *path, const Rumor__V1__GroupSpec *group,
                                     const Rumor__V1__JobSpec *spec, rumor_error *err);
 /* Of a normalised job. */

@@ -4,11 +4,13 @@
 #include "common/defaults.h"
 #include "common/placement.h"
 #include "common/suggest.h"
+#include "common/team.h"
 #include "common/wires.h"
 #include "coordinator/plan/spec_parts.h"
 #include "coordinator/plan/traits.h"
 
-enum { MOST_STEPS = 1000000, OUTER_ROUNDS = 48 };
+enum { MOST_STEPS = 1000000, OUTER_ROUNDS = 48, STREAM_STALENESS = 8 };
+static const char STREAM_WIRE[] = "int4";
 
 /* How many replicas a pod holds, if every pod holds the same number; otherwise 1. */
 static uint32_t replicas_in_pod(const Rumor__V1__JobSpec *spec)
@@ -42,14 +44,14 @@ rumor_status rumor_spec_check_group(const char *path, const Rumor__V1__GroupSpec
     return RUMOR_OK;
 }
 
-static rumor_status normalize_group(rumor_arena *arena, Rumor__V1__JobSpec *spec, rumor_error *err)
+static rumor_status normalize_group(rumor_arena *arena, Rumor__V1__JobSpec *spec, bool suits_pods,
+                                    rumor_error *err)
 {
     Rumor__V1__SyncSpec *sync = spec->sync;
     RUMOR_TRY(
         rumor_spec_ensure(arena, (void *)&sync->group, &rumor__v1__group_spec__descriptor, err));
     /* GPUs behind one network card should send one model through it, not one each. */
-    bool by_pod = !sync->group->has_stride_case && sync->staleness <= 1 &&
-                  !rumor_traits_of(sync->algorithm)->lock_step;
+    bool by_pod = suits_pods && !sync->group->has_stride_case;
     RUMOR_DEFAULT_FIELD(sync->group, size, by_pod ? replicas_in_pod(spec) : 1);
     RUMOR_DEFAULT_FIELD(sync->group, stride, 1);
     return rumor_spec_check_group("sync.group", sync->group, spec, err);
@@ -204,6 +206,30 @@ static rumor_status check_staleness(const Rumor__V1__JobSpec *spec, rumor_error 
                       "grid with only the axis `data`");
 }
 
+static rumor_status check_stream(const Rumor__V1__JobSpec *spec, rumor_error *err)
+{
+    const Rumor__V1__SyncSpec *sync = spec->sync;
+    uint32_t nodes = rumor_axis_size(spec->grid, "data") / sync->group->size;
+    if (nodes > RUMOR_MOST_MESHED) {
+        return rumor_fail(err, RUMOR_INVALID,
+                          "sync.algorithm: `%s` connects every node to every other, and takes %d "
+                          "at most, not %u; set sync.group.size, or use the algorithm `%s`",
+                          sync->algorithm, RUMOR_MOST_MESHED, nodes,
+                          rumor_traits_suggest(RUMOR_ABILITY_GRAPH));
+    }
+    return rumor_spec_range("sync.every", sync->every, 1, RUMOR_MOST_STREAMED, err);
+}
+
+rumor_status rumor_spec_normalize_outer(rumor_arena *arena, Rumor__V1__SyncSpec *sync,
+                                        rumor_error *err)
+{
+    const rumor_traits *traits = rumor_traits_of(sync->algorithm);
+    if (rumor_traits_can(traits, RUMOR_ABILITY_STREAM)) {
+        return normalize_streamed_outer(arena, sync, err);
+    }
+    return sync->outer ? normalize_outer(sync, traits, err) : RUMOR_OK;
+}
+
 rumor_status rumor_spec_normalize_sync(rumor_arena *arena, Rumor__V1__JobSpec *spec,
                                        rumor_error *err)
 {
@@ -211,24 +237,23 @@ rumor_status rumor_spec_normalize_sync(rumor_arena *arena, Rumor__V1__JobSpec *s
         rumor_spec_ensure(arena, (void *)&spec->sync, &rumor__v1__sync_spec__descriptor, err));
     Rumor__V1__SyncSpec *sync = spec->sync;
     sync->algorithm = *sync->algorithm ? sync->algorithm : (char *)rumor_methods->name;
-    sync->wire = *sync->wire ? sync->wire : (char *)rumor_wires->name;
+    const rumor_traits *traits = NULL;
+    RUMOR_TRY(rumor_traits_find(sync->algorithm, &traits, err));
+    bool streams = rumor_traits_can(traits, RUMOR_ABILITY_STREAM);
+    sync->wire = *sync->wire ? sync->wire : (char *)(streams ? STREAM_WIRE : rumor_wires->name);
     RUMOR_DEFAULT_FIELD(sync, every, 1);
-    RUMOR_DEFAULT_FIELD(sync, staleness, 1);
+    RUMOR_DEFAULT_FIELD(sync, staleness, streams ? STREAM_STALENESS : 1);
     RUMOR_DEFAULT_FIELD(sync, fragments, 1);
 
-    const rumor_traits *traits = NULL;
     const rumor_wire *wire = NULL;
-    RUMOR_TRY(rumor_traits_find(sync->algorithm, &traits, err));
     RUMOR_TRY(rumor_wire_find(sync->wire, &wire, err));
     RUMOR_TRY(rumor_spec_range("sync.every", sync->every, 1, MOST_STEPS, err));
     RUMOR_TRY(rumor_spec_range("sync.staleness", sync->staleness, 0, MOST_STEPS, err));
     RUMOR_TRY(check_wire(traits, wire, err));
     RUMOR_TRY(check_algorithm(sync, traits, err));
     RUMOR_TRY(check_fragments(sync, traits, err));
-    RUMOR_TRY(normalize_group(arena, spec, err));
-    RUMOR_TRY(check_staleness(spec, err));
-    if (rumor_traits_can(traits, RUMOR_ABILITY_STREAM)) {
-        return normalize_streamed_outer(arena, sync, err);
-    }
-    return sync->outer ? normalize_outer(sync, traits, err) : RUMOR_OK;
+    bool suits_pods = streams || (!traits->lock_step && sync->staleness <= 1);
+    RUMOR_TRY(normalize_group(arena, spec, suits_pods, err));
+    RUMOR_TRY(streams ? check_stream(spec, err) : check_staleness(spec, err));
+    return rumor_spec_normalize_outer(arena, sync, err);
 }

@@ -29,6 +29,8 @@ typedef struct {
      * of all memory. */
     rumor_status (*create)(rumor_turn *turn, rumor_error *err);
     void (*destroy)(rumor_turn *turn);
+    /* End any thread that uses the link. It may be repeated, and `destroy` follows. */
+    void (*stop)(rumor_turn *turn);
     /* On entering the next epoch, of any purpose, before its copies. The channel has its
      * assignment, and transfers work. */
     rumor_status (*enter_epoch)(rumor_turn *turn, rumor_error *err);

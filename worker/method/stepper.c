@@ -66,8 +66,16 @@ rumor_status rumor_stepper_create(const rumor_kit *kit, rumor_buffers *buffers, 
     return RUMOR_OK;
 }
 
+void rumor_stepper_stop(rumor_stepper *stepper)
+{
+    if (stepper && stepper->turn.state && stepper->method->stop) {
+        stepper->method->stop(&stepper->turn);
+    }
+}
+
 void rumor_stepper_destroy(rumor_stepper *stepper)
 {
+    rumor_stepper_stop(stepper);
     if (stepper) {
         if (stepper->turn.state && stepper->method->destroy) {
             stepper->method->destroy(&stepper->turn);

@@ -9,7 +9,8 @@ typedef struct rumor_stepper rumor_stepper;
 /* It adds the outer state to the optimizer, if the job has any. */
 rumor_status rumor_stepper_create(const rumor_kit *kit, rumor_buffers *buffers, void *stream,
                                   rumor_stepper **out, rumor_error *err);
-/* Accepts NULL. */
+/* Before the link is destroyed, and after it. Both accept NULL. */
+void rumor_stepper_stop(rumor_stepper *stepper);
 void rumor_stepper_destroy(rumor_stepper *stepper);
 rumor_exchange *rumor_stepper_exchange(const rumor_stepper *stepper);
 

@@ -118,6 +118,23 @@ rumor_status rumor_channel_post_unconfirmed(rumor_channel *channel, const rumor_
     return checked(channel, status, err);
 }
 
+rumor_status rumor_channel_post_prepared(rumor_channel *channel, rumor_preparation preparation,
+                                         const rumor_transfer *transfers, size_t count,
+                                         void *stream, rumor_ticket *ticket, rumor_error *err)
+{
+    rumor_status status = rumor_link_post_prepared(channel->link, channel->epoch, preparation,
+                                                   transfers, count, stream, ticket, err);
+    return checked(channel, status, err);
+}
+
+rumor_status rumor_channel_post_background(rumor_channel *channel, const rumor_transfer *transfers,
+                                           size_t count, rumor_ticket *ticket, rumor_error *err)
+{
+    rumor_status status =
+        rumor_link_post_background(channel->link, channel->epoch, transfers, count, ticket, err);
+    return checked(channel, status, err);
+}
+
 rumor_status rumor_channel_gather(rumor_channel *channel, void *data, size_t count,
                                   size_t element_bytes, void *stream, rumor_ticket *ticket,
                                   rumor_error *err)
@@ -158,9 +175,7 @@ rumor_status rumor_channel_start_move(rumor_channel *channel, uint32_t peer, boo
     }
     rumor_transfer transfer = {.peer = peer, .is_send = is_send, .on_host = true, .bytes = bytes};
     transfer.data = data;
-    rumor_status status =
-        rumor_link_post_background(channel->link, channel->epoch, &transfer, 1, ticket, err);
-    return checked(channel, status, err);
+    return rumor_channel_post_background(channel, &transfer, 1, ticket, err);
 }
 
 rumor_status rumor_channel_move(rumor_channel *channel, uint32_t peer, bool is_send, void *data,
@@ -171,17 +186,25 @@ rumor_status rumor_channel_move(rumor_channel *channel, uint32_t peer, bool is_s
     return rumor_channel_wait(channel, ticket, err);
 }
 
+rumor_status rumor_channel_start_reduce(rumor_channel *channel, const Rumor__V1__Team *team,
+                                        const rumor_reduce_part *parts, size_t count, void *stream,
+                                        rumor_ticket *ticket, rumor_error *err)
+{
+    *ticket = 0;
+    if (team->size < 2) {
+        return RUMOR_OK;
+    }
+    rumor_status status = rumor_link_allreduce(channel->link, channel->epoch, team, parts, count,
+                                               stream, ticket, err);
+    return checked(channel, status, err);
+}
+
 rumor_status rumor_channel_reduce(rumor_channel *channel, const Rumor__V1__Team *team,
                                   const rumor_reduce_part *parts, size_t count, void *stream,
                                   rumor_error *err)
 {
-    if (team->size < 2) {
-        return RUMOR_OK;
-    }
     rumor_ticket ticket = 0;
-    rumor_status status = rumor_link_allreduce(channel->link, channel->epoch, team, parts, count,
-                                               stream, &ticket, err);
-    RUMOR_TRY(checked(channel, status, err));
+    RUMOR_TRY(rumor_channel_start_reduce(channel, team, parts, count, stream, &ticket, err));
     return rumor_channel_wait(channel, ticket, err);
 }
 

@@ -39,6 +39,12 @@ rumor_status rumor_channel_post(rumor_channel *channel, const rumor_transfer *tr
 rumor_status rumor_channel_post_unconfirmed(rumor_channel *channel, const rumor_transfer *transfers,
                                             size_t count, void *stream, rumor_ticket *ticket,
                                             rumor_error *err);
+/* See rumor_link_post_prepared and rumor_link_post_background. */
+rumor_status rumor_channel_post_prepared(rumor_channel *channel, rumor_preparation preparation,
+                                         const rumor_transfer *transfers, size_t count,
+                                         void *stream, rumor_ticket *ticket, rumor_error *err);
+rumor_status rumor_channel_post_background(rumor_channel *channel, const rumor_transfer *transfers,
+                                           size_t count, rumor_ticket *ticket, rumor_error *err);
 /* An all-gather of `count` elements over this worker's group. */
 rumor_status rumor_channel_gather(rumor_channel *channel, void *data, size_t count,
                                   size_t element_bytes, void *stream, rumor_ticket *ticket,
@@ -54,7 +60,10 @@ rumor_status rumor_channel_start_move(rumor_channel *channel, uint32_t peer, boo
                                       rumor_error *err);
 rumor_status rumor_channel_move(rumor_channel *channel, uint32_t peer, bool is_send, void *data,
                                 size_t bytes, rumor_error *err);
-/* An all-reduce, waited for. */
+/* An all-reduce. The second waits for it. */
+rumor_status rumor_channel_start_reduce(rumor_channel *channel, const Rumor__V1__Team *team,
+                                        const rumor_reduce_part *parts, size_t count, void *stream,
+                                        rumor_ticket *ticket, rumor_error *err);
 rumor_status rumor_channel_reduce(rumor_channel *channel, const Rumor__V1__Team *team,
                                   const rumor_reduce_part *parts, size_t count, void *stream,
                                   rumor_error *err);

@@ -16,6 +16,8 @@ enum {
     /* A tensor starts at a multiple of this in the flat space: a cache line of the smallest type.
      */
     RUMOR_FLAT_ALIGNMENT = 32,
+    /* Values that share a scale on a coded wire. No block holds values of two tensors. */
+    RUMOR_BLOCK = RUMOR_FLAT_ALIGNMENT,
 };
 
 /* A run of whole chunks, and its place in the flat space. */
@@ -32,6 +34,12 @@ typedef struct {
     bool random;
     uint64_t key;
 } rumor_rounding;
+
+/* A wire, as in rumor_wire. */
+typedef struct {
+    rumor_dtype dtype;
+    int code_bits;
+} rumor_format;
 
 /* What never changes about a trainable tensor. Parts are in flat order. */
 typedef struct {
@@ -165,6 +173,27 @@ typedef struct {
     float by_momentum;
 } rumor_outer_step;
 
+/* A wire's values are encoded a block at a time. The pass's kind then only opens the chunks. */
+typedef enum {
+    RUMOR_BLOCKS_NONE,
+    /* After a chunk's update, while it is in the cache: mix, outer step and snapshot. */
+    RUMOR_BLOCKS_MIX,
+    RUMOR_BLOCKS_ENCODE_GRADIENTS, /* outbox <- gradient */
+    RUMOR_BLOCKS_ENCODE_CHANGE,    /* outbox <- weights - anchor */
+    RUMOR_BLOCKS_APPLY_CHANGE,     /* see rumor_engine_apply_change */
+} rumor_block_work;
+
+typedef struct {
+    rumor_block_work work;
+    rumor_format format;
+    rumor_rounding rounding;
+    bool sends; /* the outbox is written past the cache */
+    bool mixes;
+    bool moves_anchor;
+    bool steps_outer;
+    bool snapshots;
+} rumor_block_pass;
+
 /* One sweep over a range. It is a kernel's argument, so it stays below 4 KB. */
 typedef struct {
     rumor_tables tables;
@@ -190,12 +219,43 @@ typedef struct {
     float scale;
     float keep;
     rumor_outer_step outer;
+    rumor_block_pass blocks;
     rumor_dtype wire;
     void *outbox; /* it and the inboxes start with the range */
     uint32_t inbox_count;
     float shares[RUMOR_MAX_INBOXES];
     const void *inboxes[RUMOR_MAX_INBOXES];
 } rumor_pass;
+
+/* What a recoding's work branches on. A backend makes it constant for the commonest cases. */
+typedef struct {
+    rumor_format format;
+    rumor_rounding rounding;
+    uint32_t box_count;
+    bool has_start;
+    bool has_residual;
+    bool encodes; /* else `to` holds floats */
+    bool sends;   /* `to` is written past the cache */
+} rumor_recoding_form;
+
+/* to <- start + sum_i weights[i] * boxes[i] + residual, over `count` values from the flat index
+ * `begin`. It needs no optimizer. */
+typedef struct {
+    rumor_recoding_form form;
+    size_t begin;
+    size_t count;
+    const float *start;
+    float *residual;
+    void *to;
+    float weights[RUMOR_MAX_INBOXES];
+    const void *boxes[RUMOR_MAX_INBOXES];
+} rumor_recoding;
+
+/* An output this large would be out of the cache by the time that it is read. */
+static inline bool rumor_is_worth_sending(size_t count)
+{
+    return count >= (size_t)1 << 20;
+}
 
 typedef struct {
     void *state;
@@ -221,6 +281,8 @@ typedef struct {
                        void *stream);
     /* rumor_finish_pass. */
     const char *(*finish)(void *state, const rumor_pass *pass, void *stream);
+    /* rumor_visit_recoding for every block. Any thread may call it. */
+    const char *(*recode)(int ordinal, const rumor_recoding *recoding, void *stream);
 } rumor_optim_kernels;
 
 #endif

@@ -238,6 +238,16 @@ RUMOR_INLINE void rumor_store_snapshot(const rumor_pass *pass, rumor_place box, 
     }
 }
 
+/* Returns the weight as the next pass will load it. */
+RUMOR_INLINE lane rumor_probe_weight(const rumor_span *span, lane weight, rumor_lane_sums *sums)
+{
+    lane visible = lane_round(weight, span->form.weight_type);
+    /* Times 0, an infinite weight gives NaN, where a large one only overflows. */
+    lane square = visible * visible;
+    sums->of[RUMOR_SUM_PROBE] = sums->of[RUMOR_SUM_PROBE] + (square * square + visible * 0.0F);
+    return span->form.has_master ? weight : visible;
+}
+
 /* Loads come before any arithmetic, so that a GPU has them all in flight at once. */
 RUMOR_INLINE void rumor_visit_write(const rumor_pass *pass, const rumor_span *span, rumor_place at,
                                     rumor_lane_sums *sums)
@@ -249,7 +259,7 @@ RUMOR_INLINE void rumor_visit_write(const rumor_pass *pass, const rumor_span *sp
     lane weight = rumor_load_weight(pass, span, at);
     lane inbox = lane_of(0);
     lane snapshot = lane_of(0);
-    if (pass->inbox_count > 0) {
+    if (pass->mixes && pass->inbox_count > 0) {
         inbox = lane_load(pass->inboxes[0], pass->wire, box);
     }
     if (pass->mixes) {
@@ -272,12 +282,9 @@ RUMOR_INLINE void rumor_visit_write(const rumor_pass *pass, const rumor_span *sp
     if (form->updates || pass->mixes) {
         rumor_store_weight(span, at, weight);
     }
-    lane visible = lane_round(weight, form->weight_type);
-    /* Times 0, an infinite weight gives NaN, where a large one only overflows. */
-    lane square = visible * visible;
-    sums->of[RUMOR_SUM_PROBE] = sums->of[RUMOR_SUM_PROBE] + (square * square + visible * 0.0F);
+    weight = rumor_probe_weight(span, weight, sums);
     if (pass->snapshots) {
-        rumor_store_snapshot(pass, box, form->has_master ? weight : visible);
+        rumor_store_snapshot(pass, box, weight);
     }
 }
 
@@ -292,11 +299,10 @@ RUMOR_INLINE void rumor_visit_trust(const rumor_pass *pass, const rumor_span *sp
     sums->of[RUMOR_SUM_WEIGHTS] = sums->of[RUMOR_SUM_WEIGHTS] + weight * weight;
 }
 
-RUMOR_INLINE void rumor_visit_outer(const rumor_pass *pass, const rumor_span *span, rumor_place at)
+/* Returns the new anchor. */
+RUMOR_INLINE lane rumor_step_outer(const rumor_pass *pass, rumor_place flat, lane mean)
 {
     const rumor_outer_step *outer = &pass->outer;
-    rumor_place flat = rumor_flat_place(span, at);
-    lane mean = rumor_load_from(pass, flat) * pass->scale;
     lane anchor = lane_load(outer->anchor, RUMOR_FP32, flat);
     lane momentum = lane_load(outer->momentum, RUMOR_FP32, flat);
     lane gap = anchor - mean;
@@ -304,6 +310,13 @@ RUMOR_INLINE void rumor_visit_outer(const rumor_pass *pass, const rumor_span *sp
     anchor = mean + (1 - outer->by_gap) * gap - outer->by_momentum * momentum;
     lane_store(outer->momentum, RUMOR_FP32, flat, momentum);
     lane_store(outer->anchor, RUMOR_FP32, flat, anchor);
+    return anchor;
+}
+
+RUMOR_INLINE void rumor_visit_outer(const rumor_pass *pass, const rumor_span *span, rumor_place at)
+{
+    rumor_place flat = rumor_flat_place(span, at);
+    lane anchor = rumor_step_outer(pass, flat, rumor_load_from(pass, flat) * pass->scale);
     if (!pass->leaves_weights) {
         rumor_store_weight(span, at, anchor);
     }

@@ -94,6 +94,7 @@ typedef struct {
     const double *replicas;
     const double *present;
     bool force_check; /* skip the step on a non-finite gradient, whatever the description says */
+    bool probes;      /* the writing pass also leaves the magnitude, as rumor_engine_probe does */
     /* For a model that spans ranks: sum `count` floats on the device over the replica, and return
      * when that is done. Every rank makes the same calls, whatever tensors it has. Else NULL. */
     rumor_status (*agree)(void *context, float *values, size_t count, void *stream,
@@ -107,9 +108,17 @@ typedef struct {
 rumor_status rumor_engine_measure(rumor_optimizer *optimizer, const rumor_update *update,
                                   void *stream, rumor_error *err);
 
+typedef struct {
+    bool nesterov; /* else SlowMo */
+    double momentum;
+    double lr;
+    double inner_lr; /* SlowMo's gamma; may be 0 */
+} rumor_outer;
+
 /* With z the updated weight, s this node's last snapshot and s_j an inbox:
  *     z <- z + (keep - 1) * (z - s) + sum_j shares[j] * (s_j - s)
- * A non-finite s_j counts as s. Snapshots saturate finite values; others stay non-finite. */
+ * A non-finite s_j counts as s, on a coded wire with all of its block. Snapshots saturate finite
+ * values; others stay non-finite. */
 typedef struct {
     const rumor_range *range;
     rumor_dtype wire;
@@ -124,6 +133,9 @@ typedef struct {
     uint32_t inbox_count;
     const void *const *inboxes;
     const float *shares;
+    bool moves_anchor; /* add to the outer anchor what the mix adds to the weights */
+    /* Or NULL. After the mix and before the snapshot, an outer step whose mean is the weights. */
+    const rumor_outer *outer;
 } rumor_mix;
 
 /* The one writing pass: update (after rumor_engine_measure with the same argument), and in each
@@ -166,13 +178,6 @@ void rumor_engine_remove_outer(rumor_optimizer *optimizer);
 /* The anchor, as a flat buffer. */
 float *rumor_engine_anchor(rumor_optimizer *optimizer);
 
-typedef struct {
-    bool nesterov; /* else SlowMo */
-    double momentum;
-    double lr;
-    double inner_lr; /* SlowMo's gamma; may be 0 */
-} rumor_outer;
-
 /* One pass: with the mean scale * flat, update momentum and anchor, and set the weights to it. */
 rumor_status rumor_engine_outer(rumor_optimizer *optimizer, const rumor_range *range,
                                 const rumor_outer *outer, const float *flat, double scale,
@@ -198,7 +203,8 @@ typedef struct {
 
 /* An outer step towards anchor + mean. Then weights <- weights + (the anchor's move) - own. So the
  * weights keep what they have learned since, and what rounding left out of `own`, which the next
- * change therefore carries: error feedback with no memory of its own. */
+ * change therefore carries: error feedback with no memory of its own. With a
+ * momentum of 0 it leaves the outer momentum alone. */
 rumor_status rumor_engine_apply_change(rumor_optimizer *optimizer, const rumor_range *range,
                                        const rumor_mean_change *change, void *stream,
                                        rumor_error *err);

@@ -98,6 +98,11 @@ rumor_status rumor_kernel_check(const rumor_optimizer *optimizer, const char *fa
 rumor_pass rumor_pass_new(const rumor_optimizer *optimizer, rumor_pass_kind kind);
 rumor_pass rumor_pass_over(const rumor_optimizer *optimizer, const rumor_range *range,
                            rumor_pass_kind kind);
+/* Make it work in blocks of this wire. */
+void rumor_pass_use_blocks(rumor_pass *pass, rumor_block_work work, const rumor_wire *wire);
+/* Give it the outer state, and the step unless that is NULL. */
+rumor_status rumor_pass_use_outer(const rumor_optimizer *optimizer, const rumor_outer *outer,
+                                  rumor_pass *pass, rumor_error *err);
 /* Bring the device's tables and the masters up to date. */
 rumor_status rumor_pass_ready(rumor_optimizer *optimizer, void *stream, rumor_error *err);
 /* rumor_pass_ready, then the sweep. */

@@ -29,6 +29,13 @@ rumor_pass rumor_pass_over(const rumor_optimizer *optimizer, const rumor_range *
     return pass;
 }
 
+void rumor_pass_use_blocks(rumor_pass *pass, rumor_block_work work, const rumor_wire *wire)
+{
+    pass->blocks = (rumor_block_pass){.work = work,
+                                      .format = {wire->dtype, wire->code_bits},
+                                      .sends = rumor_is_worth_sending(pass->range.count)};
+}
+
 static rumor_status upload_if(rumor_optimizer *optimizer, bool *changed, void *to, const void *from,
                               size_t bytes, void *stream, rumor_error *err)
 {

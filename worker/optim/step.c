@@ -44,28 +44,45 @@ static bool has_gradient(const rumor_optimizer *optimizer, uint32_t part)
                                    : optimizer->bindings[part].gradient != NULL;
 }
 
-rumor_status rumor_engine_gather(rumor_optimizer *optimizer, bool idle, float *flat,
-                                 double *present, void *stream, rumor_error *err)
+void rumor_engine_list_present(const rumor_optimizer *optimizer, bool idle, double *present)
 {
-    bool any = false;
     for (size_t i = 0; i < optimizer->layout.tensor_count; i++) {
         present[i] = 0;
     }
     for (uint32_t i = 0; !idle && i < optimizer->tables.part_count; i++) {
         present[optimizer->part_tensors[i]] = has_gradient(optimizer, i);
-        any = any || has_gradient(optimizer, i);
+    }
+}
+
+rumor_status rumor_engine_gather_box(rumor_optimizer *optimizer, const rumor_range *range,
+                                     bool idle, const rumor_wire *wire, rumor_rounding rounding,
+                                     void *box, void *stream, rumor_error *err)
+{
+    rumor_pass pass = rumor_pass_over(optimizer, range, RUMOR_PASS_GATHER);
+    bool any = false;
+    for (uint32_t i = 0; !idle && !any && i < optimizer->tables.part_count; i++) {
+        any = has_gradient(optimizer, i);
     }
     if (!any) {
         rumor_device *device = &optimizer->layout.device;
-        size_t bytes = optimizer->layout.flat_count * sizeof *flat;
-        return device->ops->zero(device, flat, bytes, stream, err);
+        size_t bytes = pass.range.count / wire->block_values * wire->block_bytes;
+        return device->ops->zero(device, box, bytes, stream, err);
     }
-    rumor_pass pass = rumor_pass_new(optimizer, RUMOR_PASS_GATHER);
+    rumor_pass_use_blocks(&pass, RUMOR_BLOCKS_ENCODE_GRADIENTS, wire);
+    pass.blocks.rounding = rounding;
     pass.gradients = optimizer->accumulators;
     pass.grad_scale = optimizer->grad_scale;
     pass.found_inf = optimizer->found_inf;
-    pass.to = flat;
+    pass.outbox = box;
     return rumor_pass_run(optimizer, &pass, stream, err);
+}
+
+rumor_status rumor_engine_gather(rumor_optimizer *optimizer, bool idle, float *flat,
+                                 double *present, void *stream, rumor_error *err)
+{
+    rumor_engine_list_present(optimizer, idle, present);
+    return rumor_engine_gather_box(optimizer, NULL, idle, rumor_wires, (rumor_rounding){0}, flat,
+                                   stream, err);
 }
 
 static double gradient_share(const rumor_optimizer *optimizer, const rumor_update *update,
@@ -191,20 +208,35 @@ rumor_status rumor_engine_measure(rumor_optimizer *optimizer, const rumor_update
                                    : RUMOR_OK;
 }
 
-static void describe_mix(const rumor_mix *mix, rumor_pass *pass)
+static rumor_status describe_mix(const rumor_optimizer *optimizer, const rumor_mix *mix,
+                                 rumor_pass *pass, rumor_error *err)
 {
     pass->range = mix->range ? *mix->range : pass->range;
-    pass->wire = mix->wire;
     pass->outbox = mix->outbox;
-    pass->mixes = mix->mixes;
-    pass->snapshots = mix->snapshots;
-    pass->snapshot_is_current = mix->snapshot_is_current;
     pass->keep = mix->keep;
     pass->inbox_count = mix->mixes ? mix->inbox_count : 0;
     for (uint32_t i = 0; i < pass->inbox_count; i++) {
         pass->inboxes[i] = mix->inboxes[i];
         pass->shares[i] = mix->shares[i];
     }
+    bool uses_outer = mix->outer || (mix->mixes && mix->moves_anchor);
+    if (!uses_outer && (mix->code_bits == 0 || (!mix->mixes && !mix->snapshots))) {
+        pass->wire = mix->wire;
+        pass->mixes = mix->mixes;
+        pass->snapshots = mix->snapshots;
+        pass->snapshot_is_current = mix->snapshot_is_current;
+        return RUMOR_OK;
+    }
+    pass->blocks = (rumor_block_pass){
+        .work = RUMOR_BLOCKS_MIX,
+        .format = {mix->wire, mix->code_bits},
+        .rounding = {mix->rounding.random && mix->code_bits > 0, mix->rounding.key},
+        .mixes = mix->mixes,
+        .moves_anchor = mix->moves_anchor,
+        .steps_outer = mix->outer != NULL,
+        .snapshots = mix->snapshots,
+    };
+    return uses_outer ? rumor_pass_use_outer(optimizer, mix->outer, pass, err) : RUMOR_OK;
 }
 
 /* `plain` over the chunks from `first` up to `end`, which no mix covers. */
@@ -226,7 +258,7 @@ static rumor_status run_writing_pass(rumor_optimizer *optimizer, rumor_pass *pla
     for (size_t i = 0; i < mix_count; i++) {
         rumor_pass pass = *plain;
         pass.range = whole;
-        describe_mix(&mixes[i], &pass);
+        RUMOR_TRY(describe_mix(optimizer, &mixes[i], &pass, err));
         assert(pass.range.first_chunk >= swept);
         RUMOR_TRY(sweep_gap(optimizer, plain, swept, pass.range.first_chunk, stream, err));
         RUMOR_TRY(rumor_pass_run(optimizer, &pass, stream, err));
@@ -251,7 +283,7 @@ rumor_status rumor_engine_apply(rumor_optimizer *optimizer, const rumor_update *
             return rumor_fail(err, RUMOR_INVALID, "a round mixes at most %d peers, not %u",
                               RUMOR_MAX_INBOXES, mixes[i].inbox_count);
         }
-        any_mixes |= mixes[i].mixes;
+        any_mixes |= mixes[i].mixes || mixes[i].outer;
         pass.probes |= mixes[i].snapshots;
     }
     if (update && rumor_optimizer_updates(optimizer)) {
@@ -260,6 +292,7 @@ rumor_status rumor_engine_apply(rumor_optimizer *optimizer, const rumor_update *
         RUMOR_TRY(prepare(optimizer, &pass, stream, err));
     }
     if (update) {
+        pass.probes |= update->probes;
         optimizer->next_step = update->step + 1;
         rumor_engine_discard(optimizer);
     }

@@ -76,6 +76,11 @@ STANDIN_ROUNDED(__fsub_rn, -)
 STANDIN_ROUNDED(__fmul_rn, *)
 STANDIN_ROUNDED(__fdiv_rn, /)
 
+inline int __float2int_rn(float x)
+{
+    return static_cast<int>(lrintf(x));
+}
+
 /* A type of its own, so that a shuffle's width is not taken for it. */
 struct standin_line {
     int number;

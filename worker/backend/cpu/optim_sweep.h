@@ -2,11 +2,7 @@
 #ifndef RUMOR_WORKER_BACKEND_CPU_OPTIM_SWEEP_H
 #define RUMOR_WORKER_BACKEND_CPU_OPTIM_SWEEP_H
 
-#include "worker/kernels/visit.h"
-
-/* Element i adds to column i mod 16 whatever the register's width, so that replicas on different
- * processors get the same norm and stay identical. */
-enum { COLUMNS = 16, BANKS = COLUMNS / LANES };
+#include "worker/backend/cpu/optim_sums.h"
 
 RUMOR_INLINE void visit_whole_lanes(const rumor_pass *pass, rumor_pass_kind kind,
                                     const rumor_span *span, rumor_lane_sums *banks)
@@ -77,17 +73,6 @@ RUMOR_INLINE void visit_span(const rumor_pass *pass, const rumor_span *span, rum
     }
 }
 
-RUMOR_INLINE float add_columns(const rumor_lane_sums *banks, int sum)
-{
-    typedef float quarter __attribute__((vector_size(COLUMNS / 4 * sizeof(float))));
-    quarter quarters[4];
-    for (int bank = 0; bank < BANKS; bank++) {
-        memcpy(&quarters[bank * 4 / BANKS], &banks[bank].of[sum], sizeof(lane));
-    }
-    quarter total = (quarters[0] + quarters[1]) + (quarters[2] + quarters[3]);
-    return (total[0] + total[1]) + (total[2] + total[3]);
-}
-
 RUMOR_INLINE void sweep_chunks(const rumor_pass *pass, uint32_t first, uint32_t end)
 {
     for (uint32_t chunk = first; chunk < end; chunk++) {
@@ -96,9 +81,7 @@ RUMOR_INLINE void sweep_chunks(const rumor_pass *pass, uint32_t first, uint32_t 
         if (rumor_span_open(pass, pass->kind, chunk, &span)) {
             visit_span(pass, &span, banks);
         }
-        for (int sum = 0; sum < RUMOR_SUM_COUNT; sum++) {
-            pass->tables.partials[chunk].of[sum] = add_columns(banks, sum);
-        }
+        store_partials(pass, chunk, banks);
     }
 }
 

@@ -20,4 +20,13 @@ cudaError_t launch_kernel(void (*kernel)(Parameters...), dim3 grid, unsigned thr
     return cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 
+/* CUDA loads a kernel at its first use, and that can wait for a transfer which waits for a peer. */
+template <typename... Kernels> cudaError_t load_kernels(Kernels... kernels)
+{
+    cudaFuncAttributes attributes;
+    cudaError_t result = cudaSuccess;
+    ((result = result == cudaSuccess ? cudaFuncGetAttributes(&attributes, kernels) : result), ...);
+    return result;
+}
+
 #endif

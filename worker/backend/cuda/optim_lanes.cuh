@@ -17,12 +17,13 @@ template <typename T> struct four {
 using lane = four<float>;
 
 /* The lane whose element i is `value`. */
-#define EACH(value)                                                                                \
+#define EACH_OF(type, value)                                                                       \
     [&] {                                                                                          \
-        lane result;                                                                               \
+        type result;                                                                               \
         _Pragma("unroll") for (int i = 0; i < LANES; i++) result.of[i] = (value);                  \
         return result;                                                                             \
     }()
+#define EACH(value) EACH_OF(lane, value)
 
 RUMOR_INLINE lane lane_of(float value)
 {

@@ -101,6 +101,11 @@ const Rumor__V1__Assignment *rumor_channel_assignment(const rumor_channel *chann
     return channel->assignment;
 }
 
+rumor_link *rumor_channel_link(const rumor_channel *channel)
+{
+    return channel->link;
+}
+
 rumor_status rumor_channel_post(rumor_channel *channel, const rumor_transfer *transfers,
                                 size_t count, void *stream, rumor_ticket *ticket, rumor_error *err)
 {

@@ -32,6 +32,8 @@ rumor_status rumor_channel_withdraw(rumor_channel *channel, const char *reason, 
 /* Of the last epoch that was entered: 0 and NULL before the first. */
 uint32_t rumor_channel_epoch(const rumor_channel *channel);
 const Rumor__V1__Assignment *rumor_channel_assignment(const rumor_channel *channel);
+/* For another thread's transfers in the background queue. */
+rumor_link *rumor_channel_link(const rumor_channel *channel);
 
 /* See rumor_link_post_confirmed and rumor_link_post. */
 rumor_status rumor_channel_post(rumor_channel *channel, const rumor_transfer *transfers,

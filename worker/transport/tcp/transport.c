@@ -8,14 +8,13 @@
 
 enum {
     MEASURE_MS = 500,
-    /* The step may never leave the wire, so the background earns a byte for so many of its own. */
-    STEP_BYTES_A_BYTE = 8,
     /* Rates that were measured this close together are of two connections that shared the wire. */
     TOGETHER_MS = 2000,
 };
 
 typedef struct {
     rumor_mesh *mesh;
+    const rumor_transport_options *options;
     bool is_open;
     bool is_up; /* every peer has both its connections */
     int64_t next_measure_ms;
@@ -25,8 +24,11 @@ static rumor_status tcp_create(const rumor_transport_options *options, void **se
                                rumor_error *err)
 {
     tcp_transport *tcp = *self = calloc(1, sizeof *tcp);
-    return tcp ? rumor_mesh_create(options, &tcp->mesh, err)
-               : rumor_fail_memory(err, "the TCP transport");
+    if (!tcp) {
+        return rumor_fail_memory(err, "the TCP transport");
+    }
+    tcp->options = options;
+    return rumor_mesh_create(options, &tcp->mesh, err);
 }
 
 static void tcp_destroy(void *self)
@@ -47,7 +49,7 @@ static const char *tcp_address(void *self)
 static rumor_status tcp_open(void *self, const rumor_transport_epoch *epoch, rumor_error *err)
 {
     tcp_transport *tcp = self;
-    *tcp = (tcp_transport){.mesh = tcp->mesh, .is_open = true};
+    *tcp = (tcp_transport){.mesh = tcp->mesh, .options = tcp->options, .is_open = true};
     return rumor_mesh_open(tcp->mesh, epoch->assignment, err);
 }
 
@@ -83,8 +85,9 @@ static rumor_credit *credit_of(const rumor_mesh *mesh, size_t slot)
 }
 
 /* All peers count, since one wire leads to them all. While the background has nothing to move,
- * this makes no system call. */
-static void share_wire(rumor_mesh *mesh, bool is_send, int64_t now_ms)
+ * this makes no system call. The step may never leave the wire, so the background has an
+ * `earning` for each of its bytes. */
+static void share_wire(rumor_mesh *mesh, double earning, bool is_send, int64_t now_ms)
 {
     size_t count = rumor_mesh_peer_count(mesh);
     uint64_t wanting = 0;
@@ -105,7 +108,7 @@ static void share_wire(rumor_mesh *mesh, bool is_send, int64_t now_ms)
     for (size_t slot = 0; slot < count; slot++) {
         rumor_credit *credit = credit_of(mesh, slot);
         bool earns = rumor_credit_has_work(credit, is_send);
-        uint64_t share = earns ? step_bytes / STEP_BYTES_A_BYTE / wanting : 0;
+        uint64_t share = earns ? (uint64_t)((double)step_bytes * earning) / wanting : 0;
         rumor_credit_allow(credit, is_send, yields ? share : RUMOR_UNLIMITED);
     }
 }
@@ -161,8 +164,8 @@ static rumor_status advance_epoch(tcp_transport *tcp, rumor_transport_report *re
 
     RUMOR_TRY(serve(tcp->mesh, RUMOR_STEP_QUEUE, now_ms, report, err));
     if (tcp->is_up) {
-        share_wire(tcp->mesh, true, now_ms);
-        share_wire(tcp->mesh, false, now_ms);
+        share_wire(tcp->mesh, *tcp->options->background_share, true, now_ms);
+        share_wire(tcp->mesh, *tcp->options->background_share, false, now_ms);
     }
     return serve(tcp->mesh, RUMOR_BACKGROUND_QUEUE, now_ms, report, err);
 }

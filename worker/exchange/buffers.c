@@ -1,5 +1,6 @@
 #include "worker/exchange/buffers.h"
 
+#include <float.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -30,6 +31,7 @@ struct rumor_buffers {
     const rumor_kit *kit;
     rumor_arena arena;
     uint32_t last_step; /* UINT32_MAX while the caller trains */
+    bool listens;
     rumor_windows windows;
     /* For a team. */
     char *staged; /* pinned */
@@ -112,6 +114,13 @@ void rumor_buffers_finish(rumor_buffers *buffers)
     }
 }
 
+void rumor_buffers_set_listening(rumor_buffers *buffers, bool listens)
+{
+    if (buffers) {
+        buffers->listens = listens;
+    }
+}
+
 static rumor_status fetch(rumor_buffers *buffers, const rumor_window *window, char *to,
                           void *stream, rumor_error *err)
 {
@@ -136,7 +145,7 @@ static bool team_differs(const rumor_buffers *buffers, size_t pane)
     return buffers->bids[2 * pane] != -buffers->bids[2 * pane + 1];
 }
 
-/* The soundest wins, then whoever trained longest, and then the first. */
+/* The soundest wins, then whoever trained longest, and then the first. Listeners come last. */
 static double bid_for_window(const rumor_buffers *buffers, const rumor_window *window,
                              const Rumor__V1__Team *team)
 {
@@ -145,7 +154,8 @@ static double bid_for_window(const rumor_buffers *buffers, const rumor_window *w
         spoiled += rumor_pane_count_spoiled(&window->panes[i], buffers->staged);
     }
     double grade = BEST_GRADE - fmin(ceil(log2((double)spoiled + 1)), BEST_GRADE);
-    return (ldexp(grade, 32) + buffers->last_step) * PLACES + (PLACES - 1 - team->index);
+    double bid = (ldexp(grade, 32) + buffers->last_step) * PLACES + (PLACES - 1 - team->index);
+    return buffers->listens ? bid - ldexp(1, DBL_MANT_DIG) : bid;
 }
 
 /* As a sum in which the others' terms are 0. A double holds any word exactly. */
@@ -258,17 +268,16 @@ rumor_status rumor_buffers_begin_epoch(rumor_buffers *buffers, size_t inboxes, r
     return need_parcel(buffers, &buffers->sent, err);
 }
 
-rumor_status rumor_buffers_snapshot(rumor_buffers *buffers, bool node_is_idle, void *stream,
-                                    rumor_error *err)
+rumor_status rumor_buffers_snapshot(rumor_buffers *buffers, uint32_t round, bool node_is_idle,
+                                    void *stream, rumor_error *err)
 {
     if (!buffers) {
         return RUMOR_OK;
     }
     /* A window stays for a whole period of the graph, or it might always take the same edge. */
     const Rumor__V1__Assignment *assignment = rumor_channel_assignment(buffers->kit->channel);
-    uint32_t round = rumor_channel_progress(buffers->kit->channel).round;
     size_t window = buffers->in_flight = round / assignment->n_rounds % buffers->windows.count;
-    if (assignment->nodes->index == 0) {
+    if (assignment->nodes->index == 0 && !buffers->listens) {
         buffers->rounds[window] = (uint64_t)round + 1;
     }
     /* A node that has finished would hand on old values. */
@@ -296,7 +305,7 @@ static bool parcels_differ(const rumor_pane *pane, const parcel *own, const parc
     return memcmp(own->bytes + pane->place, theirs->bytes + pane->place, pane->bytes) != 0;
 }
 
-rumor_status rumor_buffers_adopt(rumor_buffers *buffers, size_t inbox, void *stream,
+rumor_status rumor_buffers_adopt(rumor_buffers *buffers, size_t inbox, bool is_old, void *stream,
                                  rumor_error *err)
 {
     if (!buffers) {
@@ -313,7 +322,7 @@ rumor_status rumor_buffers_adopt(rumor_buffers *buffers, size_t inbox, void *str
                           (int64_t)rumor_pane_count_spoiled(pane, theirs->bytes);
         }
     }
-    if (sounder_by < 0 || (sounder_by == 0 && theirs->round <= own->round)) {
+    if (sounder_by < 0 || (sounder_by == 0 && !is_old && theirs->round <= own->round)) {
         return RUMOR_OK;
     }
     buffers->rounds[buffers->in_flight] = own->round = theirs->round;

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "common/macros.h"
 #include "common/placement.h"
 
 static int find_model_axis(const Rumor__V1__GridSpec *grid)
@@ -20,7 +21,7 @@ rumor_status rumor_sync_read(const Rumor__V1__JobSpec *job, uint32_t rank, rumor
     const Rumor__V1__SyncSpec *spec = job->sync;
     *out = (rumor_sync){
         .every = spec->every,
-        .fragments = 1,
+        .fragments = RUMOR_MAX(spec->fragments, 1),
         .staleness = spec->staleness,
         .is_sharded = rumor_shard_count(job->grid) > 1,
         .model_axis = find_model_axis(job->grid),

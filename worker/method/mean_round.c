@@ -9,10 +9,9 @@ uint32_t rumor_round_next_step(const rumor_turn *turn)
     return (rumor_channel_progress(turn->kit->channel).step / every + 1) * every;
 }
 
-bool rumor_round_is_outer(const rumor_turn *turn)
+bool rumor_round_is_exact_outer(const rumor_sync *sync, uint32_t round)
 {
-    uint32_t every = turn->kit->sync->outer_every;
-    return every > 0 && (rumor_channel_progress(turn->kit->channel).round + 1) % every == 0;
+    return sync->shares_anchor && (round + 1) % sync->outer_every == 0;
 }
 
 typedef struct {
@@ -57,26 +56,34 @@ rumor_status rumor_round_take_mean(rumor_turn *turn, rumor_error *err)
     void *stream = turn->stream;
     RUMOR_TRY(rumor_guard_measure(kit->guard, stream, err));
     rumor_progress progress = rumor_channel_progress(kit->channel);
-    double weight = rumor_exchange_get_state(turn->exchange).weight;
-    node_sums sums = {weight, !turn->node_is_idle};
+    rumor_exchange_state state = rumor_exchange_get_state(turn->exchange);
+    double listens = state.listens;
+    RUMOR_TRY(rumor_exchange_agree(turn->exchange, &listens, 1, err));
+    node_sums sums = {listens != 0 ? 0 : state.weight, !turn->node_is_idle};
     rumor_outer outer = kit->sync->outer;
     if (!turn->has_finished && progress.step > 0) {
         outer.inner_lr = rumor_engine_rate(kit->optimizer, progress.step - 1, turn->lr_scale);
     }
     RUMOR_TRY(sum_models(kit, &sums, &outer.inner_lr, stream, err));
+    if (sums.weight == 0) {
+        /* All listen, so nobody does. */
+        sums = (node_sums){state.weight, !turn->node_is_idle};
+        RUMOR_TRY(sum_models(kit, &sums, &outer.inner_lr, stream, err));
+    }
     if (sums.training == 0) {
         /* The outer momentum would carry a finished model away. */
         turn->job_is_idle = true;
-        rumor_exchange_set_state(turn->exchange, (rumor_exchange_state){.weight = weight});
+        rumor_exchange_set_state(turn->exchange, (rumor_exchange_state){.weight = state.weight});
         return RUMOR_OK;
     }
     RUMOR_TRY(rumor_buffers_agree(turn->buffers, rumor_channel_assignment(kit->channel)->nodes,
                                   progress.round, stream, err));
-    bool is_outer = rumor_round_is_outer(turn);
+    bool is_outer = rumor_round_is_exact_outer(kit->sync, progress.round);
     progress.round++;
     progress.outer_steps += is_outer;
     RUMOR_TRY(rumor_channel_commit(kit->channel, progress, err));
     rumor_exchange_set_state(turn->exchange, (rumor_exchange_state){.weight = 1});
+    rumor_exchange_stop_listening(turn->exchange);
     double scale = 1 / sums.weight;
     return is_outer
                ? rumor_engine_outer(kit->optimizer, NULL, &outer, kit->flat, scale, stream, err)

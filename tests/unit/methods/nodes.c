@@ -7,6 +7,7 @@
 
 static node all[NODES];
 static const scenario *current;
+bool nodes_have_buffers;
 
 float node_first_weight(uint32_t rank, size_t index)
 {
@@ -37,6 +38,30 @@ static void add_rounds(node *self, Rumor__V1__Assignment *assignment)
     }
 }
 
+static bool nodes_are_pairs(void)
+{
+    return current->graph == TWO_GROUPS || current->graph == TWO_SHARDED;
+}
+
+static void pair_up(node *self, Rumor__V1__Assignment *assignment)
+{
+    uint32_t rank = self->rank;
+    const uint32_t own[] = {rank & 2, rank | 1};
+    const uint32_t across[] = {rank & 1, rank | 2};
+    assignment->nodes = fake_team(&self->arena, across, 2, rank / 2);
+    if (current->graph == TWO_GROUPS) {
+        assignment->group = fake_team(&self->arena, own, 2, rank % 2);
+    } else {
+        assignment->replica = fake_team(&self->arena, own, 2, rank % 2);
+        assignment->replicas = assignment->nodes;
+    }
+    assignment->n_rounds = 1;
+    assignment->rounds = rumor_message_array(&self->arena, &rumor__v1__own_round__descriptor, 1);
+    Rumor__V1__OwnRound *round = assignment->rounds[0];
+    round->n_sends = round->n_receives = 1;
+    round->sends = round->receives = edge_to(&self->arena, rank ^ 2, 0.5);
+}
+
 void node_end_epoch(node *self)
 {
     self->control.epoch = 0;
@@ -46,7 +71,9 @@ void node_end_epoch(node *self)
 void node_enter(node *self, uint32_t epoch)
 {
     Rumor__V1__Assignment *assignment = fake_assignment(&self->arena, epoch, NODES, self->rank);
-    if (self->sync.traits->uses_graph) {
+    if (nodes_are_pairs()) {
+        pair_up(self, assignment);
+    } else if (self->sync.traits->uses_graph) {
         add_rounds(self, assignment);
     }
     fake_require(fake_link_enter(self->control.seat.link, assignment));
@@ -84,15 +111,19 @@ static void read_job(node *self)
     spec->sync->every = RUMOR_MAX(spec->sync->every, 1);
     spec->sync->staleness = spec->sync->has_staleness_case ? spec->sync->staleness : 1;
     spec->sync->wire = *spec->sync->wire ? spec->sync->wire : "fp32";
+    spec->sync->group->size = current->graph == TWO_GROUPS ? 2 : 1;
     self->control.seat.spec = spec;
     NODE_OK(rumor_sync_read(spec, self->rank, &self->sync, &err));
+    self->sync.is_sharded = current->graph == TWO_SHARDED;
+    self->sync.needs_peers |= self->sync.is_sharded;
 }
 
 static void make_optimizer(node *self)
 {
-    static const uint64_t shapes[] = {FIRST_TENSOR, WEIGHTS - FIRST_TENSOR};
+    static const uint64_t shapes[] = {FIRST_TENSOR, WEIGHTS - FIRST_TENSOR, 1};
+    self->buffer = (float)self->rank;
     for (size_t i = 0; i < WEIGHTS; i++) {
-        self->weights[i] = node_first_weight(self->rank, i);
+        self->weights[i] = node_first_weight(nodes_are_pairs() ? self->rank & 2 : self->rank, i);
         self->gradients[i] = (float)self->rank + 1;
     }
     rumor_tensor tensors[] = {{.size = sizeof(rumor_tensor),
@@ -104,14 +135,20 @@ static void make_optimizer(node *self)
                                .name = "b",
                                .data = self->weights + FIRST_TENSOR,
                                .shape = &shapes[1],
+                               .dims = 1},
+                              {.size = sizeof(rumor_tensor),
+                               .name = "c",
+                               .role = RUMOR_BUFFER,
+                               .data = &self->buffer,
+                               .shape = &shapes[2],
                                .dims = 1}};
     rumor_optimizer_options options = {.size = sizeof options,
                                        .tensors = tensors,
-                                       .tensor_count = RUMOR_COUNT(tensors),
+                                       .tensor_count = RUMOR_COUNT(tensors) - !nodes_have_buffers,
                                        .threads = 1,
                                        .description = "{\"kind\": \"sgd\", \"lr\": 0.25}"};
     NODE_OK(rumor_optimizer_create(&options, &self->kit.optimizer, &err));
-    void *gradients[] = {self->gradients, self->gradients + FIRST_TENSOR};
+    void *gradients[] = {self->gradients, self->gradients + FIRST_TENSOR, NULL};
     NODE_OK(rumor_optimizer_bind(self->kit.optimizer, NULL, gradients, &err));
 }
 
@@ -134,7 +171,9 @@ static void run_node(void *context)
     kit->guard = rumor_guard_create(&self->arena, kit->channel, kit->optimizer);
     NODE_OK(kit->device->ops->allocate(kit->device, kit->layout->flat_count * sizeof(float),
                                        (void **)&kit->flat, &err));
-    NODE_OK(rumor_stepper_create(kit, NULL, NULL, &self->stepper, &err));
+    rumor_buffers *buffers = NULL;
+    NODE_OK(rumor_buffers_create(kit, &buffers, &err));
+    NODE_OK(rumor_stepper_create(kit, buffers, NULL, &self->stepper, &err));
     node_enter(self, 1);
 
     self->push_sum_weight = 0;
@@ -144,11 +183,14 @@ static void run_node(void *context)
             rumor_exchange_get_state(rumor_stepper_exchange(self->stepper)).weight;
     }
     self->progress = rumor_channel_progress(kit->channel);
+    self->listens = rumor_exchange_get_state(rumor_stepper_exchange(self->stepper)).listens;
 
     /* Peers may still be at their last transfer. */
     fake_sleep(1000);
+    rumor_stepper_stop(self->stepper);
     rumor_link_destroy(seat->link);
     rumor_stepper_destroy(self->stepper);
+    rumor_buffers_destroy(buffers);
     kit->device->ops->release(kit->device, kit->flat);
     rumor_optimizer_destroy(kit->optimizer);
     rumor_channel_destroy(kit->channel);
@@ -174,6 +216,7 @@ const node *nodes_run(const scenario *plan, uint64_t seed)
 int nodes_teardown(void **state)
 {
     (void)state;
+    nodes_have_buffers = false;
     fake_world_close();
     return 0;
 }

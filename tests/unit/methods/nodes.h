@@ -13,6 +13,8 @@ enum { NODES = 4, WEIGHTS = 13001, FIRST_TENSOR = 4999 };
 typedef enum {
     EXPONENTIAL, /* two rounds give the exact mean */
     LOPSIDED,    /* a ring on which each node hands over another share */
+    TWO_GROUPS,  /* ranks 0 and 1 share their gradients, and so do 2 and 3 */
+    TWO_SHARDED, /* the same pairs are replicas */
 } graph_kind;
 
 struct rumor_control {
@@ -31,10 +33,12 @@ typedef struct {
     rumor_stepper *stepper;
     float weights[WEIGHTS];
     float gradients[WEIGHTS];
+    float buffer; /* its rank at first; see nodes_have_buffers */
     /* Left for the test. */
     double push_sum_weight;
     rumor_progress progress;
     uint32_t jumps;
+    bool listens;
 } node;
 
 typedef struct {
@@ -42,6 +46,9 @@ typedef struct {
     graph_kind graph;
     void (*work)(node *self);
 } scenario;
+
+/* Whether the model includes `buffer`, until the test ends. */
+extern bool nodes_have_buffers;
 
 /* Each has entered epoch 1 when its work starts. They stay readable until the next run. */
 const node *nodes_run(const scenario *plan, uint64_t seed);

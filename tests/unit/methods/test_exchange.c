@@ -34,42 +34,38 @@ static void commit_round(node *self)
 }
 
 /* With `updates`, the pass also takes a step, over the whole model. */
-static void apply(node *self, bool updates, const rumor_mix *passes, size_t count)
+static void apply(rumor_exchange *exchange, bool updates)
 {
     rumor_update update = {.lr_scale = 1, .delta_scale = 1};
-    NODE_OK(rumor_engine_apply(self->kit.optimizer, updates ? &update : NULL, passes, count, NULL,
-                               &err));
+    NODE_OK(rumor_exchange_apply(exchange, updates ? &update : NULL, NULL, &err));
 }
 
 /* Fragments `first` up to `end` go out in one pass, and come back in another. */
 static void move_fragments(node *self, rumor_exchange *exchange, uint32_t first, uint32_t end,
                            bool updates)
 {
-    rumor_mix passes[MOST_FRAGMENTS] = {0};
+    fake_require(end - first <= rumor_exchange_depth(exchange));
     for (uint32_t i = first; i < end; i++) {
         fake_require(rumor_fragment_get_state(exchange, i) == RUMOR_FRAGMENT_IDLE);
-        rumor_fragment_make_due(exchange, i);
-        passes[i] = rumor_fragment_begin_pass(exchange, i);
-        rumor_fragment_add_snapshot(exchange, &passes[i]);
+        rumor_fragment_add_snapshot(exchange, i, rumor_channel_progress(self->kit.channel).round);
     }
-    apply(self, updates, passes + first, end - first);
+    apply(exchange, updates);
     for (uint32_t i = first; i < end; i++) {
         NODE_OK(rumor_fragment_post(exchange, i, false, NULL, &err));
         fake_require(rumor_fragment_get_state(exchange, i) == RUMOR_FRAGMENT_IN_FLIGHT);
     }
     for (uint32_t i = first; i < end; i++) {
-        NODE_OK(rumor_fragment_collect(exchange, i, &err));
+        NODE_OK(rumor_fragment_collect(exchange, i, NULL, &err));
         fake_require(rumor_fragment_get_state(exchange, i) == RUMOR_FRAGMENT_ARRIVED);
     }
     if (end == fragments) {
         commit_round(self);
     }
     for (uint32_t i = first; i < end; i++) {
-        passes[i] = rumor_fragment_begin_pass(exchange, i);
-        NODE_OK(rumor_fragment_add_mix(exchange, i, &passes[i], NULL, &err));
+        fake_require(rumor_exchange_get_state(exchange).round_pending);
+        NODE_OK(rumor_fragment_add_mix(exchange, i, false, NULL, &err));
     }
-    fake_require(rumor_exchange_get_state(exchange).round_pending == (end < fragments));
-    apply(self, updates, passes + first, end - first);
+    apply(exchange, updates);
 }
 
 static void move_together(node *self)
@@ -131,7 +127,7 @@ static void fragments_that_move_in_turn_keep_the_sum(void **state)
 static void lose_a_round(node *self)
 {
     rumor_exchange *exchange = open_exchange(self);
-    move_fragments(self, exchange, 0, 1, false);
+    rumor_fragment_make_due(exchange, 1);
     NODE_OK(rumor_exchange_begin_epoch(exchange, &err));
     for (uint32_t i = 0; i < fragments; i++) {
         fake_require(rumor_fragment_get_state(exchange, i) == RUMOR_FRAGMENT_DUE);

@@ -111,6 +111,17 @@ RUMOR_API rumor_status rumor_worker_join(rumor_worker *worker, rumor_optimizer *
 RUMOR_API rumor_status rumor_worker_next(rumor_worker *worker, void *stream, uint32_t *step,
                                          rumor_error *err);
 
+/* Optional, during the backward pass: the work now on `stream` leaves a gradient for the tensor of
+ * this index at `gradient`. Where info.overlaps_backward is set, gradients then travel while the
+ * pass goes on. It never waits, and any thread may call it while the training thread makes no call.
+ *
+ * It changes no result. The step uses what is bound then, and sends again whatever is not as it was
+ * announced. Workers may announce in any order, a tensor several times in a step, or nothing.
+ * Outside a step that rumor_worker_next has started it does nothing. `gradient`, and the memory of
+ * rumor_optimizer_set_scaler, must stay readable until the step is taken. */
+RUMOR_API rumor_status rumor_worker_announce(rumor_worker *worker, uint32_t tensor, void *gradient,
+                                             void *stream, rumor_error *err);
+
 /* Update from the bound gradients, and exchange with peers as the job says. It calls
  * rumor_worker_next itself if the caller has not since the last step. A step that a fault cuts
  * short is not taken, and rumor_worker_get_info then shows the same step as before. */
@@ -149,9 +160,13 @@ typedef struct {
     uint64_t batches;
     uint32_t resumes;    /* rises before a state comes from a checkpoint */
     uint32_t host_index; /* this worker's place among `host_workers` */
-    /* What the job's sync.algorithm does. */
-    uint32_t lock_step;  /* all replicas share their gradients, and no round moves a model */
-    uint32_t uses_graph; /* a round mixes with peers, and is no exact mean */
+    /* What the sync that is in force does. It can change between steps. */
+    uint32_t lock_step;         /* all replicas share their gradients, and no round moves a model */
+    uint32_t uses_graph;        /* a round mixes with peers, and is no exact mean */
+    uint32_t shares_gradients;  /* with other replicas: all of them, or those of its group */
+    uint32_t runs_ahead;        /* of its rounds, so replicas' steps and weights drift apart */
+    uint32_t overlaps_backward; /* rumor_worker_announce is worth calling */
+    uint32_t reserved;
 } rumor_worker_info;
 
 RUMOR_API void rumor_worker_get_info(const rumor_worker *worker, rumor_worker_info *info);

@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 #include "common/macros.h"
-#include "worker/exchange/gradients.h"
 #include "worker/method/method.h"
 
 /* Enough to cover a change of epoch, and too few for the replicas to drift apart. */
@@ -28,9 +27,9 @@ struct rumor_stepper {
 static rumor_status build(rumor_stepper *self, void *stream, rumor_error *err)
 {
     const rumor_kit *kit = self->kit;
-    self->gradients = rumor_gradients_create(&self->arena, kit, self->turn.buffers);
+    RUMOR_TRY(rumor_gradients_create(kit, self->turn.buffers, &self->gradients, err));
     self->turn.state = rumor_arena_alloc(&self->arena, 1, self->method->state_bytes);
-    if (!self->gradients || !self->turn.state) {
+    if (!self->turn.state) {
         return rumor_fail_memory(err, "what a step needs");
     }
     if (kit->sync->outer_every > 0) {
@@ -81,6 +80,7 @@ void rumor_stepper_destroy(rumor_stepper *stepper)
             stepper->method->destroy(&stepper->turn);
         }
         rumor_exchange_destroy(stepper->turn.exchange);
+        rumor_gradients_destroy(stepper->gradients);
         rumor_arena_free(&stepper->arena);
         free(stepper);
     }
@@ -89,6 +89,11 @@ void rumor_stepper_destroy(rumor_stepper *stepper)
 rumor_exchange *rumor_stepper_exchange(const rumor_stepper *stepper)
 {
     return stepper->turn.exchange;
+}
+
+rumor_gradients *rumor_stepper_gradients(const rumor_stepper *stepper)
+{
+    return stepper->gradients;
 }
 
 void rumor_stepper_scale_rate(rumor_stepper *stepper, double lr_scale)

@@ -3,6 +3,7 @@
 #define RUMOR_WORKER_METHOD_STEPPER_H
 
 #include "worker/exchange/exchange.h"
+#include "worker/exchange/gradients.h"
 
 typedef struct rumor_stepper rumor_stepper;
 
@@ -13,6 +14,7 @@ rumor_status rumor_stepper_create(const rumor_kit *kit, rumor_buffers *buffers, 
 void rumor_stepper_stop(rumor_stepper *stepper);
 void rumor_stepper_destroy(rumor_stepper *stepper);
 rumor_exchange *rumor_stepper_exchange(const rumor_stepper *stepper);
+rumor_gradients *rumor_stepper_gradients(const rumor_stepper *stepper);
 
 /* The job's lrScale, from now on. */
 void rumor_stepper_scale_rate(rumor_stepper *stepper, double lr_scale);

@@ -215,6 +215,18 @@ static rumor_status hand_over(rumor_executor *self, const Rumor__V1__Turn *turn,
     return exchange_batch(self, err);
 }
 
+/* Each operator has weights of its own, so its backward instruction completes their gradients. */
+static rumor_status announce(rumor_executor *self, const rumor_action *action, rumor_error *err)
+{
+    const rumor_machine *machine = &self->machine;
+    uint32_t first = action->instruction->weight;
+    for (uint32_t i = first; i < first + action->gradient_count; i++) {
+        RUMOR_TRY(rumor_worker_announce(self->worker, i, machine->weights->gradients[i],
+                                        machine->stream, err));
+    }
+    return RUMOR_OK;
+}
+
 static rumor_status run_pass(rumor_executor *self, bool backward, bool trains, rumor_error *err)
 {
     for (size_t i = 0; i < self->task_count; i++) {
@@ -226,6 +238,7 @@ static rumor_status run_pass(rumor_executor *self, bool backward, bool trains, r
             const rumor_action *action = &task->actions[j];
             if (trains || !action->instruction->backward) {
                 RUMOR_TRY(action->run(&self->machine, action, err));
+                RUMOR_TRY(announce(self, action, err));
             }
         }
         add_buffers_to_batch(self, task->planned->transfers, task->planned->n_transfers,

@@ -220,6 +220,7 @@ rumor_status rumor_action_prepare(const Rumor__V1__Instruction *instruction, rum
             rumor_operator_kind_find("the coordinator's plan", instruction->kind, &kind, err));
         out->run = of_operator[kind->id];
         out->operator_id = kind->id;
+        out->gradient_count = kind->has_weights && instruction->backward ? BIAS + 1 : 0;
     }
     return RUMOR_OK;
 }

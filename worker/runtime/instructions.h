@@ -44,6 +44,7 @@ struct rumor_action {
     rumor_action_function *run;
     const Rumor__V1__Instruction *instruction;
     rumor_operator_id operator_id;
+    uint32_t gradient_count; /* of weights, from the instruction's `weight` on, that it writes */
 };
 
 rumor_status rumor_action_prepare(const Rumor__V1__Instruction *instruction, rumor_action *out,

@@ -19,6 +19,9 @@ static rumor_status reduce_along(rumor_worker *worker, size_t axis, const rumor_
         return rumor_channel_interrupt(worker->channel, err);
     }
     *ranks = assignment->axes[axis]->size;
+    if (*ranks > 1 && worker->phase == RUMOR_STEPPING && worker->call_depth == 1) {
+        RUMOR_TRY(rumor_gradients_make_way(rumor_stepper_gradients(worker->stepper), stream, err));
+    }
     return rumor_channel_reduce(worker->channel, assignment->axes[axis], part, 1, stream, err);
 }
 

@@ -122,6 +122,10 @@ void rumor_worker_get_info(const rumor_worker *worker, rumor_worker_info *info)
         .batches = holding.batches,
         .lock_step = traits->lock_step,
         .uses_graph = traits->uses_graph,
+        .shares_gradients = worker->sync.shares_gradients,
+        .runs_ahead = worker->sync.staleness > 1,
+        .overlaps_backward =
+            worker->stepper && rumor_gradients_overlap(rumor_stepper_gradients(worker->stepper)),
     };
     memcpy(info, &known, RUMOR_MIN(info->size, sizeof known));
 }

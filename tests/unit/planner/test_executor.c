@@ -50,6 +50,13 @@ void rumor_worker_get_info(const rumor_worker *worker, rumor_worker_info *info)
     info->replica = 0;
 }
 
+rumor_status rumor_worker_announce(rumor_worker *worker, uint32_t tensor, void *gradient,
+                                   void *stream, rumor_error *err)
+{
+    (void)worker, (void)tensor, (void)gradient, (void)stream, (void)err;
+    return RUMOR_OK;
+}
+
 static rumor_status meet(rumor_worker *worker, const rumor_transfer *own, rumor_error *err)
 {
     rumor_worker *peer = &worker->replica->workers[own->peer];

@@ -12,7 +12,7 @@ enum {
     RUMOR_MAX_NAME_LENGTH = 63,
     RUMOR_MAX_JOB_OPERATORS = 100000,
     RUMOR_MAX_IN_EDGES = 128,   /* of one node in one round */
-    RUMOR_MOST_STREAMED = 1024, /* fragments */
+    RUMOR_MOST_FRAGMENTS = 1024,
 };
 
 /* The default of launch.kubernetes.stopSeconds. A large model takes minutes to save. */

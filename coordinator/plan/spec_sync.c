@@ -60,7 +60,7 @@ static rumor_status normalize_group(rumor_arena *arena, Rumor__V1__JobSpec *spec
 /* Momentum makes up for a long interval, and does harm at a short one. */
 static double momentum_for(uint64_t interval)
 {
-    return interval < 8 ? 0 : interval < 16 ? 0.3 : interval < 64 ? 0.5 : 0.7;
+    return interval < 3 ? 0 : interval < 8 ? 0.3 : interval < 16 ? 0.5 : 0.6;
 }
 
 static rumor_status check_outer_ranges(const Rumor__V1__OuterSpec *outer, rumor_error *err)
@@ -117,7 +117,8 @@ static rumor_status normalize_outer(const Rumor__V1__SyncSpec *sync, const rumor
         double lr;
     } kinds[] = {[SLOWMO] = {"slowmo", 0.5, 1},
                  [NESTEROV] = {"nesterov", 0.9, 0.7},
-                 [LOCAL] = {"local", momentum_for(sync->every), 1}};
+                 [LOCAL] = {"local", sync->every > 4 ? momentum_for(sync->every) : 0,
+                            sync->every >= 16 ? 0.8 : 1}};
     Rumor__V1__OuterSpec *outer = sync->outer;
     size_t kind = 0;
     outer->kind = *outer->kind ? outer->kind : "slowmo";
@@ -153,7 +154,7 @@ static rumor_status check_wire(const rumor_traits *traits, const rumor_wire *wir
 static rumor_status check_fragments(const Rumor__V1__SyncSpec *sync, const rumor_traits *traits,
                                     rumor_error *err)
 {
-    RUMOR_TRY(rumor_spec_range("sync.fragments", sync->fragments, 1, MOST_STEPS, err));
+    RUMOR_TRY(rumor_spec_range("sync.fragments", sync->fragments, 1, RUMOR_MOST_FRAGMENTS, err));
     if (sync->fragments > 1 && !traits->uses_graph) {
         return rumor_fail(err, RUMOR_INVALID,
                           "sync.fragments: `%s` has no such setting; leave it out, or use the "
@@ -195,17 +196,6 @@ static rumor_status check_algorithm(const Rumor__V1__SyncSpec *sync, const rumor
     return RUMOR_OK;
 }
 
-static rumor_status check_staleness(const Rumor__V1__JobSpec *spec, rumor_error *err)
-{
-    if (spec->sync->staleness <= 1 || rumor_shard_count(spec->grid) == 1) {
-        return RUMOR_OK;
-    }
-    return rumor_fail(err, RUMOR_INVALID,
-                      "sync.staleness: above 1 each node skips steps by itself, but the ranks of a "
-                      "pipeline or a sharded model must step together; use staleness 0 or 1, or a "
-                      "grid with only the axis `data`");
-}
-
 static rumor_status check_stream(const Rumor__V1__JobSpec *spec, rumor_error *err)
 {
     const Rumor__V1__SyncSpec *sync = spec->sync;
@@ -217,7 +207,7 @@ static rumor_status check_stream(const Rumor__V1__JobSpec *spec, rumor_error *er
                           sync->algorithm, RUMOR_MOST_MESHED, nodes,
                           rumor_traits_suggest(RUMOR_ABILITY_GRAPH));
     }
-    return rumor_spec_range("sync.every", sync->every, 1, RUMOR_MOST_STREAMED, err);
+    return rumor_spec_range("sync.every", sync->every, 1, RUMOR_MOST_FRAGMENTS, err);
 }
 
 rumor_status rumor_spec_normalize_outer(rumor_arena *arena, Rumor__V1__SyncSpec *sync,
@@ -254,6 +244,6 @@ rumor_status rumor_spec_normalize_sync(rumor_arena *arena, Rumor__V1__JobSpec *s
     RUMOR_TRY(check_fragments(sync, traits, err));
     bool suits_pods = streams || (!traits->lock_step && sync->staleness <= 1);
     RUMOR_TRY(normalize_group(arena, spec, suits_pods, err));
-    RUMOR_TRY(streams ? check_stream(spec, err) : check_staleness(spec, err));
+    RUMOR_TRY(streams ? check_stream(spec, err) : RUMOR_OK);
     return rumor_spec_normalize_outer(arena, sync, err);
 }

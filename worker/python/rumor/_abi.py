@@ -145,6 +145,7 @@ class Info(Sized):
         ("lr_scale", c_double),
         ("batches", c_uint64),
         *_counts("resumes host_index lock_step uses_graph"),
+        *_counts("shares_gradients runs_ahead overlaps_backward reserved"),
     )
 
 
@@ -219,6 +220,7 @@ _SIGNATURES = {
     "worker_declare": "s pttp",
     "worker_join": "s ppppp",
     "worker_next": "s pppp",
+    "worker_announce": "s puppp",
     "worker_step": "s ppp",
     "worker_finish": "s ppp",
     "worker_away": "s pp",

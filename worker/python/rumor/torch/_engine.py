@@ -60,7 +60,7 @@ class Engine:
         self._bound = [tensor.detach() for tensor in self.tensors]
         self._addresses = [tensor.data_ptr() for tensor in self.tensors]
         self.updated = [entry.tensor for entry in entries if entry.is_updated]
-        self._layouts = [
+        self.layouts = [
             (i, t.dtype, None if t.is_contiguous() else t.stride())
             for i, t in enumerate(self.updated)
         ]
@@ -132,7 +132,7 @@ class Engine:
             if gradient.dtype is dtype
             and (gradient.stride() == strides if strides else gradient.is_contiguous())
             else self._in_order(index)
-            for tensor, (index, dtype, strides) in zip(self.updated, self._layouts, strict=True)
+            for tensor, (index, dtype, strides) in zip(self.updated, self.layouts, strict=True)
         ]
         addresses = list(map(torch.Tensor.data_ptr, self._gradients))
         _abi.call("optimizer_bind", self.handle, None, _table(addresses) + self._not_updated)

@@ -67,15 +67,11 @@ class FirstSteps:
 
     current: ClassVar["FirstSteps | None"] = None
 
-    def __init__(
-        self, models: list[nn.Module], trained: list[torch.Tensor], is_stale: bool
-    ) -> None:
+    def __init__(self, models: list[nn.Module], trained: list[torch.Tensor]) -> None:
         self.is_watching = True
         self.was_compiled = False
         self._models = models
         self._trained = trained
-        # Replicas that run ahead of their rounds have the same weights at the first step only.
-        self._gradient_steps = 1 if is_stale else _HASHED_STEPS
         self._gradients_can_differ = trained[0].is_cuda if trained else False
         self._hooks: list[RemovableHandle] = []
         self._steps = 0
@@ -128,12 +124,14 @@ class FirstSteps:
         self._steps += 1
         return len(self._gradient_digests) == _HASHED_STEPS or self._steps == _MOST_STEPS
 
-    def hashes(self) -> tuple[int, int]:
+    def hashes(self, runs_ahead: bool) -> tuple[int, int]:
         """Of the batches and of the gradients, or 0."""
         inputs = self._input_digests
         # An input that stays the same is no batch.
         counts = self._gradients_can_differ and 1 < len(set(inputs)) == len(inputs)
-        both = (inputs if counts else [], self._gradient_digests[: self._gradient_steps])
+        # Replicas that run ahead of their rounds have the same weights at the first step only.
+        gradient_steps = 1 if runs_ahead else _HASHED_STEPS
+        both = (inputs if counts else [], self._gradient_digests[:gradient_steps])
         batches, gradients = (int.from_bytes(_digest(d), "little") if d else 0 for d in both)
         return batches, gradients
 

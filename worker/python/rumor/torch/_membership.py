@@ -17,6 +17,7 @@ from rumor import _abi
 from rumor._worker import Worker
 from rumor.errors import Error
 from rumor.torch import _packing
+from rumor.torch._announcer import Announcer
 from rumor.torch._buffers import Buffers
 from rumor.torch._engine import Engine
 from rumor.torch._entry import FILE_DTYPES
@@ -56,11 +57,9 @@ class Membership:
         self._schedules = self._extra.schedules
         self._engine = optimizer._build(self._tensors.entries)
         self._generators = Generators(state, self._engine.device, self.info.rank)
-        sync = worker.job["sync"]
-        self._mixes = not self.info.lock_step
-        self._shares_gradients = not self._mixes or sync["group"]["size"] > 1
+        self._announcer = Announcer(worker, self._engine)
         trained = [e.tensor for e in self._tensors.entries if e.role == _abi.Role.TRAINABLE]
-        self.first_steps = FirstSteps(self._tensors.models, trained, sync.get("staleness", 0) > 1)
+        self.first_steps = FirstSteps(self._tensors.models, trained)
         self._steps_taken = 0
         self._resumes = 0
         self._evaluate: Evaluate | None = None
@@ -112,7 +111,7 @@ class Membership:
         )
         self.worker.note_joined()
         self._catch_up()
-        self._optimizer._enter_job(self.step, self._shares_gradients, self._mixes)
+        self._optimizer._enter_job(self.step, self.info)
         self._tensors.watch_frozen()
         self.worker.after_close.enter_context(
             register_optimizer_step_pre_hook(self._before_any_step)
@@ -124,6 +123,7 @@ class Membership:
             self._optimizer._leave_job,
             self._tensors.release,
             self.first_steps.release,
+            self._announcer.release,
         ):
             self.worker.after_close.callback(release)
 
@@ -136,6 +136,7 @@ class Membership:
         self._generators.begin_step()
         if self.first_steps.is_watching:
             self.first_steps.begin_step(self.info.step)
+        self._announcer.begin_step()
         self.is_in_step = True
         return int(self.info.step)
 
@@ -161,6 +162,7 @@ class Membership:
 
     def _exchange(self, engine: Engine) -> None:
         self._call_with_buffers("worker_step", engine.stream)
+        self._announcer.end_step()
 
     def _check_optimizers(self) -> None:
         self._steps_taken += 1
@@ -168,14 +170,15 @@ class Membership:
             # Optimizers make their state as they go.
             if self._steps_taken.bit_count() == 1:
                 self._extra.check()
-            if self.info.replicas > 1:
+            if self.info.replicas > 1 and not self.info.lock_step:
                 self._optimizer._check_mixable()
         except Error as refusal:
             self.worker.fail(str(refusal))
             raise
 
     def _compare_start(self) -> None:
-        _abi.function("worker_compare_start")(self.worker.handle, *self.first_steps.hashes())
+        hashes = self.first_steps.hashes(bool(self.info.runs_ahead))
+        _abi.function("worker_compare_start")(self.worker.handle, *hashes)
         self.first_steps.stop()
 
     def _before_any_step(self, optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> None:
@@ -191,7 +194,7 @@ class Membership:
         if self.worker.is_in_call:
             return
         if not has_stepped:
-            self._extra.other_optimizers.before_step(optimizer, self.info, self._shares_gradients)
+            self._extra.other_optimizers.before_step(optimizer, self.info)
         elif self.info.replicas > 1:
             self._extra.other_optimizers.after_step(optimizer)
 
@@ -254,9 +257,11 @@ class Membership:
         self._follow_storage()
 
     def _save_own(self, data: Any, size: Any) -> None:
+        self.worker.look()
         # Replicas that share gradients all resume from the first one's file. A worker that is
         # leaving may have no memory for the difference.
-        differs = self._shares_gradients and self.info.replica > 0 and not self.worker.is_leaving
+        info = self.info
+        differs = info.shares_gradients and info.replica > 0 and not self.worker.is_leaving
         optimizers = self._extra.other_optimizers.own_states() if differs else {}
         own = {"generators": self._generators.save(), "optimizers": optimizers}
         self._lend("save_own", _packing.pack(own), data, size)

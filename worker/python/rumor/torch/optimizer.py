@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from rumor._abi import Info
 from rumor.errors import Error
 from rumor.torch._engine import Engine
 from rumor.torch._entry import Entry, grouped_entries
@@ -32,7 +33,8 @@ class Optimizer(torch.optim.Optimizer):
         """Pass on this step's gradients and their scale."""
         raise NotImplementedError
 
-    def _enter_job(self, step: Callable[[], None], shares_gradients: bool, mixes: bool) -> None:
+    def _enter_job(self, step: Callable[[], None], info: Info) -> None:
+        """`info` is kept up to date, and the job's method can change between steps."""
         self._step_in_job = step
 
     def _leave_job(self) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from rumor._abi import Info
 from rumor.errors import Error
 from rumor.torch._engine import Engine
 from rumor.torch._entry import Entry
@@ -19,7 +20,7 @@ class Wrapped(Optimizer):
     def __init__(self, inner: torch.optim.Optimizer) -> None:
         self.inner = inner
         self._overflowed = False
-        self._shares_gradients = False
+        self._info = Info()
         # By a parameter's id: how many dimensions of its gradients are sparse.
         self._sparse_dims: dict[int, int] = {}
         self._copies: WeightCopies | None = None
@@ -62,14 +63,13 @@ class Wrapped(Optimizer):
     def _load_extra_state(self, extra: dict[str, Any]) -> None:
         load_exactly(self, extra)
 
-    def _enter_job(self, step: Callable[[], None], shares_gradients: bool, mixes: bool) -> None:
-        super()._enter_job(step, shares_gradients, mixes)
-        self._shares_gradients = shares_gradients
-        self._copies = WeightCopies(self.inner) if mixes else None
+    def _enter_job(self, step: Callable[[], None], info: Info) -> None:
+        super()._enter_job(step, info)
+        self._info, self._copies = info, WeightCopies(self.inner)
 
     def _leave_job(self) -> None:
         super()._leave_job()
-        self._shares_gradients, self._copies = False, None
+        self._info, self._copies = Info(), None
 
     def _check_mixable(self) -> None:
         if self._keeps_copies:
@@ -93,7 +93,7 @@ class Wrapped(Optimizer):
             torch._foreach_div_(gradients, scale.reshape(()))
         self._overflowed = bool(getattr(self, "found_inf", False))
         # The library reads gradients only to average them, for which it makes them dense.
-        if self._shares_gradients:
+        if self._info.shares_gradients:
             for parameter in engine.updated:
                 if (gradient := parameter.grad) is not None and gradient.is_sparse:
                     self._sparse_dims[id(parameter)] = gradient.sparse_dim()
@@ -115,7 +115,7 @@ class Wrapped(Optimizer):
 
     def update(self, lr_scale: float = 1) -> None:
         """The inner step. Replicas that share gradients must all decide on it from their mean."""
-        if self._shares_gradients:
+        if self._info.shares_gradients:
             norms = torch._foreach_norm(self._gradients() or [torch.zeros(1)], float("inf"))
             if not torch.stack([norm.float() for norm in norms]).isfinite().all():
                 return

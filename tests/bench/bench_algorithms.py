@@ -13,7 +13,7 @@ DEMO = ROOT / "examples/fashion.json"
 # Fields of `sync`, and under "topology" the job's field of that name.
 SETTINGS: dict[str, Json] = {
     "allreduce": {"algorithm": "allreduce"},
-    "gossip (the default)": {},
+    "gossip": {"algorithm": "gossip"},
     "gossip, staleness 0": {"staleness": 0},
     "gossip, staleness 8": {"staleness": 8},
     "gossip on ring": {"topology": {"graph": "ring"}},

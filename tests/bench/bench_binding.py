@@ -65,7 +65,7 @@ def measure(steps: int, times: int) -> dict[str, bench.Figure]:
 
 def main() -> None:
     steps, times = (50, 1) if bench.is_quick(__doc__) else (500, 5)
-    rumor = Rumor()
+    rumor = Rumor(algorithm="gossip")
 
     def body(rank: int, _meet: object) -> dict[str, bench.Figure]:
         rumor.enter_environment(rank)

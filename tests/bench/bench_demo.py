@@ -73,7 +73,9 @@ def main() -> None:
     rates = bench.repeat(
         {
             "PyTorch's DDP": functools.partial(torch_rate, quickest_ddp(task), task),
-            "PyTorch with rumor.torch (gossip)": functools.partial(torch_rate, Rumor(), task),
+            "PyTorch with rumor.torch (gossip)": functools.partial(
+                torch_rate, Rumor(algorithm="gossip"), task
+            ),
             "The demo with allreduce": lambda: declared_rate({"algorithm": "allreduce"}, steps),
             AS_IT_IS: lambda: declared_rate({}, steps),
             "The demo with a bf16 wire": lambda: declared_rate({"wire": "bf16"}, steps),

@@ -63,10 +63,10 @@ def print_comparison(taken: dict[str, bench.Figure], failures: dict[str, str]) -
 def compare(task: Task, times: int, ddp: DDP | None = None) -> None:
     """In order of value, and each figure is shown at once, for a run that is cut short."""
     methods: dict[str, Method] = {
-        "Rumor, fp32 wire": Rumor(),
+        "Rumor, fp32 wire": Rumor(algorithm="gossip"),
         FAIRSCALE: SGP(),
         "DDP": ddp or DDP(),
-        "Rumor, bf16 wire": Rumor(wire="bf16"),
+        "Rumor, bf16 wire": Rumor(algorithm="gossip", wire="bf16"),
         "DDP, bf16 compression": DDP(bf16=True),
     }
     missing = why_missing(SGP.MODULE) or ("it needs a GPU" if task.device == "cpu" else None)

@@ -1,6 +1,6 @@
 """What each worker sends, holds open and keeps in memory as a job grows, on the default graph.
 
-The workers are bench_straggler.c's, with a model of 262 kB. Each figure is over all the workers.
+The workers are sleeping_loop.c's, with a model of 262 kB. Each figure is over all the workers.
 """
 
 import math
@@ -17,6 +17,7 @@ from support.processes import BUILD
 STEP_MICROSECONDS = 10_000
 # Allows for the round that is under way when a worker is asked.
 FLAT = 1.05
+GOSSIP = {"algorithm": "gossip"}
 MEASURES = ("kB sent a step", "Connections to peers", "Peak memory, MB")
 
 
@@ -36,8 +37,8 @@ def measure(workers: int, steps: int) -> tuple[bench.Figure, bench.Figure, bench
     """Kilobytes a step, connections and megabytes."""
     with bench.scratch() as processes:
         coordinator = Coordinator(processes)
-        coordinator.create({"name": "scale", "workers": workers, "device": "cpu"})
-        command = [BUILD / "tests/bench/bench_straggler", 10**9, STEP_MICROSECONDS]
+        coordinator.create({"name": "scale", "workers": workers, "device": "cpu", "sync": GOSSIP})
+        command = [BUILD / "tests/bench/sleeping_loop", 10**9, STEP_MICROSECONDS]
         job = {"RUMOR_COORDINATOR": coordinator.url, "RUMOR_JOB": "scale"}
         pids = [processes.start(command, env=job).pid for _ in range(workers)]
         coordinator.wait_for_step("scale", steps, workers, timeout=300)

@@ -5,12 +5,22 @@ interfaces, and ends with the benchmark.
 """
 
 import ctypes
+import fcntl
+import math
 import os
+import struct
 import subprocess
 import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from support.processes import BUILD
 
 _HUB = "10.0.0.254"
 _CLONE_NEWNET = 0x40000000
+_TUNSETIFF = 0x400454CA
+_TAP_WITHOUT_HEADER = 0x1002
+_DELAY_LINE = BUILD / "tests/bench/delay_line"
 _MARK = "RUMOR_BENCH_ISOLATED"
 _UNSHARE = ["unshare", "--map-root-user", "--net"]
 
@@ -45,20 +55,67 @@ def renew_bridge() -> str:
     return _HUB
 
 
-def plug_in(rank: int, bytes_a_second: float) -> None:
-    """Move this process to a namespace whose one link has this rate in each direction."""
-    # A burst of more than a few packets would let part of each exchange pass at no cost.
-    limit = f"root tbf rate {8 * bytes_a_second:.0f}bit burst 20kb limit 8mb"
-    port, hub = f"port{os.getpid()}", os.getppid()
+def _leave_namespace() -> None:
     if ctypes.CDLL(None, use_errno=True).unshare(_CLONE_NEWNET):
         raise OSError(ctypes.get_errno(), "cannot make a network namespace")
+    _run("ip link set lo up")
+
+
+def branch_off() -> None:
+    """Give this process a bridge of its own, so that its ranks can run beside another's."""
+    _leave_namespace()
+    _run("ip link add name hub type bridge")
+
+
+def _open_tap(name: str) -> int:
+    tap = os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK)
+    fcntl.ioctl(tap, _TUNSETIFF, struct.pack("16sH22x", name.encode(), _TAP_WITHOUT_HEADER))
+    return tap
+
+
+def _lay_delay_line(port: str, round_trip_seconds: float) -> None:
+    taps = [_open_tap("eth0"), _open_tap(port)]
+    # A round trip crosses two hosts' links twice each.
+    microseconds = round(round_trip_seconds / 4 * 1e6)
+    subprocess.Popen([_DELAY_LINE, *map(str, taps), str(microseconds)], pass_fds=taps)
+    for tap in taps:
+        os.close(tap)
+
+
+def plug_in(rank: int, bytes_a_second: float, round_trip_seconds: float = 0) -> None:
+    """Move this process to a namespace whose one link has this rate in each direction.
+
+    The rate may be infinite. The round trip is that between two such hosts."""
+    port, hub = f"port{os.getpid()}", os.getppid()
+    at_hub = f"nsenter --target {hub} --net"
+    # Large packets spare the CPU, but on a slow link each would take a good part of a step.
+    mtu = int(min(max(1500, bytes_a_second / 1000), 9000))
+    _leave_namespace()
+    if round_trip_seconds:
+        _lay_delay_line(port, round_trip_seconds)
+    else:
+        _run(f"ip link add name eth0 type veth peer name {port}")
     _run(
-        f"ip link add name eth0 mtu 9000 type veth peer name {port} mtu 9000 netns {hub}",
-        f"ip link set eth0 address 02:00:00:00:00:{rank + 1:02x} up",
+        f"ip link set {port} mtu {mtu} netns {hub}",
+        f"ip link set eth0 mtu {mtu} address 02:00:00:00:00:{rank + 1:02x} up",
         f"ip address add {address(rank)}/24 dev eth0",
-        "ip link set lo up",
-        f"tc qdisc add dev eth0 {limit}",
-        f"nsenter --target {hub} --net ip link set {port} master hub up",
-        f"nsenter --target {hub} --net tc qdisc add dev {port} {limit}",
+        f"{at_hub} ip link set {port} master hub up",
     )
+    if math.isfinite(bytes_a_second):
+        # A burst of more than two packets would let part of each exchange pass at no cost.
+        limit = f"root tbf rate {8 * bytes_a_second:.0f}bit burst {2.25 * mtu:.0f} limit 8mb"
+        _run(f"tc qdisc add dev eth0 {limit}", f"{at_hub} tc qdisc add dev {port} {limit}")
     os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
+
+
+def sent_bytes() -> int:
+    """What has left on this process's link, with all headers. It is 0 before plug_in()."""
+    _, found, counters = Path("/proc/self/net/dev").read_text().partition("eth0:")
+    return int(counters.split()[8]) if found else 0
+
+
+@dataclass(frozen=True)
+class Network:
+    # Of each rank's link.
+    bytes_a_second: tuple[float, ...]
+    round_trip_seconds: float = 0

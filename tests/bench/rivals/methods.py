@@ -8,11 +8,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 
 import rumor.torch as rt
 from rivals.tasks import Task
-from support.cluster import Coordinator
+from support.cluster import Coordinator, Json
 from support.processes import Processes
 
 
@@ -29,12 +30,19 @@ class Trainer:
 
 
 class Method:
+    # Its steps repeat after so many.
+    period = 1
+
     def serve(self, processes: Processes, workers: int, device: str, host: str) -> None:
         """Start what the ranks meet at. They are forked afterwards."""
         self.folder = processes.folder
 
     def join(self, task: Task, model: nn.Module, rank: int) -> Trainer:
         raise NotImplementedError
+
+    def account(self) -> str:
+        """What it settled on, once the ranks have finished."""
+        return ""
 
     def join_process_group(self, task: Task, rank: int) -> None:
         backend = "gloo" if task.device == "cpu" else "nccl"
@@ -63,19 +71,26 @@ def _rumor_trainer(task: Task, model: nn.Module) -> Trainer:
     return Trainer(model, optimizer, run.steps(task.steps), optimizer.step, run.finish)
 
 
+@dataclass
 class Alone(Method):
     """No communication: each rank trains a model of its own, with PyTorch's AdamW or Rumor's."""
 
-    def __init__(self, rumor_optimizer: bool = False) -> None:
-        self._trainer = _rumor_trainer if rumor_optimizer else torch_trainer
+    rumor_optimizer: bool = False
 
     def join(self, task: Task, model: nn.Module, rank: int) -> Trainer:
-        return self._trainer(task, model)
+        return (_rumor_trainer if self.rumor_optimizer else torch_trainer)(task, model)
+
+
+def sync_in_words(sync: Json) -> str:
+    every = f", every {sync['every']}" if sync.get("every", 1) > 1 else ""
+    return f"{sync['algorithm']}, {sync.get('wire', 'fp32')}{every}"
 
 
 class Rumor(Method):
-    def __init__(self, graph: str = "exponential", **sync: Any) -> None:
-        self._fields = {"topology": {"graph": graph}, "sync": sync}
+    """With no fields, the job has no `sync`."""
+
+    def __init__(self, **sync: Any) -> None:
+        self._fields = {"sync": sync} if sync else {}
         self._fields["timeouts"] = {"leaseSeconds": 120}  # a busy machine must not cost a worker
 
     def serve(self, processes: Processes, workers: int, device: str, host: str) -> None:
@@ -95,17 +110,43 @@ class Rumor(Method):
         self.enter_environment(rank)
         return _rumor_trainer(task, model)
 
+    def account(self) -> str:
+        for event in self._coordinator.events("bench", "sync"):
+            print(f"    {event['message']}", flush=True)
+        return sync_in_words(self._coordinator.job("bench")["spec"]["sync"])
 
+
+def _wrap(model: nn.Module, bucket_mb: float) -> nn.parallel.DistributedDataParallel:
+    return nn.parallel.DistributedDataParallel(
+        model, bucket_cap_mb=bucket_mb, gradient_as_bucket_view=True, static_graph=True
+    )
+
+
+@dataclass
 class DDP(Method):
-    def __init__(self, bucket_mb: float = 25, bf16: bool = False) -> None:
-        self._bucket_mb = bucket_mb
-        self._bf16 = bf16
+    bucket_mb: float = 25
+    bf16: bool = False
 
     def join(self, task: Task, model: nn.Module, rank: int) -> Trainer:
         self.join_process_group(task, rank)
-        wrapped = nn.parallel.DistributedDataParallel(
-            model, bucket_cap_mb=self._bucket_mb, gradient_as_bucket_view=True, static_graph=True
-        )
-        if self._bf16:
+        wrapped = _wrap(model, self.bucket_mb)
+        if self.bf16:
             wrapped.register_comm_hook(None, bf16_compress_hook)
+        return torch_trainer(task, wrapped)
+
+
+@dataclass
+class PowerSGD(Method):
+    """With error feedback and a warm start, from the earliest step that PyTorch allows."""
+
+    matrix_rank: int
+
+    def join(self, task: Task, model: nn.Module, rank: int) -> Trainer:
+        self.join_process_group(task, rank)
+        # One bucket: the hook's chained all-reduces of several would cross on gloo.
+        wrapped = _wrap(model, bucket_mb=25)
+        state = powerSGD_hook.PowerSGDState(
+            None, self.matrix_rank, start_powerSGD_iter=2, batch_tensors_with_same_shape=True
+        )
+        wrapped.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
         return torch_trainer(task, wrapped)

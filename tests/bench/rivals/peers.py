@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from dataclasses import dataclass
 from datetime import timedelta
 
 import torch
@@ -25,15 +26,26 @@ def why_missing(module: str) -> str | None:
     return None
 
 
+def _halves(model: nn.Module) -> list[nn.Module]:
+    parameters = sorted(model.parameters(), key=torch.numel)
+    return [nn.ParameterList(parameters[half::2]) for half in range(2)]
+
+
+@dataclass
 class DiLoCo(Method):
     """torchft's, on links.py's network. The task's steps are a multiple of `every`."""
 
     MODULE = "torchft.local_sgd"
     _LIGHTHOUSE_PORT = 29510
 
-    def __init__(self, every: int, outer_lr: float, outer_momentum: float) -> None:
-        self._every = every
-        self._outer = (outer_lr, outer_momentum)
+    every: int
+    outer_lr: float
+    outer_momentum: float
+    # Above 0 it streams: each half of the model is in flight for so many steps.
+    delay: int = 0
+
+    def __post_init__(self) -> None:
+        self.period = self.every
 
     def join(self, task: Task, model: nn.Module, rank: int) -> Trainer:
         import torchft
@@ -65,12 +77,23 @@ class DiLoCo(Method):
             init_sync=False,
         )
         trainer = torch_trainer(task, model)
-        outer = torch.optim.SGD(model.parameters(), *self._outer, nesterov=True)
+        fragments = _halves(model) if self.delay else [model]
+        outer = [
+            torch.optim.SGD(part.parameters(), self.outer_lr, self.outer_momentum, nesterov=True)
+            for part in fragments
+        ]
         diloco = DiLoCo(
-            manager, [model], trainer.optimizer, outer, self._every, use_bucketization=True
+            manager,
+            fragments,
+            trainer.optimizer,
+            outer,
+            self.every,
+            use_bucketization=True,
+            fragment_sync_delay=self.delay,
+            fragment_update_alpha=0.5 if self.delay else 0,
         )
         diloco.__enter__()
-        # So that connecting is not timed, as it is not for the others.
+        # Connects, which would otherwise hold up the first exchange.
         manager.start_quorum()
         return trainer
 

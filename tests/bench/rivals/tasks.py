@@ -5,12 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import gpt
+import torch
 from torch import Tensor, nn
 
+from rivals import corpus
 from rivals.ranks import TIMEOUT_SECONDS
-
-# Long enough for four steps of the GPT on two cores, so padded workers do not crowd each other.
-PACE_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class Task:
     betas: tuple[float, float] = (0.9, 0.999)
     max_grad_norm: float | None = None
     validation_loss: Callable[[nn.Module], float] | None = None
-    # Emulates a device for each rank: its backward pass sleeps until the step has taken this long.
+    # Each rank's passes sleep until they have taken this long.
     pace_seconds: tuple[float, ...] = ()
     timeout_seconds: float = TIMEOUT_SECONDS
 
@@ -42,18 +41,27 @@ class Task:
         return sum(parameter.nbytes for parameter in self.build().parameters())
 
 
-def gpt_task(steps: int, validate: bool = False) -> Task:
-    """examples/gpt.py at its default size."""
+@torch.no_grad()
+def mean_loss(model: nn.Module, samples: Tensor, batch: int) -> float:
+    return sum(float(model(part)) * len(part) for part in samples.split(batch)) / len(samples)
+
+
+def gpt_task(steps: int, workers: int = 4) -> Task:
+    """examples/gpt.py at its default size, with DDP's best rate and betas for 600 steps.
+
+    They were chosen on seed 0 for 4 and for 8 workers, so that seed is not measured."""
     context = 32
-    text = gpt.Text(None, context)
+    alphabet, training, held_out = corpus.characters(context)
     return Task(
-        build=lambda: gpt.GPT(len(text.alphabet), context, width=64, layers=2),
-        batch_of=text.train.__getitem__,
-        samples=len(text.train),
+        build=lambda: gpt.GPT(alphabet, context, width=64, layers=2),
+        batch_of=training.__getitem__,
+        samples=len(training),
         batch=8,
         steps=steps,
         lr=0.016,
-        betas=(0.9, 0.99),
+        workers=workers,
+        seed=1,
+        betas=(0.7, 0.99),
         max_grad_norm=1.0,
-        validation_loss=functools.partial(gpt.validation_loss, text=text) if validate else None,
+        validation_loss=functools.partial(mean_loss, samples=held_out, batch=64),
     )

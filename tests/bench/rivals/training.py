@@ -1,62 +1,58 @@
 """The one training loop, and what is measured in it."""
 
-import functools
 import math
 import os
-import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import gpt
 import torch
-from torch import nn
 
 from rivals import links
 from rivals.methods import DDP, Method
+from rivals.pace import Pace
 from rivals.ranks import run_ranks
 from rivals.tasks import Task
 from rumor.torch.batches import Order, Position
 from support import bench
 
 # DDP arranges its buckets in these, and everybody's caches and sockets warm up.
-_UNTIMED_STEPS = 3
+WARM_UP_STEPS = 3
+
+
+class _Moment(NamedTuple):
+    seconds: float
+    sent_bytes: int
 
 
 @dataclass
 class _Record:
-    step_ends: list[float]
-    updates: list[float]
-    seconds: float
+    """Seconds count from when all ranks had built their models."""
+
+    joined: float
+    warm: _Moment
+    last_step: _Moment
+    timed_steps: int
+    finished: float
     loss: float
 
 
 @dataclass
 class Outcome:
-    # From the first step until the result is ready; starting up and validating are left out.
+    steps: int
+    # From before joining until the result is ready. Imports and validating are left out.
     seconds: float
+    # Until the last rank has joined, and from the first rank's last step to the end.
+    start_seconds: float
+    finish_seconds: float
     # The time in which the ranks together compute a batch for each of them, once they are warm.
     step_seconds: float
-    slowest_step_seconds: float
-    # The usual time in the optimizer's step, which holds any wait, on the rank that waits least.
-    update_seconds: float
+    # The share of its rate that the busiest link carried meanwhile, with all headers.
+    link_use: float
     loss: float
-
-
-class _Pace:
-    """Sleeps just before the last gradient, so DDP can send the others meanwhile."""
-
-    def __init__(self, model: nn.Module, seconds: float) -> None:
-        self._seconds = seconds
-        self._until = 0.0
-        if seconds:
-            next(model.parameters()).register_hook(self._sleep)
-
-    def begin_step(self) -> None:
-        self._until = time.monotonic() + self._seconds
-
-    def _sleep(self, _gradient: torch.Tensor) -> None:
-        time.sleep(max(0, self._until - time.monotonic()))
+    account: str
 
 
 def _now(task: Task) -> float:
@@ -66,74 +62,85 @@ def _now(task: Task) -> float:
     return time.monotonic()
 
 
+def warm_up_steps(method: Method) -> int:
+    return math.ceil(WARM_UP_STEPS / method.period) * method.period
+
+
 def _train_rank(method: Method, task: Task, rank: int, meet: Callable[[], object]) -> _Record:
     torch.manual_seed(task.seed)
     model = task.build().to(task.device)
-    pace = _Pace(model, task.pace_seconds[rank] if task.pace_seconds else 0)
-    trainer = method.join(task, model, rank)
+    Pace(model, task.pace_seconds[rank] if task.pace_seconds else 0)
     meet()
-    start, step_ends, updates = _now(task), [], []
-    for step in trainer.steps:
-        pace.begin_step()
+    start = _now(task)
+    trainer = method.join(task, model, rank)
+    joined = _now(task) - start
+    warm = _Moment(joined, links.sent_bytes())
+    timed_steps = 0
+    for taken, step in enumerate(trainer.steps, 1):
         position = Position(step, step * task.workers, rank, task.workers)
         indices = Order(task.seed).indices(position, task.samples, task.batch, shuffle=True)
         trainer.optimizer.param_groups[0]["lr"] = task.lr * gpt.warmup_cosine(step, task.steps)
         trainer.model(task.batch_of(indices)).backward()
-        updates.append(bench.seconds(trainer.update))
+        trainer.update()
         trainer.optimizer.zero_grad()
-        step_ends.append(_now(task))
+        timed_steps += 1
+        if taken == warm_up_steps(method) and step < task.steps - 1:
+            warm, timed_steps = _Moment(_now(task) - start, links.sent_bytes()), 0
+    last_step = _Moment(_now(task) - start, links.sent_bytes())
     trainer.finish()
-    seconds = _now(task) - start
+    finished = _now(task) - start
     meet()
     validate = task.validation_loss if rank == 0 else None
-    return _Record(step_ends, updates, seconds, validate(model) if validate else math.nan)
+    loss = validate(model) if validate else math.nan
+    return _Record(joined, warm, last_step, timed_steps, finished, loss)
 
 
-def train(method: Method, task: Task, link_bytes_a_second: float | None = None) -> Outcome:
-    """On loopback, or after links.isolate() on links of the given rate."""
+def train(method: Method, task: Task, network: links.Network | None = None) -> Outcome:
+    """On loopback, or after links.isolate() on a network."""
+    rates = network.bytes_a_second if network else (math.inf,) * task.workers
 
     def body(rank: int, meet: Callable[[], object]) -> _Record:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        if link_bytes_a_second:
-            links.plug_in(rank, link_bytes_a_second)
-        meet()
+        if network:
+            links.plug_in(rank, rates[rank], network.round_trip_seconds)
         return _train_rank(method, task, rank, meet)
 
     with bench.scratch() as processes:
-        host = links.renew_bridge() if link_bytes_a_second else "127.0.0.1"
+        host = links.renew_bridge() if network else "127.0.0.1"
         method.serve(processes, task.workers, task.device, host)
         records = run_ranks(task.workers, body, task.timeout_seconds)
-    timed = [record.step_ends[_UNTIMED_STEPS - 1 :] for record in records]
-    rates = [(len(ends) - 1) / (ends[-1] - ends[0]) for ends in timed]
+        account = method.account()
+    steps_a_second, link_use = 0.0, 0.0
+    for record, rate in zip(records, rates, strict=True):
+        seconds = record.last_step.seconds - record.warm.seconds
+        steps_a_second += record.timed_steps / seconds
+        sent = record.last_step.sent_bytes - record.warm.sent_bytes
+        link_use = max(link_use, sent / seconds / rate)
+    end = max(record.finished for record in records)
     return Outcome(
-        seconds=max(record.seconds for record in records),
-        step_seconds=task.workers / sum(rates),
-        slowest_step_seconds=1 / min(rates),
-        update_seconds=min(statistics.median(record.updates) for record in records),
+        steps=task.steps,
+        seconds=end,
+        start_seconds=max(record.joined for record in records),
+        finish_seconds=end - min(record.last_step.seconds for record in records),
+        step_seconds=task.workers / steps_a_second,
+        link_use=link_use,
         loss=records[0].loss,
+        account=account,
     )
 
 
-def step_seconds(method: Method, task: Task, link_bytes_a_second: float | None = None) -> float:
-    return train(method, task, link_bytes_a_second).step_seconds
+def step_seconds(method: Method, task: Task) -> float:
+    return train(method, task).step_seconds
 
 
-def step_milliseconds(
-    methods: Mapping[str, Method], task: Task, times: int, link_bytes_a_second: float | None = None
-) -> dict[str, bench.Figure]:
-    takes = {
-        name: functools.partial(step_seconds, method, task, link_bytes_a_second)
-        for name, method in methods.items()
-    }
-    return {name: figure * 1000 for name, figure in bench.repeat(takes, times).items()}
-
-
-def quickest_ddp(task: Task, link_bytes_a_second: float | None = None, bf16: bool = False) -> DDP:
+def ddps(task: Task, bf16: bool = False) -> list[DDP]:
     """One bucket costs the least work, and several are sent during the backward pass."""
-    megabytes = task.model_bytes / 2**20
-    candidates = [DDP(megabytes * share, bf16) for share in (2, 1 / 2, 1 / 4)]
+    return [DDP(task.model_bytes / 2**20 * share, bf16) for share in (2, 1 / 4, 1 / 8)]
+
+
+def quickest_ddp(task: Task) -> DDP:
     trial = replace(task, steps=min(task.steps, 20), validation_loss=None)
-    return min(candidates, key=lambda ddp: step_seconds(ddp, trial, link_bytes_a_second))
+    return min(ddps(task), key=lambda ddp: step_seconds(ddp, trial))
 
 
 def setting(task: Task) -> str:

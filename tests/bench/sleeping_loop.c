@@ -1,4 +1,4 @@
-/* One worker of bench_straggler.py: a loop on rumor.h whose forward and backward pass is a sleep.
+/* One worker of bench_scale.py: a loop on rumor.h whose forward and backward pass is a sleep.
  * Arguments: the job's steps, and the microseconds that each takes here. It prints how many steps
  * it computed itself, and in how many seconds. */
 #include <rumor.h>

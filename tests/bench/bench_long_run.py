@@ -1,0 +1,20 @@
+"""The GPT example's loss after 5,000 steps, beside DDP's."""
+
+from dataclasses import replace
+
+from rivals.losses import compare
+from rivals.tasks import gpt_task
+from support import bench
+
+# DDP's best for a run this long.
+RATE = 0.008
+
+
+def main() -> None:
+    quick = bench.is_quick(__doc__)
+    task = replace(gpt_task(30 if quick else 5000), lr=RATE, timeout_seconds=3600)
+    compare(f"The GPT after {task.steps:,} steps on {task.workers} workers", task, (4, 24), quick)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,11 +1,12 @@
 /* A worker's state out of the checkpoint that the coordinator names. */
 #include "common/placement.h"
 #include "worker/recovery/internal.h"
+#include "worker/recovery/origin.h"
 
 /* The reader whose files a whole replica group loads. */
 static rumor_origin first_of_group(const rumor_recovery *self, const Rumor__V1__GroupSpec *group)
 {
-    rumor_origin reader = *self->origin;
+    rumor_origin reader = rumor_recovery_origin(self);
     reader.replica = rumor_group_replica(group, rumor_group_of(group, reader.replica), 0);
     return reader;
 }
@@ -35,10 +36,11 @@ static rumor_status load_own_group(rumor_recovery *self, rumor_state *state,
 static rumor_status load_shared(rumor_recovery *self, rumor_state *state, rumor_checkpoint *found,
                                 rumor_origin reader, void *stream, rumor_error *err)
 {
+    bool shares_anchor = reader.outer && self->kit->sync->shares_anchor;
     for (size_t i = 0; i < state->layout->own_group_count; i++) {
         RUMOR_TRY(load_own_group(self, state, found, (int32_t)i, stream, err));
     }
-    if (self->kit->sync->outer_every > 0) {
+    if (shares_anchor) {
         rumor_origin first = reader;
         first.replica = 0;
         rumor_scope outer = {.kind = RUMOR_SCOPE_OUTER};
@@ -51,7 +53,7 @@ static rumor_status load_shared(rumor_recovery *self, rumor_state *state, rumor_
     reader.shard = rumor_shard_of(grid, rumor_axis_move(grid, "model", reader.rank, 0));
     rumor_scope replicated = {.kind = RUMOR_SCOPE_REPLICATED};
     RUMOR_TRY(rumor_checkpoint_restore(found, &reader, replicated, state, stream, err));
-    if (self->kit->sync->outer_every > 0) {
+    if (shares_anchor) {
         /* That brought their anchor too, which all replicas must share. */
         rumor_origin first = reader;
         first.replica = 0;
@@ -68,6 +70,8 @@ static rumor_status load(rumor_recovery *self, rumor_state *state, rumor_checkpo
 {
     rumor_scope all = {.kind = RUMOR_SCOPE_ALL};
     RUMOR_TRY(rumor_checkpoint_restore(found, &reader, all, state, stream, err));
+    /* Under another method nothing would bring push-sum's weight back to 1. */
+    state->weight = self->kit->sync->traits->uses_graph ? state->weight : 1;
     RUMOR_TRY(load_shared(self, state, found, reader, stream, err));
     RUMOR_TRY(rumor_checkpoint_restore_own(found, self->origin, state, err));
     /* Others may have read that file well, and would then hold another state. */

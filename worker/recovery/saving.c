@@ -5,6 +5,7 @@
 #include "common/clock.h"
 #include "common/macros.h"
 #include "worker/recovery/internal.h"
+#include "worker/recovery/origin.h"
 #include "worker/state/model_file.h"
 
 enum {
@@ -190,9 +191,17 @@ void rumor_recovery_note_half_step(rumor_recovery *recovery)
     recovery->saving->is_half_stepped = true;
 }
 
+static bool is_healing(const rumor_recovery *self)
+{
+    return rumor_channel_progress(self->channel).blurred_epoch != 0;
+}
+
 /* Why no resume should prefer this state to an older one; NULL if it may. */
 static const char *suspicion(const rumor_recovery *self)
 {
+    if (is_healing(self)) {
+        return "it was still healing, and its state is of several steps";
+    }
     if (self->saving->is_half_stepped) {
         return "its last update failed, and may be half applied";
     }
@@ -206,7 +215,7 @@ rumor_status rumor_saving_periodic(rumor_recovery *self, void *stream, rumor_err
 {
     struct rumor_saving *saving = self->saving;
     uint32_t period = period_of(self, rumor_channel_progress(self->channel).step);
-    if (period <= saving->period || !saving->output ||
+    if (period <= saving->period || !saving->output || is_healing(self) ||
         rumor_control_look(self->control).is_visitor) {
         return RUMOR_OK;
     }
@@ -218,14 +227,14 @@ rumor_status rumor_saving_periodic(rumor_recovery *self, void *stream, rumor_err
     saving->period = period;
     /* Steps can jump, and then ranks still agree on the folder. */
     uint32_t step = period * self->spec->checkpoint->every;
+    rumor_origin origin = rumor_recovery_origin(self);
     rumor_checkpoint_plan plan;
     rumor_error problem;
-    rumor_status status =
-        rumor_checkpoint_plan_draw(rumor_holding_state(self), self->origin, &saving->provenance,
-                                   step, stream, &plan, &problem);
+    rumor_status status = rumor_checkpoint_plan_draw(
+        rumor_holding_state(self), &origin, &saving->provenance, step, stream, &plan, &problem);
     bool is_harmless = status == RUMOR_NO_MEMORY;
     if (status == RUMOR_OK) {
-        status = rumor_output_save(saving->output, &plan, step, self->origin->is_leader, &problem);
+        status = rumor_output_save(saving->output, &plan, step, &origin, &problem);
         is_harmless = rumor_is_folders_fault(status);
     }
     rumor_checkpoint_plan_free(&plan);
@@ -345,7 +354,7 @@ static rumor_status part_with(parting *part, void *stream, rumor_error *err)
 {
     rumor_recovery *self = part->recovery;
     const rumor_provenance *provenance = &self->saving->provenance;
-    rumor_origin origin = *self->origin;
+    rumor_origin origin = rumor_recovery_origin(self);
     origin.parting = true;
     if (rumor_checkpoint_plan_draw(rumor_holding_state(self), &origin, provenance, part->step,
                                    stream, &part->plan, &part->hindrance) == RUMOR_OK) {

@@ -5,6 +5,7 @@
 #include "common/dtype.h"
 #include "common/macros.h"
 #include "worker/state/outline.h"
+#include "worker/state/pages.h"
 
 typedef struct {
     rumor_outline *outline;
@@ -103,6 +104,15 @@ static rumor_status read_strided(gathering *gather, size_t first, size_t count, 
     return RUMOR_OK;
 }
 
+static void read_mapped(char *to, const char *start, size_t offset, size_t bytes)
+{
+    for (size_t done = 0; done < bytes; done += RUMOR_CHUNK_BYTES) {
+        size_t some = RUMOR_MIN(bytes - done, RUMOR_CHUNK_BYTES);
+        memcpy(to + done, start + offset + done, some);
+        rumor_pages_let_go(start, offset + done + some);
+    }
+}
+
 /* The values are there once the stream has been waited for. */
 static rumor_status queue_read(rumor_outline *outline, size_t tensor, size_t offset, size_t bytes,
                                void *to, void *stream, rumor_error *err)
@@ -120,6 +130,10 @@ static rumor_status queue_read(rumor_outline *outline, size_t tensor, size_t off
     }
     const char *from =
         (const char *)source->data + offset / width * rumor_dtype_size(source->dtype);
+    if (source->is_mapped) {
+        read_mapped(to, source->data, offset, bytes);
+        return RUMOR_OK;
+    }
     /* Only the values of replica groups have another type, and they are on the host. */
     if (source->dtype != stored->dtype) {
         rumor_dtype_convert(to, stored->dtype, from, source->dtype, bytes / width);

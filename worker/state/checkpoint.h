@@ -2,17 +2,17 @@
  *
  * Ranks write without waiting for each other, so the files alone say what a folder is good for. It
  * is *usable* with a file for every shard, and *complete* with one from every rank that was live.
- * A header is checked whenever it is read; a file is *verified* once all of it has been. */
+ * A header is checked whenever it is read; a file is *verified* once all of it has been, and the
+ * frozen tensors that it refers to. */
 #ifndef RUMOR_WORKER_STATE_CHECKPOINT_H
 #define RUMOR_WORKER_STATE_CHECKPOINT_H
 
 #include <pthread.h>
 
 #include "common/files.h"
-#include "worker/state/destination.h"
-#include "worker/state/outline.h"
+#include "worker/state/load.h"
 
-enum { RUMOR_CHECKPOINT_FORMAT = 2 };
+enum { RUMOR_CHECKPOINT_FORMAT = 3 };
 
 #define RUMOR_RANK_FILES "rank-+([0-9]).safetensors"
 #define RUMOR_FACTS_TENSOR "state/facts"
@@ -28,6 +28,7 @@ typedef struct {
     const char *sharding; /* the axes other than `data`, such as "pipe=2,model=2" */
     bool is_leader;       /* not stored */
     bool parting;         /* saved by the last workers on their way out */
+    const char *outer;    /* the rule of its outer steps; NULL if it has none, or does not say */
 } rumor_origin;
 
 /* provenance.c: whose a checkpoint is. */
@@ -55,7 +56,8 @@ typedef enum {
 typedef struct {
     const char *path;
     rumor_safetensors header;
-    rumor_safetensors image; /* once it is loaded from */
+    rumor_frozen_list frozen;
+    rumor_reading reading; /* once it is loaded from */
     uint32_t format;
     const char *job_id; /* "" in format 1 */
     rumor_origin origin;
@@ -65,22 +67,28 @@ typedef struct {
 } rumor_checkpoint_file;
 
 /* It borrows `path`. A later format is RUMOR_UNIMPLEMENTED. */
-rumor_status rumor_checkpoint_file_open(const char *path, rumor_checkpoint_file *file,
-                                        rumor_error *err);
-/* `weights` is a JSON object of the names that must be finite in a file without checksums. */
-rumor_status rumor_checkpoint_file_verify(const rumor_checkpoint_file *file,
-                                          const struct json_t *weights, atomic_uint *pulse,
-                                          rumor_error *err);
+rumor_status rumor_checkpoint_file_open(rumor_destination *destination, const char *path,
+                                        rumor_checkpoint_file *file, rumor_error *err);
+/* Its own bytes. `weights` is a JSON object of the names that must be finite in a file without
+ * checksums, which lasts as long as the destination. */
+rumor_status rumor_checkpoint_file_verify(rumor_destination *destination,
+                                          const rumor_checkpoint_file *file,
+                                          const struct json_t *weights, rumor_error *err);
 /* RUMOR_PRECONDITION names the first fact that differs, and RUMOR_INVALID is damage. */
-rumor_status rumor_checkpoint_file_compare(const rumor_checkpoint_file *file,
+rumor_status rumor_checkpoint_file_compare(rumor_destination *destination,
+                                           const rumor_checkpoint_file *file,
                                            const rumor_state *state, rumor_error *err);
 void rumor_checkpoint_file_close(rumor_checkpoint_file *file);
 
-/* A file that is about to be written. */
+/* checkpoint_plan.c: a file that is about to be written. */
+
 typedef struct {
     char name[64]; /* within an output */
     rumor_outline outline;
     rumor_safetensors header;
+    rumor_frozen_tensor *frozen; /* which the outline leaves out */
+    size_t frozen_count;
+    size_t first_frozen;
     void *stream;
     rumor_arena arena;
 } rumor_checkpoint_plan;
@@ -95,30 +103,55 @@ rumor_status rumor_checkpoint_plan_write(rumor_checkpoint_plan *plan,
                                          rumor_destination *destination, rumor_error *err);
 void rumor_checkpoint_plan_free(rumor_checkpoint_plan *plan);
 
+/* What a plan would write, in host memory. Zero is none. It may be moved by assignment. */
+typedef struct {
+    char name[sizeof((rumor_checkpoint_plan *)0)->name];
+    rumor_safetensors image;
+    rumor_frozen_tensor *frozen; /* those that the destination may lack */
+    size_t frozen_count;
+    rumor_arena arena;
+} rumor_checkpoint_copy;
+
+/* RUMOR_NO_MEMORY if it would take more than `most_bytes`. Free it even after a failure. */
+rumor_status rumor_checkpoint_copy_take(rumor_checkpoint_plan *plan, rumor_destination *destination,
+                                        uint64_t most_bytes, rumor_checkpoint_copy *copy,
+                                        rumor_error *err);
+/* For a chore. */
+rumor_status rumor_checkpoint_copy_write(rumor_checkpoint_copy *copy,
+                                         rumor_destination *destination, rumor_error *err);
+void rumor_checkpoint_copy_free(rumor_checkpoint_copy *copy);
+
 /* checkpoint_folders.c: which checkpoint the files amount to. */
 
 /* What a job knows of the checkpoints under its output. Any thread may use it once it is vetted. */
 typedef struct {
-    const char *output;
-    atomic_uint *pulse;  /* raised while files are read; may be NULL */
+    rumor_destination *destination;
     struct json_t *jobs; /* the ids whose files it may use and remove: its own, and those vetted */
     struct json_t *weights; /* the names of the trainable tensors */
     pthread_mutex_t mutex;
     struct json_t *damaged; /* files that failed verification */
 } rumor_shelf;
 
-/* It borrows `output`. Close it even after a failure. */
-rumor_status rumor_shelf_open(rumor_shelf *shelf, const char *output, const char *job_id,
-                              const rumor_state *state, rumor_error *err);
+/* It borrows `destination`. Close it even after a failure. */
+rumor_status rumor_shelf_open(rumor_shelf *shelf, rumor_destination *destination,
+                              const char *job_id, const rumor_state *state, rumor_error *err);
 void rumor_shelf_close(rumor_shelf *shelf);
 /* Its folders, the newest first. */
-rumor_status rumor_shelf_list(const char *output, rumor_arena *arena, rumor_listing *folders,
-                              rumor_error *err);
+rumor_status rumor_shelf_list(rumor_destination *destination, rumor_arena *arena,
+                              rumor_listing *folders, rumor_error *err);
 uint32_t rumor_folder_step(const char *folder);
+
+typedef enum {
+    RUMOR_LOOK_AT_ANY_JOB, /* at headers, whoever wrote them */
+    RUMOR_LOOK_AT_HEADERS,
+    RUMOR_LOOK_VERIFYING,   /* it is usable only with a verified file for every shard */
+    RUMOR_LOOK_PAST_FROZEN, /* the same, but the files of frozen tensors are not asked for */
+} rumor_look;
 
 /* Zero is none. */
 typedef struct {
     rumor_shelf *shelf;
+    rumor_look look;
     const char *folder;
     uint32_t step; /* the folder's */
     /* The folders that it has files from. Ranks that part on their own can be a step apart. */
@@ -137,20 +170,16 @@ typedef struct {
     bool has_damage;    /* in it, or in a newer one that was passed over */
     rumor_error damage; /* the files among those that were not known before */
     bool is_in_doubt;   /* one could not be read through, which others may manage */
+    bool lacks_frozen;  /* some of that damage is a frozen tensor's */
     rumor_arena arena;
 } rumor_checkpoint;
-
-typedef enum {
-    RUMOR_LOOK_AT_ANY_JOB, /* at headers, whoever wrote them */
-    RUMOR_LOOK_AT_HEADERS,
-    RUMOR_LOOK_VERIFYING, /* it is usable only with a verified file for every shard */
-} rumor_look;
 
 /* One folder. Close it even after a failure. A later format is an error. */
 rumor_status rumor_checkpoint_open(rumor_shelf *shelf, const char *folder, rumor_look look,
                                    rumor_checkpoint *checkpoint, rumor_error *err);
 /* The checkpoint to resume from, at `last_step` or before: the newest usable one, or the one before
- * it if that was cut short. `usable` is false if there is none. */
+ * it if that was cut short. `usable` is false if there is none. If none verifies, one that lacks
+ * only frozen tensors will do, since its readers may have them. */
 rumor_status rumor_checkpoint_find(rumor_shelf *shelf, uint32_t last_step, rumor_look look,
                                    rumor_checkpoint *found, rumor_error *err);
 void rumor_checkpoint_close(rumor_checkpoint *checkpoint);
@@ -178,15 +207,16 @@ rumor_status rumor_shelf_vet(rumor_shelf *shelf, const rumor_state *state,
                              const rumor_provenance *provenance, const rumor_origin *reader,
                              bool places_vary, bool *has_others, rumor_error *err);
 
-/* checkpoint_pruning.c. Files that the job may not use stay, with their folders. */
+/* checkpoint_pruning.c, for chores. Files that the job may not use stay, with their folders.
+ * Frozen tensors go with the last file that refers to them. */
 
 /* Remove what is older than two checkpoints that verify. `damage` names files that did not. */
 rumor_status rumor_checkpoint_prune(rumor_shelf *shelf, rumor_error *damage, rumor_error *err);
 /* Remove the parting checkpoints, which a job that has succeeded has no use for. */
 rumor_status rumor_checkpoint_remove_parting(rumor_shelf *shelf, rumor_error *err);
 /* Remove one rank's files from before `step`, except for the `spared` newest of them. */
-rumor_status rumor_checkpoint_remove_rank(const char *output, uint32_t rank, uint32_t step,
-                                          uint32_t spared, rumor_error *err);
+rumor_status rumor_checkpoint_remove_rank(rumor_destination *destination, uint32_t rank,
+                                          uint32_t step, uint32_t spared, rumor_error *err);
 
 /* checkpoint_restore.c */
 

@@ -1,70 +1,15 @@
-/* One checkpoint file: what goes into it, and whether it is whole. */
+/* One checkpoint file: what its header says, and whether it is whole. */
 #include <jansson.h>
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
 
-#include "common/clock.h"
 #include "common/dtype.h"
 #include "common/macros.h"
 #include "worker/state/checkpoint.h"
 #include "worker/state/seal.h"
 
 enum { FORMAT_WITH_CHECKSUMS = 2, VALUES_AT_ONCE = 1024 };
-
-rumor_status rumor_checkpoint_plan_draw(const rumor_state *state, const rumor_origin *origin,
-                                        const rumor_provenance *provenance, uint32_t step,
-                                        void *stream, rumor_checkpoint_plan *plan, rumor_error *err)
-{
-    *plan = (rumor_checkpoint_plan){.stream = stream};
-    (void)snprintf(plan->name, sizeof plan->name, "checkpoints/step-%u/rank-%u.safetensors", step,
-                   origin->rank);
-    rumor_arena *arena = &plan->arena;
-    const rumor_metadata metadata[] = {
-        {"rumor_checkpoint", rumor_arena_printf(arena, "%d", RUMOR_CHECKPOINT_FORMAT)},
-        {"job_id", provenance->job_id},
-        {"facts_hash", provenance->facts_hash},
-        {"replica", rumor_arena_printf(arena, "%u", origin->replica)},
-        {"replicas", rumor_arena_printf(arena, "%u", origin->replicas)},
-        {"shard", rumor_arena_printf(arena, "%u", origin->shard)},
-        {"shards", rumor_arena_printf(arena, "%u", origin->shards)},
-        {"sharding", origin->sharding},
-        {"live", rumor_arena_printf(arena, "%u", origin->live)},
-        {"parting", origin->parting ? "1" : "0"},
-        {"saved_ms", rumor_arena_printf(arena, "%.0f", rumor_unix_seconds() * 1000)},
-    };
-    static const rumor_seal blank;
-    const rumor_blob blobs[] = {{RUMOR_FACTS_TENSOR, provenance->facts, strlen(provenance->facts)},
-                                {RUMOR_SEAL_TENSOR, &blank, sizeof blank}};
-    rumor_capture all = {.metadata = metadata,
-                         .metadata_count = RUMOR_COUNT(metadata),
-                         .blobs = blobs,
-                         .blob_count = RUMOR_COUNT(blobs)};
-    RUMOR_TRY(rumor_outline_draw(state, &all, &plan->outline, err));
-    return rumor_outline_header(&plan->outline, &plan->header, err);
-}
-
-static rumor_status read_planned(void *context, size_t tensor, size_t offset, size_t bytes,
-                                 void *to, rumor_error *err)
-{
-    rumor_checkpoint_plan *plan = context;
-    return rumor_outline_read(&plan->outline, tensor, offset, bytes, to, plan->stream, err);
-}
-
-rumor_status rumor_checkpoint_plan_write(rumor_checkpoint_plan *plan,
-                                         rumor_destination *destination, rumor_error *err)
-{
-    rumor_contents contents = {
-        .header = &plan->header, .is_sealed = true, .read = read_planned, .context = plan};
-    return rumor_destination_write(destination, plan->name, &contents, err);
-}
-
-void rumor_checkpoint_plan_free(rumor_checkpoint_plan *plan)
-{
-    rumor_outline_free(&plan->outline);
-    rumor_safetensors_free(&plan->header);
-    rumor_arena_free(&plan->arena);
-}
 
 static rumor_status read_origin(rumor_checkpoint_file *file, rumor_error *err)
 {
@@ -91,6 +36,9 @@ static rumor_status read_origin(rumor_checkpoint_file *file, rumor_error *err)
     }
     const char *job_id = rumor_safetensors_metadata(header, "job_id");
     file->job_id = job_id ? job_id : "";
+    const char *outer = rumor_safetensors_metadata(header, "outer");
+    origin->outer = outer && *outer ? outer : NULL;
+    RUMOR_TRY(rumor_frozen_list_read(header, &file->frozen, err));
     return rumor_image_progress(header, &file->progress, err);
 }
 
@@ -109,21 +57,42 @@ static rumor_status read_header(rumor_checkpoint_file *file, rumor_error *err)
     return status == RUMOR_OK ? status : rumor_fail_within(err, status, "%s", file->path);
 }
 
-rumor_status rumor_checkpoint_file_open(const char *path, rumor_checkpoint_file *file,
-                                        rumor_error *err)
+typedef struct {
+    char path[PATH_MAX];
+    rumor_checkpoint_file file;
+    const json_t *weights;
+} examination;
+
+static rumor_status open_file(rumor_destination *destination, void *argument, rumor_error *err)
 {
-    *file = (rumor_checkpoint_file){.path = path};
-    rumor_status status = read_header(file, err);
+    examination *task = argument;
+    task->file.path = task->path;
+    rumor_status status = read_header(&task->file, err);
     if (status != RUMOR_OK) {
-        rumor_checkpoint_file_close(file);
+        rumor_checkpoint_file_close(&task->file);
     }
+    atomic_fetch_add(destination->draft.pulse, 1);
+    return status;
+}
+
+rumor_status rumor_checkpoint_file_open(rumor_destination *destination, const char *path,
+                                        rumor_checkpoint_file *file, rumor_error *err)
+{
+    examination task = {0};
+    rumor_status status = rumor_path_print(task.path, err, "%s", path);
+    if (status == RUMOR_OK) {
+        status = rumor_destination_run(destination, open_file, &task, sizeof task, err);
+    }
+    *file = task.file;
+    file->path = path;
     return status;
 }
 
 void rumor_checkpoint_file_close(rumor_checkpoint_file *file)
 {
     rumor_safetensors_free(&file->header);
-    rumor_safetensors_free(&file->image);
+    rumor_frozen_list_free(&file->frozen);
+    rumor_reading_close(&file->reading);
 }
 
 typedef struct {
@@ -148,9 +117,7 @@ static rumor_status require_finite(void *context, const void *bytes, size_t size
             }
         }
     }
-    if (scan->pulse) {
-        atomic_fetch_add(scan->pulse, 1);
-    }
+    atomic_fetch_add(scan->pulse, 1);
     return RUMOR_OK;
 }
 
@@ -166,8 +133,8 @@ static bool is_weight(const rumor_checkpoint_file *file, const json_t *weights, 
            (file->origin.shards == 1 && json_object_get(weights, name));
 }
 
-rumor_status rumor_checkpoint_file_verify(const rumor_checkpoint_file *file, const json_t *weights,
-                                          atomic_uint *pulse, rumor_error *err)
+static rumor_status check_bytes(const rumor_checkpoint_file *file, const json_t *weights,
+                                atomic_uint *pulse, rumor_error *err)
 {
     if (file->format >= FORMAT_WITH_CHECKSUMS) {
         return rumor_seal_check_file(file->path, file->header.size, pulse, err);
@@ -180,4 +147,23 @@ rumor_status rumor_checkpoint_file_verify(const rumor_checkpoint_file *file, con
         }
     }
     return RUMOR_OK;
+}
+
+/* It reads a header of its own, since a chore may outlive its caller's. */
+static rumor_status verify(rumor_destination *destination, void *argument, rumor_error *err)
+{
+    examination *task = argument;
+    RUMOR_TRY(open_file(destination, task, err));
+    rumor_status status = check_bytes(&task->file, task->weights, destination->draft.pulse, err);
+    rumor_checkpoint_file_close(&task->file);
+    return status;
+}
+
+rumor_status rumor_checkpoint_file_verify(rumor_destination *destination,
+                                          const rumor_checkpoint_file *file, const json_t *weights,
+                                          rumor_error *err)
+{
+    examination task = {.weights = weights};
+    RUMOR_TRY(rumor_path_print(task.path, err, "%s", file->path));
+    return rumor_destination_run(destination, verify, &task, sizeof task, err);
 }

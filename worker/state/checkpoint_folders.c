@@ -8,10 +8,10 @@
 #include "common/placement.h"
 #include "worker/state/checkpoint.h"
 
-rumor_status rumor_shelf_open(rumor_shelf *shelf, const char *output, const char *job_id,
-                              const rumor_state *state, rumor_error *err)
+rumor_status rumor_shelf_open(rumor_shelf *shelf, rumor_destination *destination,
+                              const char *job_id, const rumor_state *state, rumor_error *err)
 {
-    *shelf = (rumor_shelf){.output = output,
+    *shelf = (rumor_shelf){.destination = destination,
                            .jobs = json_pack("{s:b}", job_id, true),
                            .weights = json_object(),
                            .damaged = json_object()};
@@ -27,7 +27,7 @@ rumor_status rumor_shelf_open(rumor_shelf *shelf, const char *output, const char
 
 void rumor_shelf_close(rumor_shelf *shelf)
 {
-    if (shelf->output) {
+    if (shelf->destination) {
         json_decref(shelf->jobs);
         json_decref(shelf->weights);
         json_decref(shelf->damaged);
@@ -36,13 +36,13 @@ void rumor_shelf_close(rumor_shelf *shelf)
     *shelf = (rumor_shelf){0};
 }
 
-rumor_status rumor_shelf_list(const char *output, rumor_arena *arena, rumor_listing *folders,
-                              rumor_error *err)
+rumor_status rumor_shelf_list(rumor_destination *destination, rumor_arena *arena,
+                              rumor_listing *folders, rumor_error *err)
 {
     char path[PATH_MAX];
     *folders = (rumor_listing){0};
-    RUMOR_TRY(rumor_path_print(path, err, "%s/checkpoints", output));
-    return rumor_folder_list(path, "step-+([0-9])", arena, folders, err);
+    RUMOR_TRY(rumor_path_print(path, err, "%s/checkpoints", destination->path));
+    return rumor_reading_list(destination, path, "step-+([0-9])", arena, folders, err);
 }
 
 uint32_t rumor_folder_step(const char *folder)
@@ -66,7 +66,8 @@ static bool recall_damage(rumor_shelf *shelf, const rumor_checkpoint_file *file,
 
 static void add_damage(rumor_error *damage, const rumor_error *more)
 {
-    if (more->code != RUMOR_OK) {
+    /* Many files may lack the same frozen tensor. */
+    if (more->code != RUMOR_OK && !strstr(damage->message, more->message)) {
         rumor_error_set(damage, more->code, "%s%s%s", damage->message,
                         damage->code == RUMOR_OK ? "" : "; ", more->message);
     }
@@ -76,7 +77,8 @@ static void add_damage(rumor_error *damage, const rumor_error *more)
 static rumor_status note_fault(rumor_checkpoint *checkpoint, const rumor_error *fault,
                                rumor_error *err)
 {
-    if (fault->code == RUMOR_UNIMPLEMENTED || fault->code == RUMOR_NO_MEMORY) {
+    if (fault->code == RUMOR_UNIMPLEMENTED || fault->code == RUMOR_NO_MEMORY ||
+        fault->code == RUMOR_TIMEOUT) {
         return rumor_fail(err, fault->code, "%s", fault->message);
     }
     if (fault->code != RUMOR_NOT_FOUND) {
@@ -96,7 +98,8 @@ static rumor_status add_folder(rumor_checkpoint *checkpoint, const char *folder,
 {
     rumor_shelf *shelf = checkpoint->shelf;
     rumor_listing paths;
-    RUMOR_TRY(rumor_folder_list(folder, RUMOR_RANK_FILES, &checkpoint->arena, &paths, err));
+    RUMOR_TRY(rumor_reading_list(shelf->destination, folder, RUMOR_RANK_FILES, &checkpoint->arena,
+                                 &paths, err));
     rumor_checkpoint_file *files =
         RUMOR_NEW(&checkpoint->arena, rumor_checkpoint_file, checkpoint->file_count + paths.count);
     if (!files) {
@@ -109,7 +112,8 @@ static rumor_status add_folder(rumor_checkpoint *checkpoint, const char *folder,
     for (size_t i = paths.count; i-- > 0;) {
         rumor_checkpoint_file *file = &files[checkpoint->file_count];
         rumor_error fault;
-        if (rumor_checkpoint_file_open(paths.paths[i], file, &fault) != RUMOR_OK) {
+        if (rumor_checkpoint_file_open(shelf->destination, paths.paths[i], file, &fault) !=
+            RUMOR_OK) {
             RUMOR_TRY(note_fault(checkpoint, &fault, err));
             continue;
         }
@@ -119,9 +123,6 @@ static rumor_status add_folder(rumor_checkpoint *checkpoint, const char *folder,
         } else if (recall_damage(shelf, file, false)) {
             file->condition = RUMOR_FILE_DAMAGED;
             checkpoint->has_damage = true;
-        }
-        if (shelf->pulse) {
-            atomic_fetch_add(shelf->pulse, 1);
         }
     }
     return RUMOR_OK;
@@ -188,6 +189,17 @@ rumor_checkpoint_file *rumor_checkpoint_pick(const rumor_checkpoint *checkpoint,
     return best;
 }
 
+static rumor_status find_frozen(const rumor_checkpoint *checkpoint,
+                                const rumor_checkpoint_file *file, rumor_error *err)
+{
+    for (size_t i = 0; checkpoint->look != RUMOR_LOOK_PAST_FROZEN && i < file->frozen.count; i++) {
+        rumor_frozen_file found;
+        RUMOR_TRY(rumor_frozen_find(checkpoint->shelf->destination,
+                                    &file->frozen.references[i].hash, &found, err));
+    }
+    return RUMOR_OK;
+}
+
 rumor_status rumor_checkpoint_verify(rumor_checkpoint *checkpoint, rumor_checkpoint_file *file,
                                      rumor_error *err)
 {
@@ -196,14 +208,18 @@ rumor_status rumor_checkpoint_verify(rumor_checkpoint *checkpoint, rumor_checkpo
     if (file->condition != RUMOR_FILE_UNVERIFIED) {
         return RUMOR_OK;
     }
-    if (rumor_checkpoint_file_verify(file, shelf->weights, shelf->pulse, &fault) == RUMOR_OK) {
+    bool is_whole =
+        rumor_checkpoint_file_verify(shelf->destination, file, shelf->weights, &fault) == RUMOR_OK;
+    if (is_whole && find_frozen(checkpoint, file, &fault) == RUMOR_OK) {
         file->condition = RUMOR_FILE_VERIFIED;
         return RUMOR_OK;
     }
     RUMOR_TRY(note_fault(checkpoint, &fault, err));
     file->condition = RUMOR_FILE_DAMAGED;
     checkpoint->is_in_doubt |= fault.code != RUMOR_INVALID;
-    recall_damage(shelf, file, true);
+    checkpoint->lacks_frozen |= is_whole;
+    /* The next save mends a frozen tensor. */
+    recall_damage(shelf, file, !is_whole);
     return RUMOR_OK;
 }
 
@@ -223,7 +239,7 @@ rumor_status rumor_checkpoint_choose(rumor_checkpoint *checkpoint, uint32_t repl
 
 static rumor_status judge(rumor_checkpoint *checkpoint, rumor_look look, rumor_error *err)
 {
-    if (look == RUMOR_LOOK_VERIFYING) {
+    if (look == RUMOR_LOOK_VERIFYING || look == RUMOR_LOOK_PAST_FROZEN) {
         RUMOR_TRY(rumor_checkpoint_choose(checkpoint, 0, err));
     }
     uint32_t shard = 0;
@@ -239,8 +255,8 @@ static rumor_status borrow(rumor_checkpoint *checkpoint, const char *job_id, uin
                            rumor_look look, rumor_error *err)
 {
     char folder[PATH_MAX];
-    RUMOR_TRY(
-        rumor_path_print(folder, err, "%s/checkpoints/step-%u", checkpoint->shelf->output, step));
+    RUMOR_TRY(rumor_path_print(folder, err, "%s/checkpoints/step-%u",
+                               checkpoint->shelf->destination->path, step));
     rumor_checkpoint before = {.file_count = checkpoint->file_count};
     RUMOR_TRY(add_folder(checkpoint, folder, look, err));
     before.files = checkpoint->files;
@@ -262,8 +278,8 @@ rumor_status rumor_checkpoint_open(rumor_shelf *shelf, const char *folder, rumor
                                    rumor_checkpoint *checkpoint, rumor_error *err)
 {
     uint32_t step = rumor_folder_step(folder);
-    *checkpoint =
-        (rumor_checkpoint){.shelf = shelf, .step = step, .first_step = step, .last_step = step};
+    *checkpoint = (rumor_checkpoint){
+        .shelf = shelf, .look = look, .step = step, .first_step = step, .last_step = step};
     checkpoint->folder = rumor_arena_strdup(&checkpoint->arena, folder);
     RUMOR_TRY(checkpoint->folder ? add_folder(checkpoint, folder, look, err)
                                  : rumor_fail_memory(err, "a list of checkpoints"));
@@ -298,13 +314,13 @@ void rumor_checkpoint_close(rumor_checkpoint *checkpoint)
     *checkpoint = (rumor_checkpoint){0};
 }
 
-rumor_status rumor_checkpoint_find(rumor_shelf *shelf, uint32_t last_step, rumor_look look,
-                                   rumor_checkpoint *found, rumor_error *err)
+static rumor_status find(rumor_shelf *shelf, uint32_t last_step, rumor_look look,
+                         rumor_checkpoint *found, rumor_error *err)
 {
     *found = (rumor_checkpoint){0};
     rumor_checkpoint passed = {0};
     rumor_listing folders;
-    rumor_status status = rumor_shelf_list(shelf->output, &passed.arena, &folders, err);
+    rumor_status status = rumor_shelf_list(shelf->destination, &passed.arena, &folders, err);
     bool is_settled = false;
     for (size_t i = 0; status == RUMOR_OK && i < folders.count && !is_settled; i++) {
         if (rumor_folder_step(folders.paths[i]) > last_step) {
@@ -315,6 +331,7 @@ rumor_status rumor_checkpoint_find(rumor_shelf *shelf, uint32_t last_step, rumor
         add_damage(&passed.damage, &candidate.damage);
         passed.has_damage |= candidate.has_damage;
         passed.is_in_doubt |= candidate.is_in_doubt;
+        passed.lacks_frozen |= candidate.lacks_frozen;
         if (status == RUMOR_OK && candidate.usable) {
             /* Whoever has not written an older one by now never will. */
             is_settled = candidate.complete || found->usable || candidate.step == last_step;
@@ -331,5 +348,16 @@ rumor_status rumor_checkpoint_find(rumor_shelf *shelf, uint32_t last_step, rumor
     found->damage = passed.damage;
     found->has_damage = passed.has_damage;
     found->is_in_doubt = passed.is_in_doubt;
+    found->lacks_frozen = passed.lacks_frozen;
     return status;
+}
+
+/* What a reader holds itself plays no part in the choice, so that all make the same one. */
+rumor_status rumor_checkpoint_find(rumor_shelf *shelf, uint32_t last_step, rumor_look look,
+                                   rumor_checkpoint *found, rumor_error *err)
+{
+    RUMOR_TRY(find(shelf, last_step, look, found, err));
+    return !found->usable && found->lacks_frozen && !found->is_in_doubt
+               ? find(shelf, last_step, RUMOR_LOOK_PAST_FROZEN, found, err)
+               : RUMOR_OK;
 }

@@ -1,6 +1,7 @@
 /* Removing checkpoints. */
 #include <errno.h>
 #include <jansson.h>
+#include <math.h>
 #include <unistd.h>
 
 #include "common/macros.h"
@@ -11,8 +12,58 @@ typedef struct {
     uint32_t last;
 } step_range;
 
+/* A header that is damaged is of no use to anyone, but one that others may read is. */
+static rumor_status add_wanted(rumor_destination *destination, const char *path, json_t *wanted,
+                               rumor_error *err)
+{
+    rumor_checkpoint_file file;
+    rumor_status status = rumor_checkpoint_file_open(destination, path, &file, err);
+    for (size_t i = 0; status == RUMOR_OK && i < file.frozen.count; i++) {
+        if (json_object_set_new(wanted, file.frozen.references[i].hash.text, json_true()) != 0) {
+            status = rumor_fail_memory(err, "a list of frozen tensors");
+        }
+    }
+    rumor_checkpoint_file_close(&file);
+    return status == RUMOR_INVALID || status == RUMOR_NOT_FOUND ? RUMOR_OK : status;
+}
+
+static rumor_status list_wanted(rumor_destination *destination, rumor_arena *arena, json_t *wanted,
+                                rumor_error *err)
+{
+    rumor_listing folders;
+    RUMOR_TRY(rumor_shelf_list(destination, arena, &folders, err));
+    for (size_t i = 0; i < folders.count; i++) {
+        rumor_listing files;
+        RUMOR_TRY(rumor_folder_list(folders.paths[i], RUMOR_RANK_FILES, arena, &files, err));
+        for (size_t j = 0; j < files.count; j++) {
+            RUMOR_TRY(add_wanted(destination, files.paths[j], wanted, err));
+        }
+    }
+    return RUMOR_OK;
+}
+
+/* `obsolete_seconds` is when the newest of the files just removed was written, and infinite once
+ * nobody saves any more. */
+static rumor_status sweep_frozen(rumor_destination *destination, double obsolete_seconds,
+                                 rumor_error *err)
+{
+    if (!rumor_frozen_has_any(destination)) {
+        return RUMOR_OK;
+    }
+    json_auto_t *wanted = json_object();
+    rumor_arena arena = {0};
+    rumor_status status = list_wanted(destination, &arena, wanted, err);
+    rumor_arena_free(&arena);
+    RUMOR_TRY(status);
+    RUMOR_TRY(rumor_frozen_sweep(destination, wanted, obsolete_seconds, err));
+    if (isinf(obsolete_seconds)) {
+        rumor_frozen_remove_folder(destination);
+    }
+    return RUMOR_OK;
+}
+
 static rumor_status remove_if_ours(rumor_shelf *shelf, const char *folder, bool only_parting,
-                                   rumor_error *err)
+                                   double *obsolete_seconds, rumor_error *err)
 {
     rumor_checkpoint checkpoint;
     rumor_status status =
@@ -22,6 +73,10 @@ static rumor_status remove_if_ours(rumor_shelf *shelf, const char *folder, bool 
         const rumor_checkpoint_file *file = &checkpoint.files[i];
         goes &=
             json_object_get(shelf->jobs, file->job_id) && (file->origin.parting || !only_parting);
+    }
+    for (size_t i = 0; goes && i < checkpoint.own_count; i++) {
+        *obsolete_seconds =
+            fmax(*obsolete_seconds, rumor_file_written_seconds(checkpoint.files[i].path));
     }
     rumor_checkpoint_close(&checkpoint);
     /* A link goes without what it leads to. A script may keep files of its own in a folder. */
@@ -57,7 +112,7 @@ static bool is_surplus(const char *folder, const step_range kept[2])
 }
 
 static rumor_status prune_folders(rumor_shelf *shelf, const rumor_listing *folders,
-                                  rumor_error *damage, rumor_error *err)
+                                  double *obsolete_seconds, rumor_error *damage, rumor_error *err)
 {
     step_range kept[2];
     rumor_error unverified = {0};
@@ -69,10 +124,11 @@ static rumor_status prune_folders(rumor_shelf *shelf, const rumor_listing *folde
     if (!any) {
         return RUMOR_OK;
     }
+    rumor_frozen_forget(shelf->destination);
     RUMOR_TRY(find_kept(shelf, RUMOR_LOOK_VERIFYING, kept, damage, err));
     for (size_t i = 0; i < folders->count; i++) {
         if (is_surplus(folders->paths[i], kept)) {
-            RUMOR_TRY(remove_if_ours(shelf, folders->paths[i], false, err));
+            RUMOR_TRY(remove_if_ours(shelf, folders->paths[i], false, obsolete_seconds, err));
         }
     }
     return RUMOR_OK;
@@ -83,26 +139,30 @@ rumor_status rumor_checkpoint_prune(rumor_shelf *shelf, rumor_error *damage, rum
     *damage = (rumor_error){0};
     rumor_arena arena = {0};
     rumor_listing folders;
-    rumor_status status = rumor_shelf_list(shelf->output, &arena, &folders, err);
-    status = status == RUMOR_OK ? prune_folders(shelf, &folders, damage, err) : status;
+    rumor_status status = rumor_shelf_list(shelf->destination, &arena, &folders, err);
+    double obsolete_seconds = 0;
+    if (status == RUMOR_OK) {
+        status = prune_folders(shelf, &folders, &obsolete_seconds, damage, err);
+    }
     rumor_arena_free(&arena);
-    return status;
+    return status == RUMOR_OK ? sweep_frozen(shelf->destination, obsolete_seconds, err) : status;
 }
 
 rumor_status rumor_checkpoint_remove_parting(rumor_shelf *shelf, rumor_error *err)
 {
     rumor_arena arena = {0};
     rumor_listing folders;
-    rumor_status status = rumor_shelf_list(shelf->output, &arena, &folders, err);
+    rumor_status status = rumor_shelf_list(shelf->destination, &arena, &folders, err);
+    double obsolete_seconds = INFINITY;
     for (size_t i = 0; status == RUMOR_OK && i < folders.count; i++) {
-        status = remove_if_ours(shelf, folders.paths[i], true, err);
+        status = remove_if_ours(shelf, folders.paths[i], true, &obsolete_seconds, err);
     }
     rumor_arena_free(&arena);
-    return status;
+    return status == RUMOR_OK ? sweep_frozen(shelf->destination, obsolete_seconds, err) : status;
 }
 
 static rumor_status remove_file(const char *folder, uint32_t rank, uint32_t *spared,
-                                rumor_error *err)
+                                double *obsolete_seconds, rumor_error *err)
 {
     char path[PATH_MAX];
     RUMOR_TRY(rumor_path_print(path, err, "%s/rank-%u.safetensors", folder, rank));
@@ -113,6 +173,7 @@ static rumor_status remove_file(const char *folder, uint32_t rank, uint32_t *spa
         --*spared;
         return RUMOR_OK;
     }
+    *obsolete_seconds = fmax(*obsolete_seconds, rumor_file_written_seconds(path));
     if (unlink(path) != 0 && errno != ENOENT) {
         return rumor_file_fail("remove", path, err);
     }
@@ -120,17 +181,18 @@ static rumor_status remove_file(const char *folder, uint32_t rank, uint32_t *spa
     return RUMOR_OK;
 }
 
-rumor_status rumor_checkpoint_remove_rank(const char *output, uint32_t rank, uint32_t step,
-                                          uint32_t spared, rumor_error *err)
+rumor_status rumor_checkpoint_remove_rank(rumor_destination *destination, uint32_t rank,
+                                          uint32_t step, uint32_t spared, rumor_error *err)
 {
     rumor_arena arena = {0};
     rumor_listing folders;
-    rumor_status status = rumor_shelf_list(output, &arena, &folders, err);
+    rumor_status status = rumor_shelf_list(destination, &arena, &folders, err);
+    double obsolete_seconds = step == UINT32_MAX ? INFINITY : 0;
     for (size_t i = 0; status == RUMOR_OK && i < folders.count; i++) {
         if (rumor_folder_step(folders.paths[i]) < step) {
-            status = remove_file(folders.paths[i], rank, &spared, err);
+            status = remove_file(folders.paths[i], rank, &spared, &obsolete_seconds, err);
         }
     }
     rumor_arena_free(&arena);
-    return status;
+    return status == RUMOR_OK ? sweep_frozen(destination, obsolete_seconds, err) : status;
 }

@@ -39,15 +39,22 @@ rumor_status rumor_checkpoint_progress(rumor_checkpoint *checkpoint, const rumor
     return RUMOR_OK;
 }
 
-static rumor_status map(rumor_checkpoint_file *file, rumor_error *err)
+static rumor_status open_source(const rumor_checkpoint *checkpoint, rumor_checkpoint_file *file,
+                                const rumor_origin *reader, rumor_load_source *source,
+                                rumor_error *err)
 {
-    if (!file->image.bytes) {
-        RUMOR_TRY(rumor_safetensors_open(file->path, &file->image, err));
+    const char *outer = file->origin.outer;
+    *source = (rumor_load_source){&file->header, &file->frozen, &file->reading,
+                                  outer && reader->outer && strcmp(outer, reader->outer) != 0};
+    if (!file->reading.destination) {
+        RUMOR_TRY(
+            rumor_reading_open(checkpoint->shelf->destination, file->path, &file->reading, err));
     }
-    return file->image.size == file->header.size &&
-                   memcmp(file->image.bytes, file->header.bytes, file->header.header_size) == 0
-               ? RUMOR_OK
-               : rumor_fail(err, RUMOR_IO, "%s changed while it was read", file->path);
+    bool is_same = false;
+    RUMOR_TRY(rumor_reading_compare(&file->reading, file->header.bytes, file->header.header_size,
+                                    &is_same, err));
+    return is_same ? RUMOR_OK
+                   : rumor_fail(err, RUMOR_IO, "%s changed while it was read", file->path);
 }
 
 rumor_status rumor_checkpoint_restore_own(rumor_checkpoint *checkpoint, const rumor_origin *reader,
@@ -68,8 +75,9 @@ rumor_status rumor_checkpoint_restore_own(rumor_checkpoint *checkpoint, const ru
     }
     RUMOR_TRY(own ? RUMOR_OK : rumor_checkpoint_choose(checkpoint, reader->replica, err));
     rumor_checkpoint_file *file = own ? own : first_file(checkpoint, reader);
-    RUMOR_TRY(map(file, err));
-    return rumor_state_load_own(state, &file->image, own != NULL, err);
+    rumor_load_source source;
+    RUMOR_TRY(open_source(checkpoint, file, reader, &source, err));
+    return rumor_load_own(state, &source, own != NULL, err);
 }
 
 static rumor_status restore_round(const rumor_checkpoint *checkpoint, const rumor_origin *reader,
@@ -95,21 +103,20 @@ rumor_status rumor_checkpoint_restore(rumor_checkpoint *checkpoint, const rumor_
 {
     RUMOR_TRY(rumor_checkpoint_choose(checkpoint, reader->replica, err));
     uint32_t shards = checkpoint->shards;
-    const rumor_safetensors **images = calloc(shards, sizeof(const rumor_safetensors *));
-    if (!images) {
+    rumor_load_source *sources = calloc(shards, sizeof *sources);
+    if (!sources) {
         return rumor_fail_memory(err, "a list of checkpoint files");
     }
     rumor_status status = RUMOR_OK;
     for (uint32_t i = 0; status == RUMOR_OK && i < shards; i++) {
         uint32_t shard = (rumor_checkpoint_first_shard(checkpoint, reader) + i) % shards;
         rumor_checkpoint_file *file = rumor_checkpoint_pick(checkpoint, reader->replica, shard);
-        status = map(file, err);
-        images[i] = &file->image;
+        status = open_source(checkpoint, file, reader, &sources[i], err);
     }
     if (status == RUMOR_OK) {
-        status = rumor_state_load(state, scope, images, shards, stream, err);
+        status = rumor_load(state, scope, sources, shards, stream, err);
     }
-    free((void *)images);
+    free(sources);
     return status == RUMOR_OK && rumor_scope_is_whole(scope)
                ? restore_round(checkpoint, reader, state, err)
                : status;
@@ -146,7 +153,7 @@ static rumor_status search_folder(rumor_checkpoint *checkpoint, const char *fold
 {
     rumor_checkpoint other;
     rumor_status status =
-        rumor_checkpoint_open(checkpoint->shelf, folder, RUMOR_LOOK_VERIFYING, &other, err);
+        rumor_checkpoint_open(checkpoint->shelf, folder, checkpoint->look, &other, err);
     if (status == RUMOR_OK && other.usable) {
         status = load_if_kin(&other, search, err);
     }
@@ -165,9 +172,9 @@ rumor_status rumor_checkpoint_restore_group(rumor_checkpoint *checkpoint,
     group_search search = {.reader = reader, .scope = scope, .state = state, .stream = stream};
     RUMOR_TRY(load_if_kin(checkpoint, &search, err));
     rumor_listing folders = {0};
-    RUMOR_TRY(search.is_loaded
-                  ? RUMOR_OK
-                  : rumor_shelf_list(checkpoint->shelf->output, &checkpoint->arena, &folders, err));
+    RUMOR_TRY(search.is_loaded ? RUMOR_OK
+                               : rumor_shelf_list(checkpoint->shelf->destination,
+                                                  &checkpoint->arena, &folders, err));
     for (size_t i = 0; !search.is_loaded && i < folders.count; i++) {
         /* Ranks that part on their own can be a step apart. */
         uint32_t other = rumor_folder_step(folders.paths[i]);

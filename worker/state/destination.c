@@ -1,5 +1,6 @@
 #include "worker/state/destination.h"
 
+#include <jansson.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -8,6 +9,9 @@
 #include "common/macros.h"
 #include "worker/state/outline.h"
 #include "worker/state/seal.h"
+
+/* Whose chore this thread is doing. */
+static _Thread_local const rumor_destination *served;
 
 rumor_status rumor_destination_open(const char *path, rumor_destination **out, rumor_error *err)
 {
@@ -52,6 +56,7 @@ bool rumor_destination_close(rumor_destination *destination)
         rumor_errand_abandon(&destination->errand);
         return false;
     }
+    json_decref(destination->good_files);
     free(destination->argument);
     free(destination->chunk);
     free(destination);
@@ -60,7 +65,8 @@ bool rumor_destination_close(rumor_destination *destination)
 
 rumor_status rumor_destination_wait(rumor_destination *destination, rumor_error *err)
 {
-    return rumor_errand_wait(&destination->errand, destination->patience_seconds)
+    return served == destination ||
+                   rumor_errand_wait(&destination->errand, destination->patience_seconds)
                ? RUMOR_OK
                : rumor_fail(err, RUMOR_TIMEOUT, "the disk under %s has not answered for %.0f s",
                             destination->path, destination->patience_seconds);
@@ -68,14 +74,26 @@ rumor_status rumor_destination_wait(rumor_destination *destination, rumor_error 
 
 bool rumor_destination_is_idle(rumor_destination *destination)
 {
-    return rumor_errand_wait(&destination->errand, 0);
+    return served == destination || rumor_errand_wait(&destination->errand, 0);
+}
+
+bool rumor_destination_drop_chunk(rumor_destination *destination)
+{
+    if (!rumor_destination_is_idle(destination)) {
+        return false;
+    }
+    free(destination->chunk);
+    destination->chunk = NULL;
+    return true;
 }
 
 static void *do_chore(void *argument)
 {
     rumor_destination *destination = argument;
+    served = destination;
     destination->status =
         destination->chore(destination, destination->argument, &destination->problem);
+    served = NULL;
     return NULL;
 }
 
@@ -103,6 +121,9 @@ rumor_status rumor_destination_start(rumor_destination *destination, rumor_chore
 rumor_status rumor_destination_run(rumor_destination *destination, rumor_chore chore,
                                    void *argument, size_t size, rumor_error *err)
 {
+    if (served == destination) {
+        return chore(destination, argument, err);
+    }
     RUMOR_TRY(rumor_destination_start(destination, chore, argument, size, err));
     RUMOR_TRY(rumor_destination_wait(destination, err));
     if (size > 0) {
@@ -208,18 +229,14 @@ rumor_status rumor_destination_write(rumor_destination *destination, const char 
 {
     RUMOR_TRY(rumor_destination_wait(destination, err));
     free(destination->chunk);
-    destination->chunk = malloc(RUMOR_MIN(contents->header->size, RUMOR_CHUNK_BYTES));
+    destination->chunk = malloc(RUMOR_CHUNK_BYTES);
     filling fill = {.destination = destination, .contents = contents, .hash = XXH3_createState()};
     rumor_status status = destination->chunk && fill.hash
                               ? write_contents(&fill, name, err)
                               : rumor_fail_memory(err, "room to write a file");
     XXH3_freeState(fill.hash);
-    if (rumor_destination_is_idle(destination)) {
-        free(destination->chunk);
-        destination->chunk = NULL;
-        if (destination->draft.is_open) {
-            (void)rumor_destination_run(destination, discard, NULL, 0, NULL);
-        }
+    if (rumor_destination_drop_chunk(destination) && destination->draft.is_open) {
+        (void)rumor_destination_run(destination, discard, NULL, 0, NULL);
     }
     return status;
 }

@@ -20,14 +20,16 @@ struct rumor_destination {
     /* Asked on the folder's thread before a file is written. May be NULL. */
     rumor_status (*may_write)(void *context, const char *path, rumor_error *err);
     void *context;
-    rumor_draft draft; /* for chores */
+    /* For chores. */
+    rumor_draft draft;
+    char *chunk;
+    struct json_t *good_files; /* see frozen.h */
     /* Private. */
     rumor_errand errand;
     rumor_chore chore;
     void *argument;
     rumor_status status;
     rumor_error problem;
-    char *chunk;
 };
 
 rumor_status rumor_destination_open(const char *path, rumor_destination **out, rumor_error *err);
@@ -37,10 +39,13 @@ bool rumor_destination_close(rumor_destination *destination);
 /* Wait for the chore in progress. RUMOR_TIMEOUT if it is stuck. */
 rumor_status rumor_destination_wait(rumor_destination *destination, rumor_error *err);
 bool rumor_destination_is_idle(rumor_destination *destination);
+/* Give back the chunk that reads and writes go through. False if a chore is stuck. */
+bool rumor_destination_drop_chunk(rumor_destination *destination);
 /* After that wait, start a chore on a copy of `argument`. */
 rumor_status rumor_destination_start(rumor_destination *destination, rumor_chore chore,
                                      const void *argument, size_t size, rumor_error *err);
-/* The same, and wait for its status and for what it makes of `argument`. */
+/* The same, and wait for its status and for what it makes of `argument`. Within a chore it is a
+ * plain call, as is every wait. */
 rumor_status rumor_destination_run(rumor_destination *destination, rumor_chore chore,
                                    void *argument, size_t size, rumor_error *err);
 

@@ -1,4 +1,6 @@
-/* Writing state from images, which may have been split over another grid. */
+/* Writing state from images or files, which may have been split over another grid. */
+#include "worker/state/load.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -6,13 +8,12 @@
 #include "common/macros.h"
 #include "common/placement.h"
 #include "worker/state/extras.h"
-#include "worker/state/outline.h"
 
 typedef struct {
     const rumor_state *state;
     rumor_scope scope;
-    const rumor_safetensors *const *images;
-    size_t image_count;
+    const rumor_load_source *sources;
+    size_t source_count;
     void *stream;
     rumor_arena arena;
     char *chunk;
@@ -25,7 +26,9 @@ typedef struct {
     const char *name;
     rumor_rows rows;
     uint64_t rows_found;
-    bool writes; /* else the images are only checked */
+    const rumor_frozen_reference *frozen; /* if that has all its rows */
+    bool converts;                        /* between types of floats */
+    bool writes;                          /* else the images are only checked */
     char *values;
 } assembly;
 
@@ -65,8 +68,8 @@ static rumor_status refuse_form(loader *load, const assembly *target,
 static void pick_own_group(const loader *load, const assembly *target, rumor_stored_tensor *stored)
 {
     const rumor_engine_layout *layout = load->state->layout;
-    if (load->scope.kind != RUMOR_SCOPE_MODEL || stored->dims != dims_of(target) + 1 ||
-        stored->shape[0] == 0) {
+    if (load->scope.kind != RUMOR_SCOPE_MODEL || !stored->data ||
+        stored->dims != dims_of(target) + 1 || stored->shape[0] == 0) {
         return;
     }
     int32_t own_group = layout->tensors[target->entry->tensor].own_group;
@@ -99,48 +102,96 @@ static void scatter(const assembly *target, size_t first, size_t count, const ch
     }
 }
 
-/* Write row-major elements from `first` on. */
+/* Write row-major elements from `first` on, which fill a chunk at the most. */
 static rumor_status put(loader *load, const assembly *target, size_t first, size_t count,
                         const char *from, rumor_dtype from_type, rumor_error *err)
 {
     rumor_dtype dtype = target->entry->dtype;
     size_t width = rumor_dtype_size(dtype);
-    if (from_type != dtype && !load->chunk && !(load->chunk = malloc(RUMOR_CHUNK_BYTES))) {
-        return rumor_fail_memory(err, "room to load a tensor");
+    if (from_type != dtype) {
+        if (!load->chunk && !(load->chunk = malloc(RUMOR_CHUNK_BYTES))) {
+            return rumor_fail_memory(err, "room to load a tensor");
+        }
+        rumor_dtype_convert(load->chunk, dtype, from, from_type, count);
+        from = load->chunk;
     }
-    size_t most = from_type == dtype ? count : RUMOR_CHUNK_BYTES / width;
-    for (size_t done = 0; done < count; done += most) {
-        size_t some = RUMOR_MIN(count - done, most);
-        const char *values = from + done * rumor_dtype_size(from_type);
-        if (from_type != dtype) {
-            rumor_dtype_convert(load->chunk, dtype, values, from_type, some);
-            values = load->chunk;
+    if (is_strided(target)) {
+        scatter(target, first, count, from);
+        return RUMOR_OK;
+    }
+    return rumor_device_copy_now(load->state->device, target->values + first * width, from,
+                                 count * width, load->stream, err);
+}
+
+/* Elements that a stored tensor and its target have in common. */
+typedef struct {
+    size_t stored_first;
+    size_t first;
+    size_t count;
+} overlap;
+
+static rumor_status transfer(loader *load, const assembly *target, const rumor_reading *reading,
+                             const rumor_stored_tensor *stored, overlap common, rumor_error *err)
+{
+    size_t width = rumor_dtype_size(stored->dtype);
+    size_t most = RUMOR_CHUNK_BYTES / RUMOR_MAX(width, rumor_dtype_size(target->entry->dtype));
+    for (size_t done = 0; done < common.count; done += most) {
+        size_t some = RUMOR_MIN(common.count - done, most);
+        size_t offset = (common.stored_first + done) * width;
+        const void *from = reading ? NULL : (const char *)stored->data + offset;
+        if (reading) {
+            RUMOR_TRY(
+                rumor_reading_fetch(reading, stored->offset + offset, some * width, &from, err));
         }
-        if (is_strided(target)) {
-            scatter(target, first + done, some, values);
-        } else {
-            RUMOR_TRY(rumor_device_copy_now(load->state->device,
-                                            target->values + (first + done) * width, values,
-                                            some * width, load->stream, err));
-        }
+        RUMOR_TRY(put(load, target, common.first + done, some, from, stored->dtype, err));
     }
     return RUMOR_OK;
 }
 
-static rumor_status take_rows(loader *load, const rumor_safetensors *image, assembly *target,
+static rumor_status transfer_frozen(loader *load, const assembly *target,
+                                    rumor_destination *destination,
+                                    const rumor_frozen_reference *reference, overlap common,
+                                    rumor_error *err)
+{
+    rumor_frozen_file file;
+    rumor_status status = rumor_frozen_find(destination, &reference->hash, &file, err);
+    if (status == RUMOR_OK && file.size < reference->stored.size) {
+        status = rumor_fail(err, RUMOR_INVALID, "%s holds another tensor", file.path);
+    }
+    if (status != RUMOR_OK) {
+        return rumor_fail_within(
+            err, status, "this worker's frozen tensor '%s' is not the saved one", target->name);
+    }
+    rumor_stored_tensor stored = reference->stored;
+    stored.offset = file.size - stored.size;
+    rumor_reading reading;
+    RUMOR_TRY(rumor_reading_open(destination, file.path, &reading, err));
+    status = transfer(load, target, &reading, &stored, common, err);
+    rumor_reading_close(&reading);
+    return status;
+}
+
+static const rumor_frozen_reference *find_frozen(const rumor_load_source *source, const char *name)
+{
+    return source->frozen ? rumor_frozen_list_find(source->frozen, name) : NULL;
+}
+
+static rumor_status take_rows(loader *load, const rumor_load_source *source, assembly *target,
                               rumor_error *err)
 {
-    const rumor_stored_tensor *found = rumor_safetensors_find(image, target->name);
+    const rumor_frozen_reference *frozen = find_frozen(source, target->name);
+    const rumor_stored_tensor *found =
+        frozen ? &frozen->stored : rumor_safetensors_find(source->header, target->name);
     if (!found) {
         return RUMOR_OK;
     }
     rumor_stored_tensor stored = *found;
     pick_own_group(load, target, &stored);
     rumor_rows rows;
-    RUMOR_TRY(rumor_image_rows(image, &stored, &rows, err));
+    RUMOR_TRY(rumor_image_rows(source->header, &stored, &rows, err));
     rumor_dtype dtype = target->entry->dtype;
-    bool converts = load->scope.kind == RUMOR_SCOPE_MODEL && rumor_dtype_is_float(dtype) &&
-                    rumor_dtype_is_float(stored.dtype);
+    bool converts =
+        target->converts && rumor_dtype_is_float(dtype) && rumor_dtype_is_float(stored.dtype);
     if (rows.groups > 0 || !has_form(target, &stored, &rows) ||
         (stored.dtype != dtype && !converts)) {
         return refuse_form(load, target, &stored, err);
@@ -152,20 +203,21 @@ static rumor_status take_rows(loader *load, const rumor_safetensors *image, asse
     }
     target->rows_found += end - begin;
     if (!target->writes) {
+        target->frozen = end - begin == target->rows.count ? frozen : NULL;
         return RUMOR_OK;
     }
     size_t row = target->entry->count / target->rows.count;
-    const char *from =
-        (char *)stored.data + (begin - rows.first) * row * rumor_dtype_size(stored.dtype);
-    return put(load, target, (begin - target->rows.first) * row, (end - begin) * row, from,
-               stored.dtype, err);
+    overlap common = {(begin - rows.first) * row, (begin - target->rows.first) * row,
+                      (end - begin) * row};
+    return frozen ? transfer_frozen(load, target, source->reading->destination, frozen, common, err)
+                  : transfer(load, target, source->reading, &stored, common, err);
 }
 
 static rumor_status assemble(loader *load, assembly *target, rumor_error *err)
 {
     target->rows_found = 0;
-    for (size_t i = 0; i < load->image_count && target->rows_found < target->rows.count; i++) {
-        RUMOR_TRY(take_rows(load, load->images[i], target, err));
+    for (size_t i = 0; i < load->source_count && target->rows_found < target->rows.count; i++) {
+        RUMOR_TRY(take_rows(load, &load->sources[i], target, err));
     }
     bool may_lack = target->rows_found == 0 && target->entry->kind != RUMOR_STATE_TENSOR;
     if (target->rows_found != target->rows.count && !may_lack) {
@@ -175,14 +227,17 @@ static rumor_status assemble(loader *load, assembly *target, rumor_error *err)
     return RUMOR_OK;
 }
 
-/* Check what the images hold of an entry. `rows_found` is 0 if it is to keep its value. */
-static rumor_status find_entry(loader *load, const rumor_state_entry *entry, assembly *target,
+/* Check what the sources hold for an entry, under the name of `stored_as`. `rows_found` is 0 if
+ * they have nothing. */
+static rumor_status find_entry(loader *load, const rumor_state_entry *entry,
+                               const rumor_state_entry *stored_as, assembly *target,
                                rumor_error *err)
 {
     const rumor_tensor *tensor = rumor_entry_tensor(load->state, entry);
     *target = (assembly){.entry = entry,
                          .tensor = tensor,
-                         .name = rumor_entry_name(load->state, entry, &load->arena),
+                         .name = rumor_entry_name(load->state, stored_as, &load->arena),
+                         .converts = load->scope.kind == RUMOR_SCOPE_MODEL || stored_as != entry,
                          .rows = {.count = 1, .total = 1}};
     if (!target->name) {
         return rumor_fail_memory(err, "a tensor's name");
@@ -200,10 +255,32 @@ static rumor_status find_entry(loader *load, const rumor_state_entry *entry, ass
     return status;
 }
 
+static rumor_status has_saved_hash(const loader *load, const assembly *target, bool *has_it,
+                                   rumor_error *err)
+{
+    const rumor_tensor *tensor = target->tensor;
+    rumor_frozen_tensor own = {
+        .stored = {.dtype = tensor->dtype, .dims = tensor->dims, .shape = tensor->shape},
+        .source = {.data = target->entry->data, .dtype = tensor->dtype, .strides = tensor->strides},
+        .device = load->state->device,
+        .stream = load->stream};
+    rumor_status status = rumor_frozen_tensor_hash(&own, err);
+    *has_it = strcmp(own.hash.text, target->frozen->hash.text) == 0;
+    rumor_frozen_tensor_free(&own);
+    return status;
+}
+
 static rumor_status write_entry(loader *load, assembly *target, rumor_error *err)
 {
     const rumor_state_entry *entry = target->entry;
     rumor_device *device = load->state->device;
+    bool is_in_place = false;
+    if (target->frozen && entry->kind == RUMOR_STATE_TENSOR) {
+        RUMOR_TRY(has_saved_hash(load, target, &is_in_place, err));
+    }
+    if (is_in_place) {
+        return RUMOR_OK;
+    }
     target->writes = true;
     if (device->is_host || !is_strided(target)) {
         target->values = entry->data;
@@ -221,79 +298,135 @@ static rumor_status write_entry(loader *load, assembly *target, rumor_error *err
     return status;
 }
 
+/* From the sources and not from this rank's weights, since ranks may have to share it. */
+static rumor_status start_outer(loader *load, const rumor_state_entry *entry, rumor_error *err)
+{
+    rumor_device *device = load->state->device;
+    const float *anchor = rumor_engine_anchor(load->state->optimizer);
+    if (entry->data != anchor + load->state->layout->tensors[entry->tensor].flat_begin) {
+        return device->ops->zero(device, entry->data, entry->count * sizeof(float), load->stream,
+                                 err);
+    }
+    rumor_state_entry master = {
+        .kind = RUMOR_STATE_MASTER, .tensor = entry->tensor, .slot = "master"};
+    rumor_state_entry weights = {.kind = RUMOR_STATE_TENSOR, .tensor = entry->tensor};
+    assembly target;
+    RUMOR_TRY(find_entry(load, entry, &master, &target, err));
+    RUMOR_TRY(target.rows_found > 0 ? RUMOR_OK : find_entry(load, entry, &weights, &target, err));
+    return write_entry(load, &target, err);
+}
+
 static rumor_status load_entries(loader *load, rumor_error *err)
 {
     rumor_optimizer *optimizer = load->state->optimizer;
     bool lacks_masters = load->scope.kind == RUMOR_SCOPE_MODEL;
-    bool lacks_anchor = false;
     for (size_t i = 0; i < rumor_engine_state_count(optimizer); i++) {
         rumor_state_entry entry = rumor_engine_state(optimizer, i);
         if (entry.count == 0 || !rumor_scope_has(load->scope, load->state, &entry)) {
             continue;
         }
-        assembly target;
-        RUMOR_TRY(find_entry(load, &entry, &target, err));
+        bool is_outer = entry.kind == RUMOR_STATE_OUTER;
+        assembly target = {0};
+        if (!is_outer || !load->sources[0].has_foreign_outer) {
+            RUMOR_TRY(find_entry(load, &entry, &entry, &target, err));
+        }
         if (target.rows_found > 0) {
             RUMOR_TRY(write_entry(load, &target, err));
+        } else if (is_outer) {
+            RUMOR_TRY(start_outer(load, &entry, err));
         } else {
             lacks_masters |= entry.kind == RUMOR_STATE_MASTER;
-            lacks_anchor |= entry.kind == RUMOR_STATE_OUTER;
         }
     }
-    RUMOR_TRY(rumor_engine_restored(optimizer, lacks_masters, load->stream, err));
-    return lacks_anchor ? rumor_engine_export(optimizer, NULL, rumor_engine_anchor(optimizer), 1,
-                                              load->stream, err)
-                        : RUMOR_OK;
+    return rumor_engine_restored(optimizer, lacks_masters, load->stream, err);
 }
 
-rumor_status rumor_state_load_own(rumor_state *state, const rumor_safetensors *image, bool is_own,
-                                  rumor_error *err)
+/* Close the mapping even after a failure. */
+static rumor_status open_blob(const rumor_load_source *source, const char *name, rumor_blob *blob,
+                              rumor_mapping *mapping, rumor_error *err)
+{
+    const rumor_stored_tensor *stored = rumor_safetensors_find(source->header, name);
+    *blob = stored ? (rumor_blob){name, stored->data, stored->size} : (rumor_blob){0};
+    if (stored && source->reading) {
+        RUMOR_TRY(rumor_reading_map(source->reading, stored->offset, stored->size, mapping, err));
+        blob->bytes = mapping->bytes;
+    }
+    return RUMOR_OK;
+}
+
+rumor_status rumor_load_own(rumor_state *state, const rumor_load_source *source, bool is_own,
+                            rumor_error *err)
 {
     const rumor_hooks *hooks = &state->hooks;
-    const rumor_stored_tensor *own = rumor_safetensors_find(image, RUMOR_OWN_STATE);
-    return own && hooks->restore_own
-               ? hooks->restore_own(hooks->context, own->data, own->size, is_own, err)
-               : RUMOR_OK;
+    rumor_blob own;
+    rumor_mapping mapping = {0};
+    rumor_status status = open_blob(source, RUMOR_OWN_STATE, &own, &mapping, err);
+    if (status == RUMOR_OK && own.name && hooks->restore_own) {
+        status = hooks->restore_own(hooks->context, own.bytes, own.size, is_own, err);
+    }
+    rumor_mapping_close(&mapping);
+    return status;
 }
 
-static rumor_blob find_blob(const rumor_safetensors *image, const char *name)
-{
-    const rumor_stored_tensor *stored = rumor_safetensors_find(image, name);
-    return stored ? (rumor_blob){name, stored->data, stored->size} : (rumor_blob){0};
-}
-
-static rumor_status load_rest(rumor_state *state, const rumor_safetensors *image, rumor_error *err)
+static rumor_status load_rest(rumor_state *state, const rumor_load_source *source, rumor_error *err)
 {
     rumor_progress progress;
-    RUMOR_TRY(rumor_image_progress(image, &progress, err));
-    RUMOR_TRY(rumor_image_stretch(image, &state->stretch, err));
-    rumor_extras extras = {find_blob(image, RUMOR_OWN_STATE), find_blob(image, RUMOR_EXTRA_STATE)};
-    return rumor_extras_give(state, &extras, progress.step, err);
+    RUMOR_TRY(rumor_image_progress(source->header, &progress, err));
+    RUMOR_TRY(rumor_image_stretch(source->header, &state->stretch, err));
+    rumor_extras extras;
+    rumor_mapping own = {0};
+    rumor_mapping extra = {0};
+    rumor_status status = open_blob(source, RUMOR_OWN_STATE, &extras.own, &own, err);
+    if (status == RUMOR_OK) {
+        status = open_blob(source, RUMOR_EXTRA_STATE, &extras.extra, &extra, err);
+    }
+    status = status == RUMOR_OK ? rumor_extras_give(state, &extras, progress.step, err) : status;
+    rumor_mapping_close(&own);
+    rumor_mapping_close(&extra);
+    return status;
+}
+
+rumor_status rumor_load(rumor_state *state, rumor_scope scope, const rumor_load_source *sources,
+                        size_t count, void *stream, rumor_error *err)
+{
+    loader load = {.state = state,
+                   .scope = scope,
+                   .sources = sources,
+                   .source_count = count,
+                   .stream = stream};
+    rumor_status status = load_entries(&load, err);
+    rumor_arena_free(&load.arena);
+    free(load.chunk);
+    RUMOR_TRY(status);
+    return rumor_scope_is_whole(scope) ? load_rest(state, &sources[0], err) : RUMOR_OK;
 }
 
 rumor_status rumor_state_load(rumor_state *state, rumor_scope scope,
                               const rumor_safetensors *const *images, size_t count, void *stream,
                               rumor_error *err)
 {
-    loader load = {
-        .state = state, .scope = scope, .images = images, .image_count = count, .stream = stream};
-    rumor_status status = load_entries(&load, err);
-    rumor_arena_free(&load.arena);
-    free(load.chunk);
-    RUMOR_TRY(status);
-    return rumor_scope_is_whole(scope) ? load_rest(state, images[0], err) : RUMOR_OK;
+    rumor_load_source *sources = calloc(count, sizeof *sources);
+    if (!sources) {
+        return rumor_fail_memory(err, "a list of images");
+    }
+    for (size_t i = 0; i < count; i++) {
+        sources[i].header = images[i];
+    }
+    rumor_status status = rumor_load(state, scope, sources, count, stream, err);
+    free(sources);
+    return status;
 }
 
-rumor_status rumor_state_check(const rumor_state *state, const rumor_safetensors *const *images,
-                               size_t count, rumor_error *err)
+rumor_status rumor_load_check(const rumor_state *state, const rumor_load_source *sources,
+                              size_t count, rumor_error *err)
 {
-    loader load = {.state = state, .images = images, .image_count = count};
+    loader load = {.state = state, .sources = sources, .source_count = count};
     rumor_status status = RUMOR_OK;
     for (size_t i = 0; status == RUMOR_OK && i < rumor_engine_state_count(state->optimizer); i++) {
         rumor_state_entry entry = rumor_engine_state(state->optimizer, i);
         assembly target;
         if (entry.kind == RUMOR_STATE_TENSOR && entry.count > 0) {
-            status = find_entry(&load, &entry, &target, err);
+            status = find_entry(&load, &entry, &entry, &target, err);
         }
     }
     rumor_arena_free(&load.arena);

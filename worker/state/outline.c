@@ -7,6 +7,7 @@
 #include "common/dtype.h"
 #include "common/sized.h"
 #include "worker/state/extras.h"
+#include "worker/state/pages.h"
 
 enum { PROGRESS_KEYS = 9, KEYS_PER_TENSOR = 2, HOOK_TENSORS = 2, NUMBER_BYTES = 32 };
 
@@ -70,7 +71,10 @@ static void add_blob(rumor_outline *outline, rumor_blob blob)
     add_stored(
         outline,
         (rumor_stored_tensor){.name = blob.name, .dtype = RUMOR_UINT8, .dims = 1, .shape = shape},
-        (rumor_source){.data = blob.bytes, .dtype = RUMOR_UINT8});
+        (rumor_source){.data = blob.bytes,
+                       .dtype = RUMOR_UINT8,
+                       .is_mapped = blob.size > RUMOR_CHUNK_BYTES &&
+                                    rumor_pages_come_back(blob.bytes, blob.size)});
 }
 
 /* Put a dimension for the groups before a tensor's own, whose values lie group after group. */
@@ -93,7 +97,7 @@ static void spread_over_groups(rumor_outline *outline, const rumor_engine_tensor
     }
     stored->shape = shape;
     stored->dims = tensor->dims + 1;
-    *source = (rumor_source){grouped->values, RUMOR_FP32, tensor->strides ? strides : NULL};
+    *source = (rumor_source){grouped->values, RUMOR_FP32, tensor->strides ? strides : NULL, false};
 }
 
 /* `owner` is the number of the registered tensor that says how it is split and shared. */
@@ -192,7 +196,7 @@ static rumor_status add_listed_tensor(rumor_outline *outline, const rumor_state 
     }
     rumor_stored_tensor stored = {
         .name = tensor.name, .dtype = tensor.dtype, .dims = tensor.dims, .shape = tensor.shape};
-    rumor_source source = {tensor.data, tensor.dtype, tensor.strides};
+    rumor_source source = {tensor.data, tensor.dtype, tensor.strides, false};
     const json_t *number = json_object_get(numbers, tensor.name);
     size_t owner = (size_t)json_integer_value(number);
     if (number && has_shape_of(&tensor, &state->layout->tensors[owner].tensor)) {

@@ -11,6 +11,7 @@ typedef struct {
     const void *data; /* in host or device memory */
     rumor_dtype dtype;
     const uint64_t *strides; /* for the stored shape; NULL is row-major */
+    bool is_mapped;          /* its pages are let go once they are read */
 } rumor_source;
 
 typedef struct {

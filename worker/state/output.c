@@ -10,7 +10,6 @@
 #include "common/macros.h"
 #include "worker/state/headroom.h"
 #include "worker/state/model_file.h"
-#include "worker/state/seal.h"
 
 enum {
     LEAST_BEAT_MS = 2000,
@@ -57,7 +56,7 @@ static rumor_status may_write(void *context, const char *path, rumor_error *err)
     rumor_output *output = context;
     RUMOR_TRY(rumor_claim_check(output->claim, err));
     rumor_checkpoint_file old;
-    rumor_status status = rumor_checkpoint_file_open(path, &old, NULL);
+    rumor_status status = rumor_checkpoint_file_open(output->destination, path, &old, NULL);
     bool is_others = status == RUMOR_UNIMPLEMENTED ||
                      (status == RUMOR_OK && !json_object_get(output->shelf.jobs, old.job_id));
     rumor_checkpoint_file_close(&old);
@@ -73,8 +72,7 @@ static rumor_status set_up(rumor_output *output, const rumor_state *state, rumor
     destination->patience_seconds = seat->spec->timeouts->stall_seconds;
     destination->may_write = may_write;
     destination->context = output;
-    RUMOR_TRY(rumor_shelf_open(&output->shelf, destination->path, job_id, state, err));
-    output->shelf.pulse = destination->draft.pulse;
+    RUMOR_TRY(rumor_shelf_open(&output->shelf, destination, job_id, state, err));
     rumor_claim_options options = {
         .output = destination->path,
         .job = seat->spec->name,
@@ -298,54 +296,62 @@ void rumor_output_remove_parting(rumor_output *output)
 }
 
 typedef struct {
-    char name[sizeof((rumor_checkpoint_plan *)0)->name];
-    rumor_safetensors image; /* empty if the file is written already */
+    rumor_checkpoint_copy copy; /* none if the file is written already */
     uint32_t step;
-    bool prunes;
+    uint32_t live;
+    bool leads;
 } saving;
 
-static rumor_status write_image(rumor_destination *destination, saving *task, rumor_error *err)
+/* If every rank read every header, the work would grow with the square of their number. */
+static bool may_be_complete(const rumor_destination *destination, const saving *task)
 {
-    rumor_seal_image(&task->image);
-    RUMOR_TRY(rumor_destination_draft(destination, task->name, task->image.size, err));
-    RUMOR_TRY(rumor_draft_write(&destination->draft, task->image.bytes, task->image.size, err));
-    return rumor_draft_commit(&destination->draft, err);
+    char folder[PATH_MAX];
+    rumor_arena arena = {0};
+    rumor_listing files;
+    bool is_listed = rumor_path_print(folder, NULL, "%s/checkpoints/step-%u", destination->path,
+                                      task->step) == RUMOR_OK &&
+                     rumor_folder_list(folder, RUMOR_RANK_FILES, &arena, &files, NULL) == RUMOR_OK;
+    rumor_arena_free(&arena);
+    return !is_listed || files.count >= task->live;
 }
 
 static rumor_status finish_saving(rumor_destination *destination, void *argument, rumor_error *err)
 {
     saving *task = argument;
-    rumor_status status = task->image.bytes ? write_image(destination, task, err) : RUMOR_OK;
-    rumor_safetensors_free(&task->image);
+    rumor_status status = task->copy.image.bytes
+                              ? rumor_checkpoint_copy_write(&task->copy, destination, err)
+                              : RUMOR_OK;
+    rumor_checkpoint_copy_free(&task->copy);
     if (status != RUMOR_OK) {
         rumor_error_prefix(err, "checkpoint %u was not saved", task->step);
+    } else if (task->leads || may_be_complete(destination, task)) {
+        status = offer(destination, NULL, err);
     }
-    if (status != RUMOR_OK || offer(destination, NULL, err) != RUMOR_OK) {
+    if (status != RUMOR_OK) {
         warn(destination->context, err->message);
         return RUMOR_OK;
     }
-    return task->prunes ? prune(destination, NULL, err) : RUMOR_OK;
+    return task->leads ? prune(destination, NULL, err) : RUMOR_OK;
 }
 
 rumor_status rumor_output_save(rumor_output *output, rumor_checkpoint_plan *plan, uint32_t step,
-                               bool prunes, rumor_error *err)
+                               const rumor_origin *origin, rumor_error *err)
 {
-    RUMOR_TRY(rumor_destination_wait(output->destination, err));
-    saving task = {.step = step, .prunes = prunes};
-    (void)snprintf(task.name, sizeof task.name, "%s", plan->name);
+    rumor_destination *destination = output->destination;
+    RUMOR_TRY(rumor_destination_wait(destination, err));
+    saving task = {.step = step, .live = origin->live, .leads = origin->is_leader};
     uint64_t room = rumor_headroom_bytes("", rumor_control_host_workers(output->control));
-    rumor_status status = room / COPIES_OF_ROOM >= plan->header.size
-                              ? rumor_outline_copy(&plan->outline, plan->stream, &task.image, err)
-                              : RUMOR_NO_MEMORY;
+    rumor_status status =
+        rumor_checkpoint_copy_take(plan, destination, room / COPIES_OF_ROOM, &task.copy, err);
     if (status == RUMOR_NO_MEMORY) {
-        status = rumor_checkpoint_plan_write(plan, output->destination, err);
+        rumor_checkpoint_copy_free(&task.copy);
+        status = rumor_checkpoint_plan_write(plan, destination, err);
     }
     if (status == RUMOR_OK) {
-        status =
-            rumor_destination_start(output->destination, finish_saving, &task, sizeof task, err);
+        status = rumor_destination_start(destination, finish_saving, &task, sizeof task, err);
     }
     if (status != RUMOR_OK) {
-        rumor_safetensors_free(&task.image);
+        rumor_checkpoint_copy_free(&task.copy);
     }
     return status;
 }

@@ -35,8 +35,9 @@ void rumor_output_prune_in_background(rumor_output *output);
 void rumor_output_remove_parting(rumor_output *output);
 void rumor_output_warn_of_damage(rumor_output *output, const rumor_error *damage);
 
-/* From a copy in the background where there is room for one, and else at once. */
+/* From a copy in the background where there is room for one, and else at once. The leader then
+ * prunes. */
 rumor_status rumor_output_save(rumor_output *output, rumor_checkpoint_plan *plan, uint32_t step,
-                               bool prunes, rumor_error *err);
+                               const rumor_origin *origin, rumor_error *err);
 
 #endif

@@ -5,6 +5,7 @@
 #include <string.h>
 #include <xxhash.h>
 
+#include "common/macros.h"
 #include "worker/state/checkpoint.h"
 
 enum { HASH_TEXT_BYTES = sizeof((rumor_provenance *)0)->facts_hash, MOST_FACTS_BYTES = 256 << 20 };
@@ -40,8 +41,25 @@ void rumor_provenance_free(rumor_provenance *provenance)
     *provenance = (rumor_provenance){0};
 }
 
-static rumor_status read_facts(const rumor_checkpoint_file *file, const char *hash, json_t **facts,
-                               rumor_error *err)
+static rumor_status read_part(rumor_destination *destination, const char *path, size_t offset,
+                              size_t size, char *to, rumor_error *err)
+{
+    rumor_reading reading;
+    rumor_status status = rumor_reading_open(destination, path, &reading, err);
+    for (size_t done = 0; status == RUMOR_OK && done < size; done += RUMOR_CHUNK_BYTES) {
+        size_t some = RUMOR_MIN(size - done, RUMOR_CHUNK_BYTES);
+        const void *bytes = NULL;
+        status = rumor_reading_fetch(&reading, offset + done, some, &bytes, err);
+        if (status == RUMOR_OK) {
+            memcpy(to + done, bytes, some);
+        }
+    }
+    rumor_reading_close(&reading);
+    return status;
+}
+
+static rumor_status read_facts(rumor_destination *destination, const rumor_checkpoint_file *file,
+                               const char *hash, json_t **facts, rumor_error *err)
 {
     const rumor_stored_tensor *stored = rumor_safetensors_find(&file->header, RUMOR_FACTS_TENSOR);
     size_t size = stored && stored->size <= MOST_FACTS_BYTES ? stored->size : 0;
@@ -50,7 +68,7 @@ static rumor_status read_facts(const rumor_checkpoint_file *file, const char *ha
         return rumor_fail_memory(err, "what a checkpoint has trained");
     }
     rumor_status status =
-        size > 0 ? rumor_file_read_part(file->path, stored->offset, size, text, err) : RUMOR_OK;
+        size > 0 ? read_part(destination, file->path, stored->offset, size, text, err) : RUMOR_OK;
     if (status == RUMOR_OK && size > 0) {
         char found[HASH_TEXT_BYTES];
         print_hash(found, text, size);
@@ -63,12 +81,13 @@ static rumor_status read_facts(const rumor_checkpoint_file *file, const char *ha
                             file->path);
 }
 
-rumor_status rumor_checkpoint_file_compare(const rumor_checkpoint_file *file,
+rumor_status rumor_checkpoint_file_compare(rumor_destination *destination,
+                                           const rumor_checkpoint_file *file,
                                            const rumor_state *state, rumor_error *err)
 {
     const char *hash = rumor_safetensors_metadata(&file->header, "facts_hash");
     json_auto_t *theirs = NULL;
-    RUMOR_TRY(hash ? read_facts(file, hash, &theirs, err) : RUMOR_OK);
+    RUMOR_TRY(hash ? read_facts(destination, file, hash, &theirs, err) : RUMOR_OK);
     for (size_t i = 0; i < state->fact_count; i++) {
         const rumor_fact *fact = &state->facts[i];
         const char *value = json_string_value(json_object_get(theirs, fact->name));
@@ -98,8 +117,9 @@ static rumor_status vet_facts(vetting *vet, const rumor_checkpoint_file *file, r
     const char *hash = rumor_safetensors_metadata(&file->header, "facts_hash");
     if (hash && !json_object_get(vet->matching, hash)) {
         rumor_error problem;
-        rumor_status status = rumor_checkpoint_file_compare(file, vet->state, &problem);
-        if (status == RUMOR_PRECONDITION || status == RUMOR_NO_MEMORY) {
+        rumor_status status =
+            rumor_checkpoint_file_compare(vet->shelf->destination, file, vet->state, &problem);
+        if (status == RUMOR_PRECONDITION || status == RUMOR_NO_MEMORY || status == RUMOR_TIMEOUT) {
             return rumor_fail(err, status, "%s", problem.message);
         }
         if (status != RUMOR_OK) {
@@ -112,12 +132,15 @@ static rumor_status vet_facts(vetting *vet, const rumor_checkpoint_file *file, r
                : rumor_fail_memory(err, "a list of checkpoints");
 }
 
-static rumor_status refuse_extra(const vetting *vet, const rumor_safetensors *header,
+static rumor_status refuse_extra(const vetting *vet, const rumor_load_source *source,
                                  rumor_error *err)
 {
     static const char state_prefix[] = "state/";
-    for (size_t i = 0; i < header->count; i++) {
-        const char *name = header->tensors[i].name;
+    const rumor_safetensors *header = source->header;
+    for (size_t i = 0; i < header->count + source->frozen->count; i++) {
+        const char *name = i < header->count
+                               ? header->tensors[i].name
+                               : source->frozen->references[i - header->count].stored.name;
         char key[PATH_MAX];
         (void)snprintf(key, sizeof key, "transient/%s", name);
         if (!json_object_get(vet->numbers, name) && !rumor_safetensors_metadata(header, key) &&
@@ -133,21 +156,22 @@ static rumor_status vet_tensors(const vetting *vet, rumor_checkpoint *checkpoint
 {
     const rumor_origin *reader = vet->reader;
     uint32_t shards = checkpoint->shards;
-    const rumor_safetensors **headers =
-        RUMOR_NEW(&checkpoint->arena, const rumor_safetensors *, shards);
-    if (!headers) {
+    rumor_load_source *sources = RUMOR_NEW(&checkpoint->arena, rumor_load_source, shards);
+    if (!sources) {
         return rumor_fail_memory(err, "a list of checkpoint files");
     }
     for (uint32_t i = 0; i < shards; i++) {
         uint32_t shard = (rumor_checkpoint_first_shard(checkpoint, reader) + i) % shards;
-        headers[i] = &rumor_checkpoint_pick(checkpoint, reader->replica, shard)->header;
+        const rumor_checkpoint_file *file =
+            rumor_checkpoint_pick(checkpoint, reader->replica, shard);
+        sources[i] = (rumor_load_source){.header = &file->header, .frozen = &file->frozen};
     }
-    RUMOR_TRY(rumor_state_check(vet->state, headers, shards, err));
+    RUMOR_TRY(rumor_load_check(vet->state, sources, shards, err));
     /* The files whose every tensor would be this rank's. */
     bool has_own = !vet->places_vary && rumor_checkpoint_is_alike(checkpoint, reader);
     uint32_t own_files = reader->shards == 1 ? shards : has_own;
     for (uint32_t i = 0; i < own_files; i++) {
-        RUMOR_TRY(refuse_extra(vet, headers[i], err));
+        RUMOR_TRY(refuse_extra(vet, &sources[i], err));
     }
     return RUMOR_OK;
 }
@@ -178,7 +202,7 @@ static rumor_status vet_folder(vetting *vet, const char *folder, rumor_error *er
     return rumor_fail(err, RUMOR_PRECONDITION,
                       "%s is from another training: %s; choose another output, or remove "
                       "%s/checkpoints to start afresh",
-                      folder, err ? err->message : "", vet->shelf->output);
+                      folder, err ? err->message : "", vet->shelf->destination->path);
 }
 
 rumor_status rumor_shelf_vet(rumor_shelf *shelf, const rumor_state *state,
@@ -194,7 +218,7 @@ rumor_status rumor_shelf_vet(rumor_shelf *shelf, const rumor_state *state,
     vetting vet = {shelf, state, provenance, reader, places_vary, numbers, matching, jobs, false};
     rumor_arena arena = {0};
     rumor_listing folders;
-    rumor_status status = rumor_shelf_list(shelf->output, &arena, &folders, err);
+    rumor_status status = rumor_shelf_list(shelf->destination, &arena, &folders, err);
     for (size_t i = 0; status == RUMOR_OK && i < folders.count; i++) {
         status = vet_folder(&vet, folders.paths[i], err);
     }

@@ -148,8 +148,7 @@ static rumor_status prune(rumor_destination *destination, void *argument, rumor_
 {
     const pruning *task = argument;
     RUMOR_TRY(check_folders(destination, task->place, false, err));
-    return rumor_checkpoint_remove_rank(destination->path, task->rank, task->step, task->spared,
-                                        err);
+    return rumor_checkpoint_remove_rank(destination, task->rank, task->step, task->spared, err);
 }
 
 void rumor_rescue_prune(rumor_rescue *rescue, uint32_t rank, uint32_t step, uint32_t spared)

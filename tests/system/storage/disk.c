@@ -5,6 +5,7 @@
  *     small      it says that one block is free
  *     read-only  nothing can be created
  *     stuck      a write waits until the fault is gone
+ *     silent     no file can be opened for reading until the fault is gone
  *     objects    as an object store: no rename, link, overwrite, fallocate or syncing of folders
  *
  * No folder can be made outside the working folder, which keeps rescues in the test's own. */
@@ -53,6 +54,9 @@ static int refuse(int cause)
 WRAP(int, open, const char *path, int flags, ...)
 {
     if (!(flags & O_CREAT)) {
+        while (has(path, "silent")) {
+            usleep(10000);
+        }
         return __real_open(path, flags);
     }
     va_list arguments;

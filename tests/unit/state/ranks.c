@@ -114,6 +114,14 @@ int output_remove(void **output)
     return status;
 }
 
+rumor_destination *output_open(const char *output)
+{
+    rumor_destination *destination = NULL;
+    ASSERT_OK(rumor_destination_open(output, &destination, &err));
+    destination->patience_seconds = 60;
+    return destination;
+}
+
 rumor_status capture_state(const rumor_state *state, const rumor_capture *capture, void *stream,
                            rumor_safetensors *image, rumor_error *err)
 {

@@ -36,6 +36,8 @@ void rank_assert_matches(test_rank *rank, test_rank *whole);
 /* A cmocka set-up and tear-down, whose state is the path of a temporary folder. */
 int output_make(void **output);
 int output_remove(void **output);
+/* With a minute of patience. */
+rumor_destination *output_open(const char *output);
 #define IN_A_FOLDER(test) cmocka_unit_test_setup_teardown(test, output_make, output_remove)
 
 #endif

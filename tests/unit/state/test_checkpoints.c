@@ -34,12 +34,10 @@ static void save_state(const char *output, rumor_state *state, rumor_origin orig
     state->progress.step = file.step;
     rumor_provenance provenance;
     rumor_checkpoint_plan plan;
-    rumor_destination *destination = NULL;
+    rumor_destination *destination = output_open(output);
     ASSERT_OK(rumor_provenance_make(state, file.job ? file.job : "ours", &provenance, &err));
     ASSERT_OK(
         rumor_checkpoint_plan_draw(state, &origin, &provenance, file.step, NULL, &plan, &err));
-    ASSERT_OK(rumor_destination_open(output, &destination, &err));
-    destination->patience_seconds = 60;
     ASSERT_OK(rumor_checkpoint_plan_write(&plan, destination, &err));
     assert_true(rumor_destination_close(destination));
     rumor_checkpoint_plan_free(&plan);
@@ -55,7 +53,7 @@ static void save(const char *output, saved_file file)
     rank_train(&rank);
     save_state(output, &rank.state,
                (rumor_origin){file.rank, file.rank / 2, 2, file.rank % 2, 2, 4, "model=2", false,
-                              file.parting},
+                              file.parting, NULL},
                file);
     rank_close(&rank);
 }
@@ -103,12 +101,13 @@ static void reader_open(reader *self, const char *output)
 {
     self->found = (rumor_checkpoint){0};
     rank_open(&self->rank, "adam", 0, 1);
-    ASSERT_OK(rumor_shelf_open(&self->shelf, output, "ours", &self->rank.state, &err));
+    ASSERT_OK(rumor_shelf_open(&self->shelf, output_open(output), "ours", &self->rank.state, &err));
 }
 
 static void reader_close(reader *self)
 {
     rumor_checkpoint_close(&self->found);
+    assert_true(rumor_destination_close(self->shelf.destination));
     rumor_shelf_close(&self->shelf);
     rank_close(&self->rank);
 }
@@ -168,21 +167,24 @@ static void a_flipped_bit_is_noticed_in_every_byte(void **output)
 {
     save(*output, (saved_file){.step = 10, .seed = "1"});
     const char *path = path_of(*output, 10, 0);
+    rumor_destination *destination = output_open(*output);
     for (size_t byte = 0; byte < size_of(path); byte++) {
-        /* The lowest bit is the one that turns format 2 into 3. */
+        /* The lowest bit is the one that turns format 3 into 2. */
         size_t bit = byte * 8 + (byte < 8 ? 7 : 0);
         flip(path, bit);
         rumor_checkpoint_file file;
         rumor_error problem;
-        rumor_status status = rumor_checkpoint_file_open(path, &file, &problem);
-        status =
-            status == RUMOR_OK ? rumor_checkpoint_file_verify(&file, NULL, NULL, &problem) : status;
+        rumor_status status = rumor_checkpoint_file_open(destination, path, &file, &problem);
+        status = status == RUMOR_OK
+                     ? rumor_checkpoint_file_verify(destination, &file, NULL, &problem)
+                     : status;
         if (status != RUMOR_INVALID || !strstr(problem.message, path)) {
             FAIL("byte %zu gave %s", byte, rumor_status_name(status));
         }
         rumor_checkpoint_file_close(&file);
         flip(path, bit);
     }
+    assert_true(rumor_destination_close(destination));
 }
 
 static void a_file_that_is_cut_short_is_named_and_the_one_before_loads(void **output)
@@ -221,14 +223,14 @@ static void another_replica_stands_in_for_a_damaged_file_until_none_is_left(void
 static void a_later_format_is_refused(void **output)
 {
     rumor_safetensors image;
-    ASSERT_OK(rumor_safetensors_create(NULL, 0, &(rumor_metadata){"rumor_checkpoint", "3"}, 1,
+    ASSERT_OK(rumor_safetensors_create(NULL, 0, &(rumor_metadata){"rumor_checkpoint", "4"}, 1,
                                        &image, &err));
     ASSERT_OK(rumor_file_replace(path_of(*output, 10, 0), image.bytes, image.size, &err));
     rumor_safetensors_free(&image);
     reader self;
     reader_open(&self, *output);
     ASSERT_FAILS(rumor_checkpoint_find(&self.shelf, 10, RUMOR_LOOK_AT_HEADERS, &self.found, &err),
-                 RUMOR_UNIMPLEMENTED, "format 3");
+                 RUMOR_UNIMPLEMENTED, "format 4");
     reader_close(&self);
 }
 
@@ -411,10 +413,58 @@ static void a_rank_removes_only_its_own_older_files(void **output)
     for (uint32_t step = 10; step <= 40; step += 10) {
         save_ranks(*output, step, 2);
     }
-    ASSERT_OK(rumor_checkpoint_remove_rank(*output, 1, 40, 1, &err));
+    rumor_destination *destination = output_open(*output);
+    ASSERT_OK(rumor_checkpoint_remove_rank(destination, 1, 40, 1, &err));
+    assert_true(rumor_destination_close(destination));
     for (uint32_t step = 10; step <= 40; step += 10) {
         assert_int_equal(access(path_of(*output, step, 0), F_OK), 0);
         assert_int_equal(access(path_of(*output, step, 1), F_OK), step < 30 ? -1 : 0);
+    }
+}
+
+/* One element of the outer state, which is 9 until it is loaded. */
+static void load_outer(const char *output, const char *rule, float *anchor, float *momentum)
+{
+    reader self;
+    reader_open(&self, output);
+    rumor_state *state = &self.rank.state;
+    ASSERT_OK(rumor_engine_add_outer(state->optimizer, &err));
+    float *outer = rumor_engine_anchor(state->optimizer);
+    size_t last = state->layout->tensors[0].flat_begin + (size_t)ROWS * COLUMNS - 1;
+    outer[last] = outer[state->layout->flat_count + last] = 9;
+    rumor_origin origin = WHOLE;
+    origin.outer = rule;
+    assert_int_equal(find(&self, UINT32_MAX, RUMOR_LOOK_VERIFYING), 10);
+    ASSERT_OK(rumor_checkpoint_restore(
+        &self.found, &origin, (rumor_scope){.kind = RUMOR_SCOPE_OUTER}, state, NULL, &err));
+    *anchor = outer[last];
+    *momentum = outer[state->layout->flat_count + last];
+    reader_close(&self);
+}
+
+static void
+an_outer_state_that_is_absent_or_another_rules_starts_at_the_saved_weights(void **output)
+{
+    static const char *const rules[] = {NULL, "slowmo", "nesterov"};
+    for (size_t i = 0; i < RUMOR_COUNT(rules); i++) {
+        test_rank saver;
+        rank_open(&saver, "adam", 0, 1);
+        rank_train(&saver);
+        if (rules[i]) {
+            ASSERT_OK(rumor_engine_add_outer(saver.state.optimizer, &err));
+            for (size_t j = 0; j < 2 * saver.state.layout->flat_count; j++) {
+                rumor_engine_anchor(saver.state.optimizer)[j] = 5;
+            }
+        }
+        rumor_origin origin = WHOLE;
+        origin.outer = rules[i];
+        save_state(*output, &saver.state, origin, (saved_file){.step = 10});
+        float anchor = 0;
+        float momentum = 0;
+        load_outer(*output, "nesterov", &anchor, &momentum);
+        assert_true(anchor == (i == 2 ? 5 : saver.weight[ROWS * COLUMNS - 1]));
+        assert_true(momentum == (i == 2 ? 5 : 0));
+        rank_close(&saver);
     }
 }
 
@@ -436,6 +486,7 @@ int main(void)
         IN_A_FOLDER(a_fact_that_differs_in_any_shard_is_named),
         IN_A_FOLDER(a_tensor_that_differs_is_named_unless_it_is_transient),
         IN_A_FOLDER(a_rank_removes_only_its_own_older_files),
+        IN_A_FOLDER(an_outer_state_that_is_absent_or_another_rules_starts_at_the_saved_weights),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

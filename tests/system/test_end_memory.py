@@ -1,0 +1,56 @@
+"""What a resume and the finish need of memory."""
+
+import json
+import resource
+from pathlib import Path
+
+import pytest
+
+from support.processes import BUILD, DEVICE
+from support.scripted import held, release, trace
+from support.storage import memory_bytes
+
+MODEL_BYTES = 64 << 20
+ALLOWED_BYTES = MODEL_BYTES // 4 + (32 << 20)
+SIZE = f"size={MODEL_BYTES // 4}"
+SGD = f"optimizer={json.dumps({'kind': 'sgd', 'lr': 0.05})}"
+
+measures = pytest.mark.skipif(
+    DEVICE != "cpu" or BUILD.name.endswith("san"), reason="measures the host's memory"
+)
+
+
+def status(worker, field):
+    return memory_bytes(Path(f"/proc/{worker.pid}/status").read_text(), field)
+
+
+@measures
+@pytest.mark.parametrize(
+    "sync",
+    [{}, {"wire": "int8"}, {"algorithm": "allreduce"}],
+    ids=["gossip", "int8", "allreduce"],
+)
+def test_the_finish_needs_no_second_copy(scripted_job, tmp_path, sync):
+    words = (SIZE, SGD, "pace=0", "steps=3", "step=2", "evaluate=0")
+    job = scripted_job(2, *words, sync=sync, output=str(tmp_path / "out")).start_rest()
+    leader, other = job.all_held("step=2")
+    training_bytes = status(leader, "VmHWM")
+    release(leader, other)
+    assert status(held(leader, "evaluate=0"), "VmHWM") < training_bytes + ALLOWED_BYTES
+    release(leader)
+    job.succeeds()
+
+
+@measures
+def test_a_resume_needs_no_copy_of_its_file(scripted_job, tmp_path):
+    fields = {"output": str(tmp_path / "out"), "checkpoint": {"every": 2}}
+    first = scripted_job(1, SIZE, "steps=3", "step=1", name="first", **fields).start_rest()
+    (worker,) = first.all_held("step=1")
+    training_bytes, addresses = status(worker, "VmHWM"), status(worker, "VmSize")
+    release(worker)
+    first.succeeds()
+    resumed = held(scripted_job(1, SIZE, "load=0", "step=3", **fields).start(0), "load=0")
+    resource.prlimit(resumed.pid, resource.RLIMIT_AS, (addresses + ALLOWED_BYTES,) * 2)
+    release(resumed)
+    assert status(held(resumed, "step=3"), "VmHWM") < training_bytes + ALLOWED_BYTES
+    assert trace(resumed)[0]["bits"] == trace(worker)[2]["bits"]

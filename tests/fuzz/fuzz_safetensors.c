@@ -23,15 +23,25 @@ static void check_checkpoint(const void *image, size_t size)
     (void)snprintf(path, sizeof path, "/proc/self/fd/%d", memory);
     rumor_checkpoint_file file;
     rumor_error err;
-    if (rumor_checkpoint_file_open(path, &file, &err) == RUMOR_OK) {
+    rumor_destination *folder = NULL;
+    if (rumor_destination_open("/proc/self/fd", &folder, &err) != RUMOR_OK) {
+        abort();
+    }
+    folder->patience_seconds = 60;
+    if (rumor_checkpoint_file_open(folder, path, &file, &err) == RUMOR_OK) {
         assert(file.header.size == size && file.origin.shard < file.origin.shards);
         rumor_state state = {.facts = &(rumor_fact){.name = "the seed", .value = "0"},
                              .fact_count = 1};
-        (void)rumor_checkpoint_file_verify(&file, NULL, NULL, &err);
-        (void)rumor_checkpoint_file_compare(&file, &state, &err);
+        (void)rumor_checkpoint_file_verify(folder, &file, NULL, &err);
+        (void)rumor_checkpoint_file_compare(folder, &file, &state, &err);
         (void)rumor_image_stretch(&file.header, &state.stretch, &err);
+        for (size_t i = 0; i < file.frozen.count; i++) {
+            const rumor_frozen_reference *reference = &file.frozen.references[i];
+            assert(rumor_frozen_list_find(&file.frozen, reference->stored.name) == reference);
+        }
         rumor_checkpoint_file_close(&file);
     }
+    (void)rumor_destination_close(folder);
     close(memory);
 }
 

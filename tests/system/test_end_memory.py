@@ -42,6 +42,17 @@ def test_the_finish_needs_no_second_copy(scripted_job, tmp_path, sync):
 
 
 @measures
+def test_nor_does_it_hold_every_groups_tensors(scripted_job, tmp_path):
+    own = {"kind": "sgd", "overrides": [{"match": "weight", "group": {"size": 1}}]}
+    words = (SIZE, f"optimizer={json.dumps(own)}", "pace=0", "steps=2", "step=1", "evaluate=0")
+    job = scripted_job(2, *words, sync={"algorithm": "allreduce"}, output=str(tmp_path / "out"))
+    leader, other = job.start_rest().all_held("step=1")
+    training_bytes = status(leader, "VmHWM")
+    release(leader, other)
+    assert status(held(leader, "evaluate=0"), "VmHWM") < training_bytes + ALLOWED_BYTES
+
+
+@measures
 def test_a_resume_needs_no_copy_of_its_file(scripted_job, tmp_path):
     fields = {"output": str(tmp_path / "out"), "checkpoint": {"every": 2}}
     first = scripted_job(1, SIZE, "steps=3", "step=1", name="first", **fields).start_rest()

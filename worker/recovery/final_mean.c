@@ -5,6 +5,7 @@
 #include "common/macros.h"
 #include "common/split.h"
 #include "worker/recovery/internal.h"
+#include "worker/recovery/own_groups.h"
 #include "worker/recovery/weights.h"
 
 /* The link needs room for half of what it sums at once, so the model goes in slices. */
@@ -72,6 +73,7 @@ rumor_status rumor_final_mean_reserve(rumor_recovery *self, rumor_error *err)
 
 void rumor_final_mean_release(rumor_recovery *self)
 {
+    rumor_own_groups_release(self);
     rumor_device *device = self->kit->device;
     if (self->final_mean) {
         device->ops->release(device, self->final_mean->reserve);

@@ -1,12 +1,19 @@
 /* Tensors that have a replica group of their own are saved with every group's values. */
 #include <string.h>
+#include <sys/mman.h>
 
 #include "common/macros.h"
 #include "common/placement.h"
 #include "worker/recovery/internal.h"
+#include "worker/recovery/own_groups.h"
+#include "worker/state/pages.h"
 
 struct rumor_own_groups {
     rumor_group_values *room; /* for each tensor, or NULL */
+    /* The same in a file, where there is room for one. The memory then stays untouched. */
+    rumor_group_values *on_disk;
+    float *file;
+    size_t file_bytes;
 };
 
 typedef struct {
@@ -71,6 +78,9 @@ static rumor_status gather_tensor(rumor_recovery *self, const rumor_engine_tenso
                                                 (void **)&gather.table, err);
     for (size_t first = 0; status == RUMOR_OK && first < entry->count; first += gather.width) {
         status = sum_rows(self, &gather, first, stream, err);
+        if (self->own_groups->file) {
+            rumor_pages_let_go(self->own_groups->file, self->own_groups->file_bytes);
+        }
     }
     device->ops->release(device, gather.table);
     return status;
@@ -106,12 +116,46 @@ rumor_status rumor_own_groups_reserve(rumor_recovery *self, rumor_error *err)
     return RUMOR_OK;
 }
 
+void rumor_own_groups_release(rumor_recovery *self)
+{
+    if (self->own_groups && self->own_groups->file) {
+        munmap(self->own_groups->file, self->own_groups->file_bytes);
+        self->own_groups->file = NULL;
+    }
+}
+
+static void move_to_disk(rumor_recovery *self)
+{
+    struct rumor_own_groups *own = self->own_groups;
+    const rumor_engine_layout *layout = self->kit->layout;
+    rumor_own_groups_release(self);
+    own->file_bytes = 0;
+    for (size_t t = 0; own->room && t < layout->tensor_count; t++) {
+        own->file_bytes += own->room[t].groups * layout->tensors[t].count * sizeof(float);
+    }
+    if (own->file_bytes > RUMOR_CHUNK_BYTES &&
+        (own->on_disk = RUMOR_NEW(&self->arena, rumor_group_values, layout->tensor_count))) {
+        own->file = rumor_pages_on_disk(own->file_bytes);
+    }
+    float *next = own->file;
+    for (size_t t = 0; next && t < layout->tensor_count; t++) {
+        own->on_disk[t] = (rumor_group_values){own->room[t].groups, next};
+        next += own->room[t].groups * layout->tensors[t].count;
+    }
+}
+
+static rumor_group_values *values_of(const struct rumor_own_groups *own)
+{
+    return own->file ? own->on_disk : own->room;
+}
+
 rumor_status rumor_own_groups_gather(rumor_recovery *self, void *stream, rumor_error *err)
 {
     const rumor_engine_layout *layout = self->kit->layout;
     /* The job may have grown. */
     RUMOR_TRY(rumor_own_groups_reserve(self, err));
-    rumor_group_values *room = self->own_groups->room;
+    move_to_disk(self);
+    rumor_group_values *room = values_of(self->own_groups);
     for (size_t t = 0; room && t < layout->tensor_count; t++) {
         if (room[t].groups > 0) {
             RUMOR_TRY(gather_tensor(self, &layout->tensors[t], &room[t], stream, err));
@@ -122,5 +166,5 @@ rumor_status rumor_own_groups_gather(rumor_recovery *self, void *stream, rumor_e
 
 const rumor_group_values *rumor_own_groups_values(const rumor_recovery *self)
 {
-    return self->own_groups->room;
+    return values_of(self->own_groups);
 }

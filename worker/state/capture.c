@@ -104,15 +104,6 @@ static rumor_status read_strided(gathering *gather, size_t first, size_t count, 
     return RUMOR_OK;
 }
 
-static void read_mapped(char *to, const char *start, size_t offset, size_t bytes)
-{
-    for (size_t done = 0; done < bytes; done += RUMOR_CHUNK_BYTES) {
-        size_t some = RUMOR_MIN(bytes - done, RUMOR_CHUNK_BYTES);
-        memcpy(to + done, start + offset + done, some);
-        rumor_pages_let_go(start, offset + done + some);
-    }
-}
-
 /* The values are there once the stream has been waited for. */
 static rumor_status queue_read(rumor_outline *outline, size_t tensor, size_t offset, size_t bytes,
                                void *to, void *stream, rumor_error *err)
@@ -130,10 +121,6 @@ static rumor_status queue_read(rumor_outline *outline, size_t tensor, size_t off
     }
     const char *from =
         (const char *)source->data + offset / width * rumor_dtype_size(source->dtype);
-    if (source->is_mapped) {
-        read_mapped(to, source->data, offset, bytes);
-        return RUMOR_OK;
-    }
     /* Only the values of replica groups have another type, and they are on the host. */
     if (source->dtype != stored->dtype) {
         rumor_dtype_convert(to, stored->dtype, from, source->dtype, bytes / width);
@@ -146,7 +133,26 @@ rumor_status rumor_outline_read(rumor_outline *outline, size_t tensor, size_t of
                                 void *to, void *stream, rumor_error *err)
 {
     RUMOR_TRY(queue_read(outline, tensor, offset, bytes, to, stream, err));
-    return outline->device->ops->synchronize(outline->device, stream, err);
+    RUMOR_TRY(outline->device->ops->synchronize(outline->device, stream, err));
+    const rumor_source *source = &outline->sources[tensor];
+    if (source->mapped_bytes > 0) {
+        rumor_pages_let_go(source->data, source->mapped_bytes);
+    }
+    return RUMOR_OK;
+}
+
+static rumor_status queue_whole(rumor_outline *outline, size_t tensor, char *to, size_t size,
+                                void *stream, rumor_error *err)
+{
+    if (outline->sources[tensor].mapped_bytes == 0) {
+        return queue_read(outline, tensor, 0, size, to, stream, err);
+    }
+    for (size_t done = 0; done < size; done += RUMOR_CHUNK_BYTES) {
+        RUMOR_TRY(rumor_outline_read(outline, tensor, done,
+                                     RUMOR_MIN(size - done, RUMOR_CHUNK_BYTES), to + done, stream,
+                                     err));
+    }
+    return RUMOR_OK;
 }
 
 rumor_status rumor_outline_copy(rumor_outline *outline, void *stream, rumor_safetensors *image,
@@ -157,7 +163,7 @@ rumor_status rumor_outline_copy(rumor_outline *outline, void *stream, rumor_safe
     rumor_status status = RUMOR_OK;
     for (size_t i = 0; status == RUMOR_OK && i < image->count; i++) {
         const rumor_stored_tensor *stored = &image->tensors[i];
-        status = queue_read(outline, i, 0, stored->size, stored->data, stream, err);
+        status = queue_whole(outline, i, stored->data, stored->size, stream, err);
     }
     rumor_status waited =
         outline->device->ops->synchronize(outline->device, stream, status == RUMOR_OK ? err : NULL);

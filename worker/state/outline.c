@@ -10,6 +10,7 @@
 #include "worker/state/pages.h"
 
 enum { PROGRESS_KEYS = 9, KEYS_PER_TENSOR = 2, HOOK_TENSORS = 2, NUMBER_BYTES = 32 };
+enum { LEAST_MAPPED_BYTES = 256 << 10 };
 
 static rumor_status make_room(rumor_outline *outline, const rumor_capture *capture, size_t tensors,
                               rumor_error *err)
@@ -60,6 +61,11 @@ static void add_stored(rumor_outline *outline, rumor_stored_tensor stored, rumor
     outline->sources[outline->count++] = source;
 }
 
+static size_t if_mapped(const void *bytes, size_t size)
+{
+    return size >= LEAST_MAPPED_BYTES && rumor_pages_come_back(bytes, size) ? size : 0;
+}
+
 static void add_blob(rumor_outline *outline, rumor_blob blob)
 {
     uint64_t *shape = RUMOR_NEW(&outline->arena, uint64_t, 1);
@@ -73,8 +79,7 @@ static void add_blob(rumor_outline *outline, rumor_blob blob)
         (rumor_stored_tensor){.name = blob.name, .dtype = RUMOR_UINT8, .dims = 1, .shape = shape},
         (rumor_source){.data = blob.bytes,
                        .dtype = RUMOR_UINT8,
-                       .is_mapped = blob.size > RUMOR_CHUNK_BYTES &&
-                                    rumor_pages_come_back(blob.bytes, blob.size)});
+                       .mapped_bytes = if_mapped(blob.bytes, blob.size)});
 }
 
 /* Put a dimension for the groups before a tensor's own, whose values lie group after group. */
@@ -97,7 +102,9 @@ static void spread_over_groups(rumor_outline *outline, const rumor_engine_tensor
     }
     stored->shape = shape;
     stored->dims = tensor->dims + 1;
-    *source = (rumor_source){grouped->values, RUMOR_FP32, tensor->strides ? strides : NULL, false};
+    *source =
+        (rumor_source){grouped->values, RUMOR_FP32, tensor->strides ? strides : NULL,
+                       if_mapped(grouped->values, grouped->groups * owner->count * sizeof(float))};
 }
 
 /* `owner` is the number of the registered tensor that says how it is split and shared. */
@@ -196,7 +203,7 @@ static rumor_status add_listed_tensor(rumor_outline *outline, const rumor_state 
     }
     rumor_stored_tensor stored = {
         .name = tensor.name, .dtype = tensor.dtype, .dims = tensor.dims, .shape = tensor.shape};
-    rumor_source source = {tensor.data, tensor.dtype, tensor.strides, false};
+    rumor_source source = {tensor.data, tensor.dtype, tensor.strides, 0};
     const json_t *number = json_object_get(numbers, tensor.name);
     size_t owner = (size_t)json_integer_value(number);
     if (number && has_shape_of(&tensor, &state->layout->tensors[owner].tensor)) {

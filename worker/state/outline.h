@@ -11,7 +11,7 @@ typedef struct {
     const void *data; /* in host or device memory */
     rumor_dtype dtype;
     const uint64_t *strides; /* for the stored shape; NULL is row-major */
-    bool is_mapped;          /* its pages are let go once they are read */
+    size_t mapped_bytes; /* all of it, if its pages are to be let go once they are read; else 0 */
 } rumor_source;
 
 typedef struct {

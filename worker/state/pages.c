@@ -1,5 +1,6 @@
 #include "worker/state/pages.h"
 
+#include <fcntl.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -34,4 +35,19 @@ void rumor_pages_let_go(const void *bytes, size_t size)
     size_t page = (size_t)sysconf(_SC_PAGESIZE);
     size_t before = (uintptr_t)bytes % page;
     (void)madvise((char *)bytes - before, (before + size) / page * page, MADV_DONTNEED);
+}
+
+void *rumor_pages_on_disk(size_t size)
+{
+    const char *folder = getenv("TMPDIR");
+    int file = open(folder && *folder ? folder : "/var/tmp", O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
+    if (file < 0) {
+        return NULL;
+    }
+    /* A page that the disk has no room for would end the process. */
+    void *bytes = fallocate(file, 0, 0, (off_t)size) == 0
+                      ? mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0)
+                      : MAP_FAILED;
+    close(file);
+    return bytes == MAP_FAILED ? NULL : bytes;
 }

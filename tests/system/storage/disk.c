@@ -53,7 +53,7 @@ static int refuse(int cause)
 
 WRAP(int, open, const char *path, int flags, ...)
 {
-    if (!(flags & O_CREAT)) {
+    if (!(flags & O_CREAT) && (flags & O_TMPFILE) != O_TMPFILE) {
         while (has(path, "silent")) {
             usleep(10000);
         }

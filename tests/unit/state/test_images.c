@@ -160,7 +160,7 @@ static void check_strided_reads(const uint64_t shape[3], const uint64_t strides[
     device.is_host = is_host;
     rumor_outline outline = {
         .tensors = &(rumor_stored_tensor){.dtype = RUMOR_INT32, .dims = 3, .shape = shape},
-        .sources = &(rumor_source){values, RUMOR_INT32, strides, false},
+        .sources = &(rumor_source){values, RUMOR_INT32, strides, 0},
         .device = &device};
     for (size_t first = 0, some = 1; first < count; first += some, some = 2 * some + 1) {
         some = RUMOR_MIN(some, count - first);

@@ -37,6 +37,7 @@ typedef struct {
     const rumor_engine_layout *layout;
     rumor_device *device;
     rumor_guard *guard;
+    struct rumor_donor *donor; /* see worker/feed/donor.h; may be NULL below the session */
     /* Room for gradients or a mean, whichever is being reduced. Where only the final mean is, the
      * exchange keeps its first boxes here until then. */
     float *flat;

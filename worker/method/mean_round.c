@@ -2,6 +2,7 @@
 
 #include "common/macros.h"
 #include "common/split.h"
+#include "worker/feed/donor.h"
 
 uint32_t rumor_round_next_step(const rumor_turn *turn)
 {
@@ -85,7 +86,15 @@ rumor_status rumor_round_take_mean(rumor_turn *turn, rumor_error *err)
     rumor_exchange_set_state(turn->exchange, (rumor_exchange_state){.weight = 1});
     rumor_exchange_stop_listening(turn->exchange);
     double scale = 1 / sums.weight;
-    return is_outer
-               ? rumor_engine_outer(kit->optimizer, NULL, &outer, kit->flat, scale, stream, err)
-               : rumor_engine_import(kit->optimizer, NULL, kit->flat, scale, stream, err);
+    if (!is_outer) {
+        return rumor_engine_import(kit->optimizer, NULL, kit->flat, scale, stream, err);
+    }
+    RUMOR_TRY(rumor_engine_outer(kit->optimizer, NULL, &outer, kit->flat, scale, stream, err));
+    rumor_change change = {RUMOR_CHANGE_OUTER_STEP,
+                           rumor_engine_cut(kit->optimizer, 0, 1),
+                           rumor_wires,
+                           kit->flat,
+                           scale,
+                           outer};
+    return rumor_donor_forward(kit->donor, &change, true, stream, err);
 }

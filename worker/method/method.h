@@ -6,12 +6,14 @@
 #define RUMOR_WORKER_METHOD_METHOD_H
 
 #include "worker/exchange/exchange.h"
+#include "worker/exchange/gradients.h"
 
 /* What a method is called with. */
 typedef struct {
     const rumor_kit *kit;
     rumor_exchange *exchange;
     rumor_buffers *buffers;
+    rumor_gradients *gradients;
     void *state; /* its own, zeroed at first */
     void *stream;
     double lr_scale;

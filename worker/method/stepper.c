@@ -18,7 +18,6 @@ struct rumor_stepper {
     const rumor_kit *kit;
     const rumor_method *method;
     rumor_arena arena;
-    rumor_gradients *gradients;
     rumor_turn turn;
     uint32_t steps_alone; /* that each epoch allows */
     uint32_t steps_alone_left;
@@ -27,7 +26,7 @@ struct rumor_stepper {
 static rumor_status build(rumor_stepper *self, void *stream, rumor_error *err)
 {
     const rumor_kit *kit = self->kit;
-    RUMOR_TRY(rumor_gradients_create(kit, self->turn.buffers, &self->gradients, err));
+    RUMOR_TRY(rumor_gradients_create(kit, self->turn.buffers, &self->turn.gradients, err));
     self->turn.state = rumor_arena_alloc(&self->arena, 1, self->method->state_bytes);
     if (!self->turn.state) {
         return rumor_fail_memory(err, "what a step needs");
@@ -80,7 +79,7 @@ void rumor_stepper_destroy(rumor_stepper *stepper)
             stepper->method->destroy(&stepper->turn);
         }
         rumor_exchange_destroy(stepper->turn.exchange);
-        rumor_gradients_destroy(stepper->gradients);
+        rumor_gradients_destroy(stepper->turn.gradients);
         rumor_arena_free(&stepper->arena);
         free(stepper);
     }
@@ -93,7 +92,7 @@ rumor_exchange *rumor_stepper_exchange(const rumor_stepper *stepper)
 
 rumor_gradients *rumor_stepper_gradients(const rumor_stepper *stepper)
 {
-    return stepper->gradients;
+    return stepper->turn.gradients;
 }
 
 void rumor_stepper_scale_rate(rumor_stepper *stepper, double lr_scale)
@@ -153,7 +152,7 @@ void rumor_stepper_stop_stepping_alone(rumor_stepper *stepper, bool for_good)
 
 rumor_status rumor_stepper_align(rumor_stepper *stepper, void *stream, rumor_error *err)
 {
-    return rumor_gradients_align(stepper->gradients, stream, err);
+    return rumor_gradients_align(stepper->turn.gradients, stream, err);
 }
 
 static rumor_status agree_over_replica(void *context, float *values, size_t count, void *stream,
@@ -218,10 +217,10 @@ rumor_status rumor_stepper_step(rumor_stepper *stepper, void *stream, rumor_step
     rumor_turn *turn = turn_on(stepper, stream);
     *report = (rumor_step_report){0};
     RUMOR_TRY(unless_alone(kit, rumor_channel_check(kit->channel, err)));
-    RUMOR_TRY(rumor_gradients_align(stepper->gradients, stream, err));
+    RUMOR_TRY(rumor_gradients_align(stepper->turn.gradients, stream, err));
     rumor_update update = describe_update(stepper);
     uint32_t training = 0;
-    RUMOR_TRY(rumor_gradients_reduce(stepper->gradients, turn->has_finished, stream, &update,
+    RUMOR_TRY(rumor_gradients_reduce(stepper->turn.gradients, turn->has_finished, stream, &update,
                                      &training, err));
     turn->lr_scale = update.lr_scale;
     if (training == 0) {

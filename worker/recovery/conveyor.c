@@ -1,10 +1,8 @@
 #include "worker/recovery/conveyor.h"
 
-#include <string.h>
-#include <xxhash.h>
-
 #include "common/clock.h"
 #include "common/macros.h"
+#include "worker/feed/sizes.h"
 
 /* 8 MiB in flight fill a gigabit link with a round trip of 60 ms. */
 enum { MOST_SLOTS = 32 };
@@ -14,7 +12,6 @@ typedef struct {
     const rumor_pieces *pieces;
     const uint8_t *wanted;
     bool is_send;
-    char *staging;
     size_t oldest; /* the slot */
     size_t in_flight;
     size_t numbers[MOST_SLOTS]; /* of the pieces */
@@ -25,7 +22,7 @@ rumor_status rumor_conveyor_open(rumor_conveyor *conveyor, size_t most_pieces, r
 {
     rumor_device *device = conveyor->device;
     conveyor->slot_count = RUMOR_MIN(RUMOR_MAX(most_pieces, 1), MOST_SLOTS);
-    return device->ops->allocate_pinned(device, conveyor->slot_count * RUMOR_PIECE_BYTES,
+    return device->ops->allocate_pinned(device, conveyor->slot_count * rumor_feed_get_sizes()->frame_bytes,
                                         (void **)&conveyor->slots, err);
 }
 
@@ -39,7 +36,7 @@ void rumor_conveyor_close(rumor_conveyor *conveyor)
 
 static char *slot_of(const rumor_conveyor *self, size_t slot)
 {
-    return self->slots + slot * RUMOR_PIECE_BYTES;
+    return self->slots + slot * rumor_feed_get_sizes()->frame_bytes;
 }
 
 static rumor_status synchronize(const rumor_conveyor *self, rumor_error *err)
@@ -50,7 +47,7 @@ static rumor_status synchronize(const rumor_conveyor *self, rumor_error *err)
 rumor_status rumor_conveyor_hash(rumor_conveyor *conveyor, const rumor_pieces *pieces,
                                  rumor_piece_hash *hashes, rumor_error *err)
 {
-    size_t count = rumor_pieces_count(pieces);
+    size_t count = pieces->count;
     for (size_t first = 0; first < count; first += conveyor->slot_count) {
         size_t end = RUMOR_MIN(first + conveyor->slot_count, count);
         for (size_t i = first; i < end; i++) {
@@ -59,9 +56,7 @@ rumor_status rumor_conveyor_hash(rumor_conveyor *conveyor, const rumor_pieces *p
         }
         RUMOR_TRY(synchronize(conveyor, err));
         for (size_t i = first; i < end; i++) {
-            XXH128_hash_t hash =
-                XXH3_128bits(slot_of(conveyor, i - first), rumor_piece_bytes(pieces, i));
-            hashes[i] = (rumor_piece_hash){hash.low64, hash.high64};
+            hashes[i] = rumor_piece_digest(pieces, i, slot_of(conveyor, i - first));
         }
     }
     return RUMOR_OK;
@@ -104,7 +99,7 @@ static rumor_status post(shipment *ship, size_t piece, rumor_error *err)
         RUMOR_TRY(synchronize(self, err));
     }
     RUMOR_TRY(rumor_channel_start_move(self->channel, self->peer, ship->is_send,
-                                       slot_of(self, slot), rumor_piece_bytes(ship->pieces, piece),
+                                       slot_of(self, slot), ship->pieces->list[piece].bytes,
                                        &ship->tickets[slot], err));
     ship->numbers[slot] = piece;
     ship->in_flight++;
@@ -121,20 +116,15 @@ static rumor_status land(shipment *ship, rumor_error *err)
         return RUMOR_OK;
     }
     size_t piece = ship->numbers[slot];
-    size_t bytes = rumor_piece_bytes(ship->pieces, piece);
-    note_received(self, bytes);
-    if (ship->staging) {
-        ship->staging = mempcpy(ship->staging, slot_of(self, slot), bytes);
-        return RUMOR_OK;
-    }
+    note_received(self, ship->pieces->list[piece].bytes);
     RUMOR_TRY(rumor_piece_write(ship->pieces, piece, slot_of(self, slot), self->stream, err));
     return synchronize(self, err);
 }
 
 static rumor_status ship_all(shipment *ship, rumor_error *err)
 {
-    for (size_t piece = 0; piece < rumor_pieces_count(ship->pieces); piece++) {
-        if (ship->wanted && !ship->wanted[piece]) {
+    for (size_t piece = 0; piece < ship->pieces->count; piece++) {
+        if (!ship->wanted[piece]) {
             continue;
         }
         if (ship->in_flight == ship->conveyor->slot_count) {
@@ -166,8 +156,36 @@ rumor_status rumor_conveyor_send(rumor_conveyor *conveyor, const rumor_pieces *p
 }
 
 rumor_status rumor_conveyor_receive(rumor_conveyor *conveyor, const rumor_pieces *pieces,
-                                    const uint8_t *wanted, void *staging, rumor_error *err)
+                                    const uint8_t *wanted, rumor_error *err)
 {
-    shipment ship = {.conveyor = conveyor, .pieces = pieces, .wanted = wanted, .staging = staging};
+    shipment ship = {.conveyor = conveyor, .pieces = pieces, .wanted = wanted};
     return run(&ship, err);
+}
+
+static size_t blob_part(const rumor_conveyor *self, size_t left)
+{
+    return RUMOR_MIN(left, self->slot_count * rumor_feed_get_sizes()->frame_bytes);
+}
+
+rumor_status rumor_conveyor_send_blob(rumor_conveyor *conveyor, rumor_blob blob, rumor_error *err)
+{
+    for (size_t done = 0; done < blob.size; done += blob_part(conveyor, blob.size - done)) {
+        RUMOR_TRY(rumor_channel_move(conveyor->channel, conveyor->peer, true,
+                                     (char *)blob.bytes + done,
+                                     blob_part(conveyor, blob.size - done), err));
+    }
+    return RUMOR_OK;
+}
+
+rumor_status rumor_conveyor_receive_blob(rumor_conveyor *conveyor, size_t size, rumor_spool *spool,
+                                         rumor_error *err)
+{
+    for (size_t left = size; left > 0; left -= blob_part(conveyor, left)) {
+        size_t bytes = blob_part(conveyor, left);
+        RUMOR_TRY(rumor_channel_move(conveyor->channel, conveyor->peer, false, conveyor->slots,
+                                     bytes, err));
+        RUMOR_TRY(rumor_spool_append(spool, conveyor->slots, bytes, err));
+        note_received(conveyor, bytes);
+    }
+    return RUMOR_OK;
 }

@@ -1,13 +1,11 @@
-/* Moves pieces of the state between two workers, through a few slots of pinned memory. */
+/* Moves pieces of the state between two workers that do nothing else meanwhile, through a few slots
+ * of pinned memory. */
 #ifndef RUMOR_WORKER_RECOVERY_CONVEYOR_H
 #define RUMOR_WORKER_RECOVERY_CONVEYOR_H
 
 #include "worker/channel/channel.h"
+#include "worker/state/extras.h"
 #include "worker/state/pieces.h"
-
-typedef struct {
-    uint64_t low, high;
-} rumor_piece_hash;
 
 /* Set the first five fields and zero the rest. */
 typedef struct {
@@ -24,7 +22,8 @@ typedef struct {
     double since_seconds;
 } rumor_conveyor;
 
-/* For copies of up to so many pieces. Close it even after a failure. */
+/* For copies of up to so many pieces, which both ends must give alike. Close it even after a
+ * failure. */
 rumor_status rumor_conveyor_open(rumor_conveyor *conveyor, size_t most_pieces, rumor_error *err);
 void rumor_conveyor_close(rumor_conveyor *conveyor);
 
@@ -34,11 +33,14 @@ rumor_status rumor_conveyor_hash(rumor_conveyor *conveyor, const rumor_pieces *p
 /* Before receiving, so that the coordinator can tell how far it has come. */
 void rumor_conveyor_expect(rumor_conveyor *conveyor, uint64_t bytes);
 
-/* `wanted` has a byte for each piece, or is NULL for all. */
+/* `wanted` has a byte for each piece. They are written as they arrive. */
 rumor_status rumor_conveyor_send(rumor_conveyor *conveyor, const rumor_pieces *pieces,
                                  const uint8_t *wanted, rumor_error *err);
-/* They are written as they arrive or, with `staging`, put there one after the other. */
 rumor_status rumor_conveyor_receive(rumor_conveyor *conveyor, const rumor_pieces *pieces,
-                                    const uint8_t *wanted, void *staging, rumor_error *err);
+                                    const uint8_t *wanted, rumor_error *err);
+
+rumor_status rumor_conveyor_send_blob(rumor_conveyor *conveyor, rumor_blob blob, rumor_error *err);
+rumor_status rumor_conveyor_receive_blob(rumor_conveyor *conveyor, size_t size, rumor_spool *spool,
+                                         rumor_error *err);
 
 #endif

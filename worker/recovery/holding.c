@@ -8,6 +8,7 @@ struct rumor_holding {
     rumor_state state;
     enum { NEVER_HELD, HOLDS, HAS_LOST } tenure;
     bool is_torn; /* a copy or a load has not come to its end */
+    bool can_mend; /* the weights from before it are in `flat` */
     uint32_t generation;
     uint32_t heals;
     uint32_t resumes;
@@ -88,6 +89,9 @@ rumor_status rumor_holding_lose(rumor_recovery *self, const char *fault, rumor_e
     holding->losses_in_a_row = is_soon ? holding->losses_in_a_row + 1 : 1;
     holding->last_lost_step = step;
     holding->tenure = HAS_LOST;
+    holding->can_mend = false;
+    rumor_recipient_forget(self->recipient);
+    rumor_donor_note_gap(self->kit->donor);
     if (holding->losses_in_a_row >= MOST_LOSSES) {
         return rumor_fail(err, RUMOR_ABORTED,
                           "the weights went bad %d times in a row, and at step %u they %s; "
@@ -107,9 +111,50 @@ rumor_status rumor_holding_commit(rumor_recovery *self, rumor_progress progress,
     return RUMOR_OK;
 }
 
-void rumor_holding_tear(rumor_recovery *self)
+rumor_status rumor_holding_tear(rumor_recovery *self, bool keeps_weights, void *stream,
+                                rumor_error *err)
 {
-    self->holding->is_torn = true;
+    struct rumor_holding *holding = self->holding;
+    if (holding->is_torn) {
+        return RUMOR_OK;
+    }
+    if (keeps_weights) {
+        RUMOR_TRY(rumor_engine_export(self->kit->optimizer, NULL, self->kit->flat, 1, stream, err));
+        holding->generation++;
+    }
+    holding->is_torn = true;
+    holding->can_mend = keeps_weights;
+    return RUMOR_OK;
+}
+
+void rumor_holding_note_whole(rumor_recovery *self)
+{
+    self->holding->is_torn = self->holding->can_mend = false;
+}
+
+rumor_status rumor_holding_mend(rumor_recovery *self, void *stream, rumor_error *err)
+{
+    if (!self->holding->can_mend) {
+        return RUMOR_OK;
+    }
+    RUMOR_TRY(rumor_engine_import(self->kit->optimizer, NULL, self->kit->flat, 1, stream, err));
+    rumor_holding_note_whole(self);
+    rumor_recipient_forget(self->recipient);
+    return RUMOR_OK;
+}
+
+rumor_status rumor_holding_take_anchor(rumor_recovery *self, void *stream, rumor_error *err)
+{
+    rumor_optimizer *optimizer = self->kit->optimizer;
+    return rumor_engine_import(optimizer, NULL, rumor_engine_anchor(optimizer), 1, stream, err);
+}
+
+void rumor_holding_set_listening(rumor_recovery *self, bool listens)
+{
+    rumor_exchange_stop_listening(self->exchange);
+    rumor_exchange_state state = rumor_exchange_get_state(self->exchange);
+    state.listens = listens && !self->kit->sync->traits->lock_step;
+    rumor_exchange_set_state(self->exchange, state);
 }
 
 bool rumor_holding_is_torn(const rumor_recovery *self)
@@ -121,6 +166,11 @@ rumor_state *rumor_holding_begin_load(rumor_recovery *self, bool is_resume)
 {
     struct rumor_holding *holding = self->holding;
     holding->heals++;
+    holding->can_mend = false;
+    rumor_donor_note_gap(self->kit->donor);
+    if (is_resume) {
+        rumor_holding_set_listening(self, false);
+    }
     holding->resumes += is_resume;
     /* A checkpoint's comes last, and from another file than the rest. */
     holding->state.has_own_state |= is_resume;

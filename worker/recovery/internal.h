@@ -3,6 +3,8 @@
 #ifndef RUMOR_WORKER_RECOVERY_INTERNAL_H
 #define RUMOR_WORKER_RECOVERY_INTERNAL_H
 
+#include "worker/feed/donor.h"
+#include "worker/feed/recipient.h"
 #include "worker/recovery/recovery.h"
 #include "worker/state/output.h"
 #include "worker/state/rescue.h"
@@ -17,7 +19,9 @@ struct rumor_recovery {
     const rumor_origin *origin;
     rumor_arena arena;
 
+    rumor_recipient *recipient;
     struct rumor_holding *holding;
+    struct rumor_feeding *feeding;
     struct rumor_saving *saving;
     struct rumor_precautions *precautions;
     struct rumor_own_groups *own_groups;
@@ -42,13 +46,21 @@ void rumor_holding_gain(rumor_recovery *self);
 rumor_status rumor_holding_lose(rumor_recovery *self, const char *fault, rumor_error *err);
 /* Before loading a whole state. */
 rumor_status rumor_holding_commit(rumor_recovery *self, rumor_progress progress, rumor_error *err);
-/* Before a worker that is no holder has its tensors overwritten piece by piece. A load ends that.
- */
-void rumor_holding_tear(rumor_recovery *self);
+/* Before the tensors are overwritten piece by piece. With `keeps_weights` those are kept in `flat`,
+ * so that the state can be mended should the pieces stop coming. */
+rumor_status rumor_holding_tear(rumor_recovery *self, bool keeps_weights, void *stream,
+                                rumor_error *err);
+/* The last piece has come. A load says so too. */
+void rumor_holding_note_whole(rumor_recovery *self);
+/* Put the kept weights back, if there are any. The moments stay partly the donor's. */
+rumor_status rumor_holding_mend(rumor_recovery *self, void *stream, rumor_error *err);
 bool rumor_holding_is_torn(const rumor_recovery *self);
 /* The state may be written between these two. The second returns `status`. */
 rumor_state *rumor_holding_begin_load(rumor_recovery *self, bool is_resume);
 rumor_status rumor_holding_end_load(rumor_recovery *self, rumor_status status);
+rumor_status rumor_holding_take_anchor(rumor_recovery *self, void *stream, rumor_error *err);
+/* See rumor_exchange_state. */
+void rumor_holding_set_listening(rumor_recovery *self, bool listens);
 /* From its first step on, no heal replaces what the `save_own` hook gives. */
 void rumor_holding_begin_step(rumor_recovery *self);
 void rumor_holding_set_stretch(rumor_recovery *self, rumor_stretch stretch);
@@ -97,6 +109,18 @@ void rumor_precautions_heed_refusal(rumor_recovery *self, void *stream);
 rumor_status rumor_restore(rumor_recovery *self, uint32_t step, void *stream, bool *fell_back,
                            rumor_error *err);
 
+/* feeding.c: heals in the background, at either end. */
+
+rumor_status rumor_feeding_begin(rumor_recovery *self, rumor_error *err);
+/* Whether the channel's assignment only has this worker fed. */
+bool rumor_feeding_is_all(const rumor_recovery *self);
+/* In such an epoch. */
+rumor_status rumor_feeding_take_up(rumor_recovery *self, void *stream, rumor_error *err);
+/* In any other: the first before its copies, and the second after them. */
+rumor_status rumor_feeding_settle(rumor_recovery *self, void *stream, rumor_error *err);
+rumor_status rumor_feeding_offer(rumor_recovery *self, void *stream, rumor_error *err);
+bool rumor_feeding_brought_large_extras(const rumor_recovery *self);
+
 /* heal.c */
 
 /* The copies of the channel's assignment. */
@@ -139,6 +163,12 @@ rumor_status rumor_publish(rumor_recovery *self, void *stream, Rumor__V1__Result
 bool rumor_publish_went_astray(const rumor_recovery *self);
 /* Whether this worker put it in the output. */
 bool rumor_publish_is_in_output(const rumor_recovery *self);
+
+/* Without a graph, all nodes go on from the anchor, so a newcomer needs no other weights. */
+static inline bool rumor_anchor_is_model(const rumor_sync *sync)
+{
+    return sync->shares_anchor && !sync->traits->uses_graph;
+}
 
 /* A script without an output saves its model itself. */
 static inline bool rumor_job_keeps_model(const Rumor__V1__JobSpec *spec)

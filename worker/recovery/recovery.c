@@ -9,6 +9,7 @@ static rumor_status begin(rumor_recovery *self, const rumor_recovery_options *op
                           rumor_error *err)
 {
     RUMOR_TRY(rumor_holding_begin(self, options->facts, options->fact_count, err));
+    RUMOR_TRY(rumor_feeding_begin(self, err));
     RUMOR_TRY(rumor_saving_begin(self, err));
     RUMOR_TRY(rumor_precautions_begin(self, err));
     RUMOR_TRY(rumor_own_groups_reserve(self, err));
@@ -53,6 +54,7 @@ void rumor_recovery_destroy(rumor_recovery *recovery)
 {
     if (recovery) {
         rumor_final_mean_release(recovery);
+        rumor_recipient_destroy(recovery->recipient);
         rumor_arena_free(&recovery->arena);
         free(recovery);
     }
@@ -71,6 +73,7 @@ static rumor_status do_work(rumor_recovery *self, void *stream, Rumor__V1__Resul
         return rumor_fail(err, RUMOR_ABORTED,
                           "its copy of the state was cut short, and nobody is left to complete it");
     }
+    RUMOR_TRY(rumor_feeding_settle(self, stream, err));
     bool fell_back = false;
     if (assignment->has_restore_case != RUMOR__V1__ASSIGNMENT__HAS_RESTORE__NOT_SET) {
         RUMOR_TRY(rumor_saving_check_rewind(self, assignment->restore_step, err));
@@ -85,6 +88,7 @@ static rumor_status do_work(rumor_recovery *self, void *stream, Rumor__V1__Resul
             rumor_guard_note_company(self->kit->guard, assignment->nodes->size > 1, stream, err));
     }
     RUMOR_TRY(rumor_starting_point_agree(self, fell_back, stream, err));
+    RUMOR_TRY(rumor_feeding_offer(self, stream, err));
     result->steps = rumor_channel_progress(self->channel).step;
     switch (assignment->purpose) {
     case RUMOR__V1__PURPOSE__PURPOSE_MEAN:
@@ -96,9 +100,17 @@ static rumor_status do_work(rumor_recovery *self, void *stream, Rumor__V1__Resul
     }
 }
 
+rumor_status rumor_recovery_approach(rumor_recovery *recovery, void *stream, rumor_error *err)
+{
+    return rumor_feeding_is_all(recovery) ? RUMOR_OK : rumor_holding_mend(recovery, stream, err);
+}
+
 rumor_status rumor_recovery_enter(rumor_recovery *recovery, void *stream, rumor_error *err)
 {
     rumor_final_mean_drop(recovery);
+    if (rumor_feeding_is_all(recovery)) {
+        return rumor_feeding_take_up(recovery, stream, err);
+    }
     Rumor__V1__Result result = RUMOR__V1__RESULT__INIT;
     RUMOR_TRY(do_work(recovery, stream, &result, err));
     RUMOR_TRY(rumor_channel_open(recovery->channel, &result, err));
@@ -137,7 +149,7 @@ rumor_status rumor_recovery_follow(rumor_recovery *recovery, const rumor_view *v
                                    rumor_error *err)
 {
     RUMOR_TRY(rumor_final_mean_adopt(recovery, view->mean_epoch, stream, err));
-    if (view->wants_save && view->verdict == RUMOR_OK) {
+    if (view->wants_save && view->verdict == RUMOR_OK && !rumor_recovery_is_fed(recovery, view)) {
         rumor_precautions_save(recovery, view->save_step, stream);
     }
     return RUMOR_OK;

@@ -37,9 +37,17 @@ typedef struct {
 
 rumor_holding_view rumor_recovery_look(const rumor_recovery *recovery);
 
+/* Once the channel has a new epoch, and before anything else uses the state. */
+rumor_status rumor_recovery_approach(rumor_recovery *recovery, void *stream, rumor_error *err);
 /* The work of entering the channel's epoch, which it then opens: the restore and the copies, the
  * agreement on where to go on, and the final mean or the model file. */
 rumor_status rumor_recovery_enter(rumor_recovery *recovery, void *stream, rumor_error *err);
+/* Whether this worker is being fed, and has nothing else to do. Then call the second, which returns
+ * after a moment. */
+bool rumor_recovery_is_fed(const rumor_recovery *recovery, const rumor_view *view);
+rumor_status rumor_recovery_take_feeds(rumor_recovery *recovery, void *stream, rumor_error *err);
+/* Between steps: send the pieces that others have ordered. */
+rumor_status rumor_recovery_feed_others(rumor_recovery *recovery, void *stream, rumor_error *err);
 /* Give up weights that the guard has found bad, if any, so that they are healed. An error once
  * that is hopeless. */
 rumor_status rumor_recovery_heed_guard(rumor_recovery *recovery, rumor_error *err);

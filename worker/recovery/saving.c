@@ -400,7 +400,8 @@ static rumor_status save_parting(rumor_recovery *self, uint32_t step, void *stre
 
 rumor_worth rumor_recovery_appraise(rumor_recovery *recovery, void *stream)
 {
-    if (!recovery || !rumor_holding_has_state(recovery) ||
+    if (!recovery || rumor_holding_mend(recovery, stream, NULL) != RUMOR_OK ||
+        !rumor_holding_has_state(recovery) ||
         rumor_guard_measure(recovery->kit->guard, stream, NULL) != RUMOR_OK) {
         return RUMOR_WORTHLESS;
     }

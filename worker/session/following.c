@@ -74,6 +74,7 @@ static rumor_status enter(rumor_worker *worker, uint32_t epoch, void *stream, ru
     worker->origin.live = assignment->live;
     worker->origin.is_leader = assignment->mixes && assignment->leader == worker->seat->rank;
     RUMOR_TRY(adopt_grid(worker, assignment->grid, err));
+    RUMOR_TRY(rumor_recovery_approach(worker->recovery, stream, err));
     RUMOR_TRY(rumor_stepper_enter(worker->stepper, stream, err));
     RUMOR_TRY(rumor_recovery_enter(worker->recovery, stream, err));
     return trains(assignment) ? rumor_stepper_begin(worker->stepper, stream, err) : RUMOR_OK;
@@ -128,8 +129,16 @@ rumor_status rumor_session_follow(rumor_worker *worker, void *stream, rumor_erro
         if (view.up_epoch != 0 && view.up_epoch != rumor_channel_epoch(worker->channel)) {
             rumor_status status = enter(worker, view.up_epoch, stream, err);
             RUMOR_TRY(status == RUMOR_INTERRUPTED ? RUMOR_OK : status);
+        } else if (rumor_recovery_is_fed(worker->recovery, &view)) {
+            rumor_status status = rumor_recovery_take_feeds(worker->recovery, stream, err);
+            RUMOR_TRY(status == RUMOR_INTERRUPTED ? RUMOR_OK : status);
+        } else if (view.rest != 0) {
+            rumor_control_rest(worker->control);
         } else if (has_work(worker, &view)) {
-            return RUMOR_OK;
+            rumor_status status = rumor_recovery_feed_others(worker->recovery, stream, err);
+            if (status != RUMOR_INTERRUPTED) {
+                return status;
+            }
         } else {
             RUMOR_TRY(sleep_on(worker, &view, stream, err));
         }

@@ -6,6 +6,7 @@
 #include <xxhash.h>
 
 #include "common/sized.h"
+#include "worker/feed/donor.h"
 #include "worker/session/internal.h"
 #include "worker/state/model_file.h"
 
@@ -84,7 +85,8 @@ static rumor_status assemble(rumor_worker *worker, void *stream, rumor_error *er
 {
     rumor_kit *kit = &worker->kit;
     kit->guard = rumor_guard_create(&worker->arena, kit->channel, kit->optimizer);
-    if (!kit->guard) {
+    kit->donor = rumor_donor_create(kit);
+    if (!kit->guard || !kit->donor) {
         return rumor_fail_memory(err, "a worker");
     }
     rumor_status status = kit->device->ops->allocate(
@@ -108,9 +110,11 @@ static rumor_status assemble(rumor_worker *worker, void *stream, rumor_error *er
 void rumor_session_dismantle(rumor_worker *worker)
 {
     rumor_recovery_close_files(worker->recovery);
+    rumor_stepper_stop(worker->stepper);
     /* Before the memory, which the link may still be using. */
     rumor_control_close(worker->control);
     rumor_recovery_destroy(worker->recovery);
+    rumor_donor_destroy(worker->kit.donor);
     rumor_stepper_destroy(worker->stepper);
     rumor_buffers_destroy(worker->buffers);
     if (worker->kit.flat) {

@@ -13,7 +13,16 @@ bool rumor_scope_has(rumor_scope scope, const rumor_state *state, const rumor_st
     if (scope.only_outer && entry->kind != RUMOR_STATE_OUTER) {
         return false;
     }
+    if (scope.with_outer && entry->kind == RUMOR_STATE_OUTER) {
+        return true;
+    }
     switch (scope.kind) {
+    case RUMOR_SCOPE_UNFROZEN:
+        return !owner || owner->tensor.role != RUMOR_FROZEN;
+    case RUMOR_SCOPE_TOP_UP:
+        return !owner || owner->tensor.role == RUMOR_BUFFER ||
+               (owner->tensor.role == RUMOR_TRAINABLE &&
+                (owner->tensor.flags & RUMOR_TENSOR_REPLICATED));
     case RUMOR_SCOPE_ALL:
         return true;
     case RUMOR_SCOPE_COMMON:

@@ -40,3 +40,31 @@ rumor_status rumor_extras_give(const rumor_state *state, const rumor_extras *ext
                ? hooks->restore_own(hooks->context, extras->own.bytes, extras->own.size, false, err)
                : RUMOR_OK;
 }
+
+rumor_offer rumor_offer_make(const rumor_state *state, const rumor_extras *extras)
+{
+    /* It is sent as it lies in memory, padding included. */
+    rumor_offer offer;
+    memset(&offer, 0, sizeof offer);
+    offer.own_size = extras->own.size;
+    offer.extra_size = extras->extra.size;
+    offer.has_own = extras->own.name != NULL;
+    offer.has_extra = extras->extra.name != NULL;
+    offer.progress = state->progress;
+    offer.weight = state->weight;
+    offer.stretch = state->stretch;
+    return offer;
+}
+
+rumor_status rumor_offer_accept(rumor_state *state, const rumor_offer *offer, rumor_spool *spool,
+                                rumor_error *err)
+{
+    state->weight = offer->weight;
+    state->stretch = offer->stretch;
+    const char *bytes = NULL;
+    RUMOR_TRY(rumor_spool_view(spool, &bytes, err));
+    rumor_extras extras = {
+        {offer->has_own ? RUMOR_OWN_STATE : NULL, bytes, offer->own_size},
+        {offer->has_extra ? RUMOR_EXTRA_STATE : NULL, bytes + offer->own_size, offer->extra_size}};
+    return rumor_extras_give(state, &extras, offer->progress.step, err);
+}

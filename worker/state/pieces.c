@@ -1,95 +1,208 @@
 #include "worker/state/pieces.h"
 
+#include <stdlib.h>
 #include <string.h>
 #include <xxhash.h>
 
 #include "common/dtype.h"
 #include "common/macros.h"
 
-/* Frozen tensors come first, and then the kinds of entries in their order. */
-enum { PLACES = RUMOR_STATE_SCALAR + 2 };
+/* The pieces are cut twice: to count them, and then into lists of that length. */
+typedef struct {
+    const rumor_state *state;
+    rumor_cutting cutting;
+    rumor_pieces *pieces;
+    size_t region_count;
+    rumor_piece open;
+    size_t open_cost;
+    /* A tensor's entries, as lists that end in SIZE_MAX. */
+    size_t *first_entry;
+    size_t *next_entry;
+} cutter;
 
-static int place_of(const rumor_state *state, const rumor_state_entry *entry)
+/* RUMOR_LAYERS for one that is out of scope. */
+static rumor_layer layer_of(const cutter *self, const rumor_state_entry *entry)
 {
-    bool is_frozen =
-        entry->kind == RUMOR_STATE_TENSOR && rumor_entry_tensor(state, entry)->role == RUMOR_FROZEN;
-    return is_frozen ? 0 : 1 + (int)entry->kind;
-}
-
-static void add_to_form(rumor_pieces *pieces, const rumor_state *state,
-                        const rumor_state_entry *entry)
-{
-    const char *owner =
-        entry->tensor == RUMOR_NO_TENSOR ? "" : state->layout->tensors[entry->tensor].tensor.name;
-    const uint64_t numbers[] = {entry->dtype, entry->count};
-    pieces->form = XXH3_64bits_withSeed(owner, strlen(owner), pieces->form);
-    pieces->form = XXH3_64bits_withSeed(entry->slot, strlen(entry->slot), pieces->form);
-    pieces->form = XXH3_64bits_withSeed(numbers, sizeof numbers, pieces->form);
-}
-
-rumor_status rumor_pieces_list(const rumor_state *state, rumor_scope scope, rumor_arena *arena,
-                               rumor_pieces *out, rumor_error *err)
-{
-    size_t count = rumor_engine_state_count(state->optimizer);
-    *out =
-        (rumor_pieces){.device = state->device, .regions = RUMOR_NEW(arena, rumor_region, count)};
-    if (!out->regions) {
-        return rumor_fail_memory(err, "a list of the state");
+    if (!rumor_scope_has(self->cutting.scope, self->state, entry)) {
+        return RUMOR_LAYERS;
     }
-    for (int place = 0; place < PLACES; place++) {
-        for (size_t i = 0; i < count; i++) {
-            rumor_state_entry entry = rumor_engine_state(state->optimizer, i);
-            if (place_of(state, &entry) == place && rumor_scope_has(scope, state, &entry)) {
-                add_to_form(out, state, &entry);
-                rumor_pieces_append(out, entry.data, entry.count * rumor_dtype_size(entry.dtype));
+    switch (entry->kind) {
+    case RUMOR_STATE_SCALAR:
+        return RUMOR_LAYER_SCALARS;
+    case RUMOR_STATE_MOMENT:
+        return self->cutting.joins_moments ? RUMOR_LAYER_WEIGHTS : RUMOR_LAYER_MOMENTS;
+    case RUMOR_STATE_OUTER:
+        return RUMOR_LAYER_OUTER;
+    default:
+        break;
+    }
+    uint32_t role = rumor_entry_tensor(self->state, entry)->role;
+    if (role == RUMOR_TRAINABLE) {
+        return RUMOR_LAYER_WEIGHTS;
+    }
+    return role == RUMOR_FROZEN ? RUMOR_LAYER_FROZEN : RUMOR_LAYER_BUFFERS;
+}
+
+static void close_piece(cutter *self)
+{
+    rumor_pieces *pieces = self->pieces;
+    if (self->open.bytes > 0 && pieces->list) {
+        pieces->list[pieces->count] = self->open;
+    }
+    pieces->count += self->open.bytes > 0;
+    self->open = (rumor_piece){.layer = self->open.layer, .first_region = self->region_count};
+    self->open_cost = 0;
+}
+
+static void add_region(cutter *self, rumor_region region)
+{
+    if (self->pieces->regions) {
+        self->pieces->regions[self->region_count] = region;
+    }
+    self->region_count++;
+    self->open.region_count++;
+    self->open.bytes += region.bytes;
+}
+
+static void cut_by_bytes(cutter *self)
+{
+    rumor_optimizer *optimizer = self->state->optimizer;
+    for (size_t i = 0; i < rumor_engine_state_count(optimizer); i++) {
+        rumor_state_entry entry = rumor_engine_state(optimizer, i);
+        bool belongs = layer_of(self, &entry) == self->open.layer;
+        size_t bytes = belongs ? entry.count * rumor_dtype_size(entry.dtype) : 0;
+        for (size_t done = 0; done < bytes;) {
+            size_t some = RUMOR_MIN(bytes - done, self->cutting.piece_bytes - self->open.bytes);
+            add_region(self, (rumor_region){i, done, some});
+            done += some;
+            if (self->open.bytes == self->cutting.piece_bytes) {
+                close_piece(self);
             }
         }
     }
-    return RUMOR_OK;
 }
 
-void rumor_pieces_append(rumor_pieces *pieces, void *data, size_t bytes)
+/* Returns the bytes of the chunk in the open piece's layer. */
+static size_t visit_chunk(cutter *self, rumor_chunk chunk, bool adds)
 {
-    if (bytes > 0) {
-        pieces->regions[pieces->region_count++] = (rumor_region){data, pieces->bytes, bytes};
-        pieces->bytes += bytes;
+    size_t bytes = 0;
+    for (size_t i = self->first_entry[chunk.tensor]; i != SIZE_MAX; i = self->next_entry[i]) {
+        rumor_state_entry entry = rumor_engine_state(self->state->optimizer, i);
+        if (layer_of(self, &entry) != self->open.layer) {
+            continue;
+        }
+        size_t size = rumor_dtype_size(entry.dtype);
+        bytes += chunk.count * size;
+        if (adds) {
+            add_region(self, (rumor_region){i, chunk.first * size, chunk.count * size});
+        }
+    }
+    return bytes;
+}
+
+static void cut_by_chunks(cutter *self)
+{
+    rumor_optimizer *optimizer = self->state->optimizer;
+    for (uint32_t i = 0; i < rumor_engine_chunk_count(optimizer);) {
+        rumor_chunk run = rumor_engine_chunk(optimizer, i);
+        size_t bytes = visit_chunk(self, run, false);
+        size_t cost = RUMOR_MAX(bytes, rumor_engine_chunks(optimizer, i, 1).count * sizeof(float)) +
+                      sizeof(rumor_factors);
+        if (bytes == 0) {
+            i++;
+            continue;
+        }
+        if (self->open_cost + cost > self->cutting.piece_bytes) {
+            close_piece(self);
+        }
+        /* Whole chunks of one tensor lie together, and are one region. */
+        size_t left = (self->state->layout->tensors[run.tensor].count - run.first) / RUMOR_CHUNK;
+        size_t room = (self->cutting.piece_bytes - self->open_cost) / cost;
+        uint32_t count = (uint32_t)RUMOR_MAX(RUMOR_MIN(left, room), 1);
+        uint32_t first = self->open.bytes > 0 ? self->open.range.first_chunk : i;
+        run.count *= count;
+        visit_chunk(self, run, true);
+        i += count;
+        self->open.range = rumor_engine_chunks(optimizer, first, i - first);
+        self->open_cost += count * cost;
     }
 }
 
-size_t rumor_pieces_count(const rumor_pieces *pieces)
+static void cut(cutter *self)
 {
-    return (pieces->bytes + RUMOR_PIECE_BYTES - 1) / RUMOR_PIECE_BYTES;
-}
-
-size_t rumor_piece_bytes(const rumor_pieces *pieces, size_t piece)
-{
-    return RUMOR_MIN(pieces->bytes - piece * RUMOR_PIECE_BYTES, (size_t)RUMOR_PIECE_BYTES);
-}
-
-static const rumor_region *region_at(const rumor_pieces *pieces, size_t position)
-{
-    size_t low = 0;
-    for (size_t high = pieces->region_count; high - low > 1;) {
-        size_t middle = low + (high - low) / 2;
-        *(pieces->regions[middle].begin <= position ? &low : &high) = middle;
+    self->pieces->count = self->region_count = 0;
+    for (rumor_layer layer = 0; layer < RUMOR_LAYERS; layer++) {
+        self->open = (rumor_piece){.layer = layer, .first_region = self->region_count};
+        (layer < RUMOR_LAYER_MOMENTS ? cut_by_bytes : cut_by_chunks)(self);
+        close_piece(self);
     }
-    return &pieces->regions[low];
+}
+
+static void add_to_form(cutter *self, const rumor_state_entry *entry)
+{
+    uint64_t *form = &self->pieces->form;
+    const rumor_engine_tensor *tensors = self->state->layout->tensors;
+    const char *owner = entry->tensor == RUMOR_NO_TENSOR ? "" : tensors[entry->tensor].tensor.name;
+    const uint64_t numbers[] = {entry->dtype, entry->count, layer_of(self, entry)};
+    *form = XXH3_64bits_withSeed(owner, strlen(owner), *form);
+    *form = XXH3_64bits_withSeed(entry->slot, strlen(entry->slot), *form);
+    *form = XXH3_64bits_withSeed(numbers, sizeof numbers, *form);
+}
+
+static void index_entries(cutter *self)
+{
+    memset(self->first_entry, 0xFF, self->state->layout->tensor_count * sizeof(size_t));
+    for (size_t i = rumor_engine_state_count(self->state->optimizer); i-- > 0;) {
+        rumor_state_entry entry = rumor_engine_state(self->state->optimizer, i);
+        if (layer_of(self, &entry) == RUMOR_LAYERS) {
+            continue;
+        }
+        add_to_form(self, &entry);
+        if (entry.tensor != RUMOR_NO_TENSOR) {
+            self->next_entry[i] = self->first_entry[entry.tensor];
+            self->first_entry[entry.tensor] = i;
+        }
+    }
+}
+
+rumor_status rumor_pieces_list(const rumor_state *state, rumor_cutting cutting, rumor_pieces *out,
+                               rumor_error *err)
+{
+    *out = (rumor_pieces){.optimizer = state->optimizer, .device = state->device};
+    size_t tensors = state->layout->tensor_count;
+    size_t *index = calloc(tensors + rumor_engine_state_count(state->optimizer), sizeof *index);
+    if (!index) {
+        return rumor_fail_memory(err, "a list of the state");
+    }
+    cutter self = {state, cutting, out, .first_entry = index, .next_entry = index + tensors};
+    index_entries(&self);
+    cut(&self);
+    out->list = calloc(out->count + 1, sizeof *out->list);
+    out->regions = calloc(self.region_count + 1, sizeof *out->regions);
+    if (out->list && out->regions) {
+        cut(&self);
+    }
+    free(index);
+    return out->list && out->regions ? RUMOR_OK : rumor_fail_memory(err, "a list of the state");
+}
+
+void rumor_pieces_free(rumor_pieces *pieces)
+{
+    free(pieces->list);
+    free(pieces->regions);
+    *pieces = (rumor_pieces){0};
 }
 
 /* One of `to` and `from` is NULL, and stands for the piece. */
 static rumor_status copy(const rumor_pieces *pieces, size_t piece, char *to, const char *from,
                          void *stream, rumor_error *err)
 {
-    size_t begin = piece * RUMOR_PIECE_BYTES;
-    size_t bytes = rumor_piece_bytes(pieces, piece);
-    const rumor_region *region = region_at(pieces, begin);
-    for (size_t done = 0; done < bytes; region++) {
-        size_t offset = begin + done - region->begin;
-        size_t some = RUMOR_MIN(bytes - done, region->bytes - offset);
-        RUMOR_TRY(pieces->device->ops->copy(pieces->device, to ? to + done : region->data + offset,
-                                            from ? from + done : region->data + offset, some,
-                                            stream, err));
-        done += some;
+    const rumor_region *region = &pieces->regions[pieces->list[piece].first_region];
+    for (size_t done = 0; done < pieces->list[piece].bytes; done += region++->bytes) {
+        char *data = (char *)rumor_engine_state(pieces->optimizer, region->entry).data;
+        data += region->offset;
+        RUMOR_TRY(pieces->device->ops->copy(pieces->device, to ? to + done : data,
+                                            from ? from + done : data, region->bytes, stream, err));
     }
     return RUMOR_OK;
 }
@@ -104,4 +217,10 @@ rumor_status rumor_piece_write(const rumor_pieces *pieces, size_t piece, const v
                                void *stream, rumor_error *err)
 {
     return copy(pieces, piece, NULL, from, stream, err);
+}
+
+rumor_piece_hash rumor_piece_digest(const rumor_pieces *pieces, size_t piece, const void *bytes)
+{
+    XXH128_hash_t hash = XXH3_128bits(bytes, pieces->list[piece].bytes);
+    return (rumor_piece_hash){hash.low64, hash.high64};
 }

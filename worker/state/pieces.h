@@ -1,42 +1,73 @@
-/* The state as one run of bytes, cut into pieces that peers compare and copy one by one.
+/* The state cut into pieces that peers compare and copy one by one.
  *
  * Ranks that copy from each other lay their tensors out alike, so the bytes go as they lie in
- * memory. What is likely to be equal lies together: frozen tensors, and moments that are still 0.
- */
+ * memory. A piece is of one *layer*, so that what is likely to be equal lies together. */
 #ifndef RUMOR_WORKER_STATE_PIECES_H
 #define RUMOR_WORKER_STATE_PIECES_H
 
 #include "worker/state/state.h"
 
-enum { RUMOR_PIECE_BYTES = 256 << 10 };
+/* In the order of the pieces: what ages fastest comes last. */
+typedef enum {
+    RUMOR_LAYER_FROZEN,
+    RUMOR_LAYER_BUFFERS,
+    /* Before the moments, since a step count that is ahead of them would enlarge the updates. */
+    RUMOR_LAYER_SCALARS,
+    /* A piece of these is a range of the flat space. */
+    RUMOR_LAYER_MOMENTS,
+    RUMOR_LAYER_OUTER,
+    RUMOR_LAYER_WEIGHTS, /* with their masters */
+    RUMOR_LAYERS,
+} rumor_layer;
 
+/* Bytes of one of the optimizer's entries. */
 typedef struct {
-    char *data;   /* on the device or the host */
-    size_t begin; /* in the run */
+    size_t entry;
+    size_t offset;
     size_t bytes;
 } rumor_region;
 
 typedef struct {
-    rumor_device *device;
-    rumor_region *regions; /* none is empty */
-    size_t region_count;
+    rumor_layer layer;
     size_t bytes;
-    uint64_t form; /* a hash of the regions' names, types and sizes */
+    size_t first_region;
+    size_t region_count;
+    rumor_range range;
+} rumor_piece;
+
+typedef struct {
+    rumor_optimizer *optimizer;
+    rumor_device *device;
+    rumor_piece *list;
+    size_t count;
+    rumor_region *regions;
+    uint64_t form; /* a hash of the entries' names, types and sizes, and of how they are cut */
 } rumor_pieces;
 
-/* They are valid until a hook is called. */
-rumor_status rumor_pieces_list(const rumor_state *state, rumor_scope scope, rumor_arena *arena,
-                               rumor_pieces *out, rumor_error *err);
-/* Add memory at the end. `regions` must have room. */
-void rumor_pieces_append(rumor_pieces *pieces, void *data, size_t bytes);
+typedef struct {
+    rumor_scope scope;
+    /* No piece is larger, nor is its range as fp32 with its tensors' factors, unless it is one
+     * chunk. */
+    size_t piece_bytes;
+    bool joins_moments; /* to the weights' layer, so that a step can be replayed on one piece */
+} rumor_cutting;
 
-size_t rumor_pieces_count(const rumor_pieces *pieces);
-size_t rumor_piece_bytes(const rumor_pieces *pieces, size_t piece);
+/* They stay valid when tensors are bound anew. Free them even after a failure. */
+rumor_status rumor_pieces_list(const rumor_state *state, rumor_cutting cutting, rumor_pieces *out,
+                               rumor_error *err);
+void rumor_pieces_free(rumor_pieces *pieces);
 
 /* Queue a piece's copy to or from the host. */
 rumor_status rumor_piece_read(const rumor_pieces *pieces, size_t piece, void *to, void *stream,
                               rumor_error *err);
 rumor_status rumor_piece_write(const rumor_pieces *pieces, size_t piece, const void *from,
                                void *stream, rumor_error *err);
+
+typedef struct {
+    uint64_t low, high;
+} rumor_piece_hash;
+
+/* Of a piece that has been read to `bytes`. */
+rumor_piece_hash rumor_piece_digest(const rumor_pieces *pieces, size_t piece, const void *bytes);
 
 #endif

@@ -53,6 +53,8 @@ typedef struct {
 typedef enum {
     RUMOR_SCOPE_ALL,
     RUMOR_SCOPE_COMMON, /* all but the tensors that have a replica group of their own */
+    RUMOR_SCOPE_UNFROZEN,
+    RUMOR_SCOPE_TOP_UP, /* buffers, and what RUMOR_SCOPE_REPLICATED has */
     RUMOR_SCOPE_OWN_GROUP,
     RUMOR_SCOPE_OUTER,
     RUMOR_SCOPE_REPLICATED, /* with the loss scale */
@@ -64,12 +66,14 @@ typedef struct {
     rumor_scope_kind kind;
     int32_t own_group;
     bool only_outer; /* of those, only the outer anchor and momentum */
+    bool with_outer; /* and the outer anchor and momentum of every tensor */
 } rumor_scope;
 
 /* Whether a scope has the step and the caller's extra state. */
 static inline bool rumor_scope_is_whole(rumor_scope scope)
 {
-    return scope.kind == RUMOR_SCOPE_ALL || scope.kind == RUMOR_SCOPE_COMMON;
+    return scope.kind == RUMOR_SCOPE_ALL || scope.kind == RUMOR_SCOPE_COMMON ||
+           scope.kind == RUMOR_SCOPE_UNFROZEN || scope.kind == RUMOR_SCOPE_TOP_UP;
 }
 
 bool rumor_scope_has(rumor_scope scope, const rumor_state *state, const rumor_state_entry *entry);

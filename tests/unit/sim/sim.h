@@ -103,6 +103,7 @@ typedef struct {
     /* Settings, which a test may change between runs, as it may those of `fake_network`. */
     uint32_t total_steps;
     uint32_t own_group_size; /* 0: no such tensors; read as a process starts */
+    uint32_t window_frames;  /* of a donor; 0: the state is small, and nobody is fed */
     double trouble;          /* the chance that a message is lost or repeated, or a step is slow */
     int64_t disk_ms;         /* for each sync */
     uint32_t blocked[2];     /* ranks that cannot talk; equal for none */

@@ -266,10 +266,11 @@ static bool run_schedule(uint64_t seed)
     sim *job = sim_create(fields, seed);
     sim_trace(NULL, "%s", fields);
     job->own_group_size = shape->own_group_size;
+    job->window_frames = fake_chance(0.6) ? 1U << fake_below(6) : 0;
     job->total_steps = 10 + fake_below(80);
     job->disk_ms = fake_below(40);
     sim_set_trouble(job, 0.1 * fake_below(3));
-    fake_network.copy_ms = fake_below(100);
+    fake_network.copy_ms = fake_below(job->window_frames ? 30 : 100);
     fake_network.is_silent = fake_chance(0.2);
     fill_ranks(job, 1);
     for (int i = 0; i < FAULTS && !rumor_cluster_has_ended(job->desk.cluster); i++) {

@@ -1,0 +1,164 @@
+#include "worker/feed/change.h"
+
+#include <string.h>
+
+#include "common/macros.h"
+#include "worker/codec/codec.h"
+#include "worker/feed/records.h"
+#include "worker/feed/sizes.h"
+
+/* The box follows it, and after that the factors of a step. */
+typedef struct {
+    uint32_t kind;
+    uint32_t wire;
+    uint32_t first_chunk;
+    uint32_t chunk_count;
+    double factor;
+    rumor_outer outer;
+} change_header;
+
+rumor_layer rumor_change_layer(const rumor_kit *kit)
+{
+    if (kit->sync->traits->lock_step) {
+        return strcmp(kit->layout->kind, "none") != 0 ? RUMOR_LAYER_WEIGHTS : RUMOR_LAYERS;
+    }
+    return kit->sync->shares_anchor ? RUMOR_LAYER_OUTER : RUMOR_LAYERS;
+}
+
+uint32_t rumor_change_stamp(const rumor_kit *kit)
+{
+    rumor_progress progress = rumor_channel_progress(kit->channel);
+    return kit->sync->traits->lock_step ? progress.step : progress.outer_steps;
+}
+
+rumor_status rumor_feed_list_pieces(const rumor_kit *kit, const rumor_state *state,
+                                    rumor_pieces *out, rumor_error *err)
+{
+    rumor_cutting cutting = {.scope.kind = RUMOR_SCOPE_ALL,
+                             .piece_bytes = rumor_feed_get_sizes()->piece_bytes,
+                             .joins_moments = rumor_change_layer(kit) == RUMOR_LAYER_WEIGHTS};
+    return rumor_pieces_list(state, cutting, out, err);
+}
+
+rumor_change rumor_change_within(const rumor_kit *kit, const rumor_change *change,
+                                 const rumor_range *range)
+{
+    const rumor_range *whole = &change->range;
+    uint32_t first = RUMOR_MAX(whole->first_chunk, range->first_chunk);
+    uint32_t end = RUMOR_MIN(whole->first_chunk + whole->chunk_count,
+                             range->first_chunk + range->chunk_count);
+    if (end <= first) {
+        return (rumor_change){0};
+    }
+    rumor_change part = *change;
+    part.range = rumor_engine_chunks(kit->optimizer, first, end - first);
+    rumor_range before = {.begin = whole->begin, .count = part.range.begin - whole->begin};
+    part.box = (const char *)change->box + rumor_codec_bytes(change->wire, &before);
+    return part;
+}
+
+/* Where the parts of a change lie in its record. */
+typedef struct {
+    size_t box, box_bytes;
+    size_t factors, factor_bytes;
+    void *own_factors;
+} change_places;
+
+static change_places place(const rumor_kit *kit, const rumor_change *change)
+{
+    change_places places = {.box = rumor_record_padded(sizeof(change_header)),
+                            .box_bytes = rumor_codec_bytes(change->wire, &change->range)};
+    places.factors = places.box + rumor_record_padded(places.box_bytes);
+    if (change->kind == RUMOR_CHANGE_STEP) {
+        places.own_factors =
+            rumor_engine_factors(kit->optimizer, &change->range, &places.factor_bytes);
+    }
+    return places;
+}
+
+size_t rumor_change_bytes(const rumor_kit *kit, const rumor_change *change)
+{
+    change_places places = place(kit, change);
+    return places.factors + places.factor_bytes;
+}
+
+rumor_status rumor_change_write(const rumor_kit *kit, const rumor_change *change, void *to,
+                                void *stream, rumor_error *err)
+{
+    *(change_header *)to = (change_header){change->kind,
+                                           (uint32_t)(change->wire - rumor_wires),
+                                           change->range.first_chunk,
+                                           change->range.chunk_count,
+                                           change->factor,
+                                           change->outer};
+    change_places places = place(kit, change);
+    rumor_device *device = kit->device;
+    RUMOR_TRY(device->ops->copy(device, (char *)to + places.box, change->box, places.box_bytes,
+                                stream, err));
+    return places.own_factors
+               ? device->ops->copy(device, (char *)to + places.factors, places.own_factors,
+                                   places.factor_bytes, stream, err)
+               : RUMOR_OK;
+}
+
+static bool read_header(const rumor_kit *kit, const rumor_range *piece, const void *from,
+                        size_t bytes, rumor_change *change)
+{
+    const change_header *header = from;
+    if (bytes < sizeof *header || header->kind > RUMOR_CHANGE_FRAGMENT ||
+        header->wire >= rumor_wire_count || header->first_chunk < piece->first_chunk ||
+        header->chunk_count == 0 ||
+        (uint64_t)header->first_chunk + header->chunk_count >
+            piece->first_chunk + piece->chunk_count) {
+        return false;
+    }
+    *change = (rumor_change){
+        .kind = header->kind,
+        .range = rumor_engine_chunks(kit->optimizer, header->first_chunk, header->chunk_count),
+        .wire = &rumor_wires[header->wire],
+        .factor = header->factor,
+        .outer = header->outer};
+    return bytes == rumor_change_bytes(kit, change);
+}
+
+static rumor_status repeat_step(const rumor_kit *kit, const rumor_change *change, float *gradients,
+                                void *stream, rumor_error *err)
+{
+    rumor_coding coding = {
+        .wire = change->wire, .begin = change->range.begin, .count = change->range.count};
+    float factor = (float)change->factor;
+    rumor_terms terms = {.count = 1, .boxes = &change->box, .weights = &factor};
+    bool is_plain = change->wire == rumor_wires && factor == 1;
+    if (!is_plain) {
+        RUMOR_TRY(rumor_codec_unpack_sum(kit->device, &coding, &terms, gradients, stream, err));
+    }
+    return rumor_engine_replay(kit->optimizer, &change->range, is_plain ? change->box : gradients,
+                               stream, err);
+}
+
+rumor_status rumor_change_repeat(const rumor_kit *kit, const rumor_piece *piece, const void *from,
+                                 size_t bytes, void *scratch, void *stream, rumor_error *err)
+{
+    rumor_change change;
+    if (!read_header(kit, &piece->range, from, bytes, &change)) {
+        return rumor_fail(err, RUMOR_INVALID, "a change does not fit its piece");
+    }
+    change_places places = place(kit, &change);
+    rumor_device *device = kit->device;
+    RUMOR_TRY(device->ops->copy(device, scratch, (const char *)from + places.box, places.box_bytes,
+                                stream, err));
+    change.box = scratch;
+    if (change.kind == RUMOR_CHANGE_STEP) {
+        RUMOR_TRY(device->ops->copy(device, places.own_factors, (const char *)from + places.factors,
+                                    places.factor_bytes, stream, err));
+        void *gradients = (char *)scratch + rumor_feed_get_sizes()->frame_bytes;
+        return repeat_step(kit, &change, gradients, stream, err);
+    }
+    if (change.kind == RUMOR_CHANGE_OUTER_STEP) {
+        return rumor_engine_outer_range(kit->optimizer, &change.range, &change.outer, change.box,
+                                        change.factor, true, stream, err);
+    }
+    rumor_mean_change mean = {
+        .wire = change.wire, .mean = change.box, .outer = change.outer, .leaves_weights = true};
+    return rumor_engine_apply_change(kit->optimizer, &change.range, &mean, stream, err);
+}

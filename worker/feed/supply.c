@@ -1,0 +1,375 @@
+#include "worker/feed/supply.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/macros.h"
+#include "worker/feed/sizes.h"
+#include "worker/state/extras.h"
+
+#define FEED(name) RUMOR__V1__FEED__FEED_##name
+
+/* Changes could take every frame for ever, so a byte of pieces is due for so many of theirs. */
+enum { CHANGE_BYTES_A_BYTE = 4 };
+
+rumor_supply *rumor_supply_create(const rumor_kit *kit, const rumor_pieces *pieces, uint32_t peer)
+{
+    rumor_supply *supply = calloc(1, sizeof *supply);
+    if (supply) {
+        supply->outflow = (rumor_outflow){.kit = kit, .peer = peer};
+        supply->pieces = pieces;
+    }
+    return supply;
+}
+
+static const rumor_kit *kit_of(const rumor_supply *self)
+{
+    return self->outflow.kit;
+}
+
+void rumor_supply_abandon(rumor_supply *supply)
+{
+    free(supply->followed);
+    supply->followed = NULL;
+    supply->began = supply->epoch = 0;
+}
+
+static void reset(rumor_supply *self)
+{
+    rumor_outflow_clear(&self->outflow);
+    rumor_spool_close(&self->extras);
+    free(self->followed);
+    self->followed = NULL;
+    self->answered = self->sent_extras = self->change_bytes = 0;
+}
+
+void rumor_supply_destroy(rumor_supply *supply)
+{
+    rumor_device *device = kit_of(supply)->device;
+    reset(supply);
+    device->ops->release_pinned(device, supply->scratch);
+    free(supply->items);
+    free(supply);
+}
+
+static rumor_status expect_order(rumor_supply *self, size_t place, rumor_error *err)
+{
+    return rumor_channel_start_move(kit_of(self)->channel, self->outflow.peer, false,
+                                    &self->orders[place], sizeof(rumor_order),
+                                    &self->tickets[place], err);
+}
+
+rumor_status rumor_supply_say_hello(rumor_supply *supply, Rumor__V1__Feed feed, rumor_error *err)
+{
+    const rumor_kit *kit = kit_of(supply);
+    if (feed != supply->feed && feed != FEED(REMAINDER)) {
+        rumor_supply_abandon(supply);
+    }
+    supply->feed = feed;
+    supply->next_order = supply->first_item = supply->item_count = 0;
+    supply->hello = (rumor_hello){supply->pieces->form, supply->outflow.filled_frames,
+                                  supply->answered, supply->began, rumor_change_stamp(kit)};
+    rumor_ticket ticket = 0;
+    RUMOR_TRY(rumor_channel_start_move(kit->channel, supply->outflow.peer, true, &supply->hello,
+                                       sizeof supply->hello, &ticket, err));
+    /* Copies with that peer follow a remainder, and no receive may be left over for them. */
+    size_t count = feed == FEED(REMAINDER) ? 1 : RUMOR_AWAITED_ORDERS;
+    for (size_t i = 0; i < count; i++) {
+        RUMOR_TRY(expect_order(supply, i, err));
+    }
+    supply->epoch = rumor_channel_epoch(kit->channel);
+    return RUMOR_OK;
+}
+
+bool rumor_supply_is_open(const rumor_supply *supply)
+{
+    return supply->epoch == rumor_channel_epoch(kit_of(supply)->channel);
+}
+
+void rumor_supply_set_window(rumor_supply *supply, size_t bytes)
+{
+    supply->outflow.most_frames = RUMOR_MAX(bytes / rumor_feed_get_sizes()->frame_bytes, 1);
+}
+
+static rumor_status keep_item(rumor_supply *self, rumor_order_item item, rumor_error *err)
+{
+    if (self->first_item == self->item_count) {
+        self->first_item = self->item_count = 0;
+    }
+    if (self->item_count == self->item_room) {
+        size_t room = 2 * self->item_room + RUMOR_ORDER_ITEMS;
+        rumor_order_item *items = reallocarray(self->items, room, sizeof *items);
+        if (!items) {
+            return rumor_fail_memory(err, "a feed's orders");
+        }
+        self->items = items;
+        self->item_room = room;
+    }
+    self->items[self->item_count++] = item;
+    return RUMOR_OK;
+}
+
+static rumor_status take_item(rumor_supply *self, rumor_order_item item, rumor_error *err)
+{
+    if (item.kind > RUMOR_ORDER_EXTRAS || item.count == 0 ||
+        (uint64_t)item.first + item.count > RUMOR_MAX(self->pieces->count, 1)) {
+        return rumor_fail(err, RUMOR_INVALID, "rank %u ordered a piece that does not exist",
+                          self->outflow.peer);
+    }
+    if (item.kind != RUMOR_ORDER_CHANGES) {
+        return keep_item(self, item, err);
+    }
+    for (uint32_t i = 0; self->followed && i < item.count; i++) {
+        self->followed[item.first + i] = true;
+    }
+    self->answered += item.count;
+    return RUMOR_OK;
+}
+
+static rumor_status begin_feed(rumor_supply *self, rumor_error *err)
+{
+    reset(self);
+    self->began = self->epoch;
+    if (self->feed != FEED(CHANGES) || rumor_change_layer(kit_of(self)) == RUMOR_LAYERS) {
+        return RUMOR_OK;
+    }
+    self->followed = calloc(self->pieces->count + 1, sizeof *self->followed);
+    return self->followed ? RUMOR_OK : rumor_fail_memory(err, "a feed");
+}
+
+/* Waits for the next order. `has_more` may be NULL. */
+static rumor_status take_order(rumor_supply *self, bool is_first, bool *has_more, rumor_error *err)
+{
+    size_t place = self->next_order;
+    RUMOR_TRY(rumor_channel_wait(kit_of(self)->channel, self->tickets[place], err));
+    const rumor_order *order = &self->orders[place];
+    RUMOR_TRY(is_first && !order->goes_on ? begin_feed(self, err) : RUMOR_OK);
+    rumor_outflow_note_applied(&self->outflow, order->applied_frames);
+    for (uint32_t i = 0; i < RUMOR_MIN(order->count, (uint32_t)RUMOR_ORDER_ITEMS); i++) {
+        RUMOR_TRY(take_item(self, order->items[i], err));
+    }
+    if (has_more) {
+        *has_more = order->has_more;
+    }
+    self->next_order = (place + 1) % RUMOR_AWAITED_ORDERS;
+    rumor_status status = self->feed == FEED(REMAINDER) ? RUMOR_OK : expect_order(self, place, err);
+    /* Its place holds an order that has been taken. */
+    self->epoch = status == RUMOR_OK ? self->epoch : 0;
+    return status;
+}
+
+rumor_status rumor_supply_await_answer(rumor_supply *supply, void *stream, rumor_error *err)
+{
+    rumor_outflow_rewind(&supply->outflow);
+    bool has_more = true;
+    for (bool is_first = true; has_more; is_first = false) {
+        RUMOR_TRY(take_order(supply, is_first, &has_more, err));
+    }
+    return rumor_outflow_send(&supply->outflow, stream, err);
+}
+
+rumor_status rumor_supply_listen(rumor_supply *supply, rumor_error *err)
+{
+    while (
+        !rumor_channel_is_pending(kit_of(supply)->channel, supply->tickets[supply->next_order])) {
+        RUMOR_TRY(take_order(supply, false, NULL, err));
+    }
+    return RUMOR_OK;
+}
+
+bool rumor_supply_has_work(const rumor_supply *supply)
+{
+    return supply->first_item < supply->item_count || supply->sent_extras < supply->extras.size;
+}
+
+/* *room is NULL if there is none, and it was not to wait or nothing would come of waiting. */
+static rumor_status append(rumor_supply *self, rumor_record record, bool waits, void **room,
+                           void *stream, rumor_error *err)
+{
+    record.stamp = rumor_change_stamp(kit_of(self));
+    while (!(*room = rumor_outflow_append(&self->outflow, record)) && waits &&
+           rumor_supply_is_open(self) && !rumor_outflow_is_empty(&self->outflow)) {
+        RUMOR_TRY(rumor_outflow_send(&self->outflow, stream, err));
+        RUMOR_TRY(take_order(self, false, NULL, err));
+    }
+    return RUMOR_OK;
+}
+
+/* Each of these three sets *has_room to false if it could not answer. */
+
+static rumor_status answer_hash(rumor_supply *self, uint32_t piece, bool *has_room, void *stream,
+                                rumor_error *err)
+{
+    rumor_device *device = kit_of(self)->device;
+    *has_room =
+        self->scratch || device->ops->allocate_pinned(device, rumor_feed_get_sizes()->frame_bytes,
+                                                      &self->scratch, NULL) == RUMOR_OK;
+    void *room = NULL;
+    rumor_record record = {RUMOR_RECORD_HASH, piece, .bytes = sizeof(rumor_piece_hash)};
+    RUMOR_TRY(*has_room ? append(self, record, false, &room, stream, err) : RUMOR_OK);
+    *has_room = room != NULL;
+    if (room) {
+        RUMOR_TRY(rumor_piece_read(self->pieces, piece, self->scratch, stream, err));
+        RUMOR_TRY(device->ops->synchronize(device, stream, err));
+        *(rumor_piece_hash *)room = rumor_piece_digest(self->pieces, piece, self->scratch);
+    }
+    return RUMOR_OK;
+}
+
+static rumor_status answer_piece(rumor_supply *self, uint32_t piece, bool *has_room, void *stream,
+                                 rumor_error *err)
+{
+    const rumor_piece *facts = &self->pieces->list[piece];
+    void *room = NULL;
+    rumor_record record = {RUMOR_RECORD_PIECE, piece, .bytes = (uint32_t)facts->bytes};
+    RUMOR_TRY(append(self, record, self->change_bytes > 0, &room, stream, err));
+    *has_room = room != NULL;
+    if (!room) {
+        return RUMOR_OK;
+    }
+    self->change_bytes -= RUMOR_MIN(self->change_bytes, CHANGE_BYTES_A_BYTE * facts->bytes);
+    if (self->followed && facts->layer == rumor_change_layer(kit_of(self))) {
+        self->followed[piece] = true;
+    }
+    return rumor_piece_read(self->pieces, piece, room, stream, err);
+}
+
+static rumor_status spool_extras(rumor_supply *self, const rumor_extras *extras, rumor_error *err)
+{
+    rumor_spool_close(&self->extras);
+    self->sent_extras = 0;
+    RUMOR_TRY(rumor_spool_open(&self->extras, extras->own.size + extras->extra.size, err));
+    RUMOR_TRY(rumor_spool_append(&self->extras, extras->own.bytes, extras->own.size, err));
+    return rumor_spool_append(&self->extras, extras->extra.bytes, extras->extra.size, err);
+}
+
+static rumor_status answer_offer(rumor_supply *self, const rumor_state *state, bool *has_room,
+                                 void *stream, rumor_error *err)
+{
+    void *room = NULL;
+    rumor_record record = {RUMOR_RECORD_OFFER, .bytes = sizeof(rumor_offer)};
+    RUMOR_TRY(append(self, record, true, &room, stream, err));
+    *has_room = room != NULL;
+    if (!room) {
+        return RUMOR_OK;
+    }
+    rumor_arena arena = {0};
+    rumor_extras extras;
+    rumor_status status = rumor_extras_fetch(state, &arena, &extras, err);
+    if (status == RUMOR_OK) {
+        *(rumor_offer *)room = rumor_offer_make(state, &extras);
+        status = spool_extras(self, &extras, err);
+    }
+    rumor_arena_free(&arena);
+    return status;
+}
+
+static rumor_status send_extras(rumor_supply *self, void *stream, rumor_error *err)
+{
+    void *room = NULL;
+    while (self->sent_extras < self->extras.size) {
+        size_t bytes =
+            RUMOR_MIN(self->extras.size - self->sent_extras, rumor_feed_get_sizes()->piece_bytes);
+        rumor_record record = {RUMOR_RECORD_EXTRAS, .bytes = (uint32_t)bytes};
+        RUMOR_TRY(append(self, record, self->change_bytes > 0, &room, stream, err));
+        if (!room) {
+            return RUMOR_OK;
+        }
+        RUMOR_TRY(rumor_spool_read(&self->extras, self->sent_extras, room, bytes, err));
+        self->sent_extras += bytes;
+        self->change_bytes -= RUMOR_MIN(self->change_bytes, CHANGE_BYTES_A_BYTE * bytes);
+    }
+    rumor_spool_close(&self->extras);
+    self->sent_extras = 0;
+    return RUMOR_OK;
+}
+
+static rumor_status answer_next(rumor_supply *self, const rumor_state *state, bool *has_room,
+                                void *stream, rumor_error *err)
+{
+    rumor_order_item item = self->items[self->first_item];
+    if (item.kind == RUMOR_ORDER_EXTRAS) {
+        RUMOR_TRY(answer_offer(self, state, has_room, stream, err));
+    } else {
+        RUMOR_TRY((item.kind == RUMOR_ORDER_HASHES ? answer_hash : answer_piece)(
+            self, item.first, has_room, stream, err));
+    }
+    if (*has_room) {
+        self->items[self->first_item] =
+            (rumor_order_item){item.kind, item.first + 1, item.count - 1};
+        self->first_item += item.count == 1;
+        self->answered++;
+    }
+    return RUMOR_OK;
+}
+
+rumor_status rumor_supply_answer(rumor_supply *supply, const rumor_state *state, void *stream,
+                                 rumor_error *err)
+{
+    bool has_room = true;
+    /* Orders that come meanwhile wait for the next step, or that step might never come. */
+    size_t end = supply->item_count;
+    rumor_status status = RUMOR_OK;
+    while (status == RUMOR_OK && has_room && supply->first_item < end) {
+        status = answer_next(supply, state, &has_room, stream, err);
+    }
+    status = status == RUMOR_OK ? send_extras(supply, stream, err) : status;
+    supply->change_bytes = 0;
+    if (status != RUMOR_OK && status != RUMOR_INTERRUPTED) {
+        /* A record may lack its bytes. */
+        rumor_supply_abandon(supply);
+    }
+    return status == RUMOR_OK ? rumor_outflow_send(&supply->outflow, stream, err) : status;
+}
+
+static rumor_status append_changes(rumor_supply *self, const rumor_change *change, bool *has_room,
+                                   void *stream, rumor_error *err)
+{
+    const rumor_kit *kit = kit_of(self);
+    for (uint32_t piece = 0; *has_room && piece < self->pieces->count; piece++) {
+        rumor_change part = self->followed[piece]
+                                ? rumor_change_within(kit, change, &self->pieces->list[piece].range)
+                                : (rumor_change){0};
+        if (part.range.count == 0) {
+            continue;
+        }
+        void *room = NULL;
+        rumor_record record = {RUMOR_RECORD_CHANGE, piece,
+                               .bytes = (uint32_t)rumor_change_bytes(kit, &part)};
+        RUMOR_TRY(append(self, record, true, &room, stream, err));
+        *has_room = room != NULL;
+        RUMOR_TRY(room ? rumor_change_write(kit, &part, room, stream, err) : RUMOR_OK);
+        self->change_bytes += record.bytes;
+    }
+    return RUMOR_OK;
+}
+
+static rumor_status append_all(rumor_supply *self, const rumor_change *change, bool is_last,
+                               bool *has_room, void *stream, rumor_error *err)
+{
+    RUMOR_TRY(append_changes(self, change, has_room, stream, err));
+    if (*has_room && is_last) {
+        void *room = NULL;
+        RUMOR_TRY(
+            append(self, (rumor_record){.kind = RUMOR_RECORD_STAMP}, true, &room, stream, err));
+        *has_room = room != NULL;
+    }
+    return RUMOR_OK;
+}
+
+rumor_status rumor_supply_forward(rumor_supply *supply, const rumor_change *change, bool is_last,
+                                  void *stream, rumor_error *err)
+{
+    bool has_room = true;
+    rumor_status status = append_all(supply, change, is_last, &has_room, stream, err);
+    if (status != RUMOR_OK || !has_room) {
+        /* Its pieces have missed a change, and the next epoch's feed will send them again. */
+        rumor_supply_abandon(supply);
+    }
+    if (status == RUMOR_OK) {
+        rumor_device *device = kit_of(supply)->device;
+        status = rumor_supply_is_open(supply) ? rumor_outflow_send(&supply->outflow, stream, err)
+                                              : device->ops->synchronize(device, stream, err);
+    }
+    return status == RUMOR_INTERRUPTED ? RUMOR_OK : status;
+}

@@ -1,0 +1,321 @@
+/* Heals in the background: what this worker needs of its feeds, and when it feeds others. */
+#include <math.h>
+
+#include "common/clock.h"
+#include "common/dtype.h"
+#include "common/macros.h"
+#include "worker/feed/sizes.h"
+#include "worker/recovery/internal.h"
+#include "worker/state/headroom.h"
+
+#define FEED(name) RUMOR__V1__FEED__FEED_##name
+#define LAYER(name) (1U << RUMOR_LAYER_##name)
+
+enum {
+    MODEL_WINDOWS = 5,
+    FEW_REPLICAS = 5, /* more have enough with the usual share of the link */
+    MOST_WINDOW_BYTES = 256 << 20,
+    /* It sleeps on one donor at a time, and returns to the session this often. */
+    NAP_MS = 2,
+    SLICE_MS = 100,
+};
+
+struct rumor_feeding {
+    uint32_t taken_epoch; /* in which it is fed and has more to do */
+    uint32_t whole_epoch;
+    bool brought_large_extras;
+    bool donates;
+    double since_seconds; /* when this heal began, or 0 */
+    uint64_t frames;
+    double frame_seconds; /* when that count last rose */
+};
+
+typedef struct {
+    size_t model;
+    size_t state;
+} byte_counts;
+
+static byte_counts count_bytes(const rumor_optimizer *optimizer)
+{
+    byte_counts counts = {0};
+    for (size_t i = 0; i < rumor_engine_state_count(optimizer); i++) {
+        rumor_state_entry entry = rumor_engine_state(optimizer, i);
+        size_t bytes = entry.count * rumor_dtype_size(entry.dtype);
+        counts.state += bytes;
+        counts.model += entry.kind == RUMOR_STATE_TENSOR ? bytes : 0;
+    }
+    return counts;
+}
+
+rumor_status rumor_feeding_begin(rumor_recovery *self, rumor_error *err)
+{
+    self->feeding = RUMOR_NEW(&self->arena, struct rumor_feeding, 1);
+    self->recipient = rumor_recipient_create(self->kit);
+    if (!self->feeding || !self->recipient) {
+        return rumor_fail_memory(err, "a worker");
+    }
+    size_t bytes = count_bytes(self->kit->optimizer).state;
+    rumor_control_set_large_state(self->control, bytes > rumor_feed_get_sizes()->small_state_bytes);
+    return RUMOR_OK;
+}
+
+/* The first of the assignment's feeds to this worker, or NULL. */
+static const Rumor__V1__Copy *own_feed(const rumor_recovery *self)
+{
+    const Rumor__V1__Assignment *assignment = rumor_channel_assignment(self->channel);
+    for (size_t i = 0; i < assignment->n_copies; i++) {
+        const Rumor__V1__Copy *copy = assignment->copies[i];
+        if (copy->target == self->origin->rank && copy->feed != FEED(NONE)) {
+            return copy;
+        }
+    }
+    return NULL;
+}
+
+bool rumor_feeding_is_all(const rumor_recovery *self)
+{
+    return own_feed(self) && own_feed(self)->feed != FEED(REMAINDER);
+}
+
+bool rumor_feeding_brought_large_extras(const rumor_recovery *self)
+{
+    return self->feeding->brought_large_extras;
+}
+
+static rumor_needs needs_of(const rumor_recovery *self, const Rumor__V1__Copy *feed)
+{
+    const rumor_sync *sync = self->kit->sync;
+    /* The coordinator may have planned before this worker's state went bad. */
+    Rumor__V1__Scope scope =
+        rumor_recovery_look(self).holds ? feed->scope : RUMOR__V1__SCOPE__SCOPE_ALL;
+    rumor_layer shared = rumor_change_layer(self->kit);
+    bool is_fed = scope != RUMOR__V1__SCOPE__SCOPE_ALL &&
+                  rumor_channel_progress(self->channel).blurred_epoch != 0;
+    unsigned layers = (1U << RUMOR_LAYERS) - 1;
+    if (is_fed || scope == RUMOR__V1__SCOPE__SCOPE_OUTER) {
+        layers = shared == RUMOR_LAYERS ? 0 : 1U << shared;
+    }
+    layers &= scope == RUMOR__V1__SCOPE__SCOPE_ALL ? ~0U : ~LAYER(FROZEN);
+    layers &= rumor_anchor_is_model(sync) ? ~LAYER(WEIGHTS) : ~0U;
+    return (rumor_needs){self->origin->rank, layers, !is_fed};
+}
+
+static rumor_status open_feeds(rumor_recovery *self, rumor_needs needs, rumor_error *err)
+{
+    struct rumor_feeding *feeding = self->feeding;
+    feeding->frame_seconds = rumor_now_seconds();
+    if (feeding->since_seconds == 0) {
+        feeding->since_seconds = feeding->frame_seconds;
+    }
+    return rumor_recipient_open(self->recipient, rumor_holding_state(self), needs, err);
+}
+
+rumor_status rumor_feeding_take_up(rumor_recovery *self, void *stream, rumor_error *err)
+{
+    rumor_needs needs = needs_of(self, own_feed(self));
+    bool holds = rumor_recovery_look(self).holds;
+    if (!holds || needs.layers & LAYER(WEIGHTS)) {
+        RUMOR_TRY(rumor_holding_tear(self, holds, stream, err));
+    }
+    RUMOR_TRY(rumor_donor_settle(self->kit->donor, self->origin->rank, stream, err));
+    RUMOR_TRY(open_feeds(self, needs, err));
+    self->feeding->taken_epoch = rumor_channel_epoch(self->channel);
+    return RUMOR_OK;
+}
+
+bool rumor_recovery_is_fed(const rumor_recovery *recovery, const rumor_view *view)
+{
+    return view->up_epoch != 0 && view->up_epoch == recovery->feeding->taken_epoch;
+}
+
+/* A donor's own waits are bounded, and the coordinator drops one that is stuck. This is for one
+ * that trains on and yet sends nothing. */
+static rumor_status check_progress(rumor_recovery *self, const rumor_delivery *delivery,
+                                   rumor_error *err)
+{
+    struct rumor_feeding *feeding = self->feeding;
+    double now_seconds = rumor_now_seconds();
+    if (delivery->frames != feeding->frames || delivery->awaited == RUMOR_NO_RANK) {
+        feeding->frames = delivery->frames;
+        feeding->frame_seconds = now_seconds;
+    }
+    const Rumor__V1__Timeouts *timeouts = self->spec->timeouts;
+    double silent_seconds = now_seconds - feeding->frame_seconds;
+    if (silent_seconds > timeouts->join_seconds + timeouts->stall_seconds) {
+        return rumor_fail(err, RUMOR_TIMEOUT, "waited %.0f s for the state from rank %d",
+                          silent_seconds, delivery->awaited);
+    }
+    return RUMOR_OK;
+}
+
+/* Until all has come, or for a slice of time. */
+static rumor_status take_slice(rumor_recovery *self, bool ends_when_whole, rumor_delivery *delivery,
+                               void *stream, rumor_error *err)
+{
+    int64_t end_ms = rumor_now_ms() + SLICE_MS;
+    do {
+        rumor_ticket awaited = 0;
+        RUMOR_TRY(rumor_recipient_advance(self->recipient, &awaited, stream, err));
+        *delivery = rumor_recipient_look(self->recipient);
+        if (ends_when_whole && delivery->is_whole) {
+            break;
+        }
+        (void)rumor_link_wait(rumor_channel_link(self->channel), awaited, NAP_MS, NULL);
+    } while (rumor_now_ms() < end_ms);
+    return check_progress(self, delivery, err);
+}
+
+static rumor_status load(rumor_recovery *self, rumor_state *state, const rumor_delivery *delivery,
+                         void *stream, rumor_error *err)
+{
+    RUMOR_TRY(rumor_engine_restored(state->optimizer, false, stream, err));
+    if (rumor_anchor_is_model(self->kit->sync)) {
+        RUMOR_TRY(rumor_holding_take_anchor(self, stream, err));
+    }
+    return rumor_offer_accept(state, delivery->offer, delivery->extras, err);
+}
+
+static rumor_status accept(rumor_recovery *self, const rumor_delivery *delivery, void *stream,
+                           rumor_error *err)
+{
+    rumor_progress progress = delivery->offer->progress;
+    progress.blurred_epoch = rumor_channel_epoch(self->channel);
+    RUMOR_TRY(rumor_holding_commit(self, progress, err));
+    rumor_saving_skip_before(self, progress.step);
+    rumor_state *state = rumor_holding_begin_load(self, false);
+    RUMOR_TRY(rumor_holding_end_load(self, load(self, state, delivery, stream, err)));
+    rumor_holding_set_listening(self, true);
+    self->feeding->brought_large_extras =
+        delivery->extras->size > rumor_feed_get_sizes()->small_state_bytes;
+    rumor_recipient_drop_extras(self->recipient);
+    rumor_control_say(self->control, "has the state of step %u, after %.1f s", progress.step,
+                      rumor_now_seconds() - self->feeding->since_seconds);
+    return RUMOR_OK;
+}
+
+static rumor_status complete(rumor_recovery *self, const rumor_delivery *delivery, void *stream,
+                             rumor_error *err)
+{
+    struct rumor_feeding *feeding = self->feeding;
+    RUMOR_TRY(delivery->offer ? accept(self, delivery, stream, err) : RUMOR_OK);
+    rumor_holding_note_whole(self);
+    Rumor__V1__Result nothing = RUMOR__V1__RESULT__INIT;
+    RUMOR_TRY(rumor_channel_open(self->channel, &nothing, err));
+    feeding->whole_epoch = feeding->taken_epoch;
+    feeding->since_seconds = 0;
+    if (own_feed(self)->feed == FEED(CHANGES)) {
+        rumor_control_set_current(self->control, feeding->taken_epoch);
+    } else {
+        feeding->taken_epoch = 0;
+        rumor_control_set_copying(self->control, (rumor_copying){0});
+    }
+    return RUMOR_OK;
+}
+
+static rumor_status take_feeds(rumor_recovery *self, void *stream, rumor_error *err)
+{
+    struct rumor_feeding *feeding = self->feeding;
+    bool was_whole = feeding->whole_epoch == feeding->taken_epoch;
+    rumor_delivery delivery;
+    RUMOR_TRY(take_slice(self, !was_whole, &delivery, stream, err));
+    if (was_whole) {
+        return RUMOR_OK;
+    }
+    rumor_control_set_copying(
+        self->control, (rumor_copying){.bytes = delivery.bytes,
+                                       .received_bytes = delivery.come_bytes,
+                                       .seconds = rumor_now_seconds() - feeding->since_seconds});
+    return delivery.is_whole ? complete(self, &delivery, stream, err) : RUMOR_OK;
+}
+
+rumor_status rumor_recovery_take_feeds(rumor_recovery *recovery, void *stream, rumor_error *err)
+{
+    rumor_status status = take_feeds(recovery, stream, err);
+    if (status != RUMOR_OK) {
+        recovery->feeding->taken_epoch = 0;
+    }
+    return status;
+}
+
+static rumor_status take_remainder(rumor_recovery *self, void *stream, rumor_error *err)
+{
+    RUMOR_TRY(open_feeds(self, (rumor_needs){.rank = self->origin->rank}, err));
+    rumor_delivery delivery = {0};
+    while (!delivery.is_whole) {
+        RUMOR_TRY(take_slice(self, true, &delivery, stream, err));
+        if (!delivery.is_whole && rumor_control_should_stop(self->control)) {
+            return rumor_channel_withdraw(self->channel, "it was asked to stop", err);
+        }
+    }
+    return RUMOR_OK;
+}
+
+rumor_status rumor_feeding_settle(rumor_recovery *self, void *stream, rumor_error *err)
+{
+    RUMOR_TRY(own_feed(self) ? take_remainder(self, stream, err) : RUMOR_OK);
+    rumor_recipient_close(self->recipient);
+    self->feeding->since_seconds = 0;
+    rumor_control_set_copying(self->control, (rumor_copying){0});
+    return rumor_donor_settle(self->kit->donor, self->origin->rank, stream, err);
+}
+
+/* What the background may send for each byte of a step that fills the link; 0 for the usual. */
+static double share_of_link(const rumor_recovery *self, const Rumor__V1__Copy *feed)
+{
+    if (feed->is_urgent) {
+        return 1;
+    }
+    /* An all-reduce sends 2(n-1)/n of the gradients, and each donor passes on up to 1/n. */
+    double replicas = rumor_channel_assignment(self->channel)->replicas->size;
+    bool sends_steps = feed->feed == FEED(CHANGES) && self->kit->sync->traits->lock_step;
+    return sends_steps && replicas <= FEW_REPLICAS ? 0.6 / fmax(replicas - 1, 1) : 0;
+}
+
+static size_t window_bytes(const rumor_recovery *self)
+{
+    size_t bytes = count_bytes(self->kit->optimizer).model / MODEL_WINDOWS +
+                   rumor_feed_get_sizes()->least_window_bytes;
+    uint64_t headroom = rumor_headroom_bytes("", rumor_control_host_workers(self->control));
+    return RUMOR_MIN(RUMOR_MIN(bytes, (size_t)MOST_WINDOW_BYTES), headroom / 2);
+}
+
+rumor_status rumor_feeding_offer(rumor_recovery *self, void *stream, rumor_error *err)
+{
+    const Rumor__V1__Assignment *assignment = rumor_channel_assignment(self->channel);
+    double share = 0;
+    bool donates = false;
+    for (size_t i = 0; i < assignment->n_copies; i++) {
+        const Rumor__V1__Copy *copy = assignment->copies[i];
+        if (copy->source == self->origin->rank &&
+            (copy->feed == FEED(PIECES) || copy->feed == FEED(CHANGES))) {
+            share = fmax(share, share_of_link(self, copy));
+            donates = true;
+        }
+    }
+    if (donates || self->feeding->donates) {
+        rumor_link_set_background_share(rumor_channel_link(self->channel), share);
+        /* Some frames fit into it, so that a donor with no memory to spare survives. */
+        rumor_saving_hold_spare(self, !donates);
+    }
+    self->feeding->donates = donates;
+    return donates ? rumor_donor_open(self->kit->donor, rumor_holding_state(self),
+                                      self->origin->rank, window_bytes(self), stream, err)
+                   : RUMOR_OK;
+}
+
+rumor_status rumor_recovery_feed_others(rumor_recovery *recovery, void *stream, rumor_error *err)
+{
+    const rumor_kit *kit = recovery->kit;
+    if (!recovery->feeding->donates || !rumor_channel_is_open(recovery->channel)) {
+        return RUMOR_OK;
+    }
+    bool has_work = false;
+    RUMOR_TRY(rumor_donor_listen(kit->donor, &has_work, err));
+    RUMOR_TRY(has_work ? rumor_guard_measure(kit->guard, stream, err) : RUMOR_OK);
+    /* Weights that have just jumped wait for a peer's verdict, if there is a peer. */
+    bool is_in_doubt = rumor_channel_assignment(recovery->channel)->replicas->size > 1 &&
+                       rumor_guard_is_suspect(kit->guard);
+    return has_work && !is_in_doubt
+               ? rumor_donor_feed(kit->donor, rumor_holding_state(recovery), stream, err)
+               : RUMOR_OK;
+}

@@ -32,20 +32,33 @@ static bool lags(const rumor_cluster *cluster, const struct member *member, stru
     return !rumor_holding_is_fit(cluster, own, best) || (own.epoch < best.epoch && missed_change);
 }
 
-static bool has_donor(const rumor_cluster *cluster, uint32_t rank, struct holding best)
+static bool has_donor(const struct review *review, uint32_t rank)
 {
-    uint32_t shard = rumor_shard_of(cluster->spec->grid, rank);
-    if (rumor_layouts_own_groups(cluster, shard) == 0) {
-        return true;
-    }
+    const rumor_cluster *cluster = review->cluster;
     for (uint32_t replica = 0; replica < cluster->replica_count; replica++) {
-        const struct member *other = member_at(cluster, replica, shard);
-        if (rumor_feeds_may_pair(cluster, rank, replica) && is_available(cluster, other) &&
-            !lags(cluster, other, best)) {
+        const struct node *node =
+            &review->nodes[rumor_group_of(cluster->spec->sync->group, replica)];
+        if (node->complete && !node->lags && !node->warming_up &&
+            rumor_feeds_may_pair(cluster, rank, replica)) {
             return true;
         }
     }
     return false;
+}
+
+/* Tensors with a replica group of their own come from that group. A node with a rank that nobody
+ * could feed is copied to as it enters. */
+static void exempt_lone_nodes(const struct review *review)
+{
+    rumor_cluster *cluster = review->cluster;
+    bool *is_lone = JOBS_NEW(cluster, review->scratch, bool, review->node_count);
+    for (uint32_t rank = 0; is_lone && rank < cluster->spec->workers; rank++) {
+        is_lone[node_of_rank(cluster, rank)] |=
+            node_of(review, rank)->lags && !has_donor(review, rank);
+    }
+    for (uint32_t i = 0; is_lone && i < review->node_count; i++) {
+        review->nodes[i].lags &= !is_lone[i];
+    }
 }
 
 void rumor_admission_survey(const struct review *review)
@@ -55,21 +68,23 @@ void rumor_admission_survey(const struct review *review)
         struct holding best = rumor_holding_of(rumor_holders_best(cluster, shard));
         for (uint32_t replica = 0; replica < cluster->replica_count; replica++) {
             uint32_t rank = rumor_rank_at(cluster->spec->grid, replica, shard);
-            node_of(review, rank)->lags |=
-                lags(cluster, cluster->members[rank], best) && has_donor(cluster, rank, best);
+            node_of(review, rank)->lags |= lags(cluster, cluster->members[rank], best);
         }
+    }
+    if (rumor_layouts_own_groups(cluster, 0) > 0) {
+        exempt_lone_nodes(review);
     }
 }
 
 bool rumor_admission_was_hasty(rumor_cluster *cluster)
 {
     const struct epoch *epoch = &cluster->epoch;
-    for (uint32_t shard = 0; epoch->record->allows_feeds && shard < cluster->shard_count; shard++) {
+    bool could_be_fed = epoch->record->allows_feeds && rumor_layouts_own_groups(cluster, 0) == 0;
+    for (uint32_t shard = 0; could_be_fed && shard < cluster->shard_count; shard++) {
         struct holding best = rumor_holding_of(rumor_holders_best(cluster, shard));
         for (uint32_t i = 0; i < epoch->replica_count; i++) {
             const struct member *member = member_at(cluster, epoch->replicas[i], shard);
-            if (lags(cluster, member, best) && !is_fed(cluster, member) &&
-                has_donor(cluster, member->record.rank, best)) {
+            if (lags(cluster, member, best) && !is_fed(cluster, member)) {
                 return true;
             }
         }

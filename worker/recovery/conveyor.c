@@ -3,6 +3,7 @@
 #include "common/clock.h"
 #include "common/macros.h"
 #include "worker/feed/sizes.h"
+#include "worker/state/pages.h"
 
 /* 8 MiB in flight fill a gigabit link with a round trip of 60 ms. */
 enum { MOST_SLOTS = 32 };
@@ -22,7 +23,8 @@ rumor_status rumor_conveyor_open(rumor_conveyor *conveyor, size_t most_pieces, r
 {
     rumor_device *device = conveyor->device;
     conveyor->slot_count = RUMOR_MIN(RUMOR_MAX(most_pieces, 1), MOST_SLOTS);
-    return device->ops->allocate_pinned(device, conveyor->slot_count * rumor_feed_get_sizes()->frame_bytes,
+    return device->ops->allocate_pinned(device,
+                                        conveyor->slot_count * rumor_feed_get_sizes()->frame_bytes,
                                         (void **)&conveyor->slots, err);
 }
 
@@ -169,10 +171,16 @@ static size_t blob_part(const rumor_conveyor *self, size_t left)
 
 rumor_status rumor_conveyor_send_blob(rumor_conveyor *conveyor, rumor_blob blob, rumor_error *err)
 {
-    for (size_t done = 0; done < blob.size; done += blob_part(conveyor, blob.size - done)) {
+    bool lets_go =
+        blob_part(conveyor, blob.size) < blob.size && rumor_pages_come_back(blob.bytes, blob.size);
+    for (size_t done = 0; done < blob.size;) {
+        size_t bytes = blob_part(conveyor, blob.size - done);
         RUMOR_TRY(rumor_channel_move(conveyor->channel, conveyor->peer, true,
-                                     (char *)blob.bytes + done,
-                                     blob_part(conveyor, blob.size - done), err));
+                                     (char *)blob.bytes + done, bytes, err));
+        done += bytes;
+        if (lets_go) {
+            rumor_pages_let_go(blob.bytes, done);
+        }
     }
     return RUMOR_OK;
 }

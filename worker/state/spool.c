@@ -6,6 +6,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "common/macros.h"
+#include "worker/state/pages.h"
+
 enum { MOST_IN_MEMORY = 8 << 20 };
 
 rumor_status rumor_spool_open(rumor_spool *spool, size_t size, rumor_error *err)
@@ -37,6 +40,23 @@ static rumor_status fail(rumor_error *err)
                       P_tmpdir, strerror(errno));
 }
 
+/* What it writes may be a mapped file itself, which is then not kept in memory. */
+static bool write_file(FILE *file, const char *bytes, size_t count)
+{
+    bool lets_go = count > MOST_IN_MEMORY && rumor_pages_come_back(bytes, count);
+    for (size_t done = 0; done < count;) {
+        size_t some = RUMOR_MIN(count - done, (size_t)MOST_IN_MEMORY);
+        if (fwrite(bytes + done, 1, some, file) != some) {
+            return false;
+        }
+        done += some;
+        if (lets_go) {
+            rumor_pages_let_go(bytes, done);
+        }
+    }
+    return fflush(file) == 0;
+}
+
 rumor_status rumor_spool_append(rumor_spool *spool, const void *bytes, size_t count,
                                 rumor_error *err)
 {
@@ -48,7 +68,7 @@ rumor_status rumor_spool_append(rumor_spool *spool, const void *bytes, size_t co
     }
     if (!spool->file) {
         memcpy(spool->memory + spool->filled, bytes, count);
-    } else if (fwrite(bytes, 1, count, spool->file) != count || fflush(spool->file) != 0) {
+    } else if (!write_file(spool->file, bytes, count)) {
         return fail(err);
     }
     spool->filled += count;
@@ -69,8 +89,7 @@ rumor_status rumor_spool_read(const rumor_spool *spool, size_t offset, void *to,
 rumor_status rumor_spool_view(rumor_spool *spool, const char **bytes, rumor_error *err)
 {
     if (!spool->memory) {
-        void *mapping = mmap(NULL, spool->size, PROT_READ | PROT_WRITE, MAP_PRIVATE,
-                             fileno(spool->file), 0);
+        void *mapping = mmap(NULL, spool->size, PROT_READ, MAP_PRIVATE, fileno(spool->file), 0);
         if (mapping == MAP_FAILED) {
             return fail(err);
         }

@@ -114,13 +114,6 @@ rumor_status rumor_state_load(rumor_state *state, rumor_scope scope,
                               const rumor_safetensors *const *images, size_t count, void *stream,
                               rumor_error *err);
 
-/* Give the `restore_own` hook an image's bytes. */
-rumor_status rumor_state_load_own(rumor_state *state, const rumor_safetensors *image, bool is_own,
-                                  rumor_error *err);
-/* Whether the images' headers have every tensor that a load would need. */
-rumor_status rumor_state_check(const rumor_state *state, const rumor_safetensors *const *images,
-                               size_t count, rumor_error *err);
-
 /* A metadata value from 0 to `limit`. */
 rumor_status rumor_image_number(const rumor_safetensors *image, const char *key, double limit,
                                 double *number, rumor_error *err);

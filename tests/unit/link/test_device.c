@@ -5,6 +5,7 @@
 
 #include "common/macros.h"
 #include "tests/unit/link/traffic.h"
+#include "worker/backend/fingerprint.h"
 
 static void memory_comes_zeroed_and_aligned(member *self)
 {
@@ -153,6 +154,56 @@ static void threads_are_shared_among_local_workers(member *self)
     assert_int_equal(rumor_thread_share(cores), 77);
 }
 
+static rumor_fingerprint print_of(member *self, const rumor_specimen *specimens, size_t count)
+{
+    rumor_fingerprint print;
+    rumor_fingerprint *on_device = device_allocate(self, sizeof print);
+    pattern_write(self, on_device, sizeof print, count + (uintptr_t)on_device);
+    MUST(rumor_fingerprint_take(&self->device, specimens, count, on_device, NULL, &self->err));
+    device_copy(self, &print, on_device, sizeof print);
+    device_release(self, on_device);
+    return print;
+}
+
+static bool has_print(member *self, const rumor_specimen *specimens, size_t count,
+                      const rumor_fingerprint *print)
+{
+    rumor_fingerprint now = print_of(self, specimens, count);
+    return memcmp(&now, print, sizeof now) == 0;
+}
+
+static void flip_bit(member *self, char *at)
+{
+    char byte = 0;
+    device_copy(self, &byte, at, 1);
+    byte ^= 1;
+    device_copy(self, at, &byte, 1);
+}
+
+static void a_fingerprint_shows_any_change_of_its_own_bytes(member *self)
+{
+    /* More specimens than one launch takes, at every even alignment, and with gaps between. */
+    enum { COUNT = 131, SMALL = 22, STRIDE = 26, LARGE = 300006, BYTES = COUNT * STRIDE + LARGE };
+    char *memory = device_allocate(self, BYTES);
+    pattern_write(self, memory, BYTES, 3);
+    rumor_specimen specimens[COUNT + 1] = {{memory, LARGE, 0}};
+    for (size_t i = 0; i < COUNT; i++) {
+        specimens[i + 1] = (rumor_specimen){memory + LARGE + i * STRIDE, SMALL, i + 1};
+    }
+    rumor_fingerprint print = print_of(self, specimens, COUNT + 1);
+    static const size_t places[] = {0,     LARGE / 2,         LARGE - 7,     LARGE - 1,
+                                    LARGE, LARGE + SMALL - 1, LARGE + SMALL, BYTES - STRIDE};
+    for (size_t i = 0; i < RUMOR_COUNT(places); i++) {
+        flip_bit(self, memory + places[i]);
+        assert_int_equal(has_print(self, specimens, COUNT + 1, &print), places[i] == LARGE + SMALL);
+        flip_bit(self, memory + places[i]);
+    }
+    assert_false(has_print(self, specimens, COUNT, &print));
+    specimens[5].label = COUNT + 1;
+    assert_false(has_print(self, specimens, COUNT + 1, &print));
+    device_release(self, memory);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -161,6 +212,7 @@ int main(void)
         ON_RANKS(too_much_memory_is_an_error_that_passes, 1),
         ON_RANKS(a_stream_runs_its_work_in_order, 1),
         ON_RANKS(add_touches_exactly_its_slice, 1),
+        ON_RANKS(a_fingerprint_shows_any_change_of_its_own_bytes, 1),
         ON_RANKS(a_wrong_name_is_refused, 1),
         ON_RANKS(a_gpu_has_a_uuid_and_the_cpu_none, 1),
         ON_RANKS(threads_are_shared_among_local_workers, 1),

@@ -430,6 +430,60 @@ static void destroying_a_link_lets_go_of_its_buffers(member *self)
     device_release(self, memory);
 }
 
+typedef struct {
+    rumor_device device;
+    void *to, *from;
+    size_t bytes;
+    _Atomic int runs;
+} relay;
+
+static rumor_status copy_for_relay(void *context, void *stream, rumor_error *err)
+{
+    relay *own = context;
+    own->runs++;
+    return own->device.ops->copy(&own->device, own->to, own->from, own->bytes, stream, err);
+}
+
+static rumor_ticket post_relayed(member *self, relay *own, const rumor_transfer transfers[2])
+{
+    rumor_ticket ticket = 0;
+    MUST(rumor_link_post_prepared(self->link, self->epoch, (rumor_preparation){copy_for_relay, own},
+                                  transfers, 2, NULL, &ticket, &self->err));
+    return ticket;
+}
+
+static void a_preparation_passes_on_what_earlier_postings_brought(member *self)
+{
+    enum { BYTES = 3 << 20 };
+    cluster_enter(self, 1, EVERYONE);
+    uint32_t next = (self->rank + 1) % self->size;
+    uint32_t before = (self->rank + self->size - 1) % self->size;
+    char *first = device_allocate(self, 3 * (size_t)BYTES);
+    relay own = {self->device, first + 2 * (size_t)BYTES, first + BYTES, BYTES, 0};
+    pattern_write(self, first, BYTES, self->rank);
+    const rumor_transfer once[] = {send_to(next, first, BYTES),
+                                   receive_from(before, own.from, BYTES)};
+    const rumor_transfer again[] = {send_to(next, own.to, BYTES),
+                                    receive_from(before, first, BYTES)};
+    post(self, once, 2);
+    await_ticket(self, post_relayed(self, &own, again), RUMOR_OK);
+    pattern_check(self, first, BYTES, next);
+    cluster_meet(self);
+
+    /* Behind a posting that never ends, it is never run. */
+    post_one(self, receive_from(before, own.from, BYTES));
+    rumor_ticket ticket = 0;
+    if (self->rank == 0) {
+        ticket = post_relayed(self, &own, again);
+        assert_int_equal(rumor_link_wait(self->link, ticket, 20, NULL), RUMOR_TIMEOUT);
+    }
+    cluster_meet(self);
+    cluster_enter(self, 2, EVERYONE);
+    await_ticket(self, ticket, ticket ? RUMOR_INTERRUPTED : RUMOR_OK);
+    assert_int_equal(own.runs, 1);
+    device_release(self, first);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -442,6 +496,7 @@ int main(void)
         ON_RANKS(allgather_hands_every_part_to_everyone, 6),
         ON_RANKS(a_groups_collectives_work_in_each_epoch, 5),
         ON_RANKS(a_collective_comes_between_its_neighbours, 3),
+        ON_RANKS(a_preparation_passes_on_what_earlier_postings_brought, 3),
         ON_RANKS(a_lone_member_is_up_by_itself, 1),
         ON_RANKS(what_cannot_be_posted_is_refused, 2),
         ON_RANKS(a_wait_names_the_late_peer, 3),

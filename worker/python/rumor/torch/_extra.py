@@ -1,7 +1,7 @@
 """The Python side of a worker's state: parameter groups, schedulers, scalers and the like."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import nn
@@ -16,6 +16,16 @@ from rumor.torch._settings import Settings
 from rumor.torch._tensors import ModelTensors
 from rumor.torch.batches import Order
 from rumor.torch.optimizer import Optimizer, load_exactly
+from rumor.torch.wrapped import Wrapped
+
+
+def _replaces_its_state(optimizer: Any) -> TypeGuard[torch.optim.Optimizer]:
+    """One with its own way of loading may write into the tensors that it has."""
+    return (
+        isinstance(optimizer, torch.optim.Optimizer)
+        and type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict
+        and not getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", None)
+    )
 
 
 class Extra:
@@ -67,6 +77,13 @@ class Extra:
             check_loadable(value, f"state['{name}']")
         for name, value in state["other_optimizers"].items():
             check_loadable(value, f"the state of the {name}")
+
+    def make_room(self) -> None:
+        """Before a state is unpacked: drop the moments that it will replace."""
+        joined = self._optimizer.inner if isinstance(self._optimizer, Wrapped) else None
+        for optimizer in (joined, *(self._objects.get(name) for name in self._named)):
+            if _replaces_its_state(optimizer):
+                optimizer.state.clear()
 
     def load_state_dict(self, state: Mapping[str, Any], is_resume: bool) -> None:
         saved = state["objects"]

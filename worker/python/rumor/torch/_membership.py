@@ -32,10 +32,6 @@ from rumor.torch.wrapped import Wrapped
 Evaluate = Callable[[], Mapping[str, Any]]
 
 
-def _read(data: int, size: int) -> bytes:
-    return bytes((ctypes.c_char * size).from_address(data))
-
-
 class Membership:
     def __init__(
         self,
@@ -245,14 +241,14 @@ class Membership:
 
     def _save(self, data: Any, size: Any) -> None:
         self._lent.pop("save", None)
-        pack = _packing.pack_on_disk if self.worker.is_leaving else _packing.pack
-        self._lend("save", pack(self._extra.state_dict()), data, size)
+        self._lend("save", _packing.pack(self._extra.state_dict()), data, size)
 
     def _restore(self, data: int, size: int) -> None:
         self.worker.look()
         is_resume, self._resumes = self.info.resumes != self._resumes, self.info.resumes
         self._buffers.update()
-        self._extra.load_state_dict(_packing.unpack(_read(data, size)), is_resume)
+        self._extra.make_room()
+        self._extra.load_state_dict(_packing.unpack(data, size, self._engine.device), is_resume)
         # A module's own way of loading may have replaced a buffer.
         self._follow_storage()
 
@@ -268,7 +264,7 @@ class Membership:
 
     def _restore_own(self, data: int, size: int, is_own: int) -> None:
         self.worker.look()
-        own = _packing.unpack(_read(data, size))
+        own = _packing.unpack(data, size, self._engine.device)
         if is_own:
             self._generators.restore(own["generators"])
             self._extra.other_optimizers.load_own_states(own["optimizers"])

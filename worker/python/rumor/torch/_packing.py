@@ -1,9 +1,12 @@
 """Python state as bytes that can be loaded without running code."""
 
 import collections
+import contextlib
+import ctypes
 import io
 import mmap
 import numbers
+import os
 import pickle
 import tempfile
 from collections.abc import Iterator
@@ -16,6 +19,8 @@ from rumor.errors import Error
 _MAPPINGS = (dict, collections.OrderedDict)
 _SEQUENCES = (list, tuple)
 _ALWAYS_LOADED = (torch.Tensor, torch.nn.Parameter, bool, int, float, str, type(None))
+# The most of a packed state that is in memory at a time.
+_CHUNK_BYTES = 4 << 20
 
 
 def plain(value: Any) -> Any:
@@ -27,31 +32,93 @@ def plain(value: Any) -> Any:
     return value.item() if isinstance(value, numbers.Number) and hasattr(value, "item") else value
 
 
+class _Spool(tempfile.SpooledTemporaryFile[bytes]):
+    def write(self, data: Any) -> int:
+        # Its own check comes after the write, which may be a whole tensor.
+        if self.tell() + len(data) > _CHUNK_BYTES:
+            self.rollover()
+        return super().write(data)
+
+
+def _pack_in(folder: str | None, state: Any) -> memoryview:
+    with _Spool(dir=folder) as spool:
+        torch.save(state, spool)
+        if spool.tell() > _CHUNK_BYTES:
+            spool.flush()
+            return memoryview(mmap.mmap(spool.fileno(), 0))
+        spool.seek(0)
+        return memoryview(bytearray(spool.read()))
+
+
 def pack(state: Any) -> memoryview:
+    """A large state goes into a nameless file, whose pages the library lets go as it reads."""
+    state = plain(state)
+    # /tmp is often memory.
+    for folder in (os.environ.get("TMPDIR") or "/var/tmp", None):
+        with contextlib.suppress(OSError, RuntimeError):
+            return _pack_in(folder, state)
     packed = io.BytesIO()
-    torch.save(plain(state), packed)
+    torch.save(state, packed)
     return packed.getbuffer()
 
 
-def pack_on_disk(state: Any) -> memoryview:
-    """For when memory may have no room for a second copy of a wrapped optimizer's state."""
-    try:
-        with tempfile.TemporaryFile() as file:
-            torch.save(plain(state), file)
-            file.flush()
-            return memoryview(mmap.mmap(file.fileno(), 0))
-    except (OSError, RuntimeError):
-        return pack(state)
+def _is_read_only_file(address: int, size: int) -> bool:
+    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
+        for span, mode, _, _, inode, *_ in map(bytes.split, maps):
+            begin, end = (int(bound, 16) for bound in span.split(b"-"))
+            if begin <= address and address + size <= end:
+                return mode.startswith(b"r--") and inode != b"0"
+    return False
 
 
-def _load(packed: bytes | memoryview) -> Any:
+class _Reader(io.RawIOBase):
+    """The library's bytes, with no copy. A file's pages are let go once they are read."""
+
+    def __init__(self, address: int, size: int) -> None:
+        self._address, self._size, self._position = address, size, 0
+        self._lets_go = size > _CHUNK_BYTES and _is_read_only_file(address, size)
+        self._held_bytes = 0
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(offset + (0, self._position, self._size)[whence], 0)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        count = max(min(len(buffer), self._size - self._position), 0)
+        for done in range(0, count, _CHUNK_BYTES):
+            some = min(count - done, _CHUNK_BYTES)
+            to = ctypes.byref(ctypes.c_char.from_buffer(buffer, done))
+            ctypes.memmove(to, self._address + self._position, some)
+            self._position += some
+            self._held_bytes += some
+            if self._lets_go and self._held_bytes >= _CHUNK_BYTES:
+                self._let_go()
+        return count
+
+    def _let_go(self) -> None:
+        before = self._address % mmap.PAGESIZE
+        span = ctypes.c_void_p(self._address - before), ctypes.c_size_t(before + self._size)
+        ctypes.CDLL(None).madvise(*span, mmap.MADV_DONTNEED)
+        self._held_bytes = 0
+
+
+def _load(file: Any, device: torch.device | None = None) -> Any:
+    def place(storage: Any, location: str) -> Any:
+        # A GPU's state goes there tensor by tensor, and never lies on the host as a whole.
+        if device and device.type == "cuda" and location.startswith("cuda"):
+            return storage.cuda(device) if storage.nbytes() > mmap.PAGESIZE else storage
+        return storage
+
     # These bytes come from peers and files, so they may not run code.
-    return torch.load(io.BytesIO(packed), map_location="cpu", weights_only=True)
+    return torch.load(file, map_location=place, weights_only=True)
 
 
-def unpack(packed: bytes) -> Any:
+def unpack(address: int, size: int, device: torch.device | None = None) -> Any:
     try:
-        return _load(packed)
+        return _load(_Reader(address, size), device)
     except pickle.UnpicklingError as refusal:
         raise Error(
             "the job's state holds an object whose class this script has not allowed; pass the "
@@ -73,7 +140,7 @@ def check_loadable(state: Any, what: str) -> None:
     """Tries one value of each unusual type, and so copies no optimizer's moments."""
     for kind, value in {type(value): value for value in _unusual_values(plain(state))}.items():
         try:
-            _load(pack(value))
+            _load(io.BytesIO(pack(value)))
         except (pickle.PickleError, TypeError, AttributeError) as refusal:
             raise Error(
                 f"{what} holds a {kind.__name__}, which no heal or checkpoint could load; keep "

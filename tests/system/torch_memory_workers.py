@@ -1,0 +1,34 @@
+"""A training script for test_torch_memory.py, which runs in a process of its own."""
+
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import rumor.torch as rt
+from support.storage import memory_bytes
+
+MODEL_BYTES = 64 << 20
+
+
+def peak_bytes():
+    return memory_bytes(Path("/proc/self/status").read_text(), "VmHWM")
+
+
+def wrapped_adam(steps, warms_up=False):
+    """The peak before joining, and the peak and the moments before each step."""
+    # In several tensors, so that a step's own temporaries do not hide a copy.
+    model = nn.ParameterList(torch.ones(MODEL_BYTES // 4 // 32) for _ in range(32))
+    inner = torch.optim.Adam(model.parameters(), foreach=False)
+    for index, parameter in enumerate(model):
+        parameter.grad = torch.full_like(parameter, index + 1)
+    if warms_up:
+        inner.step()
+    optimizer, found = rt.wrap(inner), {"before": peak_bytes()}
+    with rt.join(model, optimizer) as run:
+        for step in run.steps(steps):
+            moments = [state["exp_avg"].sum().item() for state in inner.state.values()]
+            found[step] = {"peak": peak_bytes(), "moments": moments}
+            optimizer.step()
+        run.close()
+    return found | {"after": peak_bytes()}

@@ -14,6 +14,7 @@ struct rumor_channel {
     rumor_arena arena;
     const Rumor__V1__Assignment *assignment;
     rumor_progress progress;
+    uint32_t expected_steps;
     double stop_seconds; /* when a move first found that the worker is to stop, or 0 */
 };
 
@@ -216,6 +217,16 @@ rumor_status rumor_channel_reduce(rumor_channel *channel, const Rumor__V1__Team 
 rumor_progress rumor_channel_progress(const rumor_channel *channel)
 {
     return channel->progress;
+}
+
+void rumor_channel_expect(rumor_channel *channel, uint32_t total_steps)
+{
+    channel->expected_steps = total_steps;
+}
+
+uint32_t rumor_channel_expected_steps(const rumor_channel *channel)
+{
+    return channel->expected_steps;
 }
 
 rumor_status rumor_channel_commit(rumor_channel *channel, rumor_progress progress, rumor_error *err)

@@ -72,6 +72,9 @@ rumor_status rumor_channel_reduce(rumor_channel *channel, const Rumor__V1__Team 
 
 /* What was last committed. */
 rumor_progress rumor_channel_progress(const rumor_channel *channel);
+/* The step at which the caller says that it will finish; 0 until it does. */
+void rumor_channel_expect(rumor_channel *channel, uint32_t total_steps);
+uint32_t rumor_channel_expected_steps(const rumor_channel *channel);
 /* Make progress official, before applying anything that came from peers. */
 rumor_status rumor_channel_commit(rumor_channel *channel, rumor_progress progress,
                                   rumor_error *err);

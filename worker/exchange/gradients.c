@@ -16,6 +16,7 @@ typedef struct {
     rumor_guard_bid bid;
     /* A new rate reaches each rank at a moment of its own, but all must take it in one step. */
     double lr_scale;
+    double goes_on;          /* 1 unless this is known to be its last step */
     rumor_findings findings; /* travels only where buckets overlap */
 } step_figures;
 
@@ -33,8 +34,9 @@ struct rumor_gradients {
     double *own_votes;
     double *votes;
     uint8_t *notes;
-    double *present;  /* for each tensor */
-    double *replicas; /* for each section */
+    double *present;       /* for each tensor */
+    double *replicas;      /* for each section */
+    uint32_t ending_epoch; /* in which all said that the last step was their last; or 0 */
     uint32_t aligned_epoch;
     uint32_t aligned_step;
 };
@@ -164,10 +166,16 @@ bool rumor_gradients_overlap(const rumor_gradients *gradients)
     return rumor_buckets_overlap(gradients->buckets);
 }
 
+static bool may_have_ended(const rumor_gradients *self)
+{
+    return self->ending_epoch != 0 && self->ending_epoch == rumor_channel_epoch(self->kit->channel);
+}
+
+/* A step that may not be needed begins with that question, so nothing goes before it. */
 static bool overlap_now(const rumor_gradients *self)
 {
     return rumor_gradients_overlap(self) && rumor_channel_is_open(self->kit->channel) &&
-           sharers_of(self->kit) && sharers_of(self->kit)->size > 1;
+           !may_have_ended(self) && sharers_of(self->kit) && sharers_of(self->kit)->size > 1;
 }
 
 bool rumor_gradients_announce(rumor_gradients *gradients, uint32_t tensor, void *gradient)
@@ -357,6 +365,25 @@ static rumor_status ask_for_gradients(const rumor_gradients *self, rumor_error *
     return RUMOR_OK;
 }
 
+static bool goes_on(const rumor_kit *kit, bool has_finished)
+{
+    uint32_t next = rumor_channel_progress(kit->channel).step + 1;
+    /* Replicators are in other teams, which could decide otherwise. */
+    return has_replicators(kit) ||
+           (!has_finished && next != rumor_channel_expected_steps(kit->channel));
+}
+
+/* It spares those who have all finished a whole model of zeros. */
+static rumor_status ask_who_trains(const rumor_kit *kit, void *stream, uint32_t *training,
+                                   rumor_error *err)
+{
+    double count = *training;
+    rumor_reduce_part part = {RUMOR_SUM_HOST_DOUBLES, &count, 1};
+    RUMOR_TRY(rumor_channel_reduce(kit->channel, sharers_of(kit), &part, 1, stream, err));
+    *training = (uint32_t)count;
+    return RUMOR_OK;
+}
+
 rumor_status rumor_gradients_reduce(rumor_gradients *gradients, bool has_finished, void *stream,
                                     rumor_update *update, uint32_t *training, rumor_error *err)
 {
@@ -365,12 +392,20 @@ rumor_status rumor_gradients_reduce(rumor_gradients *gradients, bool has_finishe
     if (!gradients->are_shared) {
         return RUMOR_OK;
     }
+    if (may_have_ended(gradients)) {
+        RUMOR_TRY(ask_who_trains(kit, stream, training, err));
+        if (*training == 0) {
+            return RUMOR_OK;
+        }
+    }
     size_t last = kit->layout->tensor_count;
     rumor_engine_list_present(kit->optimizer, has_finished, gradients->own_votes);
-    gradients->own_votes[last] = *training;
+    gradients->own_votes[last] = !has_finished;
     attempt step = {gradients, kit, has_finished, stream, {.lr_scale = update->lr_scale}, {0}};
     step.tally = describe_tally(gradients, &step.figures);
+    step.figures.goes_on = goes_on(kit, has_finished);
     RUMOR_TRY(sum_all(&step, err));
+    gradients->ending_epoch = step.figures.goes_on == 0 ? rumor_channel_epoch(kit->channel) : 0;
     *training = (uint32_t)gradients->votes[last];
     /* A node's members go bad together, so where there are other nodes those must judge. */
     const Rumor__V1__Team *sharers = sharers_of(kit);

@@ -34,6 +34,7 @@ static struct {
     uint32_t steps;
     unsigned announcers; /* a bit for each rank */
     bool lists_no_members;
+    uint32_t expected_steps;
     void (*program)(replica *self); /* a step's backward pass */
 } given;
 
@@ -43,6 +44,7 @@ static struct {
     double *exact; /* what the weights would be without rounding */
     /* Of rank 0, in each step. */
     uint64_t early_bytes[MOST_STEPS], bytes[MOST_STEPS];
+    uint64_t finishing_bytes;
 } seen;
 
 static bool is_exact(void)
@@ -174,13 +176,28 @@ static void take_step(replica *self)
     }
 }
 
+static void finish(replica *self)
+{
+    rumor_link *link = self->node->control.seat.link;
+    uint64_t before = rumor_link_total_sent(link);
+    rumor_step_report report;
+    rumor_stepper_finish(self->stepper);
+    NODE_OK(rumor_stepper_step(self->stepper, NULL, &report, &err));
+    fake_require(!report.is_taken && rumor_stepper_duty(self->stepper) != RUMOR_DUTY_FOLLOW);
+    seen.finishing_bytes += rumor_link_total_sent(link) - before;
+}
+
 static void train(node *own)
 {
     replica self = {.node = own};
     assemble(&self);
     own->control.assignment->replicas->n_members = given.lists_no_members ? 0 : NODES;
+    rumor_channel_expect(self.kit.channel, given.expected_steps);
     for (; self.step < given.steps; self.step++) {
         take_step(&self);
+    }
+    if (given.expected_steps > 0) {
+        finish(&self);
     }
     rumor_stepper_destroy(self.stepper);
     self.kit.device->ops->release(self.kit.device, self.kit.flat);
@@ -394,6 +411,16 @@ static void announcing_changes_no_bit_whatever_the_program_does(void **state)
     assert_true(repeats >= SEEDS / 2);
 }
 
+static void those_who_finish_when_they_said_so_send_no_zeros(void **state)
+{
+    (void)state;
+    enum { STEPS = FIRST_EARLY_STEP + 3 };
+    for (given.expected_steps = STEPS - 2; given.expected_steps <= STEPS; given.expected_steps++) {
+        run("int8", reduce_after, STEPS, ALL);
+        assert_int_equal(seen.finishing_bytes < 100, given.expected_steps == STEPS);
+    }
+}
+
 #define TEST(name) cmocka_unit_test_teardown(name, teardown)
 
 int main(void)
@@ -404,6 +431,7 @@ int main(void)
         TEST(a_steady_program_sends_everything_early_and_once),
         TEST(a_bucket_that_is_always_edited_is_never_sent_twice_and_holds_up_no_other),
         TEST(a_bucket_that_is_often_edited_soon_stops_going_early),
+        TEST(those_who_finish_when_they_said_so_send_no_zeros),
         TEST(announcing_changes_no_bit_whatever_the_program_does),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -10,8 +10,10 @@
 #include "worker/state/outline.h"
 #include "worker/state/seal.h"
 
-/* Whose chore this thread is doing. */
-static _Thread_local const rumor_destination *served;
+static bool is_in_chore(rumor_destination *destination)
+{
+    return destination->has_doer && pthread_equal(destination->doer, pthread_self());
+}
 
 rumor_status rumor_destination_open(const char *path, rumor_destination **out, rumor_error *err)
 {
@@ -65,7 +67,7 @@ bool rumor_destination_close(rumor_destination *destination)
 
 rumor_status rumor_destination_wait(rumor_destination *destination, rumor_error *err)
 {
-    return served == destination ||
+    return is_in_chore(destination) ||
                    rumor_errand_wait(&destination->errand, destination->patience_seconds)
                ? RUMOR_OK
                : rumor_fail(err, RUMOR_TIMEOUT, "the disk under %s has not answered for %.0f s",
@@ -74,7 +76,7 @@ rumor_status rumor_destination_wait(rumor_destination *destination, rumor_error 
 
 bool rumor_destination_is_idle(rumor_destination *destination)
 {
-    return served == destination || rumor_errand_wait(&destination->errand, 0);
+    return is_in_chore(destination) || rumor_errand_wait(&destination->errand, 0);
 }
 
 bool rumor_destination_drop_chunk(rumor_destination *destination)
@@ -90,10 +92,11 @@ bool rumor_destination_drop_chunk(rumor_destination *destination)
 static void *do_chore(void *argument)
 {
     rumor_destination *destination = argument;
-    served = destination;
+    destination->doer = pthread_self();
+    destination->has_doer = true;
     destination->status =
         destination->chore(destination, destination->argument, &destination->problem);
-    served = NULL;
+    destination->has_doer = false;
     return NULL;
 }
 
@@ -121,7 +124,7 @@ rumor_status rumor_destination_start(rumor_destination *destination, rumor_chore
 rumor_status rumor_destination_run(rumor_destination *destination, rumor_chore chore,
                                    void *argument, size_t size, rumor_error *err)
 {
-    if (served == destination) {
+    if (is_in_chore(destination)) {
         return chore(destination, argument, err);
     }
     RUMOR_TRY(rumor_destination_start(destination, chore, argument, size, err));

@@ -27,6 +27,8 @@ struct rumor_destination {
     /* Private. */
     rumor_errand errand;
     rumor_chore chore;
+    _Atomic pthread_t doer; /* of the chore */
+    atomic_bool has_doer;
     void *argument;
     rumor_status status;
     rumor_error problem;

@@ -31,7 +31,8 @@ def main() -> None:
     bench.print_table(
         f"To DDP's loss on {task.workers} hosts, with links of "
         f"{8e-6 * course.bytes_a_second(task):.0f} Mbit/s and a round trip of "
-        f"{1000 * ROUND_TRIP_SECONDS:.0f} ms (steps padded by sleeping to {1000 * PACE_SECONDS:.0f} ms)",
+        f"{1000 * ROUND_TRIP_SECONDS:.0f} ms (steps padded by sleeping to "
+        f"{1000 * PACE_SECONDS:.0f} ms)",
         ["Method", "ms a step", "Steps", "Start and finish, s", "Seconds", "Times as fast as DDP"],
         [
             (

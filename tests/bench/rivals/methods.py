@@ -32,6 +32,8 @@ class Trainer:
 class Method:
     # Its steps repeat after so many.
     period = 1
+    # Of the task's learning rate.
+    rate_share = 1.0
 
     def serve(self, processes: Processes, workers: int, device: str, host: str) -> None:
         """Start what the ranks meet at. They are forked afterwards."""

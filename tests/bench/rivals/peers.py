@@ -41,6 +41,7 @@ class DiLoCo(Method):
     every: int
     outer_lr: float
     outer_momentum: float
+    rate_share: float = 1.0
     # Above 0 it streams: each half of the model is in flight for so many steps.
     delay: int = 0
 

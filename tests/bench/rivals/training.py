@@ -75,11 +75,11 @@ def _train_rank(method: Method, task: Task, rank: int, meet: Callable[[], object
     trainer = method.join(task, model, rank)
     joined = _now(task) - start
     warm = _Moment(joined, links.sent_bytes())
-    timed_steps = 0
+    rate, timed_steps = method.rate_share * task.lr, 0
     for taken, step in enumerate(trainer.steps, 1):
         position = Position(step, step * task.workers, rank, task.workers)
         indices = Order(task.seed).indices(position, task.samples, task.batch, shuffle=True)
-        trainer.optimizer.param_groups[0]["lr"] = task.lr * gpt.warmup_cosine(step, task.steps)
+        trainer.optimizer.param_groups[0]["lr"] = rate * gpt.warmup_cosine(step, task.steps)
         trainer.model(task.batch_of(indices)).backward()
         trainer.update()
         trainer.optimizer.zero_grad()

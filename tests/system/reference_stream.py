@@ -87,14 +87,21 @@ def train(job):
     groups = reference.group_numbers(job["sync"].get("group", {}), replicas)
     state = Streaming(job["sync"], pack(start), sizes, replicas)
     optimizer = reference.Optimizer(job["optimizer"])
+    scale = max(1 - job["sync"]["outer"]["momentum"], 0.5)
     for step in range(steps):
         found = []
         for replica, z in enumerate(state.z):
             rows = (np.arange(batch) + (step * replicas + replica) * batch) % len(y)
-            found.append(pack(reference.gradients(job["model"]["ops"], unpack(z), x[rows], y[rows])))
+            found.append(
+                pack(reference.gradients(job["model"]["ops"], unpack(z), x[rows], y[rows]))
+            )
         state.land()
-        direction = optimizer.direction(state.z[:, :-1], reference.group_means(np.stack(found), groups))
-        state.z[:, :-1] -= reference.learning_rate(job["optimizer"], step, steps) * direction
+        direction = optimizer.direction(
+            state.z[:, :-1], reference.group_means(np.stack(found), groups)
+        )
+        state.z[:, :-1] -= (
+            scale * reference.learning_rate(job["optimizer"], step, steps) * direction
+        )
         state.start(step)
         if job["sync"]["staleness"] == 0:
             state.land()

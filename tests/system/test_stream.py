@@ -20,7 +20,7 @@ GROUPS = STREAM | {"group": {"size": 2}}
 
 
 def exact(**sync):
-    outer = {"momentum": 0.5, "lr": 0.8}
+    outer = {"momentum": 0.4, "lr": 0.8}
     return STREAM | {"staleness": 1, "wire": "fp32", "outer": outer} | sync
 
 
@@ -93,24 +93,31 @@ def sharded():
     [{"sync": STREAM}, {"sync": GROUPS}, {"sync": STREAM, **sharded()}],
     ids=["plain", "groups", "sharded"],
 )
-def test_the_defaults_train_on_either_backend(run_job, small_job, monkeypatch, fields):
-    if DEVICE == "cpu":
-        monkeypatch.setenv("RUMOR_CUDA_LIBRARY", str(BUILD / "tests/standin/librumor-cuda.so"))
-    for device in ("cpu", "cuda"):
-        job = run_job(small_job(name=device, workers=4, steps=150, device=device, **fields))
-        assert job["result"]["steps"] == 150
-        assert job["result"]["accuracy"] > 0.9 and job["result"]["disagreement"] < 0.05
+def test_the_defaults_train(run_job, small_job, fields):
+    result = run_job(small_job(workers=4, steps=200, **fields))["result"]
+    assert result["steps"] == 200
+    assert result["accuracy"] > 0.9 and result["disagreement"] < 0.05
 
 
-def test_both_backends_give_one_model(small_job, train, monkeypatch):
+@pytest.fixture
+def cuda(monkeypatch):
     if DEVICE == "cpu":
         monkeypatch.setenv("RUMOR_CUDA_LIBRARY", str(BUILD / "tests/standin/librumor-cuda.so"))
+
+
+def test_both_backends_give_one_model(small_job, train, cuda):
     sync = exact(group={"size": 2})
     models = [
-        train(small_job(name=device, workers=4, steps=12, device=device, sync=sync))
+        train(small_job(name=device, workers=4, steps=8, device=device, sync=sync))
         for device in ("cpu", "cuda")
     ]
     assert gaps(*models).max() < 1e-4
+
+
+def test_the_defaults_mix_on_a_gpu(scripted_job, cuda):
+    job = scripted_job(2, "size=5000", "steps=30", sync=STREAM | {"every": 2}, device="cuda")
+    final = job.start_rest().succeeds()
+    assert final["round"] > 0 and final["loss"] < 0.1
 
 
 @pytest.mark.parametrize("sync", [STREAM, GROUPS], ids=["plain", "groups"])

@@ -9,6 +9,7 @@
 #include "common/macros.h"
 #include "common/team.h"
 #include "worker/exchange/gradients.h"
+#include "worker/feed/donor.h"
 #include "worker/method/stream/internal.h"
 
 enum {
@@ -16,6 +17,10 @@ enum {
     MOST_LAG_BYTES = 8,
     LEAST_LAG = 2,
 };
+/* An outer momentum b lengthens every update by 1 / (1 - b). Local updates are shortened by as
+ * much, down to this, so that nodes drift apart less and a rate that suits all-reduce still suits.
+ */
+static const double LEAST_LOCAL_SCALE = 0.5;
 /* By how much a step's advance moves the mean from which the node's weight comes. */
 static const double ADVANCE_GAIN = 0.25;
 
@@ -114,6 +119,9 @@ static rumor_status align_replicators(rumor_turn *turn, const Rumor__V1__Team *t
     double landed = progress.outer_steps;
     rumor_reduce_part part = {RUMOR_MAX_HOST_DOUBLES, &landed, 1};
     RUMOR_TRY(rumor_channel_reduce(kit->channel, team, &part, 1, turn->stream, err));
+    if (kit->donor && landed != progress.outer_steps) {
+        rumor_donor_note_gap(kit->donor);
+    }
     progress.outer_steps = (uint32_t)landed;
     return rumor_channel_commit(kit->channel, progress, err);
 }
@@ -224,9 +232,10 @@ static rumor_status step(rumor_turn *turn, const rumor_update *update, rumor_err
 {
     rumor_stream *self = turn->state;
     const rumor_kit *kit = turn->kit;
-    rumor_update probing = *update;
-    probing.probes = true;
-    RUMOR_TRY(rumor_engine_apply(kit->optimizer, &probing, NULL, 0, turn->stream, err));
+    rumor_update local = *update;
+    local.probes = true;
+    local.delta_scale *= fmax(1 - kit->sync->outer.momentum, LEAST_LOCAL_SCALE);
+    RUMOR_TRY(rumor_engine_apply(kit->optimizer, &local, NULL, 0, turn->stream, err));
     if (!rumor_channel_is_open(kit->channel)) {
         return RUMOR_OK;
     }

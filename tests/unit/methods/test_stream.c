@@ -19,8 +19,8 @@ typedef struct {
     uint64_t anchors[MOST_FLIGHTS]; /* their hashes by outer step, or 0 */
     uint32_t steps_taken;
     uint32_t quiet_step; /* from which its gradients are 0 */
-    uint32_t caught_up; /* flights, on entering an epoch */
-    int64_t longest_ms; /* of its calls for a step */
+    uint32_t caught_up;  /* flights, on entering an epoch */
+    int64_t longest_ms;  /* of its calls for a step */
     int64_t end_ms;
     char fault[256];
 } record;
@@ -149,8 +149,8 @@ static void anchors_stay_identical_whoever_is_late(void **state)
 {
     (void)state;
     for (uint32_t seed = 0; seed < 15; seed++) {
-        const char *sync = stream(rumor_wires[seed % rumor_wire_count].name, 1 + seed % 6,
-                                  2 + seed % 7, 0.5);
+        const char *sync =
+            stream(rumor_wires[seed % rumor_wire_count].name, 1 + seed % 6, 2 + seed % 7, 0.5);
         const node *nodes = run(sync, train_unevenly, 30, seed);
         assert_anchors_are_identical(nodes, NODES);
         assert_true(nodes[0].progress.outer_steps >= 8);

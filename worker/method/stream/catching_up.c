@@ -112,10 +112,9 @@ rumor_status rumor_stream_catch_up(rumor_turn *turn, rumor_error *err)
     RUMOR_TRY(find_highest(turn, assignment->group, &plan, sizeof plan, err));
     for (uint32_t i = 0; i < plan.count; i++) {
         uint32_t number = (uint32_t)plan.first + i;
-        RUMOR_TRY(rumor_stream_land(turn, number,
-                                    speaks ? rumor_courier_find(self->courier, number) : NULL,
-                                    (uint32_t)plan.own_bits >> i & 1U, plan.epoch == self->epoch,
-                                    err));
+        RUMOR_TRY(rumor_stream_land(
+            turn, number, speaks ? rumor_courier_find(self->courier, number) : NULL,
+            (uint32_t)plan.own_bits >> i & 1U, plan.epoch == self->epoch, err));
     }
     return RUMOR_OK;
 }

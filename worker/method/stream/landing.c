@@ -5,6 +5,7 @@
 
 #include "common/macros.h"
 #include "worker/exchange/gradients.h"
+#include "worker/feed/donor.h"
 #include "worker/method/stream/internal.h"
 
 /* The one place where a mean reaches the state. The boxes are on the device; `own` may be NULL. */
@@ -16,15 +17,18 @@ static rumor_status apply(rumor_turn *turn, uint32_t number, const char *mean, c
     const rumor_range *ranges = rumor_cut_ranges(cut, number);
     size_t offset = 0;
     for (size_t i = 0; i < cut->sections; i++) {
+        rumor_mean_change change = {.wire = cut->wire,
+                                    .mean = mean + offset,
+                                    .own = own ? own + offset : NULL,
+                                    .outer = kit->sync->outer};
         if (ranges[i].count > 0) {
-            rumor_mean_change change = {.wire = cut->wire,
-                                        .mean = mean + offset,
-                                        .own = own ? own + offset : NULL,
-                                        .outer = kit->sync->outer};
             RUMOR_TRY(
                 rumor_engine_apply_change(kit->optimizer, &ranges[i], &change, turn->stream, err));
-            offset += rumor_cut_bytes(cut, ranges[i].count);
         }
+        rumor_change fed = {RUMOR_CHANGE_FRAGMENT, ranges[i], cut->wire,
+                            change.mean,           1,         change.outer};
+        RUMOR_TRY(rumor_donor_forward(kit->donor, &fed, i + 1 == cut->sections, turn->stream, err));
+        offset += rumor_cut_bytes(cut, ranges[i].count);
     }
     return RUMOR_OK;
 }

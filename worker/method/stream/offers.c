@@ -68,8 +68,7 @@ static rumor_status fill(rumor_turn *turn, uint32_t number, rumor_offer *offer, 
     return rumor_channel_post_unconfirmed(kit->channel, NULL, 0, turn->stream, &offer->ticket, err);
 }
 
-rumor_status rumor_stream_offer(rumor_turn *turn, uint32_t count, bool is_patient,
-                                rumor_error *err)
+rumor_status rumor_stream_offer(rumor_turn *turn, uint32_t count, bool is_patient, rumor_error *err)
 {
     rumor_stream *self = turn->state;
     /* Patient ranks must all decide alike, so not by how far their threads have got. */

@@ -112,6 +112,12 @@ static void read_job(node *self)
     spec->sync->staleness = spec->sync->has_staleness_case ? spec->sync->staleness : 1;
     spec->sync->wire = *spec->sync->wire ? spec->sync->wire : "fp32";
     spec->sync->group->size = current->graph == TWO_GROUPS ? 2 : 1;
+    if (strcmp(spec->sync->algorithm, "stream") == 0 && !spec->sync->outer) {
+        spec->sync->outer = rumor_message_new(&self->arena, &rumor__v1__outer_spec__descriptor);
+        spec->sync->outer->kind = "nesterov";
+        spec->sync->outer->every = 1;
+        spec->sync->outer->lr = 1;
+    }
     self->control.seat.spec = spec;
     NODE_OK(rumor_sync_read(spec, self->rank, &self->sync, &err));
     self->sync.is_sharded = current->graph == TWO_SHARDED;

@@ -11,11 +11,11 @@
 
 #include "common/arena.h"
 #include "common/macros.h"
-#include "common/random.h"
+#include "tests/bench/device_memory.h"
 #include "worker/backend/cpu/optim_pool.h"
 #include "worker/optim/engine.h"
 
-enum { REPEATS = 5, PATTERN = 1 << 20, SLICES_PER_THREAD = 2, NO_DEVICE = 3 };
+enum { REPEATS = 5, SLICES_PER_THREAD = 2 };
 
 typedef struct {
     rumor_device device;
@@ -33,34 +33,7 @@ typedef struct {
     uint32_t turn;
 } bench;
 
-static rumor_error error;
 static rumor_arena arena;
-
-static void must(rumor_status status)
-{
-    if (status != RUMOR_OK) {
-        fprintf(stderr, "%s\n", error.message);
-        exit(1);
-    }
-}
-
-static float *random_floats(bench *b, size_t count)
-{
-    static float pattern[PATTERN];
-    static uint64_t seed;
-    if (seed == 0) {
-        for (size_t i = 0; i < PATTERN; i++) {
-            pattern[i] = (float)(rumor_random_unit(&seed) - 0.5);
-        }
-    }
-    void *memory = NULL;
-    must(b->device.ops->allocate(&b->device, count * sizeof(float), &memory, &error));
-    for (size_t done = 0; done < count; done += PATTERN) {
-        must(b->device.ops->copy(&b->device, (float *)memory + done, pattern,
-                                 RUMOR_MIN(count - done, PATTERN) * sizeof(float), NULL, &error));
-    }
-    return memory;
-}
 
 static void make_tensors(bench *b, char **sizes)
 {
@@ -72,12 +45,12 @@ static void make_tensors(bench *b, char **sizes)
         b->sizes[i] = strtoull(sizes[i], NULL, 10);
         b->tensors[i] = (rumor_tensor){.size = sizeof *b->tensors,
                                        .name = rumor_arena_printf(&arena, "%u", i),
-                                       .data = random_floats(b, b->sizes[i]),
+                                       .data = random_floats(&b->device, b->sizes[i]),
                                        .shape = &b->sizes[i],
                                        .dims = 1};
-        b->gradients[0][i] = b->gradients[1][i] = random_floats(b, b->sizes[i]);
+        b->gradients[0][i] = b->gradients[1][i] = random_floats(&b->device, b->sizes[i]);
     }
-    b->gradients[1][b->count - 1] = random_floats(b, b->sizes[b->count - 1]);
+    b->gradients[1][b->count - 1] = random_floats(&b->device, b->sizes[b->count - 1]);
 }
 
 static void use_optimizer(bench *b, const char *description, bool untouched)
@@ -178,8 +151,8 @@ int main(int argc, char **argv)
     use_optimizer(&b, "{}", true);
     const rumor_engine_layout *layout = rumor_engine_describe(b.optimizer);
     b.flat_bytes = layout->flat_count * sizeof(float);
-    b.inbox = random_floats(&b, layout->flat_count);
-    b.outbox = random_floats(&b, layout->flat_count);
+    b.inbox = random_floats(&b.device, layout->flat_count);
+    b.outbox = random_floats(&b.device, layout->flat_count);
     printf("{\"copy\": %g", median_seconds(&b, copy));
     printf(", \"plain\": %g", median_seconds(&b, step));
     use_optimizer(&b, "{\"clipNorm\": 1}", true);

@@ -13,7 +13,7 @@
  *     block_largest(bits): over all threads of the block, which all call it
  *     scalar_times(x, y), scalar_over(x, y): of floats
  *     block_load_codes(codes, bits, i): as floats
- *     block_store_codes(codes, bits, lanes): from each word's upper half */
+ *     block_store_codes(codes, bits, lanes): of 4, 8 or 16 bits, from each word's upper half */
 #ifndef RUMOR_WORKER_KERNELS_BLOCKS_H
 #define RUMOR_WORKER_KERNELS_BLOCKS_H
 
@@ -97,17 +97,16 @@ RUMOR_INLINE bool rumor_block_overflowed(const void *box, rumor_format format, r
                RUMOR_OVERFLOWING_SCALE;
 }
 
-/* 16 random bits for each value of a lane. One word serves two values, half a block apart. */
+/* 16 random bits for each value of a lane. Block n takes the n-th number of SplitMix64, and with
+ * its halves a and b, value j takes the top of a + j * b. So any two values are independent. */
 RUMOR_INLINE lane_bits rumor_dither(uint64_t key, size_t flat_block, int i)
 {
-    const uint32_t golden = 0x9E3779B9U;
-    uint32_t offset = (uint32_t)lane_in_block(i);
-    uint32_t pair = (uint32_t)(flat_block / 2) + offset % 16;
-    lane_bits x = lane_counting() * golden + (pair * golden + (uint32_t)key);
-    x = (x ^ (x >> 16)) * 0x85EBCA6BU + (uint32_t)(key >> 32);
-    x = (x ^ (x >> 13)) * 0xC2B2AE35U;
-    x = x ^ (x >> 16);
-    return (x >> (offset & 16)) & 0xFFFFU;
+    uint64_t x = key + (flat_block / RUMOR_BLOCK + 1) * 0x9E3779B97F4A7C15ULL;
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9ULL;
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EBULL;
+    x ^= x >> 31;
+    return ((lane_counting() + (uint32_t)lane_in_block(i)) * (uint32_t)(x >> 32) + (uint32_t)x) >>
+           16;
 }
 
 RUMOR_INLINE int rumor_largest_code(int code_bits)
@@ -115,39 +114,59 @@ RUMOR_INLINE int rumor_largest_code(int code_bits)
     return (1 << (code_bits - 1)) - 1;
 }
 
-/* The smallest scale whose codes reach the block's largest magnitude. */
-RUMOR_INLINE uint32_t rumor_block_scale(const rumor_block *block, int code_bits)
+/* As bits, which order as the magnitudes do, with infinities and NaNs last. */
+RUMOR_INLINE uint32_t rumor_largest_magnitude(const rumor_block *block)
 {
     lane_bits magnitudes = lane_as_bits(block->of[0]) & 0x7FFFFFFFU;
     EACH_LANE (i) {
-        magnitudes = lane_bits_max(magnitudes, lane_as_bits(block->of[i]) & 0x7FFFFFFFU);
+        lane_bits next = lane_as_bits(block->of[i]) & 0x7FFFFFFFU;
+        magnitudes = i > 0 ? lane_bits_max(magnitudes, next) : next;
     }
-    uint32_t largest = block_largest(magnitudes);
+    return block_largest(magnitudes);
+}
+
+typedef struct {
+    int32_t bits;  /* as bf16 */
+    float parts;   /* of a code, for each unit of a value */
+    int32_t clips; /* a value may lie beyond the largest code */
+} rumor_scale;
+
+/* The smallest scale whose codes reach this magnitude. It has no branch, and so vectorises. */
+RUMOR_INLINE rumor_scale rumor_scale_for(uint32_t magnitude, int code_bits)
+{
     /* Just under the reciprocal, so that a block which was decoded gets its scale again. */
     float factor = code_bits == 8 ? 0x1.020404p-7F : 0x1.24924p-3F;
-    uint32_t most = code_bits == 8 ? RUMOR_LARGEST_INT8_SCALE : RUMOR_LARGEST_INT4_SCALE;
-    uint32_t least = RUMOR_SMALLEST_SCALE;
-    uint32_t scale =
-        (rumor_float_bits(scalar_times(rumor_bits_float(largest), factor)) + 0xFFFFU) >> 16;
-    scale = scale < least ? least : scale;
-    scale = scale > most ? most : scale;
-    return largest >= 0x7F800000U ? (uint32_t)RUMOR_OVERFLOWING_SCALE : scale;
+    int32_t most = code_bits == 8 ? RUMOR_LARGEST_INT8_SCALE : RUMOR_LARGEST_INT4_SCALE;
+    int32_t least = RUMOR_SMALLEST_SCALE;
+    uint32_t raised = rumor_float_bits(scalar_times(rumor_bits_float(magnitude), factor)) + 0xFFFFU;
+    int32_t wanted = (int32_t)(raised >> 16);
+    int32_t bits = wanted < least ? least : wanted > most ? most : wanted;
+    float parts = scalar_over(RUMOR_CODE_PARTS, rumor_bits_float((uint32_t)bits << 16));
+    bool is_finite = (int32_t)magnitude < 0x7F800000;
+    /* Values also clip where rounding up has not made good the factor's shortfall. */
+    rumor_scale scale = {is_finite ? bits : (int32_t)RUMOR_OVERFLOWING_SCALE, is_finite ? parts : 0,
+                         (wanted > most) | ((int32_t)(raised & 0xFFFFU) > 0xFFE0)};
+    return scale;
 }
 
 RUMOR_INLINE rumor_block rumor_block_encode_codes(void *box, int code_bits, rumor_place at,
-                                                  const rumor_block *block, rumor_rounding rounding,
-                                                  size_t flat_block)
+                                                  const rumor_block *block, rumor_scale scale,
+                                                  rumor_rounding rounding, size_t flat_block)
 {
-    uint32_t scale = rumor_block_scale(block, code_bits);
-    float parts = scale == RUMOR_OVERFLOWING_SCALE
-                      ? 0
-                      : scalar_over(RUMOR_CODE_PARTS, rumor_bf16_to_float((uint16_t)scale));
-    float limit = (float)(rumor_largest_code(code_bits) * RUMOR_CODE_PARTS);
+    rumor_block parts;
+    EACH_LANE (i) {
+        parts.of[i] = block->of[i] * scale.parts;
+    }
+    if (__builtin_expect(scale.clips, false)) {
+        float limit = (float)(rumor_largest_code(code_bits) * RUMOR_CODE_PARTS);
+        EACH_LANE (i) {
+            /* lane_min takes the limit in place of a NaN. */
+            parts.of[i] = lane_max(lane_min(parts.of[i], lane_of(limit)), lane_of(-limit));
+        }
+    }
     lane_bits codes[BLOCK_LANES];
     EACH_LANE (i) {
-        /* lane_min takes the limit in place of a NaN. */
-        lane x = lane_max(lane_min(block->of[i] * parts, lane_of(limit)), lane_of(-limit));
-        codes[i] = lane_to_whole(x);
+        codes[i] = lane_to_whole(parts.of[i]);
     }
     EACH_LANE (i) {
         codes[i] = rounding.random ? codes[i] + rumor_dither(rounding.key, flat_block, i)
@@ -157,24 +176,40 @@ RUMOR_INLINE rumor_block rumor_block_encode_codes(void *box, int code_bits, rumo
         uint16_t *words = (uint16_t *)box + rumor_coded_offset(code_bits, at);
         block_store_codes(words + 1, code_bits, codes);
         if (lane_in_block(0) == 0) {
-            words[0] = (uint16_t)scale;
+            words[0] = (uint16_t)scale.bits;
         }
     }
     rumor_block sent;
     EACH_LANE (i) {
-        sent.of[i] = lane_of_upper_half(codes[i]) * rumor_bf16_to_float((uint16_t)scale);
+        sent.of[i] = lane_of_upper_half(codes[i]) * rumor_bf16_to_float((uint16_t)scale.bits);
     }
     return sent;
 }
 
-/* Random bits are added below the type's last place, and cut off. An fp16 subnormal is first moved
- * among the normal numbers, which lie as far apart. */
-RUMOR_INLINE lane rumor_round_randomly(lane x, rumor_dtype type, lane_bits dither)
+/* Random bits are added below the type's last place, and cut off. Values beyond the largest finite
+ * one get none, and so saturate or stay non-finite. The block is whole. */
+RUMOR_INLINE rumor_block rumor_block_encode_bf16_randomly(void *box, rumor_place at,
+                                                          const rumor_block *block, uint64_t key,
+                                                          size_t flat_block)
+{
+    lane_bits halves[BLOCK_LANES];
+    rumor_block sent;
+    EACH_LANE (i) {
+        lane_bits bits = lane_as_bits(block->of[i]);
+        lane_bits is_within = ((bits & 0x7FFFFFFFU) - 0x7F7F0000U) >> 31;
+        halves[i] = bits + rumor_dither(key, flat_block, i) * is_within;
+        sent.of[i] = lane_of_bits(halves[i] & 0xFFFF0000U);
+    }
+    if (at.count > 0) {
+        block_store_codes((uint16_t *)box + at.index, 16, halves);
+    }
+    return sent;
+}
+
+/* Likewise. A subnormal is first moved among the normal numbers, which lie as far apart. */
+RUMOR_INLINE lane rumor_round_fp16_randomly(lane x, lane_bits dither)
 {
     lane_bits bits = lane_as_bits(x);
-    if (type == RUMOR_BF16) {
-        return lane_if_finite(x, lane_of_bits((bits + dither) & 0xFFFF0000U), x);
-    }
     const uint32_t normal = 0x38800000U;
     lane_bits is_small = ((bits & 0x7FFFFFFFU) - normal) >> 31;
     lane shift = lane_of_bits(((bits & 0x80000000U) + normal) * is_small);
@@ -188,14 +223,19 @@ RUMOR_INLINE rumor_block rumor_block_encode(void *box, rumor_format format, rumo
                                             size_t flat_block, bool sends)
 {
     if (format.code_bits > 0) {
-        return rumor_block_encode_codes(box, format.code_bits, at, block, rounding, flat_block);
+        rumor_scale scale = rumor_scale_for(rumor_largest_magnitude(block), format.code_bits);
+        return rumor_block_encode_codes(box, format.code_bits, at, block, scale, rounding,
+                                        flat_block);
+    }
+    if (rounding.random && format.dtype == RUMOR_BF16) {
+        return rumor_block_encode_bf16_randomly(box, at, block, rounding.key, flat_block);
     }
     rumor_block narrow;
     EACH_LANE (i) {
         narrow.of[i] = rumor_saturate(block->of[i], format.dtype);
-        if (rounding.random && format.dtype != RUMOR_FP32) {
-            narrow.of[i] = rumor_round_randomly(narrow.of[i], format.dtype,
-                                                rumor_dither(rounding.key, flat_block, i));
+        if (rounding.random && format.dtype == RUMOR_FP16) {
+            narrow.of[i] =
+                rumor_round_fp16_randomly(narrow.of[i], rumor_dither(rounding.key, flat_block, i));
         }
     }
     rumor_block_store(box, format.dtype, at, &narrow, sends);

@@ -8,8 +8,8 @@
 /* A lane adds to the sums of its place in half a block, whatever its width. */
 enum { RUMOR_BLOCK_BANKS = (BLOCK_LANES + 1) / 2 };
 
-RUMOR_INLINE void rumor_visit_recoding(const rumor_recoding *recoding, rumor_recoding_form form,
-                                       rumor_place at)
+RUMOR_INLINE rumor_block rumor_sum_terms(const rumor_recoding *recoding, rumor_recoding_form form,
+                                         rumor_place at)
 {
     rumor_block sum;
     EACH_LANE (i) {
@@ -24,6 +24,13 @@ RUMOR_INLINE void rumor_visit_recoding(const rumor_recoding *recoding, rumor_rec
             sum.of[i] = sum.of[i] + recoding->weights[box] * term.of[i];
         }
     }
+    return sum;
+}
+
+RUMOR_INLINE void rumor_visit_recoding(const rumor_recoding *recoding, rumor_recoding_form form,
+                                       rumor_place at)
+{
+    rumor_block sum = rumor_sum_terms(recoding, form, at);
     if (!form.encodes) {
         rumor_block_store(recoding->to, RUMOR_FP32, at, &sum, form.sends);
         return;

@@ -45,6 +45,12 @@ RUMOR_INLINE void block_store_codes(uint16_t *codes, int bits, const lane_bits *
     __m256i high = _mm256_packs_epi32((__m256i)((lane_wholes)lanes[2] >> 16),
                                       (__m256i)((lane_wholes)lanes[3] >> 16));
     /* Packing keeps to each half of a register, and so leaves runs of four codes out of order. */
+    if (bits == 16) {
+        _mm256_storeu_si256((void *)codes, _mm256_permute4x64_epi64(low, _MM_SHUFFLE(3, 1, 2, 0)));
+        _mm256_storeu_si256((void *)(codes + RUMOR_BLOCK / 2),
+                            _mm256_permute4x64_epi64(high, _MM_SHUFFLE(3, 1, 2, 0)));
+        return;
+    }
     __m256i bytes = _mm256_permutevar8x32_epi32(_mm256_packs_epi16(low, high),
                                                 _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
     store_code_bytes(codes, bits, bytes);

@@ -36,6 +36,13 @@ RUMOR_INLINE lane block_load_codes(const uint16_t *codes, int bits, int i)
 
 RUMOR_INLINE void block_store_codes(uint16_t *codes, int bits, const lane_bits *lanes)
 {
+    if (bits == 16) {
+        EACH_LANE (i) {
+            lane_halves halves = lane_narrow(lanes[i] >> 16);
+            memcpy(codes + lane_in_block(i), &halves, sizeof halves);
+        }
+        return;
+    }
     store_code_bytes(codes, bits,
                      _mm256_setr_m128i(_mm512_cvtepi32_epi8((__m512i)(lanes[0] >> 16)),
                                        _mm512_cvtepi32_epi8((__m512i)(lanes[1] >> 16))));

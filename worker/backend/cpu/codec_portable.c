@@ -44,6 +44,13 @@ RUMOR_INLINE lane block_load_codes(const uint16_t *codes, int bits, int i)
 
 RUMOR_INLINE void block_store_codes(uint16_t *codes, int bits, const lane_bits *lanes)
 {
+    if (bits == 16) {
+        EACH_LANE (i) {
+            lane_halves halves = lane_narrow(lanes[i] >> 16);
+            memcpy(codes + lane_in_block(i), &halves, sizeof halves);
+        }
+        return;
+    }
     uint32_t words[RUMOR_BLOCK];
     uint8_t bytes[RUMOR_BLOCK];
     memcpy(words, lanes, sizeof words);

@@ -10,8 +10,15 @@
 namespace
 {
 
-/* These kernels have one load in flight a thread, and so need many threads to fill the bus. */
+/* An encoding kernel has one load in flight a thread, and so needs many threads to fill the bus. */
 constexpr int CODEC_BLOCKS_PER_SM = 5;
+constexpr int ANY_BITS = -1;
+
+constexpr int blocks_per_sm(rumor_block_work work)
+{
+    bool only_encodes = work == RUMOR_BLOCKS_ENCODE_GRADIENTS || work == RUMOR_BLOCKS_ENCODE_CHANGE;
+    return only_encodes ? CODEC_BLOCKS_PER_SM : BLOCKS_PER_SM;
+}
 
 static_assert(sizeof(rumor_recoding) <= 4096);
 
@@ -48,9 +55,9 @@ __global__ void __launch_bounds__(THREADS, CODEC_BLOCKS_PER_SM)
                  [&](rumor_place at) { rumor_visit_recoding(&recoding, form, at); });
 }
 
-template <rumor_block_work WORK>
-__global__ void __launch_bounds__(THREADS,
-                                  WORK == RUMOR_BLOCKS_MIX ? BLOCKS_PER_SM : CODEC_BLOCKS_PER_SM)
+/* Gradients have the least to do for each byte, so their kernels know the wire. */
+template <rumor_block_work WORK, int CODE_BITS = ANY_BITS>
+__global__ void __launch_bounds__(THREADS, blocks_per_sm(WORK))
     block_kernel(const __grid_constant__ rumor_pass pass)
 {
     if (WORK == RUMOR_BLOCKS_MIX && pass.updates) {
@@ -60,21 +67,27 @@ __global__ void __launch_bounds__(THREADS,
     rumor_lane_sums sums = {};
     rumor_span span;
     rumor_span_open(&pass, pass.kind, own_chunk(pass), &span);
-    visit_blocks(0, span.count, is_aligned(span), [&](rumor_place at) {
-        rumor_visit_block(&pass, WORK, pass.blocks.format, &span, at, &sums);
-    });
+    rumor_format format = pass.blocks.format;
+    format.code_bits = CODE_BITS == ANY_BITS ? format.code_bits : CODE_BITS;
+    visit_blocks(0, span.count, is_aligned(span),
+                 [&](rumor_place at) { rumor_visit_block(&pass, WORK, format, &span, at, &sums); });
     if (WORK == RUMOR_BLOCKS_MIX) {
         store_partials(pass, sums);
     }
 }
 
+template <int CODE_BITS>
+constexpr rumor_pass_kernel gradient_kernel =
+    block_kernel<RUMOR_BLOCKS_ENCODE_GRADIENTS, CODE_BITS>;
+
 } // namespace
 
-rumor_pass_kernel rumor_cuda_block_kernel(rumor_block_work work)
+rumor_pass_kernel rumor_cuda_block_kernel(const rumor_block_pass &blocks)
 {
-    switch (work) {
+    int bits = blocks.format.code_bits;
+    switch (blocks.work) {
     case RUMOR_BLOCKS_ENCODE_GRADIENTS:
-        return block_kernel<RUMOR_BLOCKS_ENCODE_GRADIENTS>;
+        return bits == 8 ? gradient_kernel<8> : bits == 4 ? gradient_kernel<4> : gradient_kernel<0>;
     case RUMOR_BLOCKS_ENCODE_CHANGE:
         return block_kernel<RUMOR_BLOCKS_ENCODE_CHANGE>;
     case RUMOR_BLOCKS_APPLY_CHANGE:
@@ -92,8 +105,8 @@ rumor_recoding_kernel rumor_cuda_recoding_kernel(const rumor_recoding_form &form
 
 cudaError_t rumor_cuda_load_codecs()
 {
-    return load_kernels(block_kernel<RUMOR_BLOCKS_MIX>, block_kernel<RUMOR_BLOCKS_ENCODE_GRADIENTS>,
-                        block_kernel<RUMOR_BLOCKS_ENCODE_CHANGE>,
+    return load_kernels(block_kernel<RUMOR_BLOCKS_MIX>, gradient_kernel<8>, gradient_kernel<4>,
+                        gradient_kernel<0>, block_kernel<RUMOR_BLOCKS_ENCODE_CHANGE>,
                         block_kernel<RUMOR_BLOCKS_APPLY_CHANGE>, recode_kernel<8>, recode_kernel<4>,
                         recode_kernel<0>);
 }

@@ -9,7 +9,7 @@
 using rumor_pass_kernel = void (*)(rumor_pass);
 using rumor_recoding_kernel = void (*)(rumor_recoding);
 
-rumor_pass_kernel rumor_cuda_block_kernel(rumor_block_work work);
+rumor_pass_kernel rumor_cuda_block_kernel(const rumor_block_pass &blocks);
 rumor_recoding_kernel rumor_cuda_recoding_kernel(const rumor_recoding_form &form);
 /* See load_kernels. */
 cudaError_t rumor_cuda_load_codecs();

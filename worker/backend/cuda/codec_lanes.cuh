@@ -104,6 +104,10 @@ RUMOR_INLINE void block_store_codes(uint16_t *codes, int bits, const lane_bits *
 {
     uint16_t *to = codes + lane_in_block(0) * bits / 16;
     lane_bits own = (lanes[0] >> 16) & ((1U << bits) - 1);
+    if (bits == 16) {
+        store_four(to, {0, LANES, true}, EACH_OF(four<uint16_t>, static_cast<uint16_t>(own.of[i])));
+        return;
+    }
     uint32_t word = own.of[0] | own.of[1] << bits | own.of[2] << 2 * bits | own.of[3] << 3 * bits;
     to[0] = static_cast<uint16_t>(word);
     if (bits == 8) {

@@ -179,7 +179,7 @@ const char *cuda_sweep(void *state, const rumor_pass *pass, void *stream)
                   : pass->kind == RUMOR_PASS_NORM ? sweep_kernel<RUMOR_PASS_NORM>
                                                   : other_sweep_kernel;
     if (pass->blocks.work != RUMOR_BLOCKS_NONE) {
-        kernel = rumor_cuda_block_kernel(pass->blocks.work);
+        kernel = rumor_cuda_block_kernel(pass->blocks);
     }
     return launch(state, stream, pass->range.chunk_count, THREADS, kernel, *pass);
 }

@@ -257,7 +257,7 @@ void rumor_admission_seat(const struct review *review)
     if (claim_count > 1) {
         qsort(claims, claim_count, sizeof *claims, furthest_first);
     }
-    for (uint32_t i = RUMOR_MAX(training_nodes / 2, 1); i < claim_count; i++) {
+    for (uint32_t i = RUMOR_MAX(training_nodes, 2) - 1; i < claim_count; i++) {
         recast(review, claims[i].node, to_unfed);
     }
 }

@@ -6,7 +6,6 @@
 enum {
     /* Moments up to this old still suit the model, and save the most of a copy. */
     MOST_STEPS_WITH_OWN_MOMENTS = 256,
-    FEW_HOLDERS = 2,
     /* A heal's progress becomes an event at each quarter, if it is as slow as this. */
     QUARTERS = 4,
     SLOW_SECONDS = 10,
@@ -120,7 +119,7 @@ static void plan_feeds(rumor_cluster *cluster, struct member *target, Rumor__V1_
             rumor_copies_add(cluster, target->donors[i], target->record.rank, scope);
         if (copy) {
             copy->feed = feed;
-            copy->is_urgent = epoch->node_count <= FEW_HOLDERS && 2 * epoch->node_count <= nodes;
+            copy->is_urgent = 2 * epoch->node_count <= nodes;
         }
     }
     if (begins && target->donor_count > 0) {

@@ -275,7 +275,7 @@ static rumor_status send_extras(rumor_supply *self, void *stream, rumor_error *e
         if (!room) {
             return RUMOR_OK;
         }
-        RUMOR_TRY(rumor_spool_read(&self->extras, self->sent_extras, room, bytes, err));
+        rumor_spool_read(&self->extras, self->sent_extras, room, bytes);
         self->sent_extras += bytes;
         self->change_bytes -= RUMOR_MIN(self->change_bytes, CHANGE_BYTES_A_BYTE * bytes);
     }

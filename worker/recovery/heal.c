@@ -33,7 +33,8 @@ static rumor_scope scope_of(const rumor_recovery *self, const Rumor__V1__Copy *c
         return (rumor_scope){.kind = RUMOR_SCOPE_UNFROZEN};
     case RUMOR__V1__SCOPE__SCOPE_TOP_UP:
         return (rumor_scope){.kind = RUMOR_SCOPE_TOP_UP,
-                             .with_outer = self->kit->sync->shares_anchor};
+                             .with_outer = self->kit->sync->shares_anchor,
+                             .with_replicated = self->kit->sync->model_axis >= 0};
     case RUMOR__V1__SCOPE__SCOPE_OWN_GROUP:
         return (rumor_scope){.kind = RUMOR_SCOPE_OWN_GROUP, .own_group = (int32_t)copy->own_group};
     case RUMOR__V1__SCOPE__SCOPE_OUTER:
@@ -168,8 +169,9 @@ static rumor_status commit_copy(rumor_recovery *self, rumor_scope scope, rumor_p
 {
     if (rumor_scope_is_whole(scope)) {
         /* Otherwise a newcomer still lacks the tensors of its own replica groups. */
-        RUMOR_TRY(scope.kind != RUMOR_SCOPE_COMMON ? rumor_holding_commit(self, theirs, err)
-                                                : rumor_channel_commit(self->channel, theirs, err));
+        RUMOR_TRY(scope.kind != RUMOR_SCOPE_COMMON
+                      ? rumor_holding_commit(self, theirs, err)
+                      : rumor_channel_commit(self->channel, theirs, err));
         rumor_saving_skip_before(self, theirs.step);
         return RUMOR_OK;
     }
@@ -245,8 +247,8 @@ bool rumor_heal_is_planned(const rumor_recovery *self)
     bool gets = assignment->has_restore_case != RUMOR__V1__ASSIGNMENT__HAS_RESTORE__NOT_SET;
     for (size_t i = 0; i < assignment->n_copies; i++) {
         const Rumor__V1__Copy *copy = assignment->copies[i];
-        gets |= copy->target == self->origin->rank &&
- (copy->feed != RUMOR__V1__FEED__FEED_NONE || rumor_scope_is_whole(scope_of(self, copy)));
+        gets |= copy->target == self->origin->rank && (copy->feed != RUMOR__V1__FEED__FEED_NONE ||
+                                                       rumor_scope_is_whole(scope_of(self, copy)));
     }
     return gets;
 }

@@ -21,7 +21,7 @@ bool rumor_scope_has(rumor_scope scope, const rumor_state *state, const rumor_st
         return !owner || owner->tensor.role != RUMOR_FROZEN;
     case RUMOR_SCOPE_TOP_UP:
         return !owner || owner->tensor.role == RUMOR_BUFFER ||
-               (owner->tensor.role == RUMOR_TRAINABLE &&
+               (scope.with_replicated && owner->tensor.role == RUMOR_TRAINABLE &&
                 (owner->tensor.flags & RUMOR_TENSOR_REPLICATED));
     case RUMOR_SCOPE_ALL:
         return true;

@@ -61,8 +61,7 @@ rumor_status rumor_offer_accept(rumor_state *state, const rumor_offer *offer, ru
 {
     state->weight = offer->weight;
     state->stretch = offer->stretch;
-    const char *bytes = NULL;
-    RUMOR_TRY(rumor_spool_view(spool, &bytes, err));
+    const char *bytes = rumor_spool_view(spool);
     rumor_extras extras = {
         {offer->has_own ? RUMOR_OWN_STATE : NULL, bytes, offer->own_size},
         {offer->has_extra ? RUMOR_EXTRA_STATE : NULL, bytes + offer->own_size, offer->extra_size}};

@@ -4,7 +4,7 @@
 #define RUMOR_WORKER_STATE_SPOOL_H
 
 #include <stdbool.h>
-#include <stdio.h>
+#include <stddef.h>
 
 #include "common/error.h"
 
@@ -12,8 +12,8 @@
 typedef struct {
     size_t size;
     size_t filled;
-    FILE *file;
-    char *memory; /* with a file, its mapping */
+    char *bytes;
+    bool is_on_disk;
 } rumor_spool;
 
 /* For exactly `size` bytes. Close it even after a failure. */
@@ -23,9 +23,8 @@ void rumor_spool_close(rumor_spool *spool);
 rumor_status rumor_spool_append(rumor_spool *spool, const void *bytes, size_t count,
                                 rumor_error *err);
 /* Once it is full. */
-rumor_status rumor_spool_read(const rumor_spool *spool, size_t offset, void *to, size_t count,
-                              rumor_error *err);
-/* All of it, until it is closed. */
-rumor_status rumor_spool_view(rumor_spool *spool, const char **bytes, rumor_error *err);
+void rumor_spool_read(const rumor_spool *spool, size_t offset, void *to, size_t count);
+/* All of it, until it is closed. Nothing more may be appended. */
+const char *rumor_spool_view(rumor_spool *spool);
 
 #endif

@@ -54,7 +54,7 @@ typedef enum {
     RUMOR_SCOPE_ALL,
     RUMOR_SCOPE_COMMON, /* all but the tensors that have a replica group of their own */
     RUMOR_SCOPE_UNFROZEN,
-    RUMOR_SCOPE_TOP_UP, /* buffers, and what RUMOR_SCOPE_REPLICATED has */
+    RUMOR_SCOPE_TOP_UP, /* buffers and the loss scale */
     RUMOR_SCOPE_OWN_GROUP,
     RUMOR_SCOPE_OUTER,
     RUMOR_SCOPE_REPLICATED, /* with the loss scale */
@@ -66,7 +66,9 @@ typedef struct {
     rumor_scope_kind kind;
     int32_t own_group;
     bool only_outer; /* of those, only the outer anchor and momentum */
-    bool with_outer; /* and the outer anchor and momentum of every tensor */
+    /* Besides: the outer anchor and momentum of every tensor, and all of replicated tensors. */
+    bool with_outer;
+    bool with_replicated;
 } rumor_scope;
 
 /* Whether a scope has the step and the caller's extra state. */

@@ -159,6 +159,8 @@ static rumor_status train(sim_process *self, rumor_error *err)
         uint32_t step = 0;
         RUMOR_TRY(rumor_worker_next(self->worker, NULL, &step, err));
         sim_check_step(job, self);
+        self->repeated_steps += step == self->last_step;
+        self->last_step = step;
         self->lowest_step = RUMOR_MIN(self->lowest_step, step);
         if (step >= self->closing_step) {
             return RUMOR_OK;

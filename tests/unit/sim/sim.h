@@ -67,7 +67,11 @@ typedef struct {
     sim_lineage lineage;
     uint32_t resumes;
     uint32_t lowest_step; /* that it has begun, or UINT32_MAX */
-    bool is_spoiled;      /* by its own poison, and not sound since */
+    uint32_t last_step;   /* that it has begun */
+    uint32_t repeated_steps;
+    uint64_t come_bytes;     /* of the heal that is under way */
+    uint64_t copied_at_once; /* bytes, for which its donors waited */
+    bool is_spoiled;         /* by its own poison, and not sound since */
     rumor_worker_info last_info;
     uint32_t scored_mean; /* the mean epoch of `scored` */
     sim_model scored;

@@ -1,0 +1,37 @@
+/* The simulated models have a few floats, so their heals are cut as finely, and watched more
+ * closely than heartbeats allow. */
+#include "tests/unit/fakes/wraps.h"
+#include "tests/unit/sim/sim.h"
+#include "worker/feed/sizes.h"
+#include "worker/recovery/conveyor.h"
+
+WRAPS(rumor_feed_get_sizes);
+WRAPS(rumor_control_set_copying);
+WRAPS(rumor_conveyor_expect);
+
+void __wrap_rumor_control_set_copying(rumor_control *control, rumor_copying copying)
+{
+    sim_process *process = fake_self()->context;
+    process->come_bytes = copying.received_bytes;
+    __real_rumor_control_set_copying(control, copying);
+}
+
+void __wrap_rumor_conveyor_expect(rumor_conveyor *conveyor, uint64_t bytes)
+{
+    sim_process *process = fake_self()->context;
+    process->copied_at_once += bytes;
+    __real_rumor_conveyor_expect(conveyor, bytes);
+}
+
+const rumor_feed_sizes *__wrap_rumor_feed_get_sizes(void)
+{
+    enum { FRAME_BYTES = 256 };
+    static rumor_feed_sizes sizes;
+    uint32_t frames = sim_current()->window_frames;
+    sizes = (rumor_feed_sizes){.small_state_bytes = frames > 0 ? 0 : SIZE_MAX,
+                               .piece_bytes = 64,
+                               .frame_bytes = FRAME_BYTES,
+                               .first_quota_bytes = 1,
+                               .least_window_bytes = (size_t)frames * FRAME_BYTES};
+    return &sizes;
+}

@@ -28,7 +28,7 @@ const rumor_feed_sizes *__wrap_rumor_feed_get_sizes(void)
     enum { FRAME_BYTES = 256 };
     static rumor_feed_sizes sizes;
     uint32_t frames = sim_current()->window_frames;
-    sizes = (rumor_feed_sizes){.small_state_bytes = frames > 0 ? 0 : SIZE_MAX,
+    sizes = (rumor_feed_sizes){.small_state_bytes = frames > 0 ? sizeof(sim_lineage) : SIZE_MAX,
                                .piece_bytes = 64,
                                .frame_bytes = FRAME_BYTES,
                                .first_quota_bytes = 1,

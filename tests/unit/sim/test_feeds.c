@@ -126,6 +126,7 @@ static void pieces_outlive_a_donor_and_an_epoch(void **state)
     for (size_t i = 0; i < RUMOR_COUNT(methods); i++) {
         start(4, methods[i], "");
         sim_process *newcomer = replace(3);
+        fake_network.copy_ms = FRAME_MS;
         sim_run_until(job, has_some, newcomer);
         uint64_t come_bytes = newcomer->come_bytes;
         sim_kill(sim_at(job, 0));

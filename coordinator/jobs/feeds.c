@@ -4,6 +4,7 @@
 #include "coordinator/jobs/holders.h"
 
 enum {
+    FEW_NODES = 2,
     /* Moments up to this old still suit the model, and save the most of a copy. */
     MOST_STEPS_WITH_OWN_MOMENTS = 256,
     /* A heal's progress becomes an event at each quarter, if it is as slow as this. */
@@ -104,7 +105,23 @@ static void tell_of_start(rumor_cluster *cluster, const struct member *target)
                         target->standing.holding ? ", as its own state is stale" : "");
 }
 
-static void plan_feeds(rumor_cluster *cluster, struct member *target, Rumor__V1__Feed feed)
+/* A second worker that lacks the state shows that losses may outpace heals. The donors then give
+ * up enough of their links to fill each newcomer's, and up to half. */
+static double urgency_of(const rumor_cluster *cluster)
+{
+    const struct epoch *epoch = &cluster->epoch;
+    uint32_t node_ranks = cluster->spec->sync->group->size * cluster->shard_count;
+    double donors = epoch->node_count;
+    double newcomers = (double)cluster->present / node_ranks - donors;
+    bool are_few = donors <= FEW_NODES && 2 * donors * node_ranks <= cluster->spec->workers;
+    if (newcomers <= 1 || are_few) {
+        return are_few;
+    }
+    return newcomers / RUMOR_MAX(donors - newcomers, newcomers);
+}
+
+static void plan_feeds(rumor_cluster *cluster, struct member *target, Rumor__V1__Feed feed,
+                       double urgency)
 {
     bool begins = target->donor_count == 0 && !target->progress.blurred_epoch;
     keep_donors(cluster, target);
@@ -112,14 +129,12 @@ static void plan_feeds(rumor_cluster *cluster, struct member *target, Rumor__V1_
         find_donors(cluster, target);
     }
     Rumor__V1__Scope scope = scope_for(cluster, target);
-    const struct epoch *epoch = &cluster->epoch;
-    uint32_t nodes = cluster->replica_count / cluster->spec->sync->group->size;
     for (uint32_t i = 0; i < target->donor_count; i++) {
         Rumor__V1__Copy *copy =
             rumor_copies_add(cluster, target->donors[i], target->record.rank, scope);
         if (copy) {
             copy->feed = feed;
-            copy->is_urgent = 2 * epoch->node_count <= nodes;
+            copy->urgency = urgency;
         }
     }
     if (begins && target->donor_count > 0) {
@@ -129,6 +144,7 @@ static void plan_feeds(rumor_cluster *cluster, struct member *target, Rumor__V1_
 
 void rumor_feeds_plan(rumor_cluster *cluster)
 {
+    double urgency = urgency_of(cluster);
     for (uint32_t rank = 0; rank < cluster->spec->workers; rank++) {
         struct member *member = cluster->members[rank];
         if (!is_present(member)) {
@@ -136,11 +152,11 @@ void rumor_feeds_plan(rumor_cluster *cluster)
         }
         const Rumor__V1__Seat *seat = seat_of(cluster, member);
         if (seat && seat->feed != FEED(NONE)) {
-            plan_feeds(cluster, member, seat->feed);
+            plan_feeds(cluster, member, seat->feed, urgency);
             continue;
         }
         if (seat && seat->mixes && member->donor_count > 0 && member->progress.blurred_epoch) {
-            plan_feeds(cluster, member, FEED(REMAINDER));
+            plan_feeds(cluster, member, FEED(REMAINDER), 0);
         }
         member->donor_count = 0;
     }

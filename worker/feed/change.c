@@ -7,6 +7,8 @@
 #include "worker/feed/records.h"
 #include "worker/feed/sizes.h"
 
+enum { MODEL_PIECES = 128 };
+
 /* The box follows it, and after that the factors of a step. */
 typedef struct {
     uint32_t kind;
@@ -34,8 +36,11 @@ uint32_t rumor_change_stamp(const rumor_kit *kit)
 rumor_status rumor_feed_list_pieces(const rumor_kit *kit, const rumor_state *state,
                                     rumor_pieces *out, rumor_error *err)
 {
+    /* An epoch's end wastes the frame that each donor has half sent, so those are a small part. */
+    size_t most_bytes = rumor_feed_get_sizes()->piece_bytes;
+    size_t bytes = rumor_state_bytes(kit->optimizer, true) / MODEL_PIECES;
     rumor_cutting cutting = {.scope.kind = RUMOR_SCOPE_ALL,
-                             .piece_bytes = rumor_feed_get_sizes()->piece_bytes,
+                             .piece_bytes = RUMOR_MIN(RUMOR_MAX(bytes, most_bytes / 8), most_bytes),
                              .joins_moments = rumor_change_layer(kit) == RUMOR_LAYER_WEIGHTS};
     return rumor_pieces_list(state, cutting, out, err);
 }
@@ -45,8 +50,8 @@ rumor_change rumor_change_within(const rumor_kit *kit, const rumor_change *chang
 {
     const rumor_range *whole = &change->range;
     uint32_t first = RUMOR_MAX(whole->first_chunk, range->first_chunk);
-    uint32_t end = RUMOR_MIN(whole->first_chunk + whole->chunk_count,
-                             range->first_chunk + range->chunk_count);
+    uint32_t end =
+        RUMOR_MIN(whole->first_chunk + whole->chunk_count, range->first_chunk + range->chunk_count);
     if (end <= first) {
         return (rumor_change){0};
     }

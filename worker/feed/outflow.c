@@ -50,7 +50,8 @@ static void grow(rumor_outflow *self)
     self->blocks = block;
     self->frame_count += count;
     for (size_t i = 0; i < count; i++) {
-        block->frames[i] = (out_frame){.next = self->spare, .data = block->memory + i * frame_bytes};
+        block->frames[i] =
+            (out_frame){.next = self->spare, .data = block->memory + i * frame_bytes};
         self->spare = &block->frames[i];
     }
 }
@@ -75,11 +76,10 @@ static bool open_frame(rumor_outflow *self)
     return true;
 }
 
-void *rumor_outflow_append(rumor_outflow *outflow, rumor_record record)
+void *rumor_outflow_append(rumor_outflow *outflow, rumor_record record, size_t shared_bytes)
 {
     size_t bytes = sizeof record + rumor_record_padded(record.bytes);
-    bool fits = outflow->newest_is_open &&
-                outflow->newest->bytes + bytes <= rumor_feed_get_sizes()->frame_bytes;
+    bool fits = outflow->newest_is_open && outflow->newest->bytes + bytes <= shared_bytes;
     if (!fits && !open_frame(outflow)) {
         return NULL;
     }

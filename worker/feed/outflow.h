@@ -24,8 +24,9 @@ typedef struct {
 /* The link must have let go of the frames. It is then as new. */
 void rumor_outflow_clear(rumor_outflow *outflow);
 
-/* Pinned room for the bytes of a record that is appended; NULL while all frames are taken. */
-void *rumor_outflow_append(rumor_outflow *outflow, rumor_record record);
+/* Pinned room for the bytes of a record that is appended; NULL while all frames are taken. It
+ * shares a frame with others up to `shared_bytes`. */
+void *rumor_outflow_append(rumor_outflow *outflow, rumor_record record, size_t shared_bytes);
 bool rumor_outflow_is_empty(const rumor_outflow *outflow);
 
 /* Wait for the stream, and send what has not been sent in this epoch. */

@@ -187,8 +187,8 @@ static rumor_status append(rumor_supply *self, rumor_record record, bool waits, 
                            void *stream, rumor_error *err)
 {
     record.stamp = rumor_change_stamp(kit_of(self));
-    while (!(*room = rumor_outflow_append(&self->outflow, record)) && waits &&
-           rumor_supply_is_open(self) && !rumor_outflow_is_empty(&self->outflow)) {
+    while (!(*room = rumor_outflow_append(&self->outflow, record, self->pieces->piece_bytes)) &&
+           waits && rumor_supply_is_open(self) && !rumor_outflow_is_empty(&self->outflow)) {
         RUMOR_TRY(rumor_outflow_send(&self->outflow, stream, err));
         RUMOR_TRY(take_order(self, false, NULL, err));
     }
@@ -268,8 +268,7 @@ static rumor_status send_extras(rumor_supply *self, void *stream, rumor_error *e
 {
     void *room = NULL;
     while (self->sent_extras < self->extras.size) {
-        size_t bytes =
-            RUMOR_MIN(self->extras.size - self->sent_extras, rumor_feed_get_sizes()->piece_bytes);
+        size_t bytes = RUMOR_MIN(self->extras.size - self->sent_extras, self->pieces->piece_bytes);
         rumor_record record = {RUMOR_RECORD_EXTRAS, .bytes = (uint32_t)bytes};
         RUMOR_TRY(append(self, record, self->change_bytes > 0, &room, stream, err));
         if (!room) {

@@ -2,7 +2,6 @@
 #include <math.h>
 
 #include "common/clock.h"
-#include "common/dtype.h"
 #include "common/macros.h"
 #include "worker/feed/sizes.h"
 #include "worker/recovery/internal.h"
@@ -13,12 +12,13 @@
 
 enum {
     MODEL_WINDOWS = 5,
-    FEW_REPLICAS = 5, /* more have enough with the usual share of the link */
     MOST_WINDOW_BYTES = 256 << 20,
     /* It sleeps on one donor at a time, and returns to the session this often. */
     NAP_MS = 2,
     SLICE_MS = 100,
 };
+
+static const double USUAL_SHARE = 1.0 / 8; /* of the link; see rumor_link_post_background */
 
 struct rumor_feeding {
     uint32_t taken_epoch; /* in which it is fed and has more to do */
@@ -30,23 +30,6 @@ struct rumor_feeding {
     double frame_seconds; /* when that count last rose */
 };
 
-typedef struct {
-    size_t model;
-    size_t state;
-} byte_counts;
-
-static byte_counts count_bytes(const rumor_optimizer *optimizer)
-{
-    byte_counts counts = {0};
-    for (size_t i = 0; i < rumor_engine_state_count(optimizer); i++) {
-        rumor_state_entry entry = rumor_engine_state(optimizer, i);
-        size_t bytes = entry.count * rumor_dtype_size(entry.dtype);
-        counts.state += bytes;
-        counts.model += entry.kind == RUMOR_STATE_TENSOR ? bytes : 0;
-    }
-    return counts;
-}
-
 rumor_status rumor_feeding_begin(rumor_recovery *self, rumor_error *err)
 {
     self->feeding = RUMOR_NEW(&self->arena, struct rumor_feeding, 1);
@@ -54,7 +37,7 @@ rumor_status rumor_feeding_begin(rumor_recovery *self, rumor_error *err)
     if (!self->feeding || !self->recipient) {
         return rumor_fail_memory(err, "a worker");
     }
-    size_t bytes = count_bytes(self->kit->optimizer).state;
+    size_t bytes = rumor_state_bytes(self->kit->optimizer, false);
     rumor_control_set_large_state(self->control, bytes > rumor_feed_get_sizes()->small_state_bytes);
     return RUMOR_OK;
 }
@@ -262,18 +245,16 @@ rumor_status rumor_feeding_settle(rumor_recovery *self, void *stream, rumor_erro
 /* What the background may send for each byte of a step that fills the link; 0 for the usual. */
 static double share_of_link(const rumor_recovery *self, const Rumor__V1__Copy *feed)
 {
-    if (feed->is_urgent) {
-        return 1;
-    }
     /* An all-reduce sends 2(n-1)/n of the gradients, and each donor passes on up to 1/n. */
     double replicas = rumor_channel_assignment(self->channel)->replicas->size;
     bool sends_steps = feed->feed == FEED(CHANGES) && self->kit->sync->traits->lock_step;
-    return sends_steps && replicas <= FEW_REPLICAS ? 0.6 / fmax(replicas - 1, 1) : 0;
+    double share = feed->urgency + (sends_steps ? 0.6 / fmax(replicas - 1, 1) : 0);
+    return share > USUAL_SHARE ? share : 0;
 }
 
 static size_t window_bytes(const rumor_recovery *self)
 {
-    size_t bytes = count_bytes(self->kit->optimizer).model / MODEL_WINDOWS +
+    size_t bytes = rumor_state_bytes(self->kit->optimizer, true) / MODEL_WINDOWS +
                    rumor_feed_get_sizes()->least_window_bytes;
     uint64_t headroom = rumor_headroom_bytes("", rumor_control_host_workers(self->control));
     return RUMOR_MIN(RUMOR_MIN(bytes, (size_t)MOST_WINDOW_BYTES), headroom / 2);

@@ -20,6 +20,17 @@ typedef struct {
     size_t *next_entry;
 } cutter;
 
+size_t rumor_state_bytes(const rumor_optimizer *optimizer, bool only_model)
+{
+    size_t bytes = 0;
+    for (size_t i = 0; i < rumor_engine_state_count(optimizer); i++) {
+        rumor_state_entry entry = rumor_engine_state(optimizer, i);
+        bool counts = !only_model || entry.kind == RUMOR_STATE_TENSOR;
+        bytes += counts ? entry.count * rumor_dtype_size(entry.dtype) : 0;
+    }
+    return bytes;
+}
+
 /* RUMOR_LAYERS for one that is out of scope. */
 static rumor_layer layer_of(const cutter *self, const rumor_state_entry *entry)
 {
@@ -168,7 +179,8 @@ static void index_entries(cutter *self)
 rumor_status rumor_pieces_list(const rumor_state *state, rumor_cutting cutting, rumor_pieces *out,
                                rumor_error *err)
 {
-    *out = (rumor_pieces){.optimizer = state->optimizer, .device = state->device};
+    *out = (rumor_pieces){
+        .optimizer = state->optimizer, .device = state->device, .piece_bytes = cutting.piece_bytes};
     size_t tensors = state->layout->tensor_count;
     size_t *index = calloc(tensors + rumor_engine_state_count(state->optimizer), sizeof *index);
     if (!index) {

@@ -41,8 +41,12 @@ typedef struct {
     rumor_piece *list;
     size_t count;
     rumor_region *regions;
+    size_t piece_bytes;
     uint64_t form; /* a hash of the entries' names, types and sizes, and of how they are cut */
 } rumor_pieces;
+
+/* Of all entries, or of the caller's tensors alone. */
+size_t rumor_state_bytes(const rumor_optimizer *optimizer, bool only_model);
 
 typedef struct {
     rumor_scope scope;

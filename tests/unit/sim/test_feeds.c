@@ -142,7 +142,7 @@ static void pieces_outlive_a_donor_and_an_epoch(void **state)
 static void the_job_outlives_losses_that_come_faster_than_heals(void **state)
 {
     (void)state;
-    enum { WORKERS = 8, LOSS_MS = 700 };
+    enum { WORKERS = 8, LOSS_MS = 1500 };
     for (size_t i = 0; i < RUMOR_COUNT(methods); i++) {
         start(WORKERS, methods[i], "");
         fake_network.copy_ms = FRAME_MS;
@@ -150,6 +150,7 @@ static void the_job_outlives_losses_that_come_faster_than_heals(void **state)
         for (uint32_t turn = 0; turn < 3 * WORKERS; turn++) {
             sim_kill(sim_at(job, turn % WORKERS));
             sim_process *newcomer = sim_spawn(job, turn % WORKERS);
+            newcomer->warming_ms = sim_after(LOSS_MS);
             sim_run(job, LOSS_MS);
             slow_heals += !mixes(newcomer);
             assert_false(rumor_cluster_has_ended(job->desk.cluster));

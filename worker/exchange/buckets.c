@@ -5,7 +5,6 @@
 #include "common/macros.h"
 #include "worker/exchange/slices.h"
 #include "worker/exchange/watch.h"
-#include "worker/optim/sources.h"
 
 /* A bucket costs messages, and is worth more of them where bytes are dear enough to round. */
 enum { FEWEST_EXACT_VALUES = 1 << 18, FEWEST_ROUNDED_VALUES = 1 << 15 };
@@ -25,11 +24,18 @@ struct rumor_buckets {
     uint32_t ticket_count;
 };
 
+/* Elsewhere the backward pass has transfers of its own, or other teams' sums must come first. */
+static bool can_overlap(const rumor_kit *kit)
+{
+    return kit->sync->traits->lock_step && !kit->sync->is_sharded &&
+           kit->layout->own_group_count == 0;
+}
+
 static void cut(rumor_buckets *self, const rumor_range *range, bool rounds)
 {
     const rumor_kit *kit = self->kit;
     size_t fewest = rounds ? FEWEST_ROUNDED_VALUES : FEWEST_EXACT_VALUES;
-    size_t wanted = kit->sync->traits->lock_step ? kit->layout->flat_count / fewest : 1;
+    size_t wanted = can_overlap(kit) ? kit->layout->flat_count / fewest : 1;
     uint32_t parts = (uint32_t)RUMOR_MAX(RUMOR_MIN(wanted, (size_t)RUMOR_MOST_BUCKETS), 1);
     for (uint32_t i = 0; i < parts; i++) {
         rumor_range part = rumor_engine_cut(kit->optimizer, i, parts);
@@ -39,14 +45,6 @@ static void cut(rumor_buckets *self, const rumor_range *range, bool rounds)
                 rumor_engine_chunks(kit->optimizer, part.first_chunk, end - part.first_chunk);
         }
     }
-}
-
-/* Elsewhere the backward pass has transfers of its own, or other teams' sums must come first. */
-static bool can_overlap(const rumor_buckets *self)
-{
-    const rumor_kit *kit = self->kit;
-    return self->count > 1 && !kit->sync->is_sharded && kit->layout->own_group_count == 0 &&
-           !rumor_engine_accumulates(kit->optimizer);
 }
 
 rumor_status rumor_buckets_create(const rumor_kit *kit, const rumor_range *range,
@@ -62,8 +60,8 @@ rumor_status rumor_buckets_create(const rumor_kit *kit, const rumor_range *range
     if (rounds && self->count > 0) {
         RUMOR_TRY(rumor_slices_create(kit, self->ranges, self->count, &self->slices, err));
     }
-    return can_overlap(self) ? rumor_watch_create(kit, self->ranges, self->count, &self->watch, err)
-                             : RUMOR_OK;
+    return self->count > 1 ? rumor_watch_create(kit, self->ranges, self->count, &self->watch, err)
+                           : RUMOR_OK;
 }
 
 void rumor_buckets_destroy(rumor_buckets *buckets)

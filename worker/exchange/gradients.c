@@ -6,6 +6,7 @@
 #include "common/macros.h"
 #include "worker/exchange/buckets.h"
 #include "worker/exchange/tally.h"
+#include "worker/optim/sources.h"
 
 /* A loss in the last hop leaves some members a step ahead, and the others must then copy their
  * state. After this many bytes that is likely enough to pay for a confirmation. */
@@ -163,7 +164,8 @@ rumor_status rumor_gradients_align(rumor_gradients *gradients, void *stream, rum
 
 bool rumor_gradients_overlap(const rumor_gradients *gradients)
 {
-    return rumor_buckets_overlap(gradients->buckets);
+    return rumor_buckets_overlap(gradients->buckets) &&
+           !rumor_engine_accumulates(gradients->kit->optimizer);
 }
 
 static bool may_have_ended(const rumor_gradients *self)
@@ -174,13 +176,14 @@ static bool may_have_ended(const rumor_gradients *self)
 /* A step that may not be needed begins with that question, so nothing goes before it. */
 static bool overlap_now(const rumor_gradients *self)
 {
-    return rumor_gradients_overlap(self) && rumor_channel_is_open(self->kit->channel) &&
+    return rumor_buckets_overlap(self->buckets) && rumor_channel_is_open(self->kit->channel) &&
            !may_have_ended(self) && sharers_of(self->kit) && sharers_of(self->kit)->size > 1;
 }
 
 bool rumor_gradients_announce(rumor_gradients *gradients, uint32_t tensor, void *gradient)
 {
-    return overlap_now(gradients) && rumor_buckets_announce(gradients->buckets, tensor, gradient);
+    return rumor_gradients_overlap(gradients) && overlap_now(gradients) &&
+           rumor_buckets_announce(gradients->buckets, tensor, gradient);
 }
 
 rumor_status rumor_gradients_advance(rumor_gradients *gradients, void *stream, rumor_error *err)

@@ -208,6 +208,8 @@ rumor_status rumor_watch_report(rumor_watch *watch, bool is_idle, void *stream, 
         const rumor_fingerprint *both = watch->prints_on_host.of[bucket];
         if (watch->marked >> bucket & 1U) {
             bool is_same = memcmp(&both[WHEN_MARKED], &both[AT_THE_STEP], sizeof *both) == 0;
+            /* Then the step reads none of what was fingerprinted. */
+            is_same &= !rumor_engine_accumulates(watch->kit->optimizer);
             out->of[bucket].verdict = is_same ? RUMOR_HELD : RUMOR_CHANGED;
         }
     }

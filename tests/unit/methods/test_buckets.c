@@ -34,6 +34,7 @@ static struct {
     uint32_t steps;
     unsigned announcers; /* a bit for each rank */
     bool lists_no_members;
+    bool has_micro_batches; /* on rank 1 alone */
     uint32_t expected_steps;
     void (*program)(replica *self); /* a step's backward pass */
 } given;
@@ -57,6 +58,11 @@ static size_t tensor_size(size_t tensor)
     return PARTS[tensor] * (is_exact() ? 800 : 140) + 3;
 }
 
+static bool has_micro_batches(const replica *self)
+{
+    return given.has_micro_batches && self->node->rank == 1;
+}
+
 static void assemble(replica *self)
 {
     static const char *const names[TENSORS] = {"a", "b", "c", "d", "e", "f", "g"};
@@ -72,11 +78,13 @@ static void assemble(replica *self)
                                     .shape = &self->counts[i],
                                     .dims = 1};
     }
-    rumor_optimizer_options options = {.size = sizeof options,
-                                       .tensors = tensors,
-                                       .tensor_count = TENSORS,
-                                       .threads = 1,
-                                       .description = "{\"kind\": \"sgd\", \"lr\": 0.0625}"};
+    rumor_optimizer_options options = {
+        .size = sizeof options,
+        .tensors = tensors,
+        .tensor_count = TENSORS,
+        .threads = 1,
+        .micro_batches = has_micro_batches(self) ? 2 : 1,
+        .description = "{\"kind\": \"sgd\", \"lr\": 0.015625, \"reduction\": \"sum\"}"};
     rumor_kit *kit = &self->kit;
     *kit = self->node->kit;
     NODE_OK(rumor_optimizer_create(&options, &kit->optimizer, &err));
@@ -86,7 +94,7 @@ static void assemble(replica *self)
                                        (void **)&kit->flat, &err));
     NODE_OK(rumor_stepper_create(kit, NULL, NULL, &self->stepper, &err));
     self->shared = rumor_stepper_gradients(self->stepper);
-    fake_require(rumor_gradients_overlap(self->shared));
+    fake_require(rumor_gradients_overlap(self->shared) != has_micro_batches(self));
 }
 
 static void announce(replica *self, uint32_t tensor)
@@ -165,6 +173,10 @@ static void take_step(replica *self)
     fake_sleep(200);
     uint64_t early = rumor_link_total_sent(link) - before;
     NODE_OK(rumor_optimizer_bind(self->kit.optimizer, NULL, self->bound, &err));
+    if (has_micro_batches(self)) {
+        NODE_OK(rumor_optimizer_accumulate(self->kit.optimizer, NULL, &err));
+        NODE_OK(rumor_optimizer_bind(self->kit.optimizer, NULL, (void *[TENSORS]){0}, &err));
+    }
     rumor_step_report report;
     NODE_OK(rumor_stepper_step(self->stepper, NULL, &report, &err));
     fake_require(report.is_taken);
@@ -326,6 +338,22 @@ static void a_steady_program_sends_everything_early_and_once(void **state)
     }
 }
 
+static void reduce_midway(replica *self)
+{
+    plain(self);
+    if (self->step >= FIRST_EARLY_STEP) {
+        collective(self);
+    }
+}
+
+static void a_rank_with_micro_batches_keeps_up_with_those_that_overlap(void **state)
+{
+    (void)state;
+    given.has_micro_batches = true;
+    run("fp32", reduce_midway, FIRST_EARLY_STEP + 2, ALL);
+    assert_true(seen.early_bytes[FIRST_EARLY_STEP] > seen.bytes[0] * 0.98);
+}
+
 static void edit_on_one_rank(replica *self)
 {
     plain(self);
@@ -432,6 +460,7 @@ int main(void)
         TEST(a_bucket_that_is_always_edited_is_never_sent_twice_and_holds_up_no_other),
         TEST(a_bucket_that_is_often_edited_soon_stops_going_early),
         TEST(those_who_finish_when_they_said_so_send_no_zeros),
+        TEST(a_rank_with_micro_batches_keeps_up_with_those_that_overlap),
         TEST(announcing_changes_no_bit_whatever_the_program_does),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -11,7 +11,7 @@ namespace
 {
 
 /* An encoding kernel has one load in flight a thread, and so needs many threads to fill the bus. */
-constexpr int CODEC_BLOCKS_PER_SM = 5;
+constexpr int CODEC_BLOCKS_PER_SM = 4; /* the most that capability 7.5 allows */
 constexpr int ANY_BITS = -1;
 
 constexpr int blocks_per_sm(rumor_block_work work)

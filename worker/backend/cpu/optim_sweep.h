@@ -12,6 +12,33 @@ RUMOR_INLINE void visit_whole_lanes(const rumor_pass *pass, rumor_pass_kind kind
     }
 }
 
+/* The same for a pass that only reads and adds to one `sum`, and so waits on nothing but that. It
+ * stays in registers. */
+RUMOR_INLINE void read_whole_lanes(const rumor_pass *pass, rumor_pass_kind kind, int sum,
+                                   const rumor_span *span, rumor_lane_sums *banks)
+{
+    if (span->count != RUMOR_CHUNK) {
+        visit_whole_lanes(pass, kind, span, banks);
+        return;
+    }
+    lane held[BANKS] = {0};
+    for (size_t i = 0; i < RUMOR_CHUNK / LANES; i += BANKS) {
+#pragma GCC unroll 16
+        for (size_t bank = 0; bank < BANKS; bank++) {
+            rumor_place at = {(i + bank) * LANES, LANES, true};
+            rumor_lane_sums sums;
+            sums.of[RUMOR_SUM_SQUARES] = sums.of[RUMOR_SUM_WEIGHTS] = lane_of(0);
+            sums.of[RUMOR_SUM_PROBE] = lane_of(0);
+            rumor_visit(pass, kind, span, at, &sums);
+            held[bank] = held[bank] + sums.of[sum];
+        }
+    }
+#pragma GCC unroll 16
+    for (size_t bank = 0; bank < BANKS; bank++) {
+        banks[bank].of[sum] = held[bank];
+    }
+}
+
 /* Adam with one peer's mix and the next snapshot. Its divisions take so long that the loop must be
  * short for the processor to overlap them. In a copy of the pass, which no store can change, the
  * compiler folds what is constant and keeps the rest in registers. */
@@ -42,7 +69,25 @@ RUMOR_INLINE void visit_probe(const rumor_pass *pass, const rumor_span *span,
     rumor_span floats = *span;
     floats.form = rumor_plain_form(RUMOR_FP32);
     floats.form.updates = false;
-    visit_whole_lanes(&known, RUMOR_PASS_WRITE, &floats, banks);
+    read_whole_lanes(&known, RUMOR_PASS_WRITE, RUMOR_SUM_PROBE, &floats, banks);
+}
+
+/* And their sums are checked, and then applied with nothing to mix. */
+RUMOR_INLINE void visit_float_norm(const rumor_pass *pass, const rumor_span *span,
+                                   rumor_lane_sums *banks)
+{
+    rumor_span floats = *span;
+    floats.form.gradient_type = RUMOR_FP32;
+    read_whole_lanes(pass, RUMOR_PASS_NORM, RUMOR_SUM_SQUARES, &floats, banks);
+}
+
+RUMOR_INLINE void visit_lone_step(const rumor_pass *pass, const rumor_span *span,
+                                  rumor_lane_sums *banks)
+{
+    rumor_pass known = *pass;
+    known.mixes = known.snapshots = false;
+    known.inbox_count = 0;
+    visit_whole_lanes(&known, RUMOR_PASS_WRITE, span, banks);
 }
 
 /* Only the passes of every step get a loop of their own. */
@@ -56,11 +101,16 @@ RUMOR_INLINE void visit_span(const rumor_pass *pass, const rumor_span *span, rum
             visit_gossip_step(pass, RUMOR_FP32, &plain, banks);
         } else if (gossips && pass->wire == RUMOR_BF16) {
             visit_gossip_step(pass, RUMOR_BF16, &plain, banks);
+        } else if (!pass->mixes && !pass->snapshots) {
+            visit_lone_step(pass, &plain, banks);
         } else {
             visit_whole_lanes(pass, RUMOR_PASS_WRITE, &plain, banks);
         }
     } else if (only_reads_floats(pass, &span->form)) {
         visit_probe(pass, span, banks);
+    } else if (pass->kind == RUMOR_PASS_NORM && span->gradient &&
+               span->form.gradient_type == RUMOR_FP32) {
+        visit_float_norm(pass, span, banks);
     } else if (pass->kind == RUMOR_PASS_NORM) {
         visit_whole_lanes(pass, RUMOR_PASS_NORM, span, banks);
     } else {

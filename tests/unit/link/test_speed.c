@@ -3,6 +3,7 @@
 
 #include "common/macros.h"
 #include "tests/unit/link/traffic.h"
+#include "worker/transport/tcp/head_start.h"
 #include "worker/transport/tcp/rate.h"
 #include "worker/transport/tcp/throttle.h"
 
@@ -82,7 +83,7 @@ static void the_throttle_fills_a_route_and_keeps_its_queue_short(void **state)
             uint64_t queued = tick < late ? 0 : granted[tick - late] - arrived;
             assert_true(queued <= routes[i].most_queued_ticks * routes[i].bytes_a_tick);
             arrived += RUMOR_MIN(queued, routes[i].bytes_a_tick);
-            rumor_throttle_note_arrival(&throttle, arrived, (double)tick / 1e3);
+            rumor_throttle_note_arrival(&throttle, arrived, false, (double)tick / 1e3);
             uint64_t room = rumor_throttle_room(&throttle, UINT64_MAX / 2, arrived, 0);
             rumor_throttle_grant(&throttle, room, arrived, (double)tick / 1e3);
             granted[tick] = rumor_throttle_granted(&throttle);
@@ -90,6 +91,87 @@ static void the_throttle_fills_a_route_and_keeps_its_queue_short(void **state)
         }
         assert_true(arrived - settled >= routes[i].bytes_a_tick * (TICKS - SETTLED) * 95 / 100);
     }
+}
+
+/* How much it lets be on its way, on a route that always takes `seconds` for all of that. */
+static uint64_t settled_grant(double round_trip_seconds, double seconds, bool is_two_way)
+{
+    rumor_throttle throttle = {0};
+    rumor_throttle_note_round_trip(&throttle, round_trip_seconds);
+    uint64_t room = 0;
+    for (int turn = 0; turn < 8; turn++) {
+        uint64_t arrived = rumor_throttle_granted(&throttle);
+        room = rumor_throttle_room(&throttle, UINT64_MAX / 2, arrived, 0);
+        rumor_throttle_grant(&throttle, room, arrived, turn * seconds);
+        rumor_throttle_note_arrival(&throttle, arrived + room, is_two_way, (turn + 1) * seconds);
+    }
+    return room;
+}
+
+static void the_throttle_does_not_take_a_queue_for_a_long_route(void **state)
+{
+    (void)state;
+    uint64_t least = rumor_throttle_room(&(rumor_throttle){0}, UINT64_MAX / 2, 0, 0);
+    assert_int_equal(settled_grant(0.0001, 0.1, false), least);
+    assert_int_equal(settled_grant(0.0001, 0.1, true), least);
+    assert_true(settled_grant(0.1, 0.1, false) > 10 * least);
+    assert_int_equal(settled_grant(0.1, 0.4, false), least);
+    assert_true(settled_grant(0.1, 0.4, true) > 10 * least);
+}
+
+static void a_head_start_covers_a_round_trip_and_all_that_is_untold(void **state)
+{
+    (void)state;
+    enum { TOLD = 1 << 20 };
+    assert_true(rumor_head_start_room((rumor_route_speed){0}, 0, TOLD) > UINT32_MAX);
+    assert_in_range(rumor_head_start_room((rumor_route_speed){1e7, 0.1}, TOLD, TOLD), 1000000,
+                    1500000);
+    const rumor_route_speed crawl = {1, 0};
+    uint64_t posted = TOLD;
+    for (; !rumor_head_start_must_tell(posted, TOLD); posted++) {
+        assert_true(rumor_head_start_room(crawl, TOLD, posted) > 0);
+    }
+    assert_int_equal(rumor_head_start_room(crawl, TOLD, 2 * posted - TOLD), 0);
+}
+
+static void only_a_slow_short_route_with_a_queue_defeats_bbr(void **state)
+{
+    (void)state;
+    rumor_socket_facts facts = {.round_trip_seconds = 0.0002, .recent_round_trip_seconds = 0.05};
+    assert_true(rumor_socket_defeats_bbr(&facts, 1e6));
+    assert_false(rumor_socket_defeats_bbr(&facts, 1e9) || rumor_socket_defeats_bbr(&facts, 0));
+    facts.round_trip_seconds = 0.03;
+    assert_false(rumor_socket_defeats_bbr(&facts, 1e6));
+    facts.round_trip_seconds = facts.recent_round_trip_seconds = 0.0002;
+    assert_false(rumor_socket_defeats_bbr(&facts, 1e6));
+}
+
+/* The sockets would hold all of the second transfer. */
+static void a_slow_route_carries_little_before_its_receive_is_posted(member *self)
+{
+    enum { BYTES = 256 << 10, PACE = 2 * BYTES };
+    cluster_enter(self, 1, EVERYONE);
+    cluster_pace(PACE);
+    char *memory = device_allocate(self, 2 * (size_t)BYTES);
+    rumor_transfer transfer = {1 - self->rank, !self->rank, true, memory, 2 * (size_t)BYTES};
+    cluster_meet(self);
+    await_ticket(self, post_one(self, transfer), RUMOR_OK);
+    cluster_meet(self);
+    cluster_enter(self, 2, EVERYONE);
+    transfer.bytes = BYTES;
+    pattern_write(self, memory, BYTES, self->rank);
+    rumor_ticket ticket = 0;
+    if (self->rank == 0) {
+        ticket = post_one(self, transfer);
+        await_moved(self, ticket, 1);
+        assert_int_equal(rumor_link_wait(self->link, ticket, 200, NULL), RUMOR_TIMEOUT);
+        assert_in_range(rumor_link_moved_bytes(self->link, ticket), 1, BYTES / 4);
+    }
+    cluster_meet(self);
+    await_ticket(self, ticket ? ticket : post_one(self, transfer), RUMOR_OK);
+    pattern_check(self, memory, BYTES, 0);
+    cluster_meet(self);
+    device_release(self, memory);
 }
 
 /* The kernel sets the pace and keeps the time, so the machine's load does not matter. The reader is
@@ -173,6 +255,10 @@ int main(void)
         cmocka_unit_test(a_delayed_acknowledgement_does_not_lower_a_rate),
         cmocka_unit_test(the_throttle_grants_what_is_earned_but_no_more_than_is_posted),
         cmocka_unit_test(the_throttle_fills_a_route_and_keeps_its_queue_short),
+        cmocka_unit_test(the_throttle_does_not_take_a_queue_for_a_long_route),
+        cmocka_unit_test(a_head_start_covers_a_round_trip_and_all_that_is_untold),
+        cmocka_unit_test(only_a_slow_short_route_with_a_queue_defeats_bbr),
+        ON_RANKS(a_slow_route_carries_little_before_its_receive_is_posted, 2),
         ON_RANKS(a_late_reader_does_not_lower_the_rate, 2),
         ON_RANKS(nor_does_it_in_the_background, 2),
     };

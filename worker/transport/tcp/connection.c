@@ -7,6 +7,7 @@
 #include <sys/socket.h>
 
 #include "common/clock.h"
+#include "worker/transport/tcp/head_start.h"
 #include "worker/transport/tcp/rate.h"
 
 enum {
@@ -32,7 +33,9 @@ struct rumor_connection {
     uint64_t moved_bytes[2]; /* by `is_send` */
     bool may_have_backlog;
     int64_t received_ms;
+    uint64_t told_ready, heard_ready;
 
+    bool has_left_bbr;
     rumor_rate rate;
     int64_t glanced_ms, rated_ms;
     double round_trip_seconds;
@@ -111,6 +114,7 @@ static bool has_heard(const rumor_connection *self, rumor_frame_kind kind)
 static void begin_epoch(rumor_connection *self, uint32_t epoch)
 {
     self->epoch = epoch;
+    self->told_ready = self->heard_ready = 0;
     rumor_credit_begin_epoch(self->credit, epoch);
     rumor_receiver_reset(self->receiver, epoch, !is_background(self));
 }
@@ -223,9 +227,17 @@ static rumor_status greet(rumor_connection *self, rumor_error *err)
     }
 }
 
+static uint64_t room_to_send(const rumor_connection *self)
+{
+    rumor_route_speed speed = {self->rate.bytes_per_second, self->round_trip_seconds};
+    return is_background(self)
+               ? RUMOR_UNLIMITED
+               : rumor_head_start_room(speed, self->heard_ready, rumor_sender_moved(self->sender));
+}
+
 static bool can_send(const rumor_connection *self)
 {
-    if (!self->is.writable || self->is.hung_up) {
+    if (!self->is.writable || self->is.hung_up || room_to_send(self) == 0) {
         return false;
     }
     return rumor_sender_has_frames(self->sender) ||
@@ -244,6 +256,7 @@ static rumor_status send_frames(rumor_connection *self, rumor_error *err)
     rumor_vectors vectors;
     size_t moved = 0;
     rumor_sender_next(self->sender, &vectors);
+    rumor_vectors_limit(&vectors, room_to_send(self));
     RUMOR_TRY(move(self, true, &vectors, &moved, err));
     rumor_sender_advance(self->sender, moved);
     return RUMOR_OK;
@@ -337,6 +350,21 @@ bool rumor_connection_uses_wire(rumor_connection *connection, bool is_send, int6
     return facts.has_backlog && facts.since_sent_ms < STALLED_MS;
 }
 
+bool rumor_connection_relay_readiness(rumor_connection *step, rumor_connection *background)
+{
+    if (has_heard(background, RUMOR_FRAME_READY)) {
+        step->heard_ready = rumor_receiver_notice(background->receiver, RUMOR_FRAME_READY).number;
+    }
+    uint64_t posted = rumor_receiver_posted(step->receiver);
+    if (!rumor_head_start_must_tell(posted, step->told_ready)) {
+        return false;
+    }
+    step->told_ready = posted;
+    rumor_sender_notify(background->sender,
+                        (rumor_frame){background->epoch, 0, RUMOR_FRAME_READY, posted});
+    return true;
+}
+
 rumor_credit *rumor_connection_credit(const rumor_connection *connection)
 {
     return connection->credit;
@@ -362,8 +390,14 @@ rumor_status rumor_connection_measure(rumor_connection *connection, int64_t now_
     rumor_socket_facts facts = rumor_socket_inspect(connection->fd);
     connection->may_have_backlog = facts.has_backlog && !is_background(connection);
     connection->round_trip_seconds = facts.round_trip_seconds;
+    rumor_credit_note_round_trip(connection->credit, facts.round_trip_seconds);
     if (rumor_rate_update(&connection->rate, &facts)) {
         connection->rated_ms = now_ms;
+    }
+    if (!connection->has_left_bbr &&
+        rumor_socket_defeats_bbr(&facts, connection->rate.bytes_per_second)) {
+        connection->has_left_bbr = true;
+        rumor_socket_leave_bbr(connection->fd);
     }
     bool is_cut = facts.unanswered_ms >= connection->options->timeout_ms;
     return is_cut ? fail_with(ETIMEDOUT, err) : RUMOR_OK;

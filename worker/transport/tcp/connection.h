@@ -48,6 +48,10 @@ void rumor_connection_drain(rumor_connection *connection);
 uint64_t rumor_connection_take_moved(rumor_connection *connection, bool is_send);
 bool rumor_connection_uses_wire(rumor_connection *connection, bool is_send, int64_t now_ms);
 
+/* Pass between a peer's two connections what their ends are ready to receive for the step (see
+ * head_start.h). True if the background's now has that to tell. */
+bool rumor_connection_relay_readiness(rumor_connection *step, rumor_connection *background);
+
 /* For the background's. */
 rumor_credit *rumor_connection_credit(const rumor_connection *connection);
 

@@ -140,8 +140,14 @@ void rumor_credit_move(rumor_credit *credit, double now_seconds)
     }
 }
 
+void rumor_credit_note_round_trip(rumor_credit *credit, double seconds)
+{
+    rumor_throttle_note_round_trip(&credit->throttle, seconds);
+}
+
 void rumor_credit_note_arrival(rumor_credit *credit, double now_seconds)
 {
-    rumor_throttle_note_arrival(&credit->throttle, rumor_receiver_arrived(credit->receiver),
+    uint64_t arrived = rumor_receiver_arrived(credit->receiver);
+    rumor_throttle_note_arrival(&credit->throttle, arrived, credit->spent > arrived / 2,
                                 now_seconds);
 }

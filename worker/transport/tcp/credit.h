@@ -27,6 +27,7 @@ bool rumor_credit_can_move(const rumor_credit *credit);
 
 /* Give the sender the bursts and the grant that are due. */
 void rumor_credit_move(rumor_credit *credit, double now_seconds);
+void rumor_credit_note_round_trip(rumor_credit *credit, double seconds);
 void rumor_credit_note_arrival(rumor_credit *credit, double now_seconds);
 
 #endif

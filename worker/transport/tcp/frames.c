@@ -42,3 +42,14 @@ void rumor_vectors_add(rumor_vectors *vectors, void *base, size_t offset, size_t
         vectors->bytes += length - skipped;
     }
 }
+
+void rumor_vectors_limit(rumor_vectors *vectors, uint64_t bytes)
+{
+    while (vectors->bytes > bytes) {
+        struct iovec *last = &vectors->at[vectors->count - 1];
+        size_t excess = RUMOR_MIN(vectors->bytes - bytes, last->iov_len);
+        last->iov_len -= excess;
+        vectors->bytes -= excess;
+        vectors->count -= last->iov_len == 0;
+    }
+}

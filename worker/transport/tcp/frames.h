@@ -25,6 +25,7 @@ typedef enum {
     RUMOR_FRAME_LEAVE,
     RUMOR_FRAME_GRANT, /* its number is the credit for bursts since the epoch began */
     RUMOR_FRAME_CLAIM, /* its number is the credit that the sender's share of its wire is worth */
+    RUMOR_FRAME_READY, /* its number is what the step's connection has posted receives for */
     RUMOR_FRAME_KINDS,
 } rumor_frame_kind;
 
@@ -53,5 +54,7 @@ typedef struct {
 
 void rumor_vectors_begin(rumor_vectors *vectors, size_t skip);
 void rumor_vectors_add(rumor_vectors *vectors, void *base, size_t offset, size_t length);
+/* Keep no more than the first so many bytes. */
+void rumor_vectors_limit(rumor_vectors *vectors, uint64_t bytes);
 
 #endif

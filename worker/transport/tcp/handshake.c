@@ -9,7 +9,7 @@
 #include <sys/random.h>
 
 /* The digit is the version of the handshake and of the frames. */
-static const char PROTOCOL[8] = "RUMOR/2";
+static const char PROTOCOL[8] = "RUMOR/3";
 
 enum {
     GREETING_END = offsetof(rumor_transcript, callee_nonce),

@@ -16,6 +16,7 @@ typedef struct {
 struct rumor_sender {
     rumor_operation *first, *last; /* not wholly cut */
     size_t cut_bytes;              /* of the first */
+    uint64_t moved_bytes;
     rumor_frame notices[RUMOR_FRAME_KINDS];
     unsigned due_kinds; /* a bit for each */
 
@@ -55,6 +56,7 @@ bool rumor_sender_abandon(rumor_sender *sender)
 {
     sender->first = NULL;
     sender->cut_bytes = 0;
+    sender->moved_bytes = 0;
     size_t kept = 0;
     for (size_t i = 0; i < sender->count; i++) {
         if (!sender->frames[i].operation || (i == 0 && sender->sent_bytes > 0)) {
@@ -149,6 +151,7 @@ void rumor_sender_advance(rumor_sender *sender, size_t bytes)
         const outgoing *frame = &sender->frames[finished];
         size_t gone = RUMOR_MIN(sender->sent_bytes - RUMOR_FRAME_HEADER_BYTES, frame->length);
         if (frame->operation) {
+            sender->moved_bytes += frame->offset + gone - frame->operation->moved_bytes;
             frame->operation->moved_bytes = frame->offset + gone;
             frame->operation->done = frame->offset + gone == frame->operation->transfer.bytes;
         }
@@ -164,4 +167,9 @@ void rumor_sender_advance(rumor_sender *sender, size_t bytes)
         sender->count -= finished;
         memmove(sender->frames, sender->frames + finished, sender->count * sizeof(outgoing));
     }
+}
+
+uint64_t rumor_sender_moved(const rumor_sender *sender)
+{
+    return sender->moved_bytes;
 }

@@ -28,5 +28,7 @@ bool rumor_sender_has_frames(const rumor_sender *sender);
 void rumor_sender_next(rumor_sender *sender, rumor_vectors *vectors);
 /* So many of those bytes have gone. Marks finished transfers done. */
 void rumor_sender_advance(rumor_sender *sender, size_t bytes);
+/* The transfers' bytes that have gone since it last abandoned any. */
+uint64_t rumor_sender_moved(const rumor_sender *sender);
 
 #endif

@@ -6,6 +6,7 @@
 #include <netinet/in.h>
 #include <pthread.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -129,7 +130,27 @@ rumor_socket_facts rumor_socket_inspect(int fd)
         .has_backlog = info.tcpi_notsent_bytes > 0 || info.tcpi_unacked > 2,
         .since_sent_ms = info.tcpi_last_data_sent,
         .round_trip_seconds = info.tcpi_min_rtt == UINT32_MAX ? 0 : info.tcpi_min_rtt / 1e6,
+        .recent_round_trip_seconds = info.tcpi_rtt / 1e6,
         .totals = {info.tcpi_bytes_acked, info.tcpi_data_segs_out,
                    (double)(info.tcpi_busy_time - info.tcpi_rwnd_limited) / 1e6},
     };
+}
+
+bool rumor_socket_defeats_bbr(const rumor_socket_facts *facts, double bytes_per_second)
+{
+    static const double SHORT_SECONDS = 0.005;
+    static const double SLOW_BYTES_PER_SECOND = 25e6;
+    return bytes_per_second > 0 && bytes_per_second < SLOW_BYTES_PER_SECOND &&
+           facts->round_trip_seconds < SHORT_SECONDS &&
+           facts->recent_round_trip_seconds > 2 * SHORT_SECONDS;
+}
+
+void rumor_socket_leave_bbr(int fd)
+{
+    char name[16] = {0};
+    socklen_t size = sizeof name - 1;
+    getsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, name, &size);
+    if (strcmp(name, "bbr") == 0) {
+        setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", sizeof "reno");
+    }
 }

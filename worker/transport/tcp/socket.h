@@ -33,9 +33,17 @@ typedef struct {
     bool has_backlog; /* more than the last bytes of a transfer are still to be delivered */
     int64_t since_sent_ms;
     double round_trip_seconds; /* the least of the last minutes */
+    double recent_round_trip_seconds;
     rumor_socket_totals totals;
 } rumor_socket_facts;
 
 rumor_socket_facts rumor_socket_inspect(int fd);
+
+/* BBR sizes its window by the least round trip. On a short, slow route with traffic both ways, the
+ * acknowledgements wait far longer than that behind the other direction's bytes, and BBR leaves a
+ * quarter of the wire idle. Reno, which any process may choose, does not. The second call changes
+ * nothing on a socket that has another congestion control. */
+bool rumor_socket_defeats_bbr(const rumor_socket_facts *facts, double bytes_per_second);
+void rumor_socket_leave_bbr(int fd);
 
 #endif

@@ -2,13 +2,15 @@
 #include "worker/transport/tcp/throttle.h"
 
 #include <math.h>
-#include <stdbool.h>
 
 #include "common/macros.h"
 
 enum { SMALLEST_BYTES = 32 << 10, LARGEST_BYTES = 256 << 20 };
 /* The part that grows with the round trip lets a long route fill up fast. */
 static const double QUEUE_SECONDS = 0.01, QUEUE_ROUND_TRIPS = 0.5;
+/* Where as much goes the other way, grants wait behind it, and a long route stays full only with
+ * long queues. The background then carries the rounds, and the step has little to send. */
+static const double TWO_WAY_QUEUE_ROUND_TRIPS = 9;
 
 static uint64_t size_of(const rumor_throttle *throttle)
 {
@@ -46,16 +48,23 @@ void rumor_throttle_grant(rumor_throttle *throttle, uint64_t more, uint64_t arri
     }
 }
 
-void rumor_throttle_note_arrival(rumor_throttle *throttle, uint64_t arrived, double now_seconds)
+void rumor_throttle_note_round_trip(rumor_throttle *throttle, double seconds)
+{
+    if (seconds > 0 && (throttle->least_seconds == 0 || seconds < throttle->least_seconds)) {
+        throttle->least_seconds = seconds;
+    }
+}
+
+void rumor_throttle_note_arrival(rumor_throttle *throttle, uint64_t arrived, bool is_two_way,
+                                 double now_seconds)
 {
     if (throttle->timed.bytes == 0 || arrived < throttle->timed.end) {
         return;
     }
     double seconds = fmax(now_seconds - throttle->timed.since_seconds, 1e-6);
-    if (throttle->least_seconds == 0 || seconds < throttle->least_seconds) {
-        throttle->least_seconds = seconds;
-    }
-    double aim_seconds = throttle->least_seconds * (1 + QUEUE_ROUND_TRIPS) + QUEUE_SECONDS;
+    rumor_throttle_note_round_trip(throttle, seconds);
+    double round_trips = is_two_way ? TWO_WAY_QUEUE_ROUND_TRIPS : QUEUE_ROUND_TRIPS;
+    double aim_seconds = throttle->least_seconds * (1 + round_trips) + QUEUE_SECONDS;
     double size = (double)size_of(throttle);
     /* A sender that was late or gave way once must not undo it all. */
     size = fmin(fmax((double)throttle->timed.bytes * aim_seconds / seconds, size / 2), size * 2);

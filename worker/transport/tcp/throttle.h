@@ -7,6 +7,7 @@
 #ifndef RUMOR_WORKER_TRANSPORT_TCP_THROTTLE_H
 #define RUMOR_WORKER_TRANSPORT_TCP_THROTTLE_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 /* Zero is a new connection's. Only throttle.c looks inside. */
@@ -30,6 +31,10 @@ uint64_t rumor_throttle_room(const rumor_throttle *throttle, uint64_t posted, ui
 uint64_t rumor_throttle_granted(const rumor_throttle *throttle);
 void rumor_throttle_grant(rumor_throttle *throttle, uint64_t more, uint64_t arrived,
                           double now_seconds);
-void rumor_throttle_note_arrival(rumor_throttle *throttle, uint64_t arrived, double now_seconds);
+/* The kernel's, or 0. Its own first times may include the queues of other connections, and it would
+ * then take more than its share for good. */
+void rumor_throttle_note_round_trip(rumor_throttle *throttle, double seconds);
+void rumor_throttle_note_arrival(rumor_throttle *throttle, uint64_t arrived, bool is_two_way,
+                                 double now_seconds);
 
 #endif

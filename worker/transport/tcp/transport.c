@@ -150,6 +150,17 @@ static rumor_status serve(rumor_mesh *mesh, rumor_queue_kind queue, int64_t now_
     return RUMOR_OK;
 }
 
+static bool relay_readiness(const tcp_transport *tcp)
+{
+    bool has_news = false;
+    for (size_t slot = 0; tcp->is_up && slot < rumor_mesh_peer_count(tcp->mesh); slot++) {
+        has_news |= rumor_connection_relay_readiness(
+            rumor_mesh_connection(tcp->mesh, slot, RUMOR_STEP_QUEUE),
+            rumor_mesh_connection(tcp->mesh, slot, RUMOR_BACKGROUND_QUEUE));
+    }
+    return has_news;
+}
+
 static rumor_status advance_epoch(tcp_transport *tcp, rumor_transport_report *report,
                                   rumor_error *err)
 {
@@ -162,12 +173,18 @@ static rumor_status advance_epoch(tcp_transport *tcp, rumor_transport_report *re
     }
     tcp->is_up = report->up;
 
+    /* That news must not queue behind this worker's own bytes. */
+    if (relay_readiness(tcp)) {
+        RUMOR_TRY(serve(tcp->mesh, RUMOR_BACKGROUND_QUEUE, now_ms, report, err));
+    }
     RUMOR_TRY(serve(tcp->mesh, RUMOR_STEP_QUEUE, now_ms, report, err));
     if (tcp->is_up) {
         share_wire(tcp->mesh, *tcp->options->background_share, true, now_ms);
         share_wire(tcp->mesh, *tcp->options->background_share, false, now_ms);
     }
-    return serve(tcp->mesh, RUMOR_BACKGROUND_QUEUE, now_ms, report, err);
+    RUMOR_TRY(serve(tcp->mesh, RUMOR_BACKGROUND_QUEUE, now_ms, report, err));
+    (void)relay_readiness(tcp);
+    return RUMOR_OK;
 }
 
 static rumor_status tcp_advance(void *self, rumor_transport_report *report, rumor_error *err)

@@ -1,4 +1,4 @@
-"""Declared models under `allreduce` on each wire, large enough for buckets that go early."""
+"""`allreduce` on each wire, with models that are large enough for buckets that go early."""
 
 import json
 
@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from support.processes import BUILD, RUMOR
+from support.processes import BUILD, RUMOR, wait_until
+from support.scripted import behind, release, trace
 
 STEPS = 6
 
@@ -27,12 +28,12 @@ def deep_model(width, parallel=None):
 def train(run_job, small_job, tmp_path):
     """The final weights, end to end. With no rate they are the first ones."""
 
-    def train(name, wire="fp32", workers=3, batch=4, lr=0.05, **fields):
+    def train(name, wire="fp32", workers=3, batch=4, lr=0.05, overrides=(), **fields):
         job = small_job(
             name=name,
             workers=workers,
             sync={"algorithm": "allreduce", "wire": wire},
-            optimizer={"kind": "sgd", "lr": lr},
+            optimizer={"kind": "sgd", "lr": lr, "overrides": list(overrides)},
             train={"steps": STEPS, "batch": batch, "seed": 0},
             **fields,
         )
@@ -70,6 +71,38 @@ def test_sharded_replicas_round_only_what_is_not_replicated(train):
     first = train("first", lr=1e-30, **fields)
     exact, rounded = (train(wire, wire, **fields) for wire in ("fp32", "int8"))
     assert 1e-4 < error_of(rounded, exact, first) < 2 / 127
+
+
+@pytest.mark.gpu
+def test_own_groups_stay_exact_beside_a_wire_that_rounds(train):
+    overrides = [{"match": "fc1.*", "group": {"size": 2}}]
+    fields = {"model": deep_model(200), "workers": 4, "overrides": overrides}
+    first = train("first", lr=1e-30, **fields)
+    exact, rounded = (train(wire, wire, **fields) for wire in ("fp32", "int8"))
+    assert 1e-4 < error_of(rounded, exact, first) < 2 / 127
+
+
+@pytest.mark.parametrize("wire", ["fp32", "bf16"])
+def test_a_loss_in_the_last_hop_of_a_large_sum_leaves_nobody_ahead(scripted_job, proxy, wire):
+    """One rank misses the end of the third step's sums, and then a bystander is killed."""
+    sync = {"algorithm": "allreduce", "wire": wire}
+    job = scripted_job(3, "size=600000", "step=1", "step=2", sync=sync)
+    job.start(1, env=behind(proxy))
+    workers = job.start_rest().all_held("step=1")
+    counts = [(each, each.received) for each in proxy.inward]
+    release(*workers)
+    job.all_held("step=2")
+    flow, before = max(counts, key=lambda count: count[0].received - count[1])
+    flow.limit = 2 * flow.received - before - 2000
+    release(*workers)
+    wait_until(lambda: proxy.is_stuck, "the last hop")
+    job.kill(2)
+    job.mixes()
+    job.finish()
+    for worker in job.workers.values():
+        lines = trace(worker)
+        assert max(line["step"] for line in lines if line["live"] == 3) == 2
+        assert lines[-1]["heals"] == lines[0]["heals"]
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@
 #include "common/macros.h"
 #include "common/random.h"
 #include "worker/backend/model_kernels.h"
-#include "worker/optim/engine.h"
+#include "worker/codec/codec.h"
 
 enum { MOST_TENSORS = 64, STEPS = 3 };
 /* No size is a multiple of a vector or a warp, so that the tails run too. */
@@ -205,6 +205,32 @@ static void optimize(trial *t, const void *context)
     rumor_optimizer_destroy(optimizer);
 }
 
+static void recode(trial *t, const void *wire)
+{
+    rumor_coding coding = {.wire = wire,
+                           .count = RUMOR_CHUNK + 5 * RUMOR_BLOCK,
+                           .rounding = rumor_codec_random(NULL, 0)};
+    float *values = floats(t, "the decoded values", coding.count);
+    void *box = add_tensor(t, "the box", coding.count, RUMOR_INT32, 1);
+    rumor_terms terms = {values, 1, (const void *[]){box}, (const float[]){0.3F}};
+    ATTEMPT(t, rumor_codec_pack(&t->device, &coding, values, box, NULL, &t->err));
+    coding.rounding.random = false;
+    ATTEMPT(t, rumor_codec_pack_sum(&t->device, &coding, &terms, box, NULL, &t->err));
+    ATTEMPT(t, rumor_codec_unpack(&t->device, &coding, box, values, NULL, &t->err));
+}
+
+/* Replicas on different devices decode each other's boxes, so no difference is allowed. */
+static rumor_status check_codecs(const rumor_device *device, double *difference, rumor_error *err)
+{
+    for (size_t i = 0; i < rumor_wire_count; i++) {
+        rumor_status status = check(device, recode, &rumor_wires[i], 0, difference, err);
+        if (status != RUMOR_OK) {
+            return rumor_fail_within(err, status, "the wire %s", rumor_wires[i].name);
+        }
+    }
+    return RUMOR_OK;
+}
+
 rumor_status rumor_check_optimizer_kernels(const rumor_device *device, double *difference,
                                            rumor_error *err)
 {
@@ -224,7 +250,7 @@ rumor_status rumor_check_optimizer_kernels(const rumor_device *device, double *d
                                      rumor_dtype_name(cases[i].dtype));
         }
     }
-    return RUMOR_OK;
+    return check_codecs(device, difference, err);
 }
 
 static void run_linear(trial *t, rumor_model_kernels *kernels)

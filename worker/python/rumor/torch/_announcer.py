@@ -41,19 +41,17 @@ class Announcer:
         self, index: int, dtype: torch.dtype, strides: tuple[int, ...] | None
     ) -> Callable[[torch.Tensor], None]:
         announce, worker = _abi.function("worker_announce"), self._worker
-        shape = self._engine.updated[index].shape
+        is_compiling = torch.compiler.is_compiling
 
         def hook(tensor: torch.Tensor) -> None:
-            if torch.compiler.is_compiling() or worker.is_in_call:
+            if is_compiling() or worker.is_in_call:
                 return
             gradient = tensor.grad
             # As in Engine.bind_gradients. A sparse gradient fails either test of its order.
             if (
                 gradient is not None
                 and gradient.dtype is dtype
-                and gradient.shape == shape
                 and (gradient.stride() == strides if strides else gradient.is_contiguous())
-                and gradient.device == self._engine.device
                 and (self._stream is None or self._is_on_the_steps_stream())
             ):
                 with self._lock:

@@ -4,7 +4,7 @@
  * 2. The head copies it to its group, over the group's own fast links.
  * 3. Those whose first step is slow take it.
  * 4. If part of the state must be identical everywhere, the heads are fed that part and its changes
- *    until it is current. With nothing to do in 2 and 3, this is the feed of 1. */
+ *    until it is current. With nothing to do in 2, this is the feed of 1, and goes on through 3. */
 #include <stdlib.h>
 
 #include "coordinator/jobs/holders.h"
@@ -148,15 +148,15 @@ static bool seat_column(struct column column)
     const struct review *review = column.review;
     const rumor_cluster *cluster = review->cluster;
     uint32_t places = cluster->spec->sync->group->size;
-    bool has_work_left = review->nodes[column.node].warming_up;
     if (cluster->lock_step) {
         bool is_ready = true;
         for (uint32_t place = 0; place < places; place++) {
-            is_ready &= seat_head(review, member_in(column, place), has_work_left);
+            is_ready &= seat_head(review, member_in(column, place), false);
         }
         return is_ready;
     }
     const struct member *head = head_of(column);
+    bool has_work_left = false;
     for (uint32_t place = 0; place < places; place++) {
         const struct member *mate = member_in(column, place);
         if (mate == head || is_fed(cluster, mate)) {
@@ -247,7 +247,7 @@ void rumor_admission_seat(const struct review *review)
         for (uint32_t shard = 0; shard < cluster->shard_count; shard++) {
             is_ready &= seat_column((struct column){review, node, shard});
         }
-        if (is_ready) {
+        if (is_ready && !facts->warming_up) {
             recast(review, node, to_mixing);
         } else {
             claim_count += stake_claim(review, node, &claims[claim_count]);

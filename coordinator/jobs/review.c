@@ -335,9 +335,11 @@ static bool epoch_still_serves(const struct review *review)
         uint32_t seat = epoch->seat_of[rank];
         enum role has = seat == NO_RANK ? SITS_OUT : rumor_role_of(epoch->record->seats[seat]);
         enum role needs = review->roles[rank];
-        /* One that has got what it came for may stay. */
+        /* One that has got what it came for, or that takes its first step, may stay. */
+        const struct member *member = cluster->members[rank];
         bool is_spent =
-            has == VISITS || (has == GETS_PIECES && !cluster->members[rank]->donor_count);
+            has == VISITS || (has == GETS_PIECES && !member->donor_count) ||
+            (has == GETS_CHANGES && member->standing.holding && member->standing.warming_up);
         if (needs == VISITS || needs != (is_spent ? SITS_OUT : has)) {
             return false;
         }

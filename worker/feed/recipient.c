@@ -29,6 +29,7 @@ typedef struct source {
     rumor_ticket ticket; /* of the hello, and then of the last order */
     size_t orphans;      /* that it is still to adopt */
     bool owes_order;
+    enum { NO_ECHO, ECHO_IS_DUE, ECHO_IS_ORDERED } echo;
     int64_t piece_ms; /* when its last piece came; 0 once its quota has grown for that */
     rumor_inflow inflow;
 } source;
@@ -41,6 +42,7 @@ struct rumor_recipient {
     size_t source_count;
     size_t unanswered; /* hellos */
     bool is_forgotten;
+    bool is_busy;
     uint64_t frames;
     void *pinned;  /* a frame */
     void *scratch; /* two frames, on the device */
@@ -174,6 +176,7 @@ static rumor_status await_hello(rumor_recipient *self, uint32_t donor, rumor_err
     }
     rumor_inflow_close(&from->inflow);
     from->stage = AWAITS_HELLO;
+    from->echo = NO_ECHO;
     self->unanswered = ++self->source_count;
     return rumor_channel_start_move(self->kit->channel, donor, false, &from->hello,
                                     sizeof from->hello, &from->ticket, err);
@@ -189,6 +192,7 @@ rumor_status rumor_recipient_open(rumor_recipient *recipient, const rumor_state 
     }
     const Rumor__V1__Assignment *assignment = rumor_channel_assignment(recipient->kit->channel);
     recipient->source_count = 0;
+    recipient->is_busy = false;
     for (size_t i = 0; i < assignment->n_copies; i++) {
         if (is_own_feed(assignment->copies[i], needs.rank)) {
             recipient->feed = assignment->copies[i]->feed;
@@ -241,15 +245,21 @@ static void order_extras(rumor_recipient *self, source *from)
 /* Towards the end each donor gets a part of the rest, or a slow one would hold up the heal. */
 static void order_more(rumor_recipient *self, source *from)
 {
-    const rumor_feed_sizes *sizes = rumor_feed_get_sizes();
-    size_t part = RUMOR_MAX(self->stock.missing_bytes / self->source_count, sizes->piece_bytes);
+    if (from->echo == ECHO_IS_DUE) {
+        from->order.items[from->order.count++] = (rumor_order_item){RUMOR_ORDER_ECHO, 0, 1};
+        from->account.ordered++;
+        from->echo = ECHO_IS_ORDERED;
+    }
+    size_t part =
+        RUMOR_MAX(self->stock.missing_bytes / self->source_count, self->stock.pieces.piece_bytes);
     size_t due_bytes = RUMOR_MIN(from->quota_bytes, part);
     if (from->account.due_bytes <= due_bytes / 2) {
         rumor_stock_order(&self->stock, &from->account, due_bytes, &from->order);
     }
     /* They come last, and with them the step. */
-    if (self->stock.missing == 0 && self->unanswered == 0 && self->extras_are == LACKING &&
-        from->order.count == 0) {
+    if (rumor_stock_has_ordered_all(&self->stock) && self->extras_are == LACKING &&
+        from->account.due_bytes <= self->stock.pieces.piece_bytes &&
+        from->order.count < RUMOR_ORDER_ITEMS) {
         order_extras(self, from);
     }
 }
@@ -271,11 +281,13 @@ static rumor_status send_order(rumor_recipient *self, source *from, rumor_error 
     if (flows) {
         order_more(self, from);
     }
-    bool is_due = from->owes_order || from->applied_frames >= order->applied_frames + FRAMES_AN_ORDER;
+    bool is_due =
+        from->owes_order || from->applied_frames >= order->applied_frames + FRAMES_AN_ORDER;
     if (!answers_hello && !(flows && (is_due || order->count > 0))) {
         return RUMOR_OK;
     }
     from->owes_order = false;
+    order->is_busy = self->is_busy;
     order->applied_frames = from->applied_frames;
     return rumor_channel_start_move(self->kit->channel, from->account.rank, true, order,
                                     sizeof *order, &from->ticket, err);
@@ -297,6 +309,8 @@ static bool is_expected(const rumor_recipient *self, const source *from, const r
 {
     switch (record->kind) {
     case RUMOR_RECORD_STAMP:
+    case RUMOR_RECORD_GAP:
+    case RUMOR_RECORD_ECHO:
         return true;
     case RUMOR_RECORD_OFFER:
         return owes_extras(self, from) && self->extras_are == ORDERED &&
@@ -325,6 +339,12 @@ static rumor_status apply(rumor_recipient *self, source *from, const rumor_recor
                                    record->bytes, self->scratch, stream, err);
     case RUMOR_RECORD_STAMP:
         from->account.stamp = record->stamp;
+        return RUMOR_OK;
+    case RUMOR_RECORD_GAP:
+        rumor_stock_note_gap(&self->stock, &from->account);
+        return RUMOR_OK;
+    case RUMOR_RECORD_ECHO:
+        from->echo = NO_ECHO;
         return RUMOR_OK;
     case RUMOR_RECORD_OFFER:
         memcpy(&self->offer, record + 1, sizeof self->offer);
@@ -402,6 +422,15 @@ rumor_status rumor_recipient_advance(rumor_recipient *recipient, rumor_ticket *a
     return RUMOR_OK;
 }
 
+void rumor_recipient_set_busy(rumor_recipient *recipient, bool is_busy)
+{
+    recipient->is_busy = is_busy;
+    for (source *from = recipient->sources; from; from = from->next) {
+        from->owes_order = true;
+        from->echo = is_busy ? NO_ECHO : ECHO_IS_DUE;
+    }
+}
+
 void rumor_recipient_drop_extras(rumor_recipient *recipient)
 {
     rumor_spool_close(&recipient->extras);
@@ -411,19 +440,20 @@ void rumor_recipient_drop_extras(rumor_recipient *recipient)
 rumor_delivery rumor_recipient_look(rumor_recipient *recipient)
 {
     const rumor_stock *stock = &recipient->stock;
-    rumor_delivery delivery = {
-        .bytes = stock->come_bytes + stock->missing_bytes + recipient->extras.size,
-        .come_bytes = stock->come_bytes + recipient->extras.filled,
-        .frames = recipient->frames,
-        .awaited = RUMOR_NO_RANK,
-        .offer = has_extras(recipient) ? &recipient->offer : NULL,
-        .extras = &recipient->extras};
+    rumor_delivery delivery = {.bytes = stock->come_bytes + stock->missing_bytes +
+                                        recipient->extras.size,
+                               .come_bytes = stock->come_bytes + recipient->extras.filled,
+                               .frames = recipient->frames,
+                               .awaited = RUMOR_NO_RANK,
+                               .offer = has_extras(recipient) ? &recipient->offer : NULL,
+                               .extras = &recipient->extras};
     bool is_remainder = recipient->feed == FEED(REMAINDER);
     for (source *from = recipient->sources; from; from = from->next) {
-        bool owes = is_remainder ? awaited_from(recipient, from) != 0 ||
-                                       rumor_inflow_has_more(&from->inflow)
-                                 : from->account.due_bytes > 0 || owes_extras(recipient, from);
-        if (owes || from->stage != FLOWS) {
+        bool owes = is_remainder
+                        ? awaited_from(recipient, from) != 0 || rumor_inflow_has_more(&from->inflow)
+                        : from->account.due_bytes > 0 || owes_extras(recipient, from);
+        bool is_untold = recipient->is_busy && !from->order.is_busy;
+        if (owes || from->stage != FLOWS || from->echo != NO_ECHO || is_untold) {
             delivery.awaited = (int32_t)from->account.rank;
         }
     }

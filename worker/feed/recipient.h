@@ -33,13 +33,17 @@ rumor_status rumor_recipient_advance(rumor_recipient *recipient, rumor_ticket *a
 typedef struct {
     bool is_whole; /* all that it needs has come, and for a remainder, all that was on its way */
     uint64_t bytes, come_bytes;
-    uint64_t frames;     /* ever */
-    int32_t awaited;     /* a donor that owes it something, or RUMOR_NO_RANK */
-    rumor_offer *offer;  /* with `extras`, once they have come; else NULL */
+    uint64_t frames;    /* ever */
+    int32_t awaited;    /* a donor that owes it something, or RUMOR_NO_RANK */
+    rumor_offer *offer; /* with `extras`, once they have come; else NULL */
     rumor_spool *extras;
 } rumor_delivery;
 
 rumor_delivery rumor_recipient_look(rumor_recipient *recipient);
+/* While it is busy its donors wait for nothing, and let its pieces go stale instead. The delivery
+ * is not whole before they have been told, or after the end of that, before all has been caught up.
+ */
+void rumor_recipient_set_busy(rumor_recipient *recipient, bool is_busy);
 /* Once the offer has been accepted. */
 void rumor_recipient_drop_extras(rumor_recipient *recipient);
 

@@ -2,7 +2,8 @@
  *
  * In each epoch the donor says *hello*. From then on the recipient sends *orders*, and the donor
  * *shipments*: a manifest, and the *frames* that it lists, which are filled with *records*. The
- * donor keeps a frame until an order says that it has been applied, so a feed outlasts its epoch. */
+ * donor keeps a frame until an order says that it has been applied, so a feed outlasts its epoch.
+ */
 #ifndef RUMOR_WORKER_FEED_RECORDS_H
 #define RUMOR_WORKER_FEED_RECORDS_H
 
@@ -22,6 +23,7 @@ typedef enum {
     RUMOR_ORDER_PIECES,
     RUMOR_ORDER_CHANGES, /* for pieces that came from another donor, and are current */
     RUMOR_ORDER_EXTRAS,
+    RUMOR_ORDER_ECHO, /* which shows that all that was on its way before has come */
 } rumor_order_kind;
 
 typedef struct {
@@ -39,7 +41,7 @@ typedef struct {
     uint32_t has_more;
     uint32_t count;
     rumor_order_item items[RUMOR_ORDER_ITEMS];
-    uint32_t unused;
+    uint32_t is_busy; /* with its first step, which the donor must not wait for */
 } rumor_order;
 
 typedef struct {
@@ -52,6 +54,8 @@ typedef enum {
     RUMOR_RECORD_PIECE,
     RUMOR_RECORD_CHANGE, /* of one piece; see change.h */
     RUMOR_RECORD_STAMP,  /* every piece of this feed has had all its changes up to that one */
+    RUMOR_RECORD_GAP,    /* they have missed one, and get no more */
+    RUMOR_RECORD_ECHO,
     RUMOR_RECORD_OFFER,
     RUMOR_RECORD_EXTRAS, /* the next of the bytes that follow the offer */
 } rumor_record_kind;

@@ -114,6 +114,15 @@ void rumor_stock_close_account(rumor_stock *stock, rumor_account *account)
     account->stamp = 0;
 }
 
+void rumor_stock_note_gap(rumor_stock *stock, const rumor_account *account)
+{
+    for (size_t i = 0; i < stock->pieces.count; i++) {
+        if (stock->entries[i].donor == account->rank && stock->entries[i].is == COME) {
+            set(stock, i, LACKING, RUMOR_NO_DONOR);
+        }
+    }
+}
+
 static bool is_orphan(const rumor_stock *self, size_t piece)
 {
     return self->pieces.list[piece].layer == self->shared && self->entries[piece].is == COME &&
@@ -177,14 +186,20 @@ void rumor_stock_drop_orphans(rumor_stock *stock)
 void rumor_stock_order(rumor_stock *stock, rumor_account *account, size_t due_bytes,
                        rumor_order *order)
 {
-    for (; stock->cursor < stock->pieces.count && account->due_bytes < due_bytes; stock->cursor++) {
+    for (; stock->cursor < stock->pieces.count; stock->cursor++) {
         standing is = stock->entries[stock->cursor].is;
-        if (is_wanted(stock, stock->cursor) && (is == UNKNOWN || is == LACKING) &&
-            !add_to_order(stock, account, is == UNKNOWN ? RUMOR_ORDER_HASHES : RUMOR_ORDER_PIECES,
-                          stock->cursor, order)) {
+        bool is_missing = is_wanted(stock, stock->cursor) && (is == UNKNOWN || is == LACKING);
+        rumor_order_kind kind = is == UNKNOWN ? RUMOR_ORDER_HASHES : RUMOR_ORDER_PIECES;
+        if (is_missing && (account->due_bytes >= due_bytes ||
+                           !add_to_order(stock, account, kind, stock->cursor, order))) {
             return;
         }
     }
+}
+
+bool rumor_stock_has_ordered_all(const rumor_stock *stock)
+{
+    return stock->cursor == stock->pieces.count;
 }
 
 bool rumor_stock_expects(const rumor_stock *stock, const rumor_account *account,

@@ -37,6 +37,8 @@ void rumor_stock_want(rumor_stock *stock, unsigned layers, rumor_layer shared);
 void rumor_stock_take_back(rumor_stock *stock, rumor_account *account, uint64_t answered);
 /* The feed has ended. Its shared pieces are *orphans*: nobody sends their changes. */
 void rumor_stock_close_account(rumor_stock *stock, rumor_account *account);
+/* The donor has stopped sending changes, so those pieces will be ordered again. */
+void rumor_stock_note_gap(rumor_stock *stock, const rumor_account *account);
 /* The orphans that are current as of `stamp`. */
 size_t rumor_stock_count_orphans(const rumor_stock *stock, uint32_t stamp);
 /* Order the changes of up to *most of them, and lower that by how many. */
@@ -48,6 +50,8 @@ void rumor_stock_drop_orphans(rumor_stock *stock);
 /* Add missing pieces to an order, until `due_bytes` are due from that donor. */
 void rumor_stock_order(rumor_stock *stock, rumor_account *account, size_t due_bytes,
                        rumor_order *order);
+
+bool rumor_stock_has_ordered_all(const rumor_stock *stock);
 
 /* Whether a record of that kind about that piece is to be expected from that donor. */
 bool rumor_stock_expects(const rumor_stock *stock, const rumor_account *account,

@@ -40,6 +40,7 @@ static void reset(rumor_supply *self)
     rumor_spool_close(&self->extras);
     free(self->followed);
     self->followed = NULL;
+    self->owes_gap = false;
     self->answered = self->sent_extras = self->change_bytes = 0;
 }
 
@@ -62,7 +63,7 @@ static rumor_status expect_order(rumor_supply *self, size_t place, rumor_error *
 rumor_status rumor_supply_say_hello(rumor_supply *supply, Rumor__V1__Feed feed, rumor_error *err)
 {
     const rumor_kit *kit = kit_of(supply);
-    if (feed != supply->feed && feed != FEED(REMAINDER)) {
+    if (supply->owes_gap || (feed != supply->feed && feed != FEED(REMAINDER))) {
         rumor_supply_abandon(supply);
     }
     supply->feed = feed;
@@ -111,7 +112,7 @@ static rumor_status keep_item(rumor_supply *self, rumor_order_item item, rumor_e
 
 static rumor_status take_item(rumor_supply *self, rumor_order_item item, rumor_error *err)
 {
-    if (item.kind > RUMOR_ORDER_EXTRAS || item.count == 0 ||
+    if (item.kind > RUMOR_ORDER_ECHO || item.count == 0 ||
         (uint64_t)item.first + item.count > RUMOR_MAX(self->pieces->count, 1)) {
         return rumor_fail(err, RUMOR_INVALID, "rank %u ordered a piece that does not exist",
                           self->outflow.peer);
@@ -144,6 +145,7 @@ static rumor_status take_order(rumor_supply *self, bool is_first, bool *has_more
     RUMOR_TRY(rumor_channel_wait(kit_of(self)->channel, self->tickets[place], err));
     const rumor_order *order = &self->orders[place];
     RUMOR_TRY(is_first && !order->goes_on ? begin_feed(self, err) : RUMOR_OK);
+    self->is_busy = order->is_busy;
     rumor_outflow_note_applied(&self->outflow, order->applied_frames);
     for (uint32_t i = 0; i < RUMOR_MIN(order->count, (uint32_t)RUMOR_ORDER_ITEMS); i++) {
         RUMOR_TRY(take_item(self, order->items[i], err));
@@ -179,7 +181,8 @@ rumor_status rumor_supply_listen(rumor_supply *supply, rumor_error *err)
 
 bool rumor_supply_has_work(const rumor_supply *supply)
 {
-    return supply->first_item < supply->item_count || supply->sent_extras < supply->extras.size;
+    return supply->first_item < supply->item_count || supply->sent_extras < supply->extras.size ||
+           supply->owes_gap;
 }
 
 /* *room is NULL if there is none, and it was not to wait or nothing would come of waiting. */
@@ -188,14 +191,24 @@ static rumor_status append(rumor_supply *self, rumor_record record, bool waits, 
 {
     record.stamp = rumor_change_stamp(kit_of(self));
     while (!(*room = rumor_outflow_append(&self->outflow, record, self->pieces->piece_bytes)) &&
-           waits && rumor_supply_is_open(self) && !rumor_outflow_is_empty(&self->outflow)) {
+           waits && !self->is_busy && rumor_supply_is_open(self) &&
+           !rumor_outflow_is_empty(&self->outflow)) {
         RUMOR_TRY(rumor_outflow_send(&self->outflow, stream, err));
         RUMOR_TRY(take_order(self, false, NULL, err));
     }
     return RUMOR_OK;
 }
 
-/* Each of these three sets *has_room to false if it could not answer. */
+/* Each of these sets *has_room to false if it could not answer. */
+
+static rumor_status append_sign(rumor_supply *self, rumor_record_kind kind, bool *has_room,
+                                void *stream, rumor_error *err)
+{
+    void *room = NULL;
+    RUMOR_TRY(append(self, (rumor_record){.kind = kind}, true, &room, stream, err));
+    *has_room = room != NULL;
+    return RUMOR_OK;
+}
 
 static rumor_status answer_hash(rumor_supply *self, uint32_t piece, bool *has_room, void *stream,
                                 rumor_error *err)
@@ -289,6 +302,8 @@ static rumor_status answer_next(rumor_supply *self, const rumor_state *state, bo
     rumor_order_item item = self->items[self->first_item];
     if (item.kind == RUMOR_ORDER_EXTRAS) {
         RUMOR_TRY(answer_offer(self, state, has_room, stream, err));
+    } else if (item.kind == RUMOR_ORDER_ECHO) {
+        RUMOR_TRY(append_sign(self, RUMOR_RECORD_ECHO, has_room, stream, err));
     } else {
         RUMOR_TRY((item.kind == RUMOR_ORDER_HASHES ? answer_hash : answer_piece)(
             self, item.first, has_room, stream, err));
@@ -308,7 +323,9 @@ rumor_status rumor_supply_answer(rumor_supply *supply, const rumor_state *state,
     bool has_room = true;
     /* Orders that come meanwhile wait for the next step, or that step might never come. */
     size_t end = supply->item_count;
-    rumor_status status = RUMOR_OK;
+    rumor_status status =
+        supply->owes_gap ? append_sign(supply, RUMOR_RECORD_GAP, &has_room, stream, err) : RUMOR_OK;
+    supply->owes_gap &= status != RUMOR_OK || !has_room;
     while (status == RUMOR_OK && has_room && supply->first_item < end) {
         status = answer_next(supply, state, &has_room, stream, err);
     }
@@ -343,27 +360,20 @@ static rumor_status append_changes(rumor_supply *self, const rumor_change *chang
     return RUMOR_OK;
 }
 
-static rumor_status append_all(rumor_supply *self, const rumor_change *change, bool is_last,
-                               bool *has_room, void *stream, rumor_error *err)
-{
-    RUMOR_TRY(append_changes(self, change, has_room, stream, err));
-    if (*has_room && is_last) {
-        void *room = NULL;
-        RUMOR_TRY(
-            append(self, (rumor_record){.kind = RUMOR_RECORD_STAMP}, true, &room, stream, err));
-        *has_room = room != NULL;
-    }
-    return RUMOR_OK;
-}
-
 rumor_status rumor_supply_forward(rumor_supply *supply, const rumor_change *change, bool is_last,
                                   void *stream, rumor_error *err)
 {
+    if (supply->owes_gap) {
+        return RUMOR_OK;
+    }
     bool has_room = true;
-    rumor_status status = append_all(supply, change, is_last, &has_room, stream, err);
+    rumor_status status = append_changes(supply, change, &has_room, stream, err);
+    if (status == RUMOR_OK && has_room && is_last) {
+        status = append_sign(supply, RUMOR_RECORD_STAMP, &has_room, stream, err);
+    }
     if (status != RUMOR_OK || !has_room) {
-        /* Its pieces have missed a change, and the next epoch's feed will send them again. */
-        rumor_supply_abandon(supply);
+        memset(supply->followed, 0, supply->pieces->count * sizeof *supply->followed);
+        supply->owes_gap = true;
     }
     if (status == RUMOR_OK) {
         rumor_device *device = kit_of(supply)->device;

@@ -28,7 +28,9 @@ typedef struct rumor_supply {
     rumor_spool extras;
     size_t sent_extras;
     size_t change_bytes; /* since it last answered */
-    void *scratch;       /* pinned */
+    bool is_busy;        /* see rumor_order */
+    bool owes_gap;
+    void *scratch; /* pinned */
 } rumor_supply;
 
 /* NULL when memory runs out. `pieces` is borrowed. */

@@ -22,7 +22,8 @@ static const double USUAL_SHARE = 1.0 / 8; /* of the link; see rumor_link_post_b
 
 struct rumor_feeding {
     uint32_t taken_epoch; /* in which it is fed and has more to do */
-    uint32_t whole_epoch;
+    /* Within that epoch. A first step comes between a whole state and a current one. */
+    enum { FETCHES, TAKES_LEAVE, IS_BUSY, IS_CURRENT } stage;
     bool brought_large_extras;
     bool donates;
     double since_seconds; /* when this heal began, or 0 */
@@ -98,17 +99,21 @@ rumor_status rumor_feeding_take_up(rumor_recovery *self, void *stream, rumor_err
     rumor_needs needs = needs_of(self, own_feed(self));
     bool holds = rumor_recovery_look(self).holds;
     if (!holds || needs.layers & LAYER(WEIGHTS)) {
-        RUMOR_TRY(rumor_holding_tear(self, holds, stream, err));
+        /* Its own first model is needed if the donors go before the job has trained. */
+        RUMOR_TRY(rumor_holding_tear(self, holds || !rumor_holding_has_held(self), stream, err));
     }
     RUMOR_TRY(rumor_donor_settle(self->kit->donor, self->origin->rank, stream, err));
     RUMOR_TRY(open_feeds(self, needs, err));
     self->feeding->taken_epoch = rumor_channel_epoch(self->channel);
+    self->feeding->stage = FETCHES;
     return RUMOR_OK;
 }
 
 bool rumor_recovery_is_fed(const rumor_recovery *recovery, const rumor_view *view)
 {
-    return view->up_epoch != 0 && view->up_epoch == recovery->feeding->taken_epoch;
+    const struct rumor_feeding *feeding = recovery->feeding;
+    return view->up_epoch != 0 && view->up_epoch == feeding->taken_epoch &&
+           !(feeding->stage == IS_BUSY && view->is_visitor);
 }
 
 /* A donor's own waits are bounded, and the coordinator drops one that is stuck. This is for one
@@ -184,13 +189,16 @@ static rumor_status complete(rumor_recovery *self, const rumor_delivery *deliver
     rumor_holding_note_whole(self);
     Rumor__V1__Result nothing = RUMOR__V1__RESULT__INIT;
     RUMOR_TRY(rumor_channel_open(self->channel, &nothing, err));
-    feeding->whole_epoch = feeding->taken_epoch;
     feeding->since_seconds = 0;
-    if (own_feed(self)->feed == FEED(CHANGES)) {
-        rumor_control_set_current(self->control, feeding->taken_epoch);
-    } else {
+    if (own_feed(self)->feed == FEED(PIECES)) {
         feeding->taken_epoch = 0;
         rumor_control_set_copying(self->control, (rumor_copying){0});
+    } else if (rumor_control_look(self->control).is_visitor) {
+        feeding->stage = TAKES_LEAVE;
+        rumor_recipient_set_busy(self->recipient, true);
+    } else {
+        feeding->stage = IS_CURRENT;
+        rumor_control_set_current(self->control, feeding->taken_epoch);
     }
     return RUMOR_OK;
 }
@@ -198,16 +206,23 @@ static rumor_status complete(rumor_recovery *self, const rumor_delivery *deliver
 static rumor_status take_feeds(rumor_recovery *self, void *stream, rumor_error *err)
 {
     struct rumor_feeding *feeding = self->feeding;
-    bool was_whole = feeding->whole_epoch == feeding->taken_epoch;
+    if (feeding->stage == IS_BUSY) {
+        feeding->stage = FETCHES;
+        feeding->since_seconds = feeding->frame_seconds = rumor_now_seconds();
+        rumor_recipient_set_busy(self->recipient, false);
+    }
     rumor_delivery delivery;
-    RUMOR_TRY(take_slice(self, !was_whole, &delivery, stream, err));
-    if (was_whole) {
+    RUMOR_TRY(take_slice(self, feeding->stage != IS_CURRENT, &delivery, stream, err));
+    if (feeding->stage == TAKES_LEAVE && delivery.is_whole) {
+        feeding->stage = IS_BUSY;
+    }
+    if (feeding->stage != FETCHES) {
         return RUMOR_OK;
     }
-    rumor_control_set_copying(
-        self->control, (rumor_copying){.bytes = delivery.bytes,
-                                       .received_bytes = delivery.come_bytes,
-                                       .seconds = rumor_now_seconds() - feeding->since_seconds});
+    rumor_copying copying = {.bytes = delivery.bytes,
+                             .received_bytes = delivery.come_bytes,
+                             .seconds = rumor_now_seconds() - feeding->since_seconds};
+    rumor_control_set_copying(self->control, copying);
     return delivery.is_whole ? complete(self, &delivery, stream, err) : RUMOR_OK;
 }
 

@@ -18,7 +18,7 @@ void rumor_precautions_save(rumor_recovery *self, uint32_t step, void *stream)
 {
     const char *whereabouts = NULL;
     rumor_error problem = {0};
-    if (self->precautions->unsaved_step != step &&
+    if (self->precautions->unsaved_step != step && rumor_recovery_look(self).holds &&
         (rumor_holding_mend(self, stream, &problem) != RUMOR_OK ||
          rumor_recovery_save_last(self, step, stream, &whereabouts, &problem) != RUMOR_OK)) {
         self->precautions->unsaved_step = step;

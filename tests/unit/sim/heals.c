@@ -3,11 +3,21 @@
 #include "tests/unit/fakes/wraps.h"
 #include "tests/unit/sim/sim.h"
 #include "worker/feed/sizes.h"
+#include "worker/feed/stock.h"
 #include "worker/recovery/conveyor.h"
 
 WRAPS(rumor_feed_get_sizes);
 WRAPS(rumor_control_set_copying);
 WRAPS(rumor_conveyor_expect);
+WRAPS(rumor_stock_note_piece);
+
+void __wrap_rumor_stock_note_piece(rumor_stock *stock, rumor_account *account,
+                                   const rumor_record *record)
+{
+    sim_process *process = fake_self()->context;
+    process->pieces++;
+    __real_rumor_stock_note_piece(stock, account, record);
+}
 
 void __wrap_rumor_control_set_copying(rumor_control *control, rumor_copying copying)
 {

@@ -11,6 +11,7 @@ static const char *const methods[] = {
     "'algorithm': 'gossip', 'outer': {'kind': 'slowmo', 'every': 12}",
     "'algorithm': 'average', 'every': 12, 'outer': {'kind': 'nesterov'}",
     "'algorithm': 'allreduce'",
+    "'algorithm': 'stream', 'every': 3",
 };
 
 static sim *job;
@@ -109,6 +110,7 @@ static void pieces_stay_current_until_the_newcomer_mixes(void **state)
         "'algorithm': 'allreduce'",
         "'algorithm': 'allreduce', 'wire': 'int4'",
         "'algorithm': 'allreduce', 'wire': 'bf16'",
+        "'algorithm': 'stream', 'every': 2",
         "'algorithm': 'average', 'outer': {'kind': 'nesterov', 'every': 1}",
         "'algorithm': 'gossip', 'outer': {'kind': 'slowmo', 'every': 1}",
     };
@@ -117,6 +119,28 @@ static void pieces_stay_current_until_the_newcomer_mixes(void **state)
         sim_process *newcomer = replace(2);
         newcomer->warming_ms = i % 2 ? sim_after(1000) : 0;
         assert_int_equal(admit(newcomer), 0);
+    }
+}
+
+static void a_first_step_costs_a_second_copy_only_if_it_is_long(void **state)
+{
+    (void)state;
+    static const char *const shared[] = {"'algorithm': 'allreduce'", "'algorithm': 'stream'"};
+    for (size_t i = 0; i < 2 * RUMOR_COUNT(shared); i++) {
+        bool is_long = i % 2;
+        start(3, shared[i / 2], "");
+        sim_process *newcomer = replace(2);
+        newcomer->warming_ms = is_long ? FAKE_NEVER : 1;
+        sim_run_until(job, holds, newcomer);
+        uint32_t pieces = newcomer->pieces;
+        uint32_t step = sim_info(sim_at(job, 0)).step;
+        if (is_long) {
+            sim_run(job, 6 * WINDOW_FRAMES * SIM_STEP_MS);
+            assert_true(sim_info(sim_at(job, 0)).step > step + 4 * WINDOW_FRAMES);
+            newcomer->warming_ms = 1;
+        }
+        assert_int_equal(admit(newcomer), 0);
+        assert_int_equal(newcomer->pieces - pieces, is_long ? SIM_TENSORS : 0);
     }
 }
 
@@ -247,6 +271,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         TEST(the_others_train_on_while_a_newcomer_heals),
         TEST(pieces_stay_current_until_the_newcomer_mixes),
+        TEST(a_first_step_costs_a_second_copy_only_if_it_is_long),
         TEST(pieces_outlive_a_donor_and_an_epoch),
         TEST(the_job_outlives_losses_that_come_faster_than_heals),
         TEST(a_lone_holder_makes_one_whole_copy_before_it_begins_another),

@@ -47,34 +47,80 @@ def test_frozen_tensors_are_sent_only_if_they_differ(scripted_job, proxy, tmp_pa
     assert np.array_equal(load_file(tmp_path / "out/model.safetensors")["base"], np.arange(SIZE))
 
 
-def stop_half_way(job, proxy):
-    """Replace rank 2, and return once half of its weights and moments have come."""
-    proxy.allow(3 * MODEL_BYTES / 2)
-    newcomer = replace(job, 2, "step=1", env=behind(proxy))
-    wait_until(lambda: proxy.is_stuck, "half of the copy")
-    proxy.unblock()
-
-    def detail():
-        return job.coordinator.workers(job.name)[2]["detail"]
-
-    wait_until(lambda: "healing from rank" in detail() and ": 6.0 of" in detail(), "its progress")
+def heal_slowly(job, proxy, rank):
+    """Replace the highest rank, and return once a third of its state has come."""
+    proxy.bytes_a_second = MODEL_BYTES / 2
+    newcomer = replace(job, rank, "step=1", env=behind(proxy))
+    wait_until(lambda: proxy.inward_bytes > MODEL_BYTES, "a part of the copy")
     return newcomer
 
 
-def test_pieces_that_have_come_outlive_their_donor(scripted_job, proxy):
-    job = scripted_job(3, f"size={SIZE}", ADAMW, sync=ALLREDUCE).start_rest()
-    newcomer = stop_half_way(job, proxy)
-    (donor,) = set(job.await_events("heal")[-1]["ranks"]) - {2}
-    before = proxy.inward_bytes
-    job.kill(donor)
+def stop_half_way(job, proxy):
+    """Replace rank 2, and return once a part of its state has come, and no more will."""
+    proxy.allow(MODEL_BYTES / 2)
+    newcomer = replace(job, 2, "step=1", env=behind(proxy))
+    wait_until(lambda: proxy.is_stuck, "a part of the copy")
+    return newcomer
+
+
+def step_of(worker):
+    return trace(worker)[-1]["step"]
+
+
+@pytest.mark.parametrize("algorithm", ["gossip", "diloco", "allreduce", "stream"])
+def test_the_others_train_while_a_newcomer_heals(scripted_job, proxy, algorithm):
+    sync = {"algorithm": "stream"} if algorithm == "stream" else ALGORITHMS[algorithm]
+    sync = sync | {"wire": "int4"} if algorithm == "allreduce" else sync
+    job = scripted_job(3, f"size={SIZE}", ADAMW, "pace=50", sync=sync).start_rest()
+    newcomer = heal_slowly(job, proxy, 2)
+    step = step_of(job.workers[0])
     (healed,) = trace(held(newcomer, "step=1"))
-    assert proxy.inward_bytes - before < 2.5 * MODEL_BYTES
-    survivor = job.workers[1 - donor]
-    wait_until(lambda: trace(survivor)[-1]["step"] == healed["step"], "the survivor's step")
-    assert healed["bits"] == trace(survivor)[-1]["bits"]
+    assert healed["step"] > step + 2
+    assert "rank 2 heals from ranks 0, 1 while they train" in job.events("heal")[-1]["message"]
+    if algorithm == "allreduce":
+        wait_until(lambda: step_of(job.workers[0]) == healed["step"], "the survivor's step")
+        assert healed["bits"] == trace(job.workers[0])[-1]["bits"]
     release(newcomer)
+    job.finish()
+
+
+def test_a_heal_shows_its_donors_and_its_progress(scripted_job, proxy):
+    timeouts = {"leaseSeconds": SAFE_SECONDS}
+    job = scripted_job(3, f"size={SIZE}", ADAMW, sync=ALGORITHMS["gossip"], timeouts=timeouts)
+    stop_half_way(job.start_rest(), proxy)
+
+    def worker():
+        return job.coordinator.workers(job.name)[2]
+
+    wait_until(lambda: worker().get("heal", {}).get("doneBytes", 0) > 0, "its progress")
+    heal = worker()["heal"]
+    assert heal["donors"] == [0, 1]
+    assert heal["doneBytes"] <= MODEL_BYTES < 3 * MODEL_BYTES <= heal["totalBytes"]
+    assert heal["secondsLeft"] > 0
+    assert "healing from ranks 0, 1: " in worker()["detail"]
+    job.mixes([0, 1])
+
+
+def test_pieces_that_have_come_outlive_their_donor(scripted_job, proxy):
+    job = scripted_job(3, f"size={SIZE}", ADAMW, sync=ALGORITHMS["gossip"]).start_rest()
+    newcomer = heal_slowly(job, proxy, 2)
+    job.kill(0)
+    newcomer.wait_for_log("has the state of step")
+    # What the sockets held when the epoch ended is sent again.
+    assert proxy.inward_bytes < 3 * MODEL_BYTES + MODEL_BYTES / 2
+    release(held(newcomer, "step=1"))
     job.mixes()
     job.finish()
+
+
+def test_a_donors_death_leaves_the_newcomer_with_the_survivors_bits(scripted_job, proxy):
+    job = scripted_job(3, f"size={SIZE // 4}", ADAMW, sync=ALLREDUCE).start_rest()
+    newcomer = heal_slowly(job, proxy, 2)
+    job.kill(0)
+    (healed,) = trace(held(newcomer, "step=1"))
+    survivor = job.workers[1]
+    wait_until(lambda: step_of(survivor) == healed["step"], "the survivor's step")
+    assert healed["bits"] == trace(survivor)[-1]["bits"]
 
 
 @pytest.mark.parametrize("every", [0, 2])

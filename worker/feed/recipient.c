@@ -452,12 +452,13 @@ rumor_delivery rumor_recipient_look(rumor_recipient *recipient)
         bool owes = is_remainder
                         ? awaited_from(recipient, from) != 0 || rumor_inflow_has_more(&from->inflow)
                         : from->account.due_bytes > 0 || owes_extras(recipient, from);
-        bool is_untold = recipient->is_busy && !from->order.is_busy;
-        if (owes || from->stage != FLOWS || from->echo != NO_ECHO || is_untold) {
+        owes = recipient->is_busy ? !from->order.is_busy : owes || from->echo != NO_ECHO;
+        if (owes || from->stage != FLOWS) {
             delivery.awaited = (int32_t)from->account.rank;
         }
     }
     bool lacks = stock->missing > 0 || recipient->extras_are == LACKING;
-    delivery.is_whole = delivery.awaited == RUMOR_NO_RANK && (is_remainder || !lacks);
+    delivery.is_whole =
+        delivery.awaited == RUMOR_NO_RANK && (is_remainder || recipient->is_busy || !lacks);
     return delivery;
 }

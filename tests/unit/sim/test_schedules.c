@@ -50,6 +50,16 @@ static const struct shape {
      2, 0},
     {"'workers': 3, 'sync': {'staleness': 0, 'wire': 'bf16'}", 1, 0},
     {"'workers': 4, 'sync': {'staleness': 3}", 1, 0},
+    {"'workers': 4, 'sync': {'algorithm': 'stream', 'every': 2, 'staleness': 4}", 1, 0},
+    {"'workers': 6, 'sync': {'algorithm': 'stream', 'every': 3, 'staleness': 3, 'wire': 'int8', "
+     "'group': {'size': 2}}",
+     2, 0},
+    {"'workers': 4, 'grid': {'axes': ['data', 'model'], 'dims': [2, 2]}, "
+     "'sync': {'algorithm': 'stream', 'every': 3}",
+     2, 0},
+    {"'workers': 6, 'grid': {'axes': ['pipe', 'data'], 'dims': [2, 3]}, "
+     "'sync': {'algorithm': 'stream', 'staleness': 1, 'wire': 'fp32'}",
+     0, 0},
 };
 
 typedef enum {

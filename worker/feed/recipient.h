@@ -41,8 +41,7 @@ typedef struct {
 
 rumor_delivery rumor_recipient_look(rumor_recipient *recipient);
 /* While it is busy its donors wait for nothing, and let its pieces go stale instead. The delivery
- * is not whole before they have been told, or after the end of that, before all has been caught up.
- */
+ * is whole once they have been told, and afterwards once all has been caught up. */
 void rumor_recipient_set_busy(rumor_recipient *recipient, bool is_busy);
 /* Once the offer has been accepted. */
 void rumor_recipient_drop_extras(rumor_recipient *recipient);

@@ -4,10 +4,9 @@
 
 #include "common/macros.h"
 #include "worker/codec/codec.h"
-#include "worker/feed/records.h"
 #include "worker/feed/sizes.h"
 
-enum { MODEL_PIECES = 128 };
+enum { MODEL_PIECES = 128, HEADER_ROOM = 256 };
 
 /* The box follows it, and after that the factors of a step. */
 typedef struct {
@@ -43,6 +42,11 @@ rumor_status rumor_feed_list_pieces(const rumor_kit *kit, const rumor_state *sta
                              .piece_bytes = RUMOR_MIN(RUMOR_MAX(bytes, most_bytes / 8), most_bytes),
                              .joins_moments = rumor_change_layer(kit) == RUMOR_LAYER_WEIGHTS};
     return rumor_pieces_list(state, cutting, out, err);
+}
+
+size_t rumor_feed_frame_bytes(const rumor_pieces *pieces)
+{
+    return rumor_record_padded(pieces->most_bytes) + HEADER_ROOM;
 }
 
 rumor_change rumor_change_within(const rumor_kit *kit, const rumor_change *change,
@@ -141,11 +145,13 @@ static rumor_status repeat_step(const rumor_kit *kit, const rumor_change *change
                                stream, err);
 }
 
-rumor_status rumor_change_repeat(const rumor_kit *kit, const rumor_piece *piece, const void *from,
-                                 size_t bytes, void *scratch, void *stream, rumor_error *err)
+rumor_status rumor_change_repeat(const rumor_kit *kit, const rumor_pieces *pieces,
+                                 const rumor_record *record, void *scratch, void *stream,
+                                 rumor_error *err)
 {
+    const void *from = record + 1;
     rumor_change change;
-    if (!read_header(kit, &piece->range, from, bytes, &change)) {
+    if (!read_header(kit, &pieces->list[record->piece].range, from, record->bytes, &change)) {
         return rumor_fail(err, RUMOR_INVALID, "a change does not fit its piece");
     }
     change_places places = place(kit, &change);
@@ -156,7 +162,7 @@ rumor_status rumor_change_repeat(const rumor_kit *kit, const rumor_piece *piece,
     if (change.kind == RUMOR_CHANGE_STEP) {
         RUMOR_TRY(device->ops->copy(device, places.own_factors, (const char *)from + places.factors,
                                     places.factor_bytes, stream, err));
-        void *gradients = (char *)scratch + rumor_feed_get_sizes()->frame_bytes;
+        void *gradients = (char *)scratch + rumor_feed_frame_bytes(pieces);
         return repeat_step(kit, &change, gradients, stream, err);
     }
     if (change.kind == RUMOR_CHANGE_OUTER_STEP) {

@@ -3,6 +3,7 @@
 #define RUMOR_WORKER_FEED_CHANGE_H
 
 #include "worker/exchange/kit.h"
+#include "worker/feed/records.h"
 #include "worker/state/pieces.h"
 
 typedef enum {
@@ -29,6 +30,9 @@ uint32_t rumor_change_stamp(const rumor_kit *kit);
 rumor_status rumor_feed_list_pieces(const rumor_kit *kit, const rumor_state *state,
                                     rumor_pieces *out, rumor_error *err);
 
+/* Room for the record of any of them, or of its change. */
+size_t rumor_feed_frame_bytes(const rumor_pieces *pieces);
+
 /* The part of a change that falls into `range`. Its count is 0 if there is none. */
 rumor_change rumor_change_within(const rumor_kit *kit, const rumor_change *change,
                                  const rumor_range *range);
@@ -36,8 +40,9 @@ size_t rumor_change_bytes(const rumor_kit *kit, const rumor_change *change);
 /* Queue its copy to pinned memory. */
 rumor_status rumor_change_write(const rumor_kit *kit, const rumor_change *change, void *to,
                                 void *stream, rumor_error *err);
-/* Queue its repetition on a piece. `scratch` is device memory for two frames. */
-rumor_status rumor_change_repeat(const rumor_kit *kit, const rumor_piece *piece, const void *from,
-                                 size_t bytes, void *scratch, void *stream, rumor_error *err);
+/* Queue the repetition of a record of one. `scratch` is device memory for two frames. */
+rumor_status rumor_change_repeat(const rumor_kit *kit, const rumor_pieces *pieces,
+                                 const rumor_record *record, void *scratch, void *stream,
+                                 rumor_error *err);
 
 #endif

@@ -1,15 +1,16 @@
 #include "worker/feed/inflow.h"
 
 #include "common/macros.h"
-#include "worker/feed/sizes.h"
 
 rumor_status rumor_inflow_open(rumor_inflow *inflow, const rumor_kit *kit, uint32_t peer,
-                               uint64_t frames, size_t bytes, rumor_error *err)
+                               uint64_t frames, size_t frame_bytes, size_t bytes, rumor_error *err)
 {
-    size_t frame_bytes = rumor_feed_get_sizes()->frame_bytes;
     size_t count = RUMOR_MIN(RUMOR_MAX(bytes / frame_bytes, 2), (size_t)RUMOR_MOST_SLOTS);
-    *inflow =
-        (rumor_inflow){.kit = kit, .peer = peer, .slot_count = count, .unlisted_frames = frames};
+    *inflow = (rumor_inflow){.kit = kit,
+                             .peer = peer,
+                             .slot_count = count,
+                             .frame_bytes = frame_bytes,
+                             .unlisted_frames = frames};
     return kit->device->ops->allocate_pinned(kit->device, count * frame_bytes,
                                              (void **)&inflow->slots, err);
 }
@@ -24,7 +25,7 @@ void rumor_inflow_close(rumor_inflow *inflow)
 
 static char *slot_of(const rumor_inflow *self, size_t slot)
 {
-    return self->slots + slot * rumor_feed_get_sizes()->frame_bytes;
+    return self->slots + slot * self->frame_bytes;
 }
 
 static rumor_status take_manifest(rumor_inflow *self, rumor_error *err)
@@ -34,10 +35,11 @@ static rumor_status take_manifest(rumor_inflow *self, rumor_error *err)
     bool is_sound = manifest->count > 0 &&
                     manifest->count <= RUMOR_MIN(self->unlisted_frames, RUMOR_SHIPMENT_FRAMES);
     for (uint32_t i = 0; is_sound && i < manifest->count; i++) {
-        is_sound = manifest->bytes[i] <= rumor_feed_get_sizes()->frame_bytes;
+        is_sound = manifest->bytes[i] <= self->frame_bytes;
     }
     if (!is_sound) {
-        return rumor_fail(err, RUMOR_INVALID, "rank %u announced frames that cannot be", self->peer);
+        return rumor_fail(err, RUMOR_INVALID, "rank %u announced frames that cannot be",
+                          self->peer);
     }
     self->manifest_ticket = 0;
     self->posted = 0;

@@ -12,7 +12,7 @@ typedef struct {
     const rumor_kit *kit;
     uint32_t peer;
     char *slots; /* pinned */
-    size_t slot_count;
+    size_t slot_count, frame_bytes;
     size_t oldest, in_flight;
     struct {
         rumor_ticket ticket;
@@ -27,7 +27,7 @@ typedef struct {
 
 /* It expects `frames`, which may be UINT64_MAX, and takes at most `bytes` of memory. */
 rumor_status rumor_inflow_open(rumor_inflow *inflow, const rumor_kit *kit, uint32_t peer,
-                               uint64_t frames, size_t bytes, rumor_error *err);
+                               uint64_t frames, size_t frame_bytes, size_t bytes, rumor_error *err);
 /* The link must have let go of its memory. */
 void rumor_inflow_close(rumor_inflow *inflow);
 

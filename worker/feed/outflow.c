@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 #include "common/macros.h"
-#include "worker/feed/sizes.h"
 
 enum { BLOCK_FRAMES = 16 };
 
@@ -29,15 +28,17 @@ void rumor_outflow_clear(rumor_outflow *outflow)
         device->ops->release_pinned(device, block->memory);
         free(block);
     }
-    *outflow = (rumor_outflow){
-        .kit = outflow->kit, .peer = outflow->peer, .most_frames = outflow->most_frames};
+    *outflow = (rumor_outflow){.kit = outflow->kit,
+                               .peer = outflow->peer,
+                               .frame_bytes = outflow->frame_bytes,
+                               .most_frames = outflow->most_frames};
 }
 
 /* A donor that is short of memory goes on with the frames that it has. */
 static void grow(rumor_outflow *self)
 {
     rumor_device *device = self->kit->device;
-    size_t frame_bytes = rumor_feed_get_sizes()->frame_bytes;
+    size_t frame_bytes = self->frame_bytes;
     size_t count = RUMOR_MIN(self->most_frames - self->frame_count, (size_t)BLOCK_FRAMES);
     struct rumor_frame_block *block = calloc(1, sizeof *block);
     if (!block || device->ops->allocate_pinned(device, count * frame_bytes, (void **)&block->memory,
@@ -76,10 +77,10 @@ static bool open_frame(rumor_outflow *self)
     return true;
 }
 
-void *rumor_outflow_append(rumor_outflow *outflow, rumor_record record, size_t shared_bytes)
+void *rumor_outflow_append(rumor_outflow *outflow, rumor_record record)
 {
     size_t bytes = sizeof record + rumor_record_padded(record.bytes);
-    bool fits = outflow->newest_is_open && outflow->newest->bytes + bytes <= shared_bytes;
+    bool fits = outflow->newest_is_open && outflow->newest->bytes + bytes <= outflow->frame_bytes;
     if (!fits && !open_frame(outflow)) {
         return NULL;
     }
@@ -87,6 +88,12 @@ void *rumor_outflow_append(rumor_outflow *outflow, rumor_record record, size_t s
     *place = record;
     outflow->newest->bytes += bytes;
     return place + 1;
+}
+
+double rumor_outflow_fullness(const rumor_outflow *outflow)
+{
+    return (double)(outflow->filled_frames - outflow->applied_frames) /
+           (double)outflow->most_frames;
 }
 
 bool rumor_outflow_is_empty(const rumor_outflow *outflow)

@@ -5,10 +5,11 @@
 #include "worker/exchange/kit.h"
 #include "worker/feed/records.h"
 
-/* Set the first three fields, and zero the rest. */
+/* Set the first four fields, and zero the rest. */
 typedef struct {
     const rumor_kit *kit;
     uint32_t peer;
+    size_t frame_bytes;
     size_t most_frames;
     /* Read only. */
     uint64_t filled_frames; /* ever */
@@ -24,9 +25,10 @@ typedef struct {
 /* The link must have let go of the frames. It is then as new. */
 void rumor_outflow_clear(rumor_outflow *outflow);
 
-/* Pinned room for the bytes of a record that is appended; NULL while all frames are taken. It
- * shares a frame with others up to `shared_bytes`. */
-void *rumor_outflow_append(rumor_outflow *outflow, rumor_record record, size_t shared_bytes);
+/* Pinned room for the bytes of a record that is appended; NULL while all frames are taken. */
+void *rumor_outflow_append(rumor_outflow *outflow, rumor_record record);
+/* The part of its frames that is taken, from 0 to 1. */
+double rumor_outflow_fullness(const rumor_outflow *outflow);
 bool rumor_outflow_is_empty(const rumor_outflow *outflow);
 
 /* Wait for the stream, and send what has not been sent in this epoch. */

@@ -132,7 +132,7 @@ static rumor_status take_stock(rumor_recipient *self, const rumor_state *state, 
     rumor_recipient_close(self);
     RUMOR_TRY(rumor_stock_open(&self->stock, pieces, err));
     rumor_device *device = self->kit->device;
-    size_t frame_bytes = rumor_feed_get_sizes()->frame_bytes;
+    size_t frame_bytes = rumor_feed_frame_bytes(&self->stock.pieces);
     RUMOR_TRY(device->ops->allocate_pinned(device, frame_bytes, &self->pinned, err));
     return device->ops->allocate(device, 2 * frame_bytes, &self->scratch, err);
 }
@@ -231,6 +231,7 @@ static rumor_status take_hello(rumor_recipient *self, source *from, rumor_error 
     uint64_t left_frames = goes_on ? hello->frames - from->applied_frames : 0;
     return rumor_inflow_open(&from->inflow, self->kit, from->account.rank,
                              is_remainder ? left_frames : UINT64_MAX,
+                             rumor_feed_frame_bytes(&self->stock.pieces),
                              rumor_feed_get_sizes()->least_window_bytes / self->source_count, err);
 }
 
@@ -251,14 +252,14 @@ static void order_more(rumor_recipient *self, source *from)
         from->echo = ECHO_IS_ORDERED;
     }
     size_t part =
-        RUMOR_MAX(self->stock.missing_bytes / self->source_count, self->stock.pieces.piece_bytes);
+        RUMOR_MAX(self->stock.missing_bytes / self->source_count, self->stock.pieces.most_bytes);
     size_t due_bytes = RUMOR_MIN(from->quota_bytes, part);
     if (from->account.due_bytes <= due_bytes / 2) {
         rumor_stock_order(&self->stock, &from->account, due_bytes, &from->order);
     }
     /* They come last, and with them the step. */
     if (rumor_stock_has_ordered_all(&self->stock) && self->extras_are == LACKING &&
-        from->account.due_bytes <= self->stock.pieces.piece_bytes &&
+        from->account.due_bytes <= self->stock.pieces.most_bytes &&
         from->order.count < RUMOR_ORDER_ITEMS) {
         order_extras(self, from);
     }
@@ -335,8 +336,8 @@ static rumor_status apply(rumor_recipient *self, source *from, const rumor_recor
         return rumor_piece_write(&self->stock.pieces, record->piece, record + 1, stream, err);
     case RUMOR_RECORD_CHANGE:
         rumor_stock_note_change(&self->stock, record);
-        return rumor_change_repeat(self->kit, &self->stock.pieces.list[record->piece], record + 1,
-                                   record->bytes, self->scratch, stream, err);
+        return rumor_change_repeat(self->kit, &self->stock.pieces, record, self->scratch, stream,
+                                   err);
     case RUMOR_RECORD_STAMP:
         from->account.stamp = record->stamp;
         return RUMOR_OK;

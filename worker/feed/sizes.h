@@ -7,7 +7,6 @@
 typedef struct {
     size_t small_state_bytes; /* others may wait for a copy of so many */
     size_t piece_bytes;
-    size_t frame_bytes;        /* room for any piece or its change, with its record */
     size_t first_quota_bytes;  /* that a recipient first orders from each donor */
     size_t least_window_bytes; /* of a donor's frames; it grows with the model */
 } rumor_feed_sizes;

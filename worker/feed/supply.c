@@ -4,13 +4,14 @@
 #include <string.h>
 
 #include "common/macros.h"
-#include "worker/feed/sizes.h"
 #include "worker/state/extras.h"
 
 #define FEED(name) RUMOR__V1__FEED__FEED_##name
 
 /* Changes could take every frame for ever, so a byte of pieces is due for so many of theirs. */
 enum { CHANGE_BYTES_A_BYTE = 4 };
+/* Beyond that, pieces leave frames to the changes, which cannot be put off. */
+static const double MOST_FULLNESS = 0.75;
 
 rumor_supply *rumor_supply_create(const rumor_kit *kit, const rumor_pieces *pieces, uint32_t peer)
 {
@@ -38,6 +39,8 @@ static void reset(rumor_supply *self)
 {
     rumor_outflow_clear(&self->outflow);
     rumor_spool_close(&self->extras);
+    kit_of(self)->device->ops->release_pinned(kit_of(self)->device, self->scratch);
+    self->scratch = NULL;
     free(self->followed);
     self->followed = NULL;
     self->owes_gap = false;
@@ -46,9 +49,7 @@ static void reset(rumor_supply *self)
 
 void rumor_supply_destroy(rumor_supply *supply)
 {
-    rumor_device *device = kit_of(supply)->device;
     reset(supply);
-    device->ops->release_pinned(device, supply->scratch);
     free(supply->items);
     free(supply);
 }
@@ -89,7 +90,7 @@ bool rumor_supply_is_open(const rumor_supply *supply)
 
 void rumor_supply_set_window(rumor_supply *supply, size_t bytes)
 {
-    supply->outflow.most_frames = RUMOR_MAX(bytes / rumor_feed_get_sizes()->frame_bytes, 1);
+    supply->outflow.most_frames = RUMOR_MAX(bytes / rumor_feed_frame_bytes(supply->pieces), 1);
 }
 
 static rumor_status keep_item(rumor_supply *self, rumor_order_item item, rumor_error *err)
@@ -131,6 +132,7 @@ static rumor_status begin_feed(rumor_supply *self, rumor_error *err)
 {
     reset(self);
     self->began = self->epoch;
+    self->outflow.frame_bytes = rumor_feed_frame_bytes(self->pieces);
     if (self->feed != FEED(CHANGES) || rumor_change_layer(kit_of(self)) == RUMOR_LAYERS) {
         return RUMOR_OK;
     }
@@ -190,9 +192,8 @@ static rumor_status append(rumor_supply *self, rumor_record record, bool waits, 
                            void *stream, rumor_error *err)
 {
     record.stamp = rumor_change_stamp(kit_of(self));
-    while (!(*room = rumor_outflow_append(&self->outflow, record, self->pieces->piece_bytes)) &&
-           waits && !self->is_busy && rumor_supply_is_open(self) &&
-           !rumor_outflow_is_empty(&self->outflow)) {
+    while (!(*room = rumor_outflow_append(&self->outflow, record)) && waits && !self->is_busy &&
+           rumor_supply_is_open(self) && !rumor_outflow_is_empty(&self->outflow)) {
         RUMOR_TRY(rumor_outflow_send(&self->outflow, stream, err));
         RUMOR_TRY(take_order(self, false, NULL, err));
     }
@@ -214,9 +215,8 @@ static rumor_status answer_hash(rumor_supply *self, uint32_t piece, bool *has_ro
                                 rumor_error *err)
 {
     rumor_device *device = kit_of(self)->device;
-    *has_room =
-        self->scratch || device->ops->allocate_pinned(device, rumor_feed_get_sizes()->frame_bytes,
-                                                      &self->scratch, NULL) == RUMOR_OK;
+    *has_room = self->scratch || device->ops->allocate_pinned(device, self->outflow.frame_bytes,
+                                                              &self->scratch, NULL) == RUMOR_OK;
     void *room = NULL;
     rumor_record record = {RUMOR_RECORD_HASH, piece, .bytes = sizeof(rumor_piece_hash)};
     RUMOR_TRY(*has_room ? append(self, record, false, &room, stream, err) : RUMOR_OK);
@@ -235,7 +235,10 @@ static rumor_status answer_piece(rumor_supply *self, uint32_t piece, bool *has_r
     const rumor_piece *facts = &self->pieces->list[piece];
     void *room = NULL;
     rumor_record record = {RUMOR_RECORD_PIECE, piece, .bytes = (uint32_t)facts->bytes};
-    RUMOR_TRY(append(self, record, self->change_bytes > 0, &room, stream, err));
+    bool is_due = self->change_bytes > 0;
+    if (is_due || !self->followed || rumor_outflow_fullness(&self->outflow) < MOST_FULLNESS) {
+        RUMOR_TRY(append(self, record, is_due, &room, stream, err));
+    }
     *has_room = room != NULL;
     if (!room) {
         return RUMOR_OK;
@@ -281,7 +284,7 @@ static rumor_status send_extras(rumor_supply *self, void *stream, rumor_error *e
 {
     void *room = NULL;
     while (self->sent_extras < self->extras.size) {
-        size_t bytes = RUMOR_MIN(self->extras.size - self->sent_extras, self->pieces->piece_bytes);
+        size_t bytes = RUMOR_MIN(self->extras.size - self->sent_extras, self->pieces->most_bytes);
         rumor_record record = {RUMOR_RECORD_EXTRAS, .bytes = (uint32_t)bytes};
         RUMOR_TRY(append(self, record, self->change_bytes > 0, &room, stream, err));
         if (!room) {

@@ -24,7 +24,7 @@ rumor_status rumor_conveyor_open(rumor_conveyor *conveyor, size_t most_pieces, r
     rumor_device *device = conveyor->device;
     conveyor->slot_count = RUMOR_MIN(RUMOR_MAX(most_pieces, 1), MOST_SLOTS);
     return device->ops->allocate_pinned(device,
-                                        conveyor->slot_count * rumor_feed_get_sizes()->frame_bytes,
+                                        conveyor->slot_count * rumor_feed_get_sizes()->piece_bytes,
                                         (void **)&conveyor->slots, err);
 }
 
@@ -38,7 +38,7 @@ void rumor_conveyor_close(rumor_conveyor *conveyor)
 
 static char *slot_of(const rumor_conveyor *self, size_t slot)
 {
-    return self->slots + slot * rumor_feed_get_sizes()->frame_bytes;
+    return self->slots + slot * rumor_feed_get_sizes()->piece_bytes;
 }
 
 static rumor_status synchronize(const rumor_conveyor *self, rumor_error *err)
@@ -166,7 +166,7 @@ rumor_status rumor_conveyor_receive(rumor_conveyor *conveyor, const rumor_pieces
 
 static size_t blob_part(const rumor_conveyor *self, size_t left)
 {
-    return RUMOR_MIN(left, self->slot_count * rumor_feed_get_sizes()->frame_bytes);
+    return RUMOR_MIN(left, self->slot_count * rumor_feed_get_sizes()->piece_bytes);
 }
 
 rumor_status rumor_conveyor_send_blob(rumor_conveyor *conveyor, rumor_blob blob, rumor_error *err)

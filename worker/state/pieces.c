@@ -136,6 +136,7 @@ static void cut_by_chunks(cutter *self)
         i += count;
         self->open.range = rumor_engine_chunks(optimizer, first, i - first);
         self->open_cost += count * cost;
+        self->pieces->most_bytes = RUMOR_MAX(self->pieces->most_bytes, self->open_cost);
     }
 }
 
@@ -180,7 +181,7 @@ rumor_status rumor_pieces_list(const rumor_state *state, rumor_cutting cutting, 
                                rumor_error *err)
 {
     *out = (rumor_pieces){
-        .optimizer = state->optimizer, .device = state->device, .piece_bytes = cutting.piece_bytes};
+        .optimizer = state->optimizer, .device = state->device, .most_bytes = cutting.piece_bytes};
     size_t tensors = state->layout->tensor_count;
     size_t *index = calloc(tensors + rumor_engine_state_count(state->optimizer), sizeof *index);
     if (!index) {

@@ -41,8 +41,8 @@ typedef struct {
     rumor_piece *list;
     size_t count;
     rumor_region *regions;
-    size_t piece_bytes;
-    uint64_t form; /* a hash of the entries' names, types and sizes, and of how they are cut */
+    size_t most_bytes; /* of any piece, counted as rumor_cutting.piece_bytes is */
+    uint64_t form;     /* a hash of the entries' names, types and sizes, and of how they are cut */
 } rumor_pieces;
 
 /* Of all entries, or of the caller's tensors alone. */

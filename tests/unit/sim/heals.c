@@ -35,12 +35,12 @@ void __wrap_rumor_conveyor_expect(rumor_conveyor *conveyor, uint64_t bytes)
 
 const rumor_feed_sizes *__wrap_rumor_feed_get_sizes(void)
 {
-    enum { FRAME_BYTES = 256 };
+    enum { FRAME_BYTES = 448 };
     static rumor_feed_sizes sizes;
     uint32_t frames = sim_current()->window_frames;
     sizes = (rumor_feed_sizes){.small_state_bytes = frames > 0 ? sizeof(sim_lineage) : SIZE_MAX,
                                .piece_bytes = 64,
-                               .frame_bytes = FRAME_BYTES,
+
                                .first_quota_bytes = 1,
                                .least_window_bytes = (size_t)frames * FRAME_BYTES};
     return &sizes;

@@ -56,10 +56,32 @@ static void a_delayed_acknowledgement_does_not_lower_a_rate(void **state)
 static void the_throttle_grants_what_is_earned_but_no_more_than_is_posted(void **state)
 {
     (void)state;
-    const rumor_throttle throttle = {0};
-    assert_in_range(rumor_throttle_room(&throttle, 900000, 0, 0), 1, 100000);
-    assert_int_equal(rumor_throttle_room(&throttle, 900000, 0, 500000), 500000);
-    assert_int_equal(rumor_throttle_room(&throttle, 10, 0, 500000), 10);
+    enum { CAME = 1000000 };
+    rumor_throttle throttle = {0};
+    rumor_throttle_grant(&throttle, CAME, CAME, 0);
+    rumor_throttle_note_arrival(&throttle, CAME, false, 0.01);
+    assert_in_range(rumor_throttle_room(&throttle, CAME + 900000, CAME, 0), 1, 100000);
+    assert_int_equal(rumor_throttle_room(&throttle, CAME + 900000, CAME, CAME + 500000), 500000);
+    assert_int_equal(rumor_throttle_room(&throttle, CAME + 10, CAME, CAME + 500000), 10);
+}
+
+/* Fast senders with busy steps claim far more than a slow receiver's wire can take. */
+static void what_is_earned_makes_no_long_queue(void **state)
+{
+    (void)state;
+    enum { TICKS = 5000, BYTES_A_TICK = 400 };
+    rumor_throttle throttle = {0};
+    rumor_throttle_note_round_trip(&throttle, 0.001);
+    uint64_t arrived = 0;
+    for (size_t tick = 0; tick < TICKS; tick++) {
+        double now_seconds = (double)tick / 1e3;
+        uint64_t room = rumor_throttle_room(&throttle, UINT64_MAX / 2, arrived, UINT64_MAX / 2);
+        rumor_throttle_grant(&throttle, room, arrived, now_seconds);
+        assert_in_range(rumor_throttle_granted(&throttle) - arrived, BYTES_A_TICK,
+                        250 * BYTES_A_TICK);
+        arrived += BYTES_A_TICK;
+        rumor_throttle_note_arrival(&throttle, arrived, false, now_seconds);
+    }
 }
 
 /* A route in ticks of a millisecond: grants take a round trip to bring bytes to its narrow point.
@@ -254,6 +276,7 @@ int main(void)
         cmocka_unit_test(a_rate_follows_a_change),
         cmocka_unit_test(a_delayed_acknowledgement_does_not_lower_a_rate),
         cmocka_unit_test(the_throttle_grants_what_is_earned_but_no_more_than_is_posted),
+        cmocka_unit_test(what_is_earned_makes_no_long_queue),
         cmocka_unit_test(the_throttle_fills_a_route_and_keeps_its_queue_short),
         cmocka_unit_test(the_throttle_does_not_take_a_queue_for_a_long_route),
         cmocka_unit_test(a_head_start_covers_a_round_trip_and_all_that_is_untold),

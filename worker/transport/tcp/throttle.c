@@ -11,6 +11,9 @@ static const double QUEUE_SECONDS = 0.01, QUEUE_ROUND_TRIPS = 0.5;
 /* Where as much goes the other way, grants wait behind it, and a long route stays full only with
  * long queues. The background then carries the rounds, and the step has little to send. */
 static const double TWO_WAY_QUEUE_ROUND_TRIPS = 9;
+/* The longest queue that earned bytes may make, however many senders there are. Heartbeats wait in
+ * it too. */
+static const double RECENT_SECONDS = 0.2;
 
 static uint64_t size_of(const rumor_throttle *throttle)
 {
@@ -20,6 +23,7 @@ static uint64_t size_of(const rumor_throttle *throttle)
 void rumor_throttle_restart(rumor_throttle *throttle)
 {
     throttle->granted = 0;
+    throttle->recent.arrived = 0;
     throttle->timed.bytes = 0;
 }
 
@@ -27,6 +31,7 @@ uint64_t rumor_throttle_room(const rumor_throttle *throttle, uint64_t posted, ui
                              uint64_t earned)
 {
     uint64_t size = size_of(throttle);
+    earned = RUMOR_MIN(earned, arrived + (uint64_t)throttle->recent.bytes);
     uint64_t end = RUMOR_MIN(posted, RUMOR_MAX(arrived + size, earned));
     bool is_worth_it = end == posted || end >= throttle->granted + size / 4;
     return is_worth_it && end > throttle->granted ? end - throttle->granted : 0;
@@ -58,6 +63,10 @@ void rumor_throttle_note_round_trip(rumor_throttle *throttle, double seconds)
 void rumor_throttle_note_arrival(rumor_throttle *throttle, uint64_t arrived, bool is_two_way,
                                  double now_seconds)
 {
+    throttle->recent.bytes *= exp((throttle->recent.at_seconds - now_seconds) / RECENT_SECONDS);
+    throttle->recent.bytes += fmax((double)arrived - (double)throttle->recent.arrived, 0);
+    throttle->recent.arrived = arrived;
+    throttle->recent.at_seconds = now_seconds;
     if (throttle->timed.bytes == 0 || arrived < throttle->timed.end) {
         return;
     }

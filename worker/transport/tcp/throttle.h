@@ -16,6 +16,11 @@ typedef struct {
     uint64_t growth; /* above the least that may be on its way */
     double least_seconds;
     struct {
+        double bytes; /* in which the older count less */
+        uint64_t arrived;
+        double at_seconds;
+    } recent;
+    struct {
         uint64_t end, bytes; /* `bytes` is 0 while none is timed */
         double since_seconds;
     } timed;
@@ -25,7 +30,8 @@ typedef struct {
 void rumor_throttle_restart(rumor_throttle *throttle);
 
 /* How much more is worth granting now, of `posted` bytes of which `arrived` have come. Up to
- * `earned` it does so whatever the delay, which is then the step's own doing. */
+ * `earned` it does so despite a delay, which is then the step's own doing, but only what would
+ * take a moment at the pace at which bytes have been coming. */
 uint64_t rumor_throttle_room(const rumor_throttle *throttle, uint64_t posted, uint64_t arrived,
                              uint64_t earned);
 uint64_t rumor_throttle_granted(const rumor_throttle *throttle);

@@ -1,5 +1,6 @@
 #include "worker/exchange/slices.h"
 
+#include <assert.h>
 #include <stdlib.h>
 #include <strings.h>
 
@@ -87,6 +88,7 @@ void *rumor_slices_box(const rumor_slices *slices, size_t index)
 
 static rumor_coding slice_of(const batch *self, uint32_t bucket, uint32_t owner)
 {
+    assert(self->size > 1);
     const rumor_range *range = &self->slices->buckets[bucket];
     size_t grains = range->count / GRAIN;
     return (rumor_coding){

@@ -97,10 +97,10 @@ def group_means(rows, groups):
 
 
 class Averaging:
-    """The models z and push-sum weights w of all replicas, and the rounds between them."""
+    """One fragment's values z and push-sum weights w on all replicas, and its rounds."""
 
-    def __init__(self, job, start, groups):
-        self.sync = job.get("sync", {})
+    def __init__(self, job, start, groups, fragment):
+        self.sync, self.fragment = job.get("sync", {}), fragment
         self.z = np.tile(start, (len(groups), 1))
         self.w = np.ones((len(groups), 1))
         self.anchor, self.momentum = start, 0
@@ -126,21 +126,32 @@ class Averaging:
         mass = self.w * self.z + flow @ (sent_w * sent_z)
         self.w = self.w + flow @ sent_w
         self.z = mass / self.w
+        outer = self.sync.get("outer")
+        if outer and outer["kind"] == "local":
+            self.move_anchor(outer, self.z)
+            self.z = self.anchor.copy()
+
+    def move_anchor(self, outer, target):
+        gap = self.anchor - target
+        self.momentum = outer["momentum"] * self.momentum + gap
+        self.anchor = self.anchor - outer["lr"] * (gap + outer["momentum"] * self.momentum)
 
     def outer_step(self, outer, rate):
-        gap = self.anchor - self.mean()
         if outer["kind"] == "nesterov":
-            self.momentum = outer["momentum"] * self.momentum + gap
-            self.anchor = self.anchor - outer["lr"] * (gap + outer["momentum"] * self.momentum)
+            self.move_anchor(outer, self.mean())
         else:
+            gap = self.anchor - self.mean()
             self.momentum = outer["momentum"] * self.momentum + gap / rate
             self.anchor = self.anchor - outer["lr"] * rate * self.momentum
         self.adopt(self.anchor)
 
-    def start_round(self, rate):
+    def is_exact_outer(self):
         outer = self.sync.get("outer")
-        if outer and (self.round + 1) % outer["every"] == 0:
-            self.outer_step(outer, rate)
+        return outer and outer["kind"] != "local" and (self.round + 1) % outer["every"] == 0
+
+    def start_round(self, rate):
+        if self.is_exact_outer():
+            self.outer_step(self.sync["outer"], rate)
         elif self.sync.get("algorithm") == "average":
             self.adopt(self.mean())
         else:
@@ -151,11 +162,20 @@ class Averaging:
         self.round += 1
 
     def step(self, number, update, rate):
-        self.z = self.z + update / np.maximum(self.w, 0.5)
+        self.z = self.z + update
         self.mix()
-        due = (number + 1) % self.sync.get("every", 1) == 0
+        every, fragments = self.sync.get("every", 1), self.sync.get("fragments", 1)
+        share = 1 if self.is_exact_outer() else (self.fragment + 1) / fragments
+        due = number + 1 == self.round * every + math.ceil(share * every)
         if due and self.sync.get("algorithm") != "allreduce":
             self.start_round(rate)
+
+
+def fragment_numbers(sizes, fragments):
+    """Of each value, in tensors too small to be cut. Each takes up a multiple of 32 places."""
+    ends = np.cumsum([-(-size // 32) * 32 for size in sizes])
+    bounds = [ends[-1] * i // fragments for i in range(1, fragments)]
+    return np.repeat([sum(bound < end for bound in bounds) for end in ends], sizes)
 
 
 def own_groups(job, name):
@@ -166,7 +186,10 @@ def own_groups(job, name):
 
 
 def train(job):
-    start = {name: t.astype(np.float64) for name, t in load_file(job["model"]["init"]).items()}
+    given = load_file(job["model"]["init"])
+    layers = [op["name"] for op in job["model"]["ops"] if op["kind"] == "linear"]
+    names = [f"{layer}.{part}" for layer in layers for part in ("weight", "bias")]
+    start = {name: given[name].astype(np.float64) for name in names}
     ends = dict(zip(start, np.cumsum([tensor.size for tensor in start.values()]), strict=True))
     spans = {name: slice(end - start[name].size, end) for name, end in ends.items()}
 
@@ -182,23 +205,33 @@ def train(job):
     everyone = sync.get("algorithm") == "allreduce"
     groups = group_numbers({"size": replicas} if everyone else sync.get("group", {}), replicas)
     own = {name: found for name in start if (found := own_groups(job, name)) is not None}
-    state, optimizer = Averaging(job, pack(start), groups), Optimizer(job["optimizer"])
+    optimizer = Optimizer(job["optimizer"])
+    count = sync.get("fragments", 1)
+    cut = fragment_numbers([tensor.size for tensor in start.values()], count)
+    fragments = [Averaging(job, pack(start)[cut == i], groups, i) for i in range(count)]
+
+    def models():
+        return np.hstack([fragment.z for fragment in fragments])
 
     for step in range(steps):
-        found = np.empty_like(state.z)
-        for replica, z in enumerate(state.z):
+        found = np.empty_like(models())
+        for replica, z in enumerate(models()):
             rows = (np.arange(batch) + (step * replicas + replica) * batch) % len(y)
             found[replica] = pack(gradients(job["model"]["ops"], unpack(z), x[rows], y[rows]))
         for name, span in spans.items():
             found[:, span] = group_means(found[:, span], own.get(name, groups))
         rate = learning_rate(job["optimizer"], step, steps)
-        state.step(step, -rate * optimizer.direction(state.z, found), rate)
-    state.mix()
+        # A node's weight is that of its last complete round.
+        update = -rate * optimizer.direction(models(), found) / np.maximum(fragments[-1].w, 0.5)
+        for i, fragment in enumerate(fragments):
+            fragment.step(step, update[:, cut == i], rate)
+    for fragment in fragments:
+        fragment.mix()
 
-    mean = state.mean()
+    mean = (fragments[-1].w * models()).sum(axis=0) / fragments[-1].w.sum()
     weights = unpack(mean)
     for name, numbers in own.items():
         firsts = np.unique(numbers, return_index=True)[1]
-        weights[name] = np.stack([unpack(state.z[replica])[name] for replica in firsts])
-    distance = np.linalg.norm(state.z - mean, axis=1).max()
+        weights[name] = np.stack([unpack(models()[replica])[name] for replica in firsts])
+    distance = np.linalg.norm(models() - mean, axis=1).max()
     return Outcome(weights, distance / np.linalg.norm(mean))

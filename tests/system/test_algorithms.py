@@ -26,6 +26,7 @@ ADAMW = {
 }
 SLOWMO = {"kind": "slowmo", "every": 3, "momentum": 0.6, "lr": 0.9}
 NESTEROV = {"kind": "nesterov", "every": 1, "momentum": 0.8, "lr": 0.7}
+LOCAL = {"kind": "local", "momentum": 0.5, "lr": 0.8}
 
 
 def custom(*rounds):
@@ -64,6 +65,11 @@ CASES = {
     "irregular-waiting": case(3, IRREGULAR, SGD, staleness=0),
     "every": case(3, every=3),
     "every-waiting": case(3, every=2, staleness=0),
+    "fragments": case(3, every=4, fragments=4),
+    "fragments-irregular": case(3, IRREGULAR, every=5, fragments=3, staleness=0),
+    "fragments-slowmo": case(3, every=2, fragments=2, outer=SLOWMO),
+    "local": case(3, outer=LOCAL),
+    "local-fragments-groups": case(6, every=3, fragments=2, outer=LOCAL, group={"size": 2}),
     "allreduce-3": case(3, algorithm="allreduce"),
     "allreduce-5-sgd": case(5, optimizer=SGD, algorithm="allreduce"),
     "average": case(3, algorithm="average", every=4),
@@ -158,6 +164,15 @@ def test_a_coarse_wire_rounds_as_the_reference_does(reference_job, train, fields
     assert distance(load_file(train(job)[1]), expected) < distance(unrounded, expected) / 4
 
 
+def test_eight_bits_stay_within_their_rounding_of_the_reference(reference_job, train):
+    """The reference cannot know the dither. Rounding noise is a level at most, and sums are kept."""
+    job = reference_job("int8", case(4, every=2, fragments=2, optimizer=SGD, wire="int8"))
+    exact = reference.train(job | {"sync": job["sync"] | {"wire": "fp32"}}).weights
+    unmixed = reference.train(job | {"sync": {"every": 100}}).weights
+    error = distance(load_file(train(job)[1]), exact)
+    assert 10 * TOLERANCE < error < min(distance(unmixed, exact) / 10, 1 / 127)
+
+
 @pytest.mark.parametrize(
     "name", ["alone", "overlapped-3", "overlapped-5", "allreduce-5-sgd", "groups-slowmo"]
 )
@@ -186,8 +201,12 @@ def test_the_order_of_joining_changes_no_bit(coordinator, small_job, tmp_path):
 
 @pytest.mark.parametrize(
     "fields",
-    [case(4, staleness=4), case(3, IRREGULAR, staleness=8, wire="bf16", outer=SLOWMO)],
-    ids=["exponential", "irregular-slowmo"],
+    [
+        case(4, staleness=4),
+        case(3, IRREGULAR, staleness=8, wire="bf16", outer=SLOWMO),
+        case(4, staleness=6, every=2, fragments=2, wire="int8", group={"size": 2}),
+    ],
+    ids=["exponential", "irregular-slowmo", "groups-fragments"],
 )
 def test_workers_that_run_ahead_still_converge(small_job, train, fields):
     result, _ = train(small_job(steps=300, **fields))

@@ -76,3 +76,26 @@ bool rumor_sync_shares_anchor(const Rumor__V1__SyncSpec *sync)
 {
     return sync->outer && strcmp(sync->outer->kind, "local") != 0;
 }
+
+bool rumor_sync_keeps_outer_state(const Rumor__V1__SyncSpec *from, const Rumor__V1__SyncSpec *to)
+{
+    if (!from->outer || !to->outer) {
+        return !from->outer && !to->outer;
+    }
+    return strcmp(from->algorithm, to->algorithm) == 0 &&
+           strcmp(from->outer->kind, to->outer->kind) == 0;
+}
+
+bool rumor_sync_is_same(const Rumor__V1__SyncSpec *first, const Rumor__V1__SyncSpec *second)
+{
+    const Rumor__V1__OuterSpec *mine = first->outer;
+    const Rumor__V1__OuterSpec *theirs = second->outer;
+    return strcmp(first->algorithm, second->algorithm) == 0 &&
+           strcmp(first->wire, second->wire) == 0 && first->every == second->every &&
+           first->staleness == second->staleness && first->fragments == second->fragments &&
+           first->group->size == second->group->size &&
+           first->group->stride == second->group->stride &&
+           rumor_sync_keeps_outer_state(first, second) &&
+           (!mine || (mine->every == theirs->every && mine->momentum == theirs->momentum &&
+                      mine->lr == theirs->lr));
+}

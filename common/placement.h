@@ -24,5 +24,9 @@ uint32_t rumor_group_replica(const Rumor__V1__GroupSpec *spec, uint32_t group, u
 
 /* Whether a normalised `sync` has an outer anchor that is identical on all nodes. */
 bool rumor_sync_shares_anchor(const Rumor__V1__SyncSpec *sync);
+/* Of two normalised ones. */
+bool rumor_sync_is_same(const Rumor__V1__SyncSpec *first, const Rumor__V1__SyncSpec *second);
+/* Whether the outer state of one serves the other as it is, or neither has any. */
+bool rumor_sync_keeps_outer_state(const Rumor__V1__SyncSpec *from, const Rumor__V1__SyncSpec *to);
 
 #endif

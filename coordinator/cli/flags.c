@@ -147,7 +147,7 @@ static rumor_status finish(parser *p, char **rest, rumor_error *err)
         for (; *rest; rest++) {
             RUMOR_TRY(take_operand(p, *rest, err));
         }
-        if (usage->operand && !p->operand_given) {
+        if (usage->operand && !usage->operand_is_optional && !p->operand_given) {
             return rumor_fail(err, RUMOR_INVALID, "%s is missing", usage->operand_name);
         }
     }

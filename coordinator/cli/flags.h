@@ -29,6 +29,7 @@ typedef struct {
     /* The one word that is no flag, such as "JOB", and where it goes. NULL: there is none. */
     const char *operand_name;
     const char **operand;
+    bool operand_is_optional;
     /* When set, it gets the words after "--", ending in NULL, and the operand is optional. */
     char ***command;
 } rumor_usage;

@@ -38,10 +38,11 @@ static const struct {
     {"graph", "GRAPH", "The peer graph", {"topology", "graph"}},
     {"peers", "K", "Out-edges a round", {"topology", "peers"}},
     {"every", "N", "Steps a round", {"sync", "every"}},
+    {"fragments", "N", "Parts in which gossip sends the model", {"sync", "fragments"}},
     {"staleness", "N", "Steps that may finish during a round", {"sync", "staleness"}},
     {"wire", "TYPE", wire_help, {"sync", "wire"}},
     {"group", "N", "Replicas that act as one node", {"sync", "group", "size"}},
-    {"outer", "KIND", "slowmo or nesterov", {"sync", "outer", "kind"}},
+    {"outer", "KIND", "slowmo, nesterov or local", {"sync", "outer", "kind"}},
     {"outer-every", "N", "Rounds an outer step", {"sync", "outer", "every"}},
     {"min-workers", "N", "Pause below this many", {"minWorkers"}},
 };
@@ -164,8 +165,9 @@ static void add_choice(char help[HELP_BYTES], const char *name, size_t index, si
 
 static void list_choices(void)
 {
+    add_choice(algorithm_help, RUMOR_AUTO, 0, 1 + rumor_method_count);
     for (size_t i = 0; i < rumor_method_count; i++) {
-        add_choice(algorithm_help, rumor_methods[i].name, i, rumor_method_count);
+        add_choice(algorithm_help, rumor_methods[i].name, 1 + i, 1 + rumor_method_count);
     }
     for (size_t i = 0; i < rumor_wire_count; i++) {
         add_choice(wire_help, rumor_wires[i].name, i, rumor_wire_count);

@@ -159,6 +159,17 @@ static void list_members(struct builder *builder, struct lineup lineup, Rumor__V
     }
 }
 
+static void add_link_shares(struct builder *builder, Rumor__V1__Team *team)
+{
+    const Rumor__V1__EpochRecord *record = builder->epoch->record;
+    double *shares = checked(builder, RUMOR_NEW(builder->arena, double, record->n_link_shares));
+    if (team && shares && record->n_link_shares > 0) {
+        team->link_shares =
+            memcpy(shares, record->link_shares, record->n_link_shares * sizeof *shares);
+        team->n_link_shares = record->n_link_shares;
+    }
+}
+
 /* A sum that is rounded, or that leaves the late out, is taken by the owner of each slice. */
 static void add_mesh(struct builder *builder, Rumor__V1__Assignment *out)
 {
@@ -168,6 +179,7 @@ static void add_mesh(struct builder *builder, Rumor__V1__Assignment *out)
         list_members(builder, mixing_replicas(builder), out->replicas);
     } else if (!traits->lock_step && !traits->uses_graph && traits->overlaps) {
         list_members(builder, mixing_nodes(builder), out->nodes);
+        add_link_shares(builder, out->nodes);
     }
 }
 
@@ -284,6 +296,16 @@ static void add_facts(struct builder *builder, Rumor__V1__Assignment *out)
     out->live = epoch->replica_count * builder->cluster->shard_count;
     out->leader = epoch->leader;
     out->finishing_models = record->finishing_models;
+    out->sync = checked(builder, rumor_message_copy(builder->arena, builder->cluster->spec->sync));
+    if (record->sync_before) {
+        out->sync_before =
+            checked(builder, rumor_message_copy(builder->arena, record->sync_before));
+    }
+    /* A checkpoint of another method may have no anchor, or one for each node. */
+    out->converts = record->converts || (record->from_checkpoint &&
+                                         rumor_sync_shares_anchor(builder->cluster->spec->sync));
+    out->sync_is_automatic = record->sync_is_automatic;
+    out->probes = record->probes;
     out->grid = checked(builder, rumor_message_copy(builder->arena, record->grid));
 
     const Rumor__V1__Seat *seat = record->seats[out->index];

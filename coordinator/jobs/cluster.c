@@ -5,6 +5,8 @@
 #include <string.h>
 
 #include "coordinator/jobs/holders.h"
+#include "coordinator/jobs/syncing.h"
+#include "coordinator/plan/spec.h"
 
 static int64_t to_ms(double seconds)
 {
@@ -22,7 +24,7 @@ static bool reserve(rumor_cluster *cluster, uint32_t ranks)
     }
     cluster->members = members;
     memset(members + cluster->capacity, 0, (ranks - cluster->capacity) * sizeof(void *));
-    if (!rumor_journal_reserve(cluster, ranks)) {
+    if (!rumor_journal_reserve(cluster, ranks) || !rumor_links_reserve(cluster, ranks)) {
         return false;
     }
     cluster->capacity = ranks;
@@ -49,11 +51,10 @@ static bool adopt_spec(rumor_cluster *cluster, const Rumor__V1__JobSpec *spec)
     cluster->spec = copy;
     cluster->shard_count = rumor_shard_count(copy->grid);
     cluster->replica_count = rumor_axis_size(copy->grid, "data");
-    cluster->lock_step = rumor_traits_of(copy->sync->algorithm)->lock_step;
     cluster->lease_ms = to_ms(copy->timeouts->lease_seconds);
     cluster->join_ms = to_ms(copy->timeouts->join_seconds);
     cluster->stall_ms = to_ms(copy->timeouts->stall_seconds);
-    return true;
+    return rumor_syncing_adopt(cluster);
 }
 
 static void adopt_record(rumor_cluster *cluster, const Rumor__V1__ClusterRecord *record)
@@ -74,6 +75,8 @@ static void adopt_record(rumor_cluster *cluster, const Rumor__V1__ClusterRecord 
     cluster->record = *record;
     cluster->record.base = blank.base;
     cluster->record.reason = cluster->reason;
+    rumor_wording_format(cluster->sync_reason, "%s", record->sync_reason);
+    cluster->record.sync_reason = cluster->sync_reason;
     cluster->record.backend = cluster->backend;
     cluster->record.result = &cluster->result;
     cluster->record.tally = record->tally || record->phase == PENDING ? &cluster->tally : NULL;
@@ -104,13 +107,17 @@ rumor_status rumor_cluster_create(const Rumor__V1__JobSpec *spec,
     *out = NULL;
     /* A stored spec may be a later release's. */
     const rumor_traits *traits = NULL;
-    RUMOR_TRY(rumor_traits_find(spec->sync->algorithm, &traits, err));
+    const Rumor__V1__SyncSpec *in_force = stored && stored->cluster ? stored->cluster->sync : NULL;
+    RUMOR_TRY(rumor_sync_is_auto(spec->sync)
+                  ? RUMOR_OK
+                  : rumor_traits_find(spec->sync->algorithm, &traits, err));
+    RUMOR_TRY(in_force ? rumor_traits_find(in_force->algorithm, &traits, err) : RUMOR_OK);
     rumor_cluster *cluster = calloc(1, sizeof *cluster);
     if (!cluster) {
         return rumor_fail_memory(err, "a job's membership");
     }
     TAILQ_INIT(&cluster->leases);
-    cluster->now_ms = now_ms;
+    cluster->now_ms = cluster->steering.probed_ms = now_ms;
     adopt_record(cluster, stored ? stored->cluster : NULL);
     cluster->deadlines = rumor_deadlines_create(&cluster->arena);
     if (cluster->deadlines && adopt_spec(cluster, spec)) {
@@ -148,6 +155,8 @@ void rumor_cluster_destroy(rumor_cluster *cluster)
     }
     rumor_arena_free(&cluster->arena);
     rumor_arena_free(&cluster->spec_arena);
+    rumor_arena_free(&cluster->sync_arena);
+    free(cluster->links);
     free(cluster);
 }
 
@@ -257,6 +266,8 @@ rumor_status rumor_cluster_update(rumor_cluster *cluster, const Rumor__V1__JobSp
         return rumor_fail(err, RUMOR_PRECONDITION, "job %s has ended (%s)", old->name,
                           rumor_cluster_state(cluster));
     }
+    bool has_new_sync = !rumor_sync_is_same(spec->sync, cluster->asked);
+    RUMOR_TRY(has_new_sync ? rumor_syncing_check(cluster, spec->sync, err) : RUMOR_OK);
     char change[REASON_BYTES];
     if (spec->workers != old->workers) {
         RUMOR_TRY(rumor_layouts_check_replicas(cluster, spec->workers / cluster->shard_count, err));
@@ -278,9 +289,19 @@ rumor_status rumor_cluster_update(rumor_cluster *cluster, const Rumor__V1__JobSp
         note_change(cluster, false, change);
         rumor_journal_wake_all(cluster);
     }
+    if (has_new_sync) {
+        rumor_wording_format(change, "sync.algorithm is to be %s", spec->sync->algorithm);
+        note_change(cluster, true, change);
+        cluster->steering.knowledge = UNPROBED;
+    }
     if (!adopt_spec(cluster, spec)) {
         cluster->out_of_memory = true;
         return rumor_fail_memory(err, "the job");
+    }
+    const Rumor__V1__GroupSpec *group = cluster->spec->sync->group;
+    if (cluster->replica_count % (group->size * group->stride) != 0) {
+        rumor_epoch_close(cluster, "the groups no longer fit");
+        rumor_steering_review(cluster);
     }
     if (cluster->present == spec->workers) {
         rumor_join_settle_all(cluster);

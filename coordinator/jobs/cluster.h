@@ -127,8 +127,8 @@ bool rumor_cluster_has_had_workers(const rumor_cluster *cluster);
 bool rumor_cluster_has_ended(const rumor_cluster *cluster);
 /* As in Job.state. */
 const char *rumor_cluster_state(const rumor_cluster *cluster);
-/* Sets `state`, `epoch`, `reason`, `backend`, `result`, and `progress` with its `step` and `live`.
- * Linear in the workers. */
+/* Sets `state`, `epoch`, `reason`, `backend`, `result`, `sync`, `traits`, and `progress` with its
+ * `step` and `live`. Linear in the workers. */
 rumor_status rumor_cluster_describe(const rumor_cluster *cluster, rumor_arena *arena,
                                     Rumor__V1__Job *job, rumor_error *err);
 rumor_status rumor_cluster_workers(const rumor_cluster *cluster, rumor_arena *arena,

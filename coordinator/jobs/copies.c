@@ -1,6 +1,7 @@
 /* Planning how state moves at the start of a TRAIN epoch.
  *
- * A *unit* is the replicas that must be identical: a node, or all of them under allreduce. Units
+ * A *unit* is the replicas that must be identical: a node, or all of them under allreduce. In an
+ * epoch that converts (see syncing.c) it is one replica. Units
  * that keep their model are made consistent first, and the others are then copied from those. All
  * members follow the one list in order, so no two can wait for each other. */
 #include <string.h>
@@ -21,6 +22,9 @@ struct plan {
     struct epoch *epoch;
     const Rumor__V1__GridSpec *grid;
     uint32_t shard_count;
+    bool lock_step;
+    const Rumor__V1__GroupSpec *group;
+    const uint32_t *nodes;
     uint32_t unit_count;
     uint32_t unit_size;
     struct content *contents; /* by rank */
@@ -38,11 +42,14 @@ struct plan {
 
 static uint32_t rank_in(const struct plan *plan, uint32_t unit, uint32_t place, uint32_t shard)
 {
-    const rumor_cluster *cluster = plan->cluster;
-    uint32_t replica = cluster->lock_step ? plan->epoch->replicas[place]
-                                          : rumor_group_replica(cluster->spec->sync->group,
-                                                                plan->epoch->nodes[unit], place);
+    uint32_t replica = plan->lock_step ? plan->epoch->replicas[place]
+                                       : rumor_group_replica(plan->group, plan->nodes[unit], place);
     return rumor_rank_at(plan->grid, replica, shard);
+}
+
+static uint32_t node_at(const struct plan *plan, uint32_t rank)
+{
+    return rumor_group_of(plan->group, rumor_axis_index(plan->grid, "data", rank));
 }
 
 static bool is_ahead(const struct plan *plan, uint32_t rank, uint32_t other)
@@ -56,8 +63,7 @@ static bool is_same(const struct plan *plan, uint32_t rank, uint32_t other)
 {
     const struct content *mine = &plan->contents[rank];
     const struct content *theirs = &plan->contents[other];
-    bool one_unit = plan->cluster->lock_step || node_of_rank(plan->cluster, mine->origin) ==
-                                                    node_of_rank(plan->cluster, theirs->origin);
+    bool one_unit = plan->lock_step || node_at(plan, mine->origin) == node_at(plan, theirs->origin);
     return mine->origin == theirs->origin ||
            (one_unit && rumor_holding_is_same(plan->cluster, mine->holding, theirs->holding));
 }
@@ -314,7 +320,7 @@ static void unify(struct plan *plan, uint32_t unit)
 static void unify_keepers(struct plan *plan)
 {
     bool any = false;
-    for (uint32_t unit = 0; !plan->cluster->lock_step && unit < plan->unit_count; unit++) {
+    for (uint32_t unit = 0; !plan->lock_step && unit < plan->unit_count; unit++) {
         if (choose_own_sources(plan, unit)) {
             unify(plan, unit);
             any = true;
@@ -326,7 +332,7 @@ static void unify_keepers(struct plan *plan)
     /* No node is whole, so one is put together from each shard's best. */
     uint32_t seed = 0;
     for (uint32_t unit = 0; unit < plan->unit_count; unit++) {
-        if (plan->epoch->nodes[unit] == node_of_rank(plan->cluster, plan->best[0])) {
+        if (plan->nodes[unit] == node_at(plan, plan->best[0])) {
             seed = unit;
         }
     }
@@ -584,7 +590,7 @@ static void make_plan(struct plan *plan)
 {
     take_stock(plan);
     unify_keepers(plan);
-    if (rumor_sync_shares_anchor(plan->cluster->spec->sync)) {
+    if (rumor_sync_shares_anchor(plan->cluster->spec->sync) && !plan->epoch->record->converts) {
         align_anchors(plan);
     }
     sort_units(plan);
@@ -610,9 +616,20 @@ void rumor_copies_plan(rumor_cluster *cluster)
         .epoch = epoch,
         .grid = epoch->record->grid,
         .shard_count = cluster->shard_count,
+        .lock_step = cluster->lock_step,
+        .group = cluster->spec->sync->group,
+        .nodes = epoch->nodes,
         .unit_count = cluster->lock_step ? 1 : epoch->node_count,
         .unit_size = cluster->lock_step ? epoch->replica_count : cluster->spec->sync->group->size,
     };
+    static const Rumor__V1__GroupSpec single = {.size = 1, .stride = 1};
+    if (epoch->record->converts) {
+        plan.lock_step = false;
+        plan.group = &single;
+        plan.nodes = epoch->replicas;
+        plan.unit_count = epoch->replica_count;
+        plan.unit_size = 1;
+    }
     rumor_arena scratch = {0};
     plan.contents = JOBS_NEW(cluster, &scratch, struct content, epoch->rank_count);
     plan.entered = JOBS_NEW(cluster, &scratch, struct holding, epoch->rank_count);

@@ -5,6 +5,8 @@
 #include <string.h>
 
 #include "coordinator/jobs/holders.h"
+#include "coordinator/jobs/syncing.h"
+#include "coordinator/plan/spec.h"
 
 enum {
     MOST_ADDRESS_BYTES = 1024,
@@ -18,7 +20,8 @@ enum {
 static bool index_seats(rumor_cluster *cluster, struct epoch *epoch)
 {
     const Rumor__V1__EpochRecord *record = epoch->record;
-    const Rumor__V1__GroupSpec *group = cluster->spec->sync->group;
+    const Rumor__V1__SyncSpec *sync = record->sync ? record->sync : cluster->spec->sync;
+    const Rumor__V1__GroupSpec *group = sync->group;
     uint32_t replicas = rumor_axis_size(record->grid, "data");
     epoch->rank_count = replicas * cluster->shard_count;
     epoch->seat_of = RUMOR_NEW(&epoch->arena, uint32_t, epoch->rank_count);
@@ -43,8 +46,7 @@ static bool index_seats(rumor_cluster *cluster, struct epoch *epoch)
     }
     epoch->leader = rumor_rank_at(record->grid, epoch->replicas[0], 0);
     epoch->opened_ms = cluster->now_ms;
-    return record->purpose != TRAIN ||
-           !rumor_traits_of(cluster->spec->sync->algorithm)->uses_graph ||
+    return record->purpose != TRAIN || !rumor_traits_of(sync->algorithm)->uses_graph ||
            rumor_schedule_create(&epoch->arena, record->topology, epoch->nodes, epoch->node_count,
                                  &epoch->schedule, NULL) == RUMOR_OK;
 }
@@ -145,18 +147,20 @@ static bool build(rumor_cluster *cluster, Rumor__V1__Purpose purpose, const enum
     }
     record->number = cluster->record.epoch + 1;
     record->purpose = purpose;
+    record->sync_is_automatic = rumor_sync_is_auto(cluster->asked);
     record->grid = rumor_message_copy(&epoch->arena, cluster->spec->grid);
     record->topology = rumor_message_copy(&epoch->arena, cluster->spec->topology);
+    record->sync = rumor_message_copy(&epoch->arena, cluster->spec->sync);
     record->start = rumor_message_new(&epoch->arena, &rumor__v1__progress__descriptor);
-    return record->grid && record->topology && record->start && list_seats(cluster, roles, epoch) &&
-           index_seats(cluster, epoch);
+    return record->grid && record->topology && record->sync && record->start &&
+           list_seats(cluster, roles, epoch) && index_seats(cluster, epoch);
 }
 
 static void warn_of_shared_hosts(rumor_cluster *cluster)
 {
     const struct epoch *epoch = &cluster->epoch;
     if (cluster->record.warned_of_shared_hosts || !epoch->schedule ||
-        cluster->spec->sync->group->size > 1) {
+        rumor_sync_is_auto(cluster->asked) || cluster->spec->sync->group->size > 1) {
         return;
     }
     rumor_table seen = {0};
@@ -312,6 +316,14 @@ static bool seats_hold_the_state(const rumor_cluster *cluster)
 
 static void plan_training(rumor_cluster *cluster)
 {
+    Rumor__V1__EpochRecord *record = cluster->epoch.record;
+    record->converts = rumor_syncing_must_convert(cluster);
+    if (cluster->record.sync_before) {
+        record->sync_before = rumor_jobs_checked(
+            cluster, rumor_message_copy(&cluster->epoch.arena, cluster->record.sync_before));
+    }
+    rumor_links_refresh(cluster);
+    rumor_steering_plan(cluster);
     rumor_feeds_plan(cluster);
     rumor_copies_plan(cluster);
     if (cluster->epoch.record->from_checkpoint) {
@@ -366,6 +378,7 @@ static void assign(rumor_cluster *cluster)
     record->assigned = true;
     count_done(cluster);
     cluster->record.holder_lost = false;
+    cluster->record.sync_before = NULL;
     rumor_deadlines_end_grace(cluster->deadlines);
     cluster->journal.cluster = true;
     cluster->journal.epoch = true;

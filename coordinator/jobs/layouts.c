@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "coordinator/jobs/state.h"
+#include "coordinator/plan/spec.h"
 #include "coordinator/plan/traits.h"
 
 static rumor_status check_own_groups(const Rumor__V1__Layout *layout, uint32_t replicas,
@@ -141,7 +142,8 @@ static bool layout_binds(const rumor_cluster *cluster, uint32_t shard)
 static rumor_status accept_layout(rumor_cluster *cluster, uint32_t rank, Rumor__V1__Layout *layout,
                                   rumor_error *err)
 {
-    if (layout->n_own_groups > 0 && !cluster->lock_step) {
+    if (layout->n_own_groups > 0 && !rumor_sync_is_auto(cluster->asked) &&
+        !rumor_traits_of(cluster->asked->algorithm)->lock_step) {
         return rumor_fail(err, RUMOR_INVALID,
                           "tensors with a group of their own need sync.algorithm %s",
                           rumor_traits_suggest(RUMOR_ABILITY_LOCK_STEP));

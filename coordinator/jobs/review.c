@@ -4,6 +4,7 @@
 #include "coordinator/jobs/review.h"
 
 #include "coordinator/jobs/holders.h"
+#include "coordinator/jobs/syncing.h"
 
 enum { MOST_RELAPSES = 3 };
 
@@ -30,7 +31,7 @@ static void survey_rank(const rumor_cluster *cluster, const struct member *membe
     node->veteran |= standing->mixed_epoch > 0;
     node->finished &= standing->activity == FINISHED && holding.exists &&
                       standing->mixed_epoch >= cluster->record.train_epoch &&
-                      standing->mixed_epoch > 0;
+                      standing->mixed_epoch >= RUMOR_MAX(cluster->record.sync_epoch, 1);
     node->trains |= standing->activity == TRAINING && holding.exists;
     node->warming_up |= standing->warming_up && standing->mixed_epoch == 0;
 }
@@ -408,14 +409,16 @@ void rumor_review(rumor_cluster *cluster)
     const struct epoch *epoch = &cluster->epoch;
     if (!epoch_is_open(cluster) || epoch->done == epoch->record->n_seats) {
         rumor_arena scratch = {0};
+        bool awaits_rest = !rumor_steering_review(cluster);
         uint32_t group_size = cluster->spec->sync->group->size;
         struct review review = {.cluster = cluster,
                                 .scratch = &scratch,
+                                .awaits_rest = awaits_rest,
                                 .node_count = cluster->replica_count / group_size,
                                 .node_ranks = group_size * cluster->shard_count};
         review.nodes = JOBS_NEW(cluster, &scratch, struct node, review.node_count);
         review.roles = JOBS_NEW(cluster, &scratch, enum role, cluster->spec->workers);
-        if (review.nodes && review.roles) {
+        if (review.nodes && review.roles && !awaits_rest) {
             decide(&review);
         }
         rumor_arena_free(&scratch);

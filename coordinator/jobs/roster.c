@@ -85,9 +85,14 @@ void rumor_roster_set_standing(struct member *member, const Rumor__V1__Standing 
     static const Rumor__V1__Standing blank = RUMOR__V1__STANDING__INIT;
     static const Rumor__V1__Progress no_progress = RUMOR__V1__PROGRESS__INIT;
     static const Rumor__V1__Result no_result = RUMOR__V1__RESULT__INIT;
+    static const Rumor__V1__Figures no_figures = RUMOR__V1__FIGURES__INIT;
     standing = standing ? standing : &blank;
     member->progress = standing->progress ? *standing->progress : no_progress;
     member->result = standing->result ? *standing->result : no_result;
+    member->figures = standing->figures ? *standing->figures : no_figures;
+    bool is_quotable = strlen(standing->needs_lock_step) < NEED_BYTES;
+    snprintf(member->needs_lock_step, NEED_BYTES, "%s",
+             is_quotable ? standing->needs_lock_step : "the program needs shared gradients");
     member->standing = *standing;
     /* Nothing may point into the request, and a header points at its unknown fields. */
     member->progress.base = no_progress.base;
@@ -95,6 +100,9 @@ void rumor_roster_set_standing(struct member *member, const Rumor__V1__Standing 
     member->standing.base = blank.base;
     member->standing.progress = &member->progress;
     member->standing.result = &member->result;
+    member->figures.base = no_figures.base;
+    member->standing.figures = &member->figures;
+    member->standing.needs_lock_step = member->needs_lock_step;
     member->standing.failure = NULL;
     member->standing.warning = blank.warning;
     member->result.model = no_result.model;

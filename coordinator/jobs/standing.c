@@ -1,5 +1,5 @@
 /* Taking in what a worker says about itself. */
-#include "coordinator/jobs/state.h"
+#include "coordinator/jobs/syncing.h"
 
 static void note_progress(rumor_cluster *cluster, const struct member *member)
 {
@@ -85,6 +85,8 @@ void rumor_standing_absorb(rumor_cluster *cluster, struct member *member,
     Rumor__V1__Standing before = member->standing;
     uint32_t blurred_epoch_before = member->progress.blurred_epoch;
     bool was_stalled = is_stalled(cluster, member);
+    Rumor__V1__Figures figures_before = member->figures;
+    bool needed_lock_step = member->needs_lock_step[0] != '\0';
     rumor_roster_set_standing(member, standing);
     cluster->copy_pulse += standing->copied_bytes != before.copied_bytes;
     note_progress(cluster, member);
@@ -125,6 +127,12 @@ void rumor_standing_absorb(rumor_cluster *cluster, struct member *member,
                before.rested != standing->rested) {
         rumor_review_soon(cluster, "%s", "");
     }
+    if (needed_lock_step != (member->needs_lock_step[0] != '\0')) {
+        rumor_journal_save(cluster, member);
+        cluster->steering.knowledge = UNPROBED;
+        rumor_review_soon(cluster, "%s", "");
+    }
+    rumor_steering_absorb(cluster, member, &figures_before);
 }
 
 rumor_status rumor_cluster_report(rumor_cluster *cluster, const Rumor__V1__Identity *identity,

@@ -14,6 +14,7 @@
 #include "coordinator/jobs/cluster.h"
 #include "coordinator/jobs/deadlines.h"
 #include "coordinator/jobs/table.h"
+#include "coordinator/plan/choice/choice.h"
 #include "coordinator/plan/peers/peers.h"
 
 #define PRINTF_LIKE(at) __attribute__((format(printf, at, (at) + 1)))
@@ -37,7 +38,7 @@
 #define FEED(name) RUMOR__V1__FEED__FEED_##name
 
 enum { MOST_DONORS = 8 };
-enum { ID_BYTES = 129, HOST_BYTES = 256, REASON_BYTES = 512, CLAIM_SLOTS = 64 };
+enum { ID_BYTES = 129, HOST_BYTES = 256, NEED_BYTES = 160, REASON_BYTES = 512, CLAIM_SLOTS = 64 };
 
 /* Faults of one worker that follow each other closely. */
 struct strikes {
@@ -54,6 +55,8 @@ struct member {
     Rumor__V1__Standing standing;
     Rumor__V1__Progress progress;
     Rumor__V1__Result result;
+    Rumor__V1__Figures figures;
+    char needs_lock_step[NEED_BYTES];
     char id[ID_BYTES];
     char host[HOST_BYTES];
     char gone[REASON_BYTES];
@@ -97,6 +100,8 @@ struct epoch {
     int64_t opened_ms;
     uint32_t rest; /* see Directive */
     int64_t rest_until_ms;
+    uint32_t probed; /* members */
+    bool has_choice; /* their figures have been acted on */
 };
 
 struct rank_set {
@@ -126,9 +131,27 @@ struct failed_link {
     char message[REASON_BYTES];
 };
 
+/* How much is known of a job's links and steps. */
+enum knowledge { UNPROBED, UNTIMED, FIRST_STEPS, STEADY };
+
+struct steering {
+    enum knowledge knowledge; /* on which the last choice rested */
+    int64_t changed_ms;
+    int64_t probed_ms;
+    int64_t looked_ms;
+    bool wants_probe;
+    uint32_t fruitless_probes;
+};
+
 struct rumor_cluster {
     rumor_arena spec_arena;
-    Rumor__V1__JobSpec *spec; /* without model.ops */
+    Rumor__V1__JobSpec *spec;         /* without model.ops, and with the sync in force */
+    const Rumor__V1__SyncSpec *asked; /* the job's own, which may be `auto` */
+    rumor_arena sync_arena;
+    char sync_reason[REASON_BYTES];
+    struct steering steering;
+    struct link *links; /* by rank */
+    bool has_several_sites;
     uint32_t shard_count;
     uint32_t replica_count;
     bool lock_step; /* all replicas hold the same bits */
@@ -186,6 +209,11 @@ static inline bool is_present(const struct member *member)
 static inline bool epoch_is_open(const rumor_cluster *cluster)
 {
     return cluster->epoch.record && !cluster->epoch.record->closed;
+}
+
+static inline bool awaits_choice(const rumor_cluster *cluster)
+{
+    return epoch_is_open(cluster) && cluster->epoch.record->probes && !cluster->epoch.has_choice;
 }
 
 static inline bool is_seated(const rumor_cluster *cluster, const struct member *member)

@@ -2,7 +2,7 @@
 #include <math.h>
 
 #include "common/defaults.h"
-#include "coordinator/jobs/state.h"
+#include "coordinator/jobs/syncing.h"
 
 /* Doubles count exactly up to here. */
 static const double largest_count = 0x1p53;
@@ -45,6 +45,8 @@ void rumor_cluster_count(rumor_cluster *cluster, uint32_t rank,
     if (!metrics || rumor_cluster_has_ended(cluster)) {
         return;
     }
+    rumor_links_watch(cluster, rank, metrics);
+    rumor_steering_tick(cluster);
     if (metrics->total_steps > cluster->tally.total_steps) {
         cluster->tally.total_steps = metrics->total_steps;
         cluster->journal.cluster = true;

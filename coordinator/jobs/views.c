@@ -1,7 +1,8 @@
 /* The job as workers and people are told it. Nothing here changes it. */
+#include <math.h>
 #include <string.h>
 
-#include "coordinator/jobs/state.h"
+#include "coordinator/jobs/syncing.h"
 
 /* What a present member of a job that goes on is doing; empty while it simply trains. */
 static void describe_member(const rumor_cluster *cluster, const struct member *member,
@@ -43,9 +44,10 @@ static void describe_member(const rumor_cluster *cluster, const struct member *m
 static uint32_t version_of(const Rumor__V1__Directive *directive)
 {
     char text[REASON_BYTES];
-    rumor_wording_format(text, "%s %u %a %u %d %d %u %u", directive->job_state, directive->epoch,
+    rumor_wording_format(text, "%s %u %a %u %d %d %u %u %d", directive->job_state, directive->epoch,
                          directive->lr_scale, directive->mean_epoch, directive->leader,
-                         (int)directive->has_save_case, directive->save_step, directive->rest);
+                         (int)directive->has_save_case, directive->save_step, directive->rest,
+                         directive->awaits_choice);
     return (uint32_t)rumor_table_hash(text) | 1;
 }
 
@@ -74,6 +76,7 @@ rumor_status rumor_cluster_directive(const rumor_cluster *cluster, const char *w
     uint32_t rank = member->record.rank;
     if (is_seated(cluster, member)) {
         directive->epoch = cluster->record.epoch;
+        directive->awaits_choice = awaits_choice(cluster);
         directive->makes_bootstrap = cluster->epoch.seat_of[rank] == 0;
         directive->rest = cluster->epoch.rest;
     }
@@ -147,7 +150,7 @@ rumor_status rumor_cluster_describe(const rumor_cluster *cluster, rumor_arena *a
     job->progress->step = rumor_views_step(cluster, &job->progress->live);
     job->result->scored_on = scored_on(cluster);
     rumor_tally_describe(cluster, job->result);
-    return RUMOR_OK;
+    return rumor_syncing_describe(cluster, arena, job, err);
 }
 
 static const char *state_of(const rumor_cluster *cluster, const struct member *member,
@@ -204,6 +207,7 @@ static Rumor__V1__Worker *view_member(const rumor_cluster *cluster, const struct
     worker->host = rumor_arena_strdup(arena, member->host);
     worker->pid = member->record.pid;
     worker->step = member->progress.step;
+    worker->own_step_seconds = fmax(fmin(member->figures.step_seconds, 1e9), 0);
     worker->round = member->progress.round;
     worker->epoch = member->standing.up_epoch;
     bool is_whole = worker->state && worker->detail && worker->host &&

@@ -4,9 +4,17 @@
 
 #include "common/optimizer/optimizer.h"
 #include "common/placement.h"
+#include "common/team.h"
 #include "common/wires.h"
+#include "coordinator/plan/choice/choice.h"
 #include "coordinator/plan/peers/peers.h"
+#include "coordinator/plan/spec.h"
 #include "coordinator/plan/traits.h"
+
+/* The final mean goes in slices of this share of the model, or at least of so many bytes. */
+static const double SLICE_SHARE = 1.0 / 16, LEAST_SLICE_BYTES = 4 << 20;
+/* Fragments' worth of boxes on the host and on a GPU. */
+enum { STREAM_BOXES = 9 };
 
 /* How replicas are kept together. */
 struct sync_shape {
@@ -39,7 +47,8 @@ static rumor_status find_sync_shape(rumor_arena *scratch, const Rumor__V1__JobSp
         .replicas = replicas,
         .nodes = replicas / spec->group->size,
         .reduces_gradients = spec->group->size > 1 || (replicas > 1 && traits->lock_step),
-        .averages = spec->outer || rumor_traits_can(traits, RUMOR_ABILITY_MEAN_OF_MODELS),
+        .averages = rumor_sync_shares_anchor(spec) ||
+                    rumor_traits_can(traits, RUMOR_ABILITY_MEAN_OF_MODELS),
     };
     RUMOR_TRY(rumor_wire_find(spec->wire, &out->wire, err));
     if (traits->uses_graph) {
@@ -56,11 +65,18 @@ static void count_sync_bytes(const struct sync_shape *sync, Rumor__V1__SyncTraff
     const Rumor__V1__SyncSpec *spec = sync->spec;
     uint32_t members = spec->group->size;
     bytes->allreduce = allreduce_bytes(sync->replicas);
+    double wire_share = rumor_wire_value_bytes(sync->wire) / sizeof(float);
     if (sync->traits->lock_step) {
-        bytes->between_nodes = bytes->allreduce * members;
+        wire_share = sync->replicas > RUMOR_MOST_MESHED ? 1 : wire_share;
+        bytes->between_nodes = bytes->allreduce * members * wire_share;
         return;
     }
-    double exact_rounds = spec->outer ? 1.0 / spec->outer->every : 0;
+    if (rumor_traits_can(sync->traits, RUMOR_ABILITY_STREAM)) {
+        bytes->between_nodes = allreduce_bytes(sync->nodes) * wire_share / spec->every;
+        bytes->within_group = allreduce_bytes(members) * (1 + wire_share / spec->every);
+        return;
+    }
+    double exact_rounds = rumor_sync_shares_anchor(spec) ? 1.0 / spec->outer->every : 0;
     if (!sync->traits->uses_graph) {
         exact_rounds = 1;
     }
@@ -141,6 +157,34 @@ static void count_traffic(const Rumor__V1__JobSpec *job, Rumor__V1__Plan *plan,
     plan->allreduce_bytes += parameters * sync->allreduce;
 }
 
+/* For each parameter. */
+static double box_bytes(const struct sync_shape *sync)
+{
+    const Rumor__V1__SyncSpec *spec = sync->spec;
+    double value_bytes = rumor_wire_value_bytes(sync->wire);
+    if (sync->traits->lock_step) {
+        return sync->wire == rumor_wires ? 0 : 2 * value_bytes;
+    }
+    if (rumor_traits_can(sync->traits, RUMOR_ABILITY_STREAM)) {
+        return (double)sizeof(float) / sync->nodes + STREAM_BOXES * value_bytes / spec->every;
+    }
+    double fragments = fmax(spec->fragments, 1);
+    double under_way = 2 * ceil((spec->staleness + 1.0) * fragments / (2.0 * spec->every));
+    return sync->inboxes > 0 ? (1 + sync->inboxes) * value_bytes * fmin(under_way / fragments, 1)
+                             : 0;
+}
+
+/* One fp32 copy is the buffer for reductions, or else holds gossip's boxes. */
+static double sync_memory(const struct sync_shape *sync, bool has_replicated, double parameters)
+{
+    double copy = parameters * sizeof(float);
+    double boxes = parameters * box_bytes(sync);
+    bool reduces = sync->reduces_gradients || sync->averages || has_replicated;
+    double slice = fmin(fmax(SLICE_SHARE * copy, LEAST_SLICE_BYTES), copy);
+    return slice + (reduces ? copy + boxes : fmax(copy, boxes)) +
+           (sync->spec->outer ? 2 * copy : 0);
+}
+
 static void count_memory(const struct sync_shape *sync, const Rumor__V1__OptimizerPlan *optimizer,
                          const Rumor__V1__RankPlan *rank)
 {
@@ -151,17 +195,7 @@ static void count_memory(const struct sync_shape *sync, const Rumor__V1__Optimiz
     memory->optimizer = parameters * optimizer->state_bytes;
     memory->activations =
         (double)rank->slots * (double)rank->slot_bytes + (double)rank->scratch_bytes;
-    double boxes = 0;
-    if (sync->inboxes > 0) {
-        boxes = parameters * (1 + sync->inboxes) * rumor_wire_value_bytes(sync->wire);
-    }
-    /* The final mean needs two copies. One is the buffer for reductions, or else gossip's boxes. */
-    bool reduces = sync->reduces_gradients || sync->averages || count_parameters(rank, true) > 0;
-    memory->sync =
-        memory->weights + (reduces ? memory->weights + boxes : fmax(memory->weights, boxes));
-    if (sync->spec->outer) {
-        memory->sync += 2 * memory->weights;
-    }
+    memory->sync = sync_memory(sync, count_parameters(rank, true) > 0, parameters);
     memory->total = memory->weights + memory->gradients + memory->optimizer + memory->activations +
                     memory->sync;
 }
@@ -188,6 +222,18 @@ rumor_status rumor_plan_add_costs(rumor_arena *arena, rumor_arena *scratch,
                                   const Rumor__V1__JobSpec *spec, Rumor__V1__Plan *plan,
                                   rumor_error *err)
 {
+    Rumor__V1__JobSpec concrete = *spec;
+    plan->automatic = rumor_sync_is_auto(spec->sync);
+    if (!plan->sync) {
+        rumor_setting first = rumor_choice_first();
+        plan->sync = plan->automatic ? rumor_choice_spell_out(arena, NULL, &first) : spec->sync;
+    }
+    if (!plan->sync) {
+        return rumor_fail_memory(err, "a plan's costs");
+    }
+    concrete.sync = plan->sync;
+    spec = &concrete;
+    plan->node_bytes = plan->allreduce_bytes = 0;
     struct sync_shape sync;
     RUMOR_TRY(find_sync_shape(scratch, spec, &sync, err));
     plan->bytes_per_parameter = rumor_message_new(arena, &rumor__v1__sync_traffic__descriptor);
@@ -209,5 +255,20 @@ rumor_status rumor_plan_add_costs(rumor_arena *arena, rumor_arena *scratch,
         count_memory(&sync, plan->optimizer, rank);
         count_traffic(spec, plan, rank);
     }
+    return RUMOR_OK;
+}
+
+rumor_status rumor_plan_price(rumor_arena *scratch, const Rumor__V1__JobSpec *spec,
+                              double parameters, Rumor__V1__SyncForecast *forecast,
+                              rumor_error *err)
+{
+    Rumor__V1__JobSpec job = *spec;
+    job.sync = forecast->sync;
+    struct sync_shape sync;
+    RUMOR_TRY(find_sync_shape(scratch, &job, &sync, err));
+    Rumor__V1__SyncTraffic bytes = RUMOR__V1__SYNC_TRAFFIC__INIT;
+    count_sync_bytes(&sync, &bytes);
+    forecast->sent_bytes = bytes.between_nodes;
+    forecast->memory_bytes = sync_memory(&sync, false, parameters) / parameters;
     return RUMOR_OK;
 }

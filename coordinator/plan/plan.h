@@ -17,6 +17,19 @@
 rumor_status rumor_plan_create(rumor_arena *arena, const Rumor__V1__JobSpec *spec,
                                Rumor__V1__Plan **out, rumor_error *err);
 
+typedef struct {
+    double bytes_per_second; /* of each host's link */
+    double round_trip_seconds;
+    double step_seconds;
+    double parameters;     /* of a job without a model */
+    uint32_t host_workers; /* 0: those of a pod, or else 1 */
+} rumor_network;
+
+/* Add what `auto` would choose there. If the job leaves it the choice, count its costs for that. */
+rumor_status rumor_plan_add_forecast(rumor_arena *arena, const Rumor__V1__JobSpec *spec,
+                                     const rumor_network *network, Rumor__V1__Plan *plan,
+                                     rumor_error *err);
+
 /* The share of any rank of the job, owned by the plan; NULL for a job without a model. */
 Rumor__V1__RankPlan *rumor_plan_of_rank(const Rumor__V1__Plan *plan,
                                         const Rumor__V1__GridSpec *grid, uint32_t rank);

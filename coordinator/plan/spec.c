@@ -96,7 +96,8 @@ static rumor_status normalize_topology(rumor_arena *arena, Rumor__V1__JobSpec *s
     if (status != RUMOR_OK) {
         return rumor_fail(err, status, "%s", problem.message);
     }
-    bool uses_graph = rumor_traits_of(spec->sync->algorithm)->uses_graph;
+    bool uses_graph =
+        rumor_sync_is_auto(spec->sync) || rumor_traits_of(spec->sync->algorithm)->uses_graph;
     return uses_graph ? check_in_edges(spec->topology, nodes, err) : RUMOR_OK;
 }
 
@@ -116,7 +117,7 @@ static rumor_status normalize_optimizer(rumor_arena *arena, const Rumor__V1__Job
         }
         char path[64];
         snprintf(path, sizeof path, "optimizer.overrides[%zu].group", i);
-        if (!rumor_traits_of(spec->sync->algorithm)->lock_step) {
+        if (!rumor_sync_is_auto(spec->sync) && !rumor_traits_of(spec->sync->algorithm)->lock_step) {
             return rumor_fail(err, RUMOR_INVALID,
                               "%s: `%s` averages whole models over all replicas; use the algorithm "
                               "`%s`, or sync.group",
@@ -223,7 +224,8 @@ rumor_status rumor_spec_normalize(rumor_arena *arena, Rumor__V1__JobSpec *spec, 
 }
 
 /* Only with `data` first do the ranks that stay keep their places. */
-static rumor_status resize(Rumor__V1__JobSpec *spec, uint32_t workers, rumor_error *err)
+static rumor_status resize(Rumor__V1__JobSpec *spec, uint32_t workers, uint32_t replicas_together,
+                           rumor_error *err)
 {
     if (strcmp(spec->grid->axes[0], "data") != 0) {
         return rumor_fail(err, RUMOR_INVALID,
@@ -232,7 +234,7 @@ static rumor_status resize(Rumor__V1__JobSpec *spec, uint32_t workers, rumor_err
                           spec->grid->axes[0]);
     }
     uint32_t shards = rumor_shard_count(spec->grid);
-    uint32_t unit = shards * spec->sync->group->size * spec->sync->group->stride;
+    uint32_t unit = shards * replicas_together;
     RUMOR_TRY(rumor_spec_range("workers", workers, 1, RUMOR_MAX_WORKERS, err));
     if (workers < spec->min_workers) {
         return rumor_fail(err, RUMOR_INVALID, "workers: %u is below the job's minWorkers, %u",
@@ -254,15 +256,22 @@ rumor_status rumor_spec_update(rumor_arena *arena, const Rumor__V1__JobSpec *spe
 {
     Rumor__V1__JobSpec sketch = *spec;
     sketch.topology = changes->topology ? changes->topology : spec->topology;
+    sketch.sync = changes->sync ? changes->sync : spec->sync;
     Rumor__V1__JobSpec *copy = rumor_message_copy(arena, &sketch);
     if (!copy) {
         return rumor_fail_memory(err, "the job");
+    }
+    if (changes->sync) {
+        copy->sync->algorithm =
+            rumor_spec_is_blank(copy->sync) ? RUMOR_AUTO : copy->sync->algorithm;
     }
     if (changes->has_lr_scale_case) {
         RUMOR_SET_FIELD(copy, lr_scale, changes->lr_scale);
     }
     if (changes->has_workers_case && changes->workers != spec->workers) {
-        RUMOR_TRY(resize(copy, changes->workers, err));
+        const Rumor__V1__GroupSpec *group = spec->sync->group;
+        RUMOR_TRY(
+            resize(copy, changes->workers, changes->sync ? 1 : group->size * group->stride, err));
     }
     RUMOR_TRY(normalize(arena, copy, changes->topology != NULL, err));
     *out = copy;

@@ -3,6 +3,7 @@
 #define RUMOR_COORDINATOR_PLAN_SPEC_H
 
 #include <rumor/v1/coordinator.pb-c.h>
+#include <stdbool.h>
 
 #include "common/arena.h"
 #include "common/error.h"
@@ -11,12 +12,19 @@ enum {
     RUMOR_MAX_WORKERS = 1 << 16,
     RUMOR_MAX_NAME_LENGTH = 63,
     RUMOR_MAX_JOB_OPERATORS = 100000,
-    RUMOR_MAX_IN_EDGES = 128,   /* of one node in one round */
+    RUMOR_MAX_IN_EDGES = 128, /* of one node in one round */
     RUMOR_MOST_FRAGMENTS = 1024,
 };
 
 /* The default of launch.kubernetes.stopSeconds. A large model takes minutes to save. */
 enum { RUMOR_POD_STOP_SECONDS = 600 };
+
+/* The `sync.algorithm` that is no method, but chooses one. Its normalised sync has only a group. */
+#define RUMOR_AUTO "auto"
+bool rumor_sync_is_auto(const Rumor__V1__SyncSpec *sync);
+
+/* How many replicas each machine of so many ranks holds, if all hold the same number; else 1. */
+uint32_t rumor_spec_replicas_together(const Rumor__V1__JobSpec *spec, uint32_t ranks);
 
 /* Fill in every default, in place, and refuse what cannot work: RUMOR_INVALID starts with the
  * field's path. Idempotent. It leaves the operator graph to rumor_plan_create. */

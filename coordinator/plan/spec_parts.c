@@ -51,3 +51,8 @@ bool rumor_spec_is_dns_name(const char *name, bool dots)
         name += length + 1;
     }
 }
+
+bool rumor_spec_is_blank(const void *message)
+{
+    return !message || protobuf_c_message_get_packed_size(message) == 0;
+}

@@ -10,6 +10,9 @@
 rumor_status rumor_spec_ensure(rumor_arena *arena, void *slot,
                                const ProtobufCMessageDescriptor *type, rumor_error *err);
 
+/* Whether a message is absent or sets nothing. */
+bool rumor_spec_is_blank(const void *message);
+
 /* Both ends are allowed, and NaN is not. */
 rumor_status rumor_spec_range(const char *path, double value, double lowest, double highest,
                               rumor_error *err);

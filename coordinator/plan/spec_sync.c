@@ -12,19 +12,17 @@
 enum { MOST_STEPS = 1000000, OUTER_ROUNDS = 48, STREAM_STALENESS = 8 };
 static const char STREAM_WIRE[] = "int4";
 
-/* How many replicas a pod holds, if every pod holds the same number; otherwise 1. */
-static uint32_t replicas_in_pod(const Rumor__V1__JobSpec *spec)
+uint32_t rumor_spec_replicas_together(const Rumor__V1__JobSpec *spec, uint32_t ranks)
 {
-    uint32_t gpus = spec->launch ? spec->launch->kubernetes->gpus : 0;
     uint32_t replicas = rumor_axis_size(spec->grid, "data");
-    if (gpus < 2 || replicas < 2) {
+    if (ranks < 2 || replicas < 2) {
         return 1;
     }
     uint32_t spacing = rumor_axis_move(spec->grid, "data", 0, 1);
-    if (gpus % (spacing * replicas) == 0) {
+    if (ranks % (spacing * replicas) == 0) {
         return replicas;
     }
-    return gpus % spacing == 0 && replicas % (gpus / spacing) == 0 ? gpus / spacing : 1;
+    return ranks % spacing == 0 && replicas % (ranks / spacing) == 0 ? ranks / spacing : 1;
 }
 
 rumor_status rumor_spec_check_group(const char *path, const Rumor__V1__GroupSpec *group,
@@ -52,7 +50,8 @@ static rumor_status normalize_group(rumor_arena *arena, Rumor__V1__JobSpec *spec
         rumor_spec_ensure(arena, (void *)&sync->group, &rumor__v1__group_spec__descriptor, err));
     /* GPUs behind one network card should send one model through it, not one each. */
     bool by_pod = suits_pods && !sync->group->has_stride_case;
-    RUMOR_DEFAULT_FIELD(sync->group, size, by_pod ? replicas_in_pod(spec) : 1);
+    uint32_t gpus = spec->launch ? spec->launch->kubernetes->gpus : 0;
+    RUMOR_DEFAULT_FIELD(sync->group, size, by_pod ? rumor_spec_replicas_together(spec, gpus) : 1);
     RUMOR_DEFAULT_FIELD(sync->group, stride, 1);
     return rumor_spec_check_group("sync.group", sync->group, spec, err);
 }
@@ -60,7 +59,7 @@ static rumor_status normalize_group(rumor_arena *arena, Rumor__V1__JobSpec *spec
 /* Momentum makes up for a long interval, and does harm at a short one. */
 static double momentum_for(uint64_t interval)
 {
-    return interval < 3 ? 0 : interval < 8 ? 0.3 : interval < 16 ? 0.5 : 0.6;
+    return interval < 2 ? 0 : interval < 3 ? 0.3 : interval < 16 ? 0.5 : 0.6;
 }
 
 static rumor_status check_outer_ranges(const Rumor__V1__OuterSpec *outer, rumor_error *err)
@@ -220,15 +219,59 @@ rumor_status rumor_spec_normalize_outer(rumor_arena *arena, Rumor__V1__SyncSpec 
     return sync->outer ? normalize_outer(sync, traits, err) : RUMOR_OK;
 }
 
+bool rumor_sync_is_auto(const Rumor__V1__SyncSpec *sync)
+{
+    return strcmp(sync->algorithm, RUMOR_AUTO) == 0;
+}
+
+static rumor_status normalize_auto(rumor_arena *arena, Rumor__V1__JobSpec *spec, rumor_error *err)
+{
+    const Rumor__V1__SyncSpec *sync = spec->sync;
+    const char *field = *sync->wire                ? "wire"
+                        : sync->has_every_case     ? "every"
+                        : sync->has_staleness_case ? "staleness"
+                        : sync->has_fragments_case ? "fragments"
+                        : sync->outer              ? "outer"
+                                                   : NULL;
+    if (field) {
+        return rumor_fail(
+            err, RUMOR_INVALID,
+            "sync.%s: `%s` chooses this itself; leave it out, or name another algorithm", field,
+            RUMOR_AUTO);
+    }
+    return normalize_group(arena, spec, true, err);
+}
+
+static rumor_status find_method(const char *name, const rumor_traits **out, rumor_error *err)
+{
+    enum { MOST_NAMES = 16 };
+    const char *names[MOST_NAMES] = {RUMOR_AUTO};
+    size_t count = 1;
+    for (; count <= rumor_method_count && count < MOST_NAMES; count++) {
+        names[count] = rumor_methods[count - 1].name;
+    }
+    size_t index = 0;
+    RUMOR_TRY(rumor_choose("sync.algorithm", "algorithm", name, (const void *)names, count,
+                           sizeof *names, &index, err));
+    *out = index > 0 ? &rumor_methods[index - 1] : NULL;
+    return RUMOR_OK;
+}
+
 rumor_status rumor_spec_normalize_sync(rumor_arena *arena, Rumor__V1__JobSpec *spec,
                                        rumor_error *err)
 {
     RUMOR_TRY(
         rumor_spec_ensure(arena, (void *)&spec->sync, &rumor__v1__sync_spec__descriptor, err));
     Rumor__V1__SyncSpec *sync = spec->sync;
-    sync->algorithm = *sync->algorithm ? sync->algorithm : (char *)rumor_methods->name;
+    if (!*sync->algorithm) {
+        bool leaves_choice = rumor_spec_is_blank(sync) && rumor_spec_is_blank(spec->topology);
+        sync->algorithm = leaves_choice ? RUMOR_AUTO : (char *)rumor_methods->name;
+    }
     const rumor_traits *traits = NULL;
-    RUMOR_TRY(rumor_traits_find(sync->algorithm, &traits, err));
+    RUMOR_TRY(find_method(sync->algorithm, &traits, err));
+    if (!traits) {
+        return normalize_auto(arena, spec, err);
+    }
     bool streams = rumor_traits_can(traits, RUMOR_ABILITY_STREAM);
     sync->wire = *sync->wire ? sync->wire : (char *)(streams ? STREAM_WIRE : rumor_wires->name);
     RUMOR_DEFAULT_FIELD(sync, every, 1);

@@ -2,26 +2,11 @@
 #include <string.h>
 
 #include "common/macros.h"
+#include "coordinator/plan/amounts.h"
+#include "coordinator/plan/choice/choice.h"
 #include "coordinator/plan/plan.h"
 
 enum { MOST_ROWS = 200, MOST_NAMES = 8, MOST_DETAILED_RANKS = 16, MOST_TURNS = 24 };
-
-typedef struct {
-    char text[32];
-} amount;
-
-static amount in_bytes(double bytes)
-{
-    static const char *const units[] = {"B", "kB", "MB", "GB", "TB", "PB"};
-    size_t unit = 0;
-    while (bytes >= 999.5 && unit + 1 < RUMOR_COUNT(units)) {
-        bytes /= 1000;
-        unit++;
-    }
-    amount written;
-    snprintf(written.text, sizeof written.text, "%.3g %s", bytes, units[unit]);
-    return written;
-}
 
 static void write_omitted(size_t count, size_t limit, const char *before, const char *after,
                           FILE *out)
@@ -43,19 +28,47 @@ static void write_names(char *const *names, size_t count, FILE *out)
 static void write_sync(const Rumor__V1__Plan *plan, FILE *out)
 {
     const Rumor__V1__SyncTraffic *each = plan->bytes_per_parameter;
-    fputs("\nBytes sent a step\n", out);
+    char words[RUMOR_CHOICE_TEXT_BYTES];
+    rumor_sync_in_words(plan->sync, words);
+    fprintf(out, "\nBytes sent a step%s%s\n", plan->automatic ? " under " : "",
+            plan->automatic ? words : "");
     fprintf(out, "  by a node to other nodes         %5.3g a parameter", each->between_nodes);
     if (plan->n_ranks > 0) {
-        fprintf(out, ", %s", in_bytes(plan->node_bytes).text);
+        fprintf(out, ", %s", rumor_in_bytes(plan->node_bytes).text);
     }
     if (each->within_group > 0) {
         fprintf(out, "\n  by a replica within its group    %5.3g a parameter", each->within_group);
     }
     fprintf(out, "\n  by a replica under all-reduce    %5.3g a parameter", each->allreduce);
     if (plan->n_ranks > 0) {
-        fprintf(out, ", %s", in_bytes(plan->allreduce_bytes).text);
+        fprintf(out, ", %s", rumor_in_bytes(plan->allreduce_bytes).text);
     }
     fputc('\n', out);
+}
+
+static void write_rival(const Rumor__V1__SyncForecast *rival, const char *note, FILE *out)
+{
+    char words[RUMOR_CHOICE_TEXT_BYTES];
+    rumor_sync_in_words(rival->sync, words);
+    fprintf(out, "  %8s  %12.2f  %7.3g  %6.3g  %s%s\n", rumor_in_seconds(rival->step_seconds).text,
+            rival->steps_needed, rival->sent_bytes, rival->memory_bytes, note, words);
+}
+
+static void write_forecast(const Rumor__V1__Forecast *forecast, FILE *out)
+{
+    char words[RUMOR_CHOICE_TEXT_BYTES];
+    rumor_sync_in_words(forecast->choice->sync, words);
+    fprintf(out, "\n`auto` would choose %s\n  Expected time a step: %s\n  Why: %s\n", words,
+            rumor_in_seconds(forecast->choice->step_seconds).text, forecast->reason);
+    fputs("\nEach method at its best, with bytes sent a step and bytes of memory for a parameter\n"
+          "    a step  steps needed     sent  memory  sync\n",
+          out);
+    for (size_t i = 0; i < forecast->n_rivals; i++) {
+        write_rival(forecast->rivals[i], "", out);
+    }
+    if (forecast->own) {
+        write_rival(forecast->own, "the job's own: ", out);
+    }
 }
 
 static void write_optimizer(const Rumor__V1__OptimizerPlan *optimizer, FILE *out)
@@ -136,9 +149,10 @@ static void write_costs(const Rumor__V1__Plan *plan, FILE *out)
         const Rumor__V1__RankPlan *rank = plan->ranks[i];
         const Rumor__V1__RankMemory *memory = rank->memory;
         fprintf(out, "  %4u  %5u  %5u  %9s  %9s  %9s  %11s  %9s  %9s\n", rank->rank, rank->stage,
-                rank->index, in_bytes(memory->weights).text, in_bytes(memory->gradients).text,
-                in_bytes(memory->optimizer).text, in_bytes(memory->activations).text,
-                in_bytes(memory->sync).text, in_bytes(memory->total).text);
+                rank->index, rumor_in_bytes(memory->weights).text,
+                rumor_in_bytes(memory->gradients).text, rumor_in_bytes(memory->optimizer).text,
+                rumor_in_bytes(memory->activations).text, rumor_in_bytes(memory->sync).text,
+                rumor_in_bytes(memory->total).text);
     }
     write_omitted(plan->n_ranks, MOST_ROWS, "  ", "\n", out);
     fputs("\nTraffic that each sends a step\n  rank     boxing  replicated       sync      total\n",
@@ -146,8 +160,8 @@ static void write_costs(const Rumor__V1__Plan *plan, FILE *out)
     for (size_t i = 0; i < shown; i++) {
         const Rumor__V1__RankTraffic *traffic = plan->ranks[i]->traffic;
         fprintf(out, "  %4u  %9s  %10s  %9s  %9s\n", plan->ranks[i]->rank,
-                in_bytes(traffic->boxing).text, in_bytes(traffic->replicated).text,
-                in_bytes(traffic->sync).text, in_bytes(traffic->total).text);
+                rumor_in_bytes(traffic->boxing).text, rumor_in_bytes(traffic->replicated).text,
+                rumor_in_bytes(traffic->sync).text, rumor_in_bytes(traffic->total).text);
     }
     write_omitted(plan->n_ranks, MOST_ROWS, "  ", "\n", out);
 }
@@ -222,6 +236,13 @@ void rumor_plan_write_text(const Rumor__V1__Plan *plan, FILE *out)
         write_optimizer(plan->optimizer, out);
     }
     write_sync(plan, out);
+    if (plan->forecast) {
+        write_forecast(plan->forecast, out);
+    } else if (plan->automatic) {
+        fputs("\nThat is how `auto` starts. For what it would choose, add --bandwidth and "
+              "--step-time\n",
+              out);
+    }
     for (size_t i = 0; i < plan->n_warnings; i++) {
         fprintf(out, "%sWarning: %s\n", i ? "" : "\n", plan->warnings[i]);
     }

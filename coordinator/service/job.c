@@ -7,7 +7,6 @@
 #include "common/log.h"
 #include "common/macros.h"
 #include "common/placement.h"
-#include "coordinator/plan/traits.h"
 #include "coordinator/service/commit.h"
 #include "coordinator/service/launching.h"
 #include "coordinator/service/polls.h"
@@ -325,7 +324,8 @@ static Rumor__V1__Epoch *summarize(const rumor_job *job, const Rumor__V1__EpochR
     epoch->purpose = purposes[record->purpose];
     epoch->graph = record->topology->graph;
     /* Rounded up, since one replica publishes for its whole node. */
-    uint32_t node_ranks = rumor_shard_count(record->grid) * job->blueprint->spec->sync->group->size;
+    const Rumor__V1__SyncSpec *sync = record->sync ? record->sync : job->blueprint->spec->sync;
+    uint32_t node_ranks = rumor_shard_count(record->grid) * sync->group->size;
     epoch->nodes = (mixing + node_ranks - 1) / node_ranks;
     epoch->members = (uint32_t)record->n_seats;
     return epoch;
@@ -415,10 +415,6 @@ rumor_status rumor_job_describe(const rumor_job *job, rumor_arena *arena, Rumor_
     view->name = spec->name;
     view->spec = spec;
     view->create_time = job->create_time;
-    view->traits = rumor_traits_describe(arena, rumor_traits_of(spec->sync->algorithm));
-    if (!view->traits) {
-        return rumor_fail_memory(err, "a job");
-    }
     /* The first worker to join fixes the backend. */
     if (!*view->backend && !rumor_cluster_has_ended(job->cluster) &&
         rumor_launching_obstacle(job)) {

@@ -4,7 +4,9 @@
 
 #include "common/macros.h"
 #include "common/placement.h"
+#include "coordinator/plan/choice/choice.h"
 #include "coordinator/plan/peers/peers.h"
+#include "coordinator/plan/spec.h"
 #include "coordinator/plan/traits.h"
 
 static const uint32_t no_node = UINT32_MAX;
@@ -13,6 +15,7 @@ struct drawing {
     rumor_picture_input *input;
     rumor_arena *arena;
     Rumor__V1__JobTopology *out;
+    const Rumor__V1__SyncSpec *sync;
     uint32_t rank_count;
     uint32_t *node_of_rank; /* among the live nodes, or no_node */
     uint32_t *live;         /* the configured number of each live node */
@@ -30,7 +33,7 @@ static bool *find_mixing_nodes(const struct drawing *drawing, uint32_t configure
     for (size_t i = 0; mixes && epoch && i < epoch->n_seats; i++) {
         uint32_t replica = rumor_axis_index(epoch->grid, "data", epoch->seats[i]->rank);
         if (epoch->seats[i]->mixes) {
-            mixes[rumor_group_of(drawing->input->spec->sync->group, replica)] = true;
+            mixes[rumor_group_of(drawing->sync->group, replica)] = true;
         }
     }
     return mixes;
@@ -40,7 +43,7 @@ static bool place_nodes(struct drawing *drawing)
 {
     rumor_arena *arena = drawing->arena;
     Rumor__V1__JobTopology *out = drawing->out;
-    const Rumor__V1__GroupSpec *group = drawing->input->spec->sync->group;
+    const Rumor__V1__GroupSpec *group = drawing->sync->group;
     uint32_t configured = rumor_axis_size(out->grid, "data") / group->size;
     uint32_t shards = rumor_shard_count(out->grid);
     uint32_t node_size = shards * group->size;
@@ -330,8 +333,11 @@ rumor_status rumor_picture_draw(rumor_picture_input *input, rumor_arena *arena,
     picture->epoch = epoch ? epoch->number : 0;
     picture->grid = epoch ? epoch->grid : input->spec->grid;
     picture->graph = topology->graph;
-    picture->traits = rumor_traits_describe(arena, rumor_traits_of(input->spec->sync->algorithm));
-    struct drawing drawing = {.input = input, .arena = arena, .out = picture};
+    const Rumor__V1__SyncSpec *sync = epoch && epoch->sync ? epoch->sync : input->spec->sync;
+    const char *algorithm =
+        rumor_sync_is_auto(sync) ? rumor_choice_first().traits->name : sync->algorithm;
+    picture->traits = rumor_traits_describe(arena, rumor_traits_of(algorithm));
+    struct drawing drawing = {.input = input, .arena = arena, .out = picture, .sync = sync};
     if (!picture->traits || !place_nodes(&drawing)) {
         return rumor_fail_memory(err, "a peer graph");
     }

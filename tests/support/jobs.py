@@ -37,6 +37,11 @@ def mlp(hidden: int = 16, classes: int = 4) -> dict[str, Any]:
     }
 
 
+def gossiping(fields: dict[str, Any]) -> dict[str, Any]:
+    """The fixtures' jobs gossip unless they name an algorithm, so that their runs repeat."""
+    return fields | {"sync": {"algorithm": "gossip", **fields.get("sync", {})}}
+
+
 def small_job(
     folder: Path, name: str = "small", workers: int = 2, steps: int = 60, **fields: Any
 ) -> dict[str, Any]:
@@ -50,5 +55,5 @@ def small_job(
         "data": fields.get("data") or write_blobs(folder / f"{name}-data"),
         "train": {"steps": steps, "batch": 16, "seed": 0},
         "output": str(folder / name),
-        **fields,
+        **gossiping(fields),
     }

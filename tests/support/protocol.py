@@ -5,6 +5,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 from support.cluster import Coordinator, Json, Response
+from support.jobs import gossiping
 from support.processes import ROOT
 
 RELEASE = re.findall(r"^VERSION := (\S+)", (ROOT / "Makefile").read_text(), re.M)[0]
@@ -75,7 +76,7 @@ def enter_together(talkers: list[Talker], epoch: int) -> list[Json]:
 
 def start_talkers(coordinator: Coordinator, workers: int, **fields: Json) -> list[Talker]:
     """A job named `talk` in its first epoch. Unless told otherwise, its leases never run out."""
-    spec = {"name": "talk", "workers": workers, "timeouts": {"leaseSeconds": 600}, **fields}
+    spec = {"name": "talk", "workers": workers, "timeouts": {"leaseSeconds": 600}, **gossiping(fields)}
     coordinator.create(spec)
     talkers = [Talker(coordinator, "talk", rank) for rank in range(workers)]
     for talker in talkers:

@@ -5,6 +5,7 @@ import signal
 from collections.abc import Iterable, Mapping
 
 from support.cluster import Coordinator, Json
+from support.jobs import gossiping
 from support.processes import BUILD, DEVICE, Process, wait_until
 from support.proxy import Proxy
 
@@ -52,7 +53,7 @@ class ScriptedJob:
         self.workers: dict[int, Process] = {}
         self._words = words
         self._size = workers
-        coordinator.create({"name": name, "workers": workers, "device": DEVICE, **fields})
+        coordinator.create({"name": name, "workers": workers, "device": DEVICE, **gossiping(fields)})
 
     def start(self, rank: int, *words: str, env: Mapping[str, object] | None = None) -> Process:
         seat = {"RUMOR_COORDINATOR": self.url, "RUMOR_JOB": self.name, "RUMOR_RANK": rank}

@@ -236,15 +236,16 @@ def test_every_choice_makes_a_job_that_shows_its_traits(coordinator):
         "allreduce": [True, False, False],
     }.items():
         assert [traits[name][trait] for trait in ("lockStep", "usesGraph", "overlaps")] == known
-    for name, each in traits.items():
+    for name in traits:
         spec = {"name": name, "workers": 2, "sync": {"algorithm": name}}
+        each = traits["allreduce" if name == "auto" else name]
         assert coordinator.call("POST", "/v1/topologies", spec)["traits"] == each
         assert coordinator.call("POST", "/v1/jobs", spec)["traits"] == each
         assert coordinator.call("GET", f"/v1/jobs/{name}/topology")["traits"] == each
     assert {"fp32", "bf16", "fp16"} <= set(choices["wires"])
     plain = coordinator.call("POST", "/v1/jobs", {"name": "plain", "workers": 2})
-    assert plain["traits"] == choices["algorithms"][0]
-    assert plain["spec"]["sync"]["wire"] == choices["wires"][0]
+    assert plain["spec"]["sync"]["algorithm"] == choices["algorithms"][0]["algorithm"]
+    assert plain["sync"]["inForce"]["wire"] == choices["wires"][0]
 
 
 def test_a_replica_that_publishes_for_its_group_counts_as_a_node(coordinator, small_job):

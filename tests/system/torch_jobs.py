@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import torch_workers
+from support.jobs import gossiping
 from support.processes import DEVICE, TIMEOUT, wait_until
 
 # Importing PyTorch once, instead of in every worker, saves most of these tests' time.
@@ -21,7 +22,7 @@ class Job:
 
     def create(self, name="job", workers=2, **fields):
         self.name = name
-        self.coordinator.create({"name": name, "workers": workers, "device": DEVICE, **fields})
+        self.coordinator.create({"name": name, "workers": workers, "device": DEVICE, **gossiping(fields)})
 
     def start(self, rank, script=torch_workers.until_told, **options):
         environment = {"RUMOR_COORDINATOR": self.coordinator.url, "RUMOR_JOB": self.name}

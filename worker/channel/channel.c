@@ -163,8 +163,10 @@ rumor_status rumor_channel_mark_stream(rumor_channel *channel, void *stream, rum
 
 rumor_status rumor_channel_wait(rumor_channel *channel, rumor_ticket ticket, rumor_error *err)
 {
-    return checked(channel, rumor_await_posting(channel->control, channel->epoch, ticket, err),
-                   err);
+    const Rumor__V1__SyncSpec *sync = channel->assignment ? channel->assignment->sync : NULL;
+    uint32_t every = sync ? sync->every : 1;
+    return checked(channel,
+                   rumor_await_posting(channel->control, channel->epoch, every, ticket, err), err);
 }
 
 rumor_status rumor_channel_start_move(rumor_channel *channel, uint32_t peer, bool is_send,

@@ -9,12 +9,13 @@ typedef struct {
     rumor_control *control;
     const rumor_seat *seat;
     uint32_t epoch;
+    uint32_t steps_a_round;
 } waiter;
 
 /* The caller may have queued a whole round's steps. */
 static double stream_patience_seconds(const waiter *self)
 {
-    return self->seat->spec->timeouts->stall_seconds * self->seat->spec->sync->every;
+    return self->seat->spec->timeouts->stall_seconds * self->steps_a_round;
 }
 
 /* A peer that is stuck or gone is dropped before this runs out, even with a whole round to go. */
@@ -99,10 +100,10 @@ static rumor_status await_peers(const waiter *self, rumor_ticket ticket)
     return status;
 }
 
-rumor_status rumor_await_posting(rumor_control *control, uint32_t epoch, rumor_ticket ticket,
-                                 rumor_error *err)
+rumor_status rumor_await_posting(rumor_control *control, uint32_t epoch, uint32_t steps_a_round,
+                                 rumor_ticket ticket, rumor_error *err)
 {
-    const waiter self = {control, rumor_control_seat(control), epoch};
+    const waiter self = {control, rumor_control_seat(control), epoch, steps_a_round};
     rumor_status own = await_stream(&self, ticket, err);
     rumor_status status = await_peers(&self, ticket);
     return own == RUMOR_OK ? status : own;

@@ -4,7 +4,6 @@
 #include <string.h>
 
 #include "common/clock.h"
-#include "common/methods.h"
 #include "common/thread.h"
 #include "worker/control/internal.h"
 
@@ -63,8 +62,6 @@ static rumor_status take_seat(rumor_control *control, const Rumor__V1__JoinRespo
     control->lr_scale = seat->spec->lr_scale;
     control->answered_ms = rumor_now_ms();
 
-    const rumor_traits *traits = NULL;
-    RUMOR_TRY(rumor_traits_find(seat->spec->sync->algorithm, &traits, err));
     rumor_link_options link = {
         .rank = seat->rank,
         .advertise =
@@ -74,7 +71,6 @@ static rumor_status take_seat(rumor_control *control, const Rumor__V1__JoinRespo
         /* Longer than a lease, so that a frozen peer is dropped as such and not as a bad link. */
         .timeout_ms = (int64_t)(seat->spec->timeouts->lease_seconds * 1500),
         .nccl_timeout_ms = NCCL_TIMEOUT_MS,
-        .replicas_are_group = traits->lock_step,
         .changed = notice_link,
         .context = control,
     };
@@ -123,6 +119,7 @@ rumor_status rumor_control_open(const rumor_worker_options *options, rumor_contr
     pthread_mutex_init(&control->mutex, NULL);
     rumor_cond_init(&control->changed);
     rumor__v1__standing__init(&control->standing);
+    rumor__v1__figures__init(&control->figures);
     rumor__v1__result__init(&control->result);
 
     rumor_arena scratch = {0};

@@ -133,6 +133,23 @@ void rumor_control_lose_state(rumor_control *control);
 /* The stall clock runs while the caller's own code does. */
 void rumor_control_set_in_library(rumor_control *control, bool inside);
 
+/* figures.c: what the coordinator chooses the sync by. */
+
+typedef struct {
+    uint32_t epoch;
+    double near_bytes_per_second;
+    double far_bytes_per_second;
+    double round_trip_seconds;
+} rumor_probe_result;
+
+void rumor_control_set_parameters(rumor_control *control, size_t parameters);
+void rumor_control_set_pace(rumor_control *control, double step_seconds, bool is_steady);
+/* It waits until the coordinator has acted on the epoch's probes, or for a moment if it does not.
+ */
+void rumor_control_report_probe(rumor_control *control, const rumor_probe_result *result);
+/* For good. The first reason stays. */
+void rumor_control_need_lock_step(rumor_control *control, const char *reason);
+
 /* Give up on an epoch's transfers and report why. `peer` may be RUMOR_NO_RANK. */
 void rumor_control_break_epoch(rumor_control *control, uint32_t epoch, int32_t peer,
                                const char *message);

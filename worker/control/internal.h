@@ -11,7 +11,7 @@
 #include "worker/control/meter.h"
 #include "worker/control/settings.h"
 
-enum { RUMOR_ID_BYTES = 33, RUMOR_JOB_ID_BYTES = 128 };
+enum { RUMOR_ID_BYTES = 33, RUMOR_JOB_ID_BYTES = 128, RUMOR_NEED_BYTES = 160 };
 
 struct rumor_control {
     /* Fixed once the thread runs. */
@@ -41,6 +41,8 @@ struct rumor_control {
     Rumor__V1__Standing standing; /* its scalars; rumor_standing_build adds the rest */
     rumor_progress progress;
     Rumor__V1__Result result;
+    Rumor__V1__Figures figures;
+    char needs_lock_step[RUMOR_NEED_BYTES];
     char model_path[PATH_MAX];
     uint32_t failure_epoch;
     int32_t failure_peer;
@@ -64,6 +66,8 @@ struct rumor_control {
     bool wants_save;
     uint32_t save_step;
     uint32_t rest;
+    bool awaits_choice;
+    bool sync_is_automatic;
     uint32_t copy_pulse;
     double lr_scale;
     rumor_error verdict;

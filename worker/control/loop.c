@@ -81,6 +81,7 @@ static rumor_status open_link(rumor_control *control, const Rumor__V1__Assignmen
     rumor_arena_free(&control->assignment_arena);
     control->assignment = rumor_message_copy(&control->assignment_arena, assignment);
     control->assigned_epoch = assignment->epoch;
+    control->sync_is_automatic = assignment->sync_is_automatic;
     bool is_kept = control->assignment != NULL;
     pthread_mutex_unlock(&control->mutex);
     return is_kept ? rumor_link_open(control->seat.link, assignment, err)
@@ -116,6 +117,7 @@ static rumor_status obey(rumor_control *control, const Rumor__V1__Directive *dir
     control->wants_save = directive->has_save_case != RUMOR__V1__DIRECTIVE__HAS_SAVE__NOT_SET;
     control->save_step = directive->save_step;
     control->copy_pulse = directive->copy_pulse;
+    control->awaits_choice = directive->awaits_choice;
     control->rest = directive->rest;
     if (directive->epoch != control->epoch && !control->leaving) {
         control->epoch = directive->epoch;

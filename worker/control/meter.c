@@ -100,6 +100,14 @@ void rumor_meter_add_wait(rumor_meter *meter, int32_t peer, double seconds)
     pthread_mutex_unlock(&meter->mutex);
 }
 
+double rumor_meter_wait_seconds(rumor_meter *meter)
+{
+    pthread_mutex_lock(&meter->mutex);
+    double seconds = meter->totals.wait_seconds;
+    pthread_mutex_unlock(&meter->mutex);
+    return seconds;
+}
+
 static rumor_status add_name(rumor_meter *meter, const char *name, rumor_error *err)
 {
     size_t length = strlen(name);

@@ -17,6 +17,7 @@ void rumor_meter_expect(rumor_meter *meter, uint32_t total_steps, uint32_t batch
 void rumor_meter_add_step(rumor_meter *meter, double lr, double disagreement);
 /* `peer` may be RUMOR_NO_RANK. */
 void rumor_meter_add_wait(rumor_meter *meter, int32_t peer, double seconds);
+double rumor_meter_wait_seconds(rumor_meter *meter);
 rumor_status rumor_meter_add_value(rumor_meter *meter, const char *name, double value,
                                    rumor_error *err);
 

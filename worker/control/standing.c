@@ -51,6 +51,8 @@ Rumor__V1__Standing *rumor_standing_build(rumor_control *control, rumor_arena *a
     progress.blurred_epoch = control->progress.blurred_epoch;
     standing.progress = &progress;
     standing.result = &control->result;
+    standing.figures = &control->figures;
+    standing.needs_lock_step = control->needs_lock_step;
     standing.warning = control->warning.message;
     standing.stalled_seconds = rumor_control_stalled_seconds(control);
 

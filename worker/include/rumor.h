@@ -171,6 +171,11 @@ typedef struct {
 
 RUMOR_API void rumor_worker_get_info(const rumor_worker *worker, rumor_worker_info *info);
 
+/* The program can only train while all replicas share their gradients, so `auto` must choose that.
+ * `reason` follows "on rank 3" in events. At any time, and best before joining.
+ * An all-reduce over `data` does the same by itself. */
+RUMOR_API void rumor_worker_keep_lock_step(rumor_worker *worker, const char *reason);
+
 /* For the progress bar and the dashboard: the last step's number and samples in each step. */
 RUMOR_API void rumor_worker_expect(rumor_worker *worker, uint32_t total_steps, uint32_t batch);
 /* Record a figure such as "loss". At most 32 names of at most 63 bytes. */

@@ -24,8 +24,6 @@ typedef struct {
      * is merely slow to post is no failure. */
     int64_t timeout_ms;
     int64_t nccl_timeout_ms; /* for NCCL to start, once connected; `timeout_ms` if that is longer */
-    /* All replicas share their gradients, so below, "the group" is the assignment's `replicas`. */
-    bool replicas_are_group;
     /* Called on the transport thread, with no lock held, when the phase has changed. */
     void (*changed)(void *context);
     void *context;

@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 
+#include "common/methods.h"
 #include "worker/link/circulant.h"
 
 static int by_rank(const void *left, const void *right)
@@ -25,12 +26,12 @@ static rumor_status check_peers(const Rumor__V1__Assignment *assignment, uint32_
     return RUMOR_OK;
 }
 
-static rumor_status choose_group(rumor_peers *peers, const rumor_link_options *options,
-                                 rumor_error *err)
+static rumor_status choose_group(rumor_peers *peers, rumor_error *err)
 {
     const Rumor__V1__Assignment *assignment = peers->assignment;
-    const Rumor__V1__Team *group =
-        options->replicas_are_group ? assignment->replicas : assignment->group;
+    /* The group is whoever shares gradients. */
+    bool lock_step = assignment->sync && rumor_traits_of(assignment->sync->algorithm)->lock_step;
+    const Rumor__V1__Team *group = lock_step ? assignment->replicas : assignment->group;
     if (assignment->purpose != RUMOR__V1__PURPOSE__PURPOSE_TRAIN || !group || group->size < 2) {
         return RUMOR_OK;
     }
@@ -51,7 +52,7 @@ static rumor_status fill(rumor_peers *peers, const Rumor__V1__Assignment *assign
         qsort(peers->assignment->peers, count, sizeof(Rumor__V1__Peer *), by_rank);
     }
     RUMOR_TRY(check_peers(peers->assignment, options->rank, err));
-    return wants_group ? choose_group(peers, options, err) : RUMOR_OK;
+    return wants_group ? choose_group(peers, err) : RUMOR_OK;
 }
 
 rumor_status rumor_peers_init(rumor_peers *peers, const Rumor__V1__Assignment *assignment,

@@ -19,7 +19,7 @@ struct rumor_stepper {
     const rumor_method *method;
     rumor_arena arena;
     rumor_turn turn;
-    uint32_t steps_alone; /* that each epoch allows */
+    bool never_steps_alone;
     uint32_t steps_alone_left;
 };
 
@@ -31,7 +31,7 @@ static rumor_status build(rumor_stepper *self, void *stream, rumor_error *err)
     if (!self->turn.state) {
         return rumor_fail_memory(err, "what a step needs");
     }
-    if (kit->sync->outer_every > 0) {
+    if (kit->sync->outer_every > 0 && !rumor_engine_anchor(kit->optimizer)) {
         RUMOR_TRY(rumor_engine_add_outer(kit->optimizer, err));
         RUMOR_TRY(rumor_engine_export(kit->optimizer, NULL, rumor_engine_anchor(kit->optimizer), 1,
                                       stream, err));
@@ -53,8 +53,7 @@ rumor_status rumor_stepper_create(const rumor_kit *kit, rumor_buffers *buffers, 
     }
     *self = (rumor_stepper){.kit = kit,
                             .method = methods[kit->sync->traits - rumor_methods],
-                            .turn = {.kit = kit, .buffers = buffers, .lr_scale = 1},
-                            .steps_alone = kit->sync->needs_peers ? 0 : STEPS_ALONE};
+                            .turn = {.kit = kit, .buffers = buffers, .lr_scale = 1}};
     rumor_status status = build(self, stream, err);
     if (status != RUMOR_OK) {
         rumor_stepper_destroy(self);
@@ -95,6 +94,24 @@ rumor_gradients *rumor_stepper_gradients(const rumor_stepper *stepper)
     return stepper->turn.gradients;
 }
 
+rumor_stepper_legacy rumor_stepper_bequeath(const rumor_stepper *stepper)
+{
+    return (rumor_stepper_legacy){stepper->turn.lr_scale, stepper->turn.has_finished,
+                                  stepper->never_steps_alone,
+                                  rumor_exchange_get_state(stepper->turn.exchange).listens};
+}
+
+void rumor_stepper_inherit(rumor_stepper *stepper, const rumor_stepper_legacy *legacy)
+{
+    stepper->turn.lr_scale = legacy->lr_scale;
+    stepper->never_steps_alone = legacy->never_steps_alone;
+    rumor_exchange_set_state(stepper->turn.exchange,
+                             (rumor_exchange_state){.weight = 1, .listens = legacy->listens});
+    if (legacy->has_finished) {
+        rumor_stepper_finish(stepper);
+    }
+}
+
 void rumor_stepper_scale_rate(rumor_stepper *stepper, double lr_scale)
 {
     stepper->turn.lr_scale = lr_scale;
@@ -130,7 +147,8 @@ rumor_status rumor_stepper_enter(rumor_stepper *stepper, void *stream, rumor_err
 
 rumor_status rumor_stepper_begin(rumor_stepper *stepper, void *stream, rumor_error *err)
 {
-    stepper->steps_alone_left = stepper->steps_alone;
+    stepper->steps_alone_left =
+        stepper->never_steps_alone || stepper->kit->sync->needs_peers ? 0 : STEPS_ALONE;
     if (stepper->method->begin_epoch) {
         RUMOR_TRY(stepper->method->begin_epoch(turn_on(stepper, stream), err));
     }
@@ -147,7 +165,7 @@ bool rumor_stepper_may_step_alone(const rumor_stepper *stepper)
 void rumor_stepper_stop_stepping_alone(rumor_stepper *stepper, bool for_good)
 {
     stepper->steps_alone_left = 0;
-    stepper->steps_alone = for_good ? 0 : stepper->steps_alone;
+    stepper->never_steps_alone |= for_good;
 }
 
 rumor_status rumor_stepper_align(rumor_stepper *stepper, void *stream, rumor_error *err)

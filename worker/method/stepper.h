@@ -7,7 +7,7 @@
 
 typedef struct rumor_stepper rumor_stepper;
 
-/* It adds the outer state to the optimizer, if the job has any. */
+/* It adds the outer state to the optimizer, if the sync has one and the optimizer none yet. */
 rumor_status rumor_stepper_create(const rumor_kit *kit, rumor_buffers *buffers, void *stream,
                                   rumor_stepper **out, rumor_error *err);
 /* Before the link is destroyed, and after it. Both accept NULL. */
@@ -15,6 +15,17 @@ void rumor_stepper_stop(rumor_stepper *stepper);
 void rumor_stepper_destroy(rumor_stepper *stepper);
 rumor_exchange *rumor_stepper_exchange(const rumor_stepper *stepper);
 rumor_gradients *rumor_stepper_gradients(const rumor_stepper *stepper);
+
+/* What outlasts a change of sync. */
+typedef struct {
+    double lr_scale;
+    bool has_finished;
+    bool never_steps_alone;
+    bool listens;
+} rumor_stepper_legacy;
+
+rumor_stepper_legacy rumor_stepper_bequeath(const rumor_stepper *stepper);
+void rumor_stepper_inherit(rumor_stepper *stepper, const rumor_stepper_legacy *legacy);
 
 /* The job's lrScale, from now on. */
 void rumor_stepper_scale_rate(rumor_stepper *stepper, double lr_scale);

@@ -133,6 +133,11 @@ bool rumor_heal_is_planned(const rumor_recovery *self);
 rumor_status rumor_starting_point_agree(rumor_recovery *self, bool fell_back, void *stream,
                                         rumor_error *err);
 
+/* converting.c */
+
+/* See Assignment.converts. It overwrites the kit's `flat`. */
+rumor_status rumor_convert(rumor_recovery *self, void *stream, rumor_error *err);
+
 /* own_groups.c */
 
 rumor_status rumor_own_groups_reserve(rumor_recovery *self, rumor_error *err);

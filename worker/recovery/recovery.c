@@ -42,6 +42,13 @@ rumor_status rumor_recovery_create(const rumor_recovery_options *options, rumor_
     return RUMOR_OK;
 }
 
+void rumor_recovery_refit(rumor_recovery *recovery, rumor_exchange *exchange,
+                          rumor_buffers *buffers)
+{
+    recovery->exchange = exchange;
+    recovery->buffers = buffers;
+}
+
 void rumor_recovery_close_files(rumor_recovery *recovery)
 {
     if (recovery) {
@@ -88,6 +95,7 @@ static rumor_status do_work(rumor_recovery *self, void *stream, Rumor__V1__Resul
             rumor_guard_note_company(self->kit->guard, assignment->nodes->size > 1, stream, err));
     }
     RUMOR_TRY(rumor_starting_point_agree(self, fell_back, stream, err));
+    RUMOR_TRY(assignment->converts ? rumor_convert(self, stream, err) : RUMOR_OK);
     RUMOR_TRY(rumor_feeding_offer(self, stream, err));
     result->steps = rumor_channel_progress(self->channel).step;
     switch (assignment->purpose) {

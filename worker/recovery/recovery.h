@@ -8,7 +8,7 @@
 
 typedef struct rumor_recovery rumor_recovery;
 
-/* All borrowed for as long as it lives. */
+/* All borrowed. */
 typedef struct {
     const rumor_kit *kit;
     rumor_control *control;
@@ -23,6 +23,9 @@ typedef struct {
  * every worker would meet fails the job. */
 rumor_status rumor_recovery_create(const rumor_recovery_options *options, rumor_recovery **out,
                                    rumor_error *err);
+/* A change of sync has replaced these. */
+void rumor_recovery_refit(rumor_recovery *recovery, rumor_exchange *exchange,
+                          rumor_buffers *buffers);
 /* Before the control thread is closed: finish with the files. Both accept NULL. */
 void rumor_recovery_close_files(rumor_recovery *recovery);
 /* After it. */

@@ -81,7 +81,8 @@ static rumor_status load(rumor_recovery *self, rumor_state *state, rumor_checkpo
 static rumor_status restore(rumor_recovery *self, rumor_checkpoint *found, void *stream,
                             rumor_error *err)
 {
-    rumor_origin reader = first_of_group(self, self->spec->sync->group);
+    rumor_origin reader =
+        first_of_group(self, rumor_channel_assignment(self->channel)->sync->group);
     reader.replica = self->kit->sync->traits->lock_step ? 0 : reader.replica;
     rumor_origin first = reader;
     first.replica = 0;

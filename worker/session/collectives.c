@@ -32,7 +32,10 @@ rumor_status rumor_worker_allreduce(rumor_worker *worker, const char *axis, floa
     size_t position = 0;
     RUMOR_TRY(rumor_choose("all-reduce", "axis", axis ? axis : "", (const void *)grid->axes,
                            grid->n_axes, sizeof(char *), &position, err));
-    if (worker->sync.staleness > 1 && strcmp(grid->axes[position], "data") == 0) {
+    const Rumor__V1__Assignment *assignment = rumor_channel_assignment(worker->channel);
+    bool is_over_data = strcmp(grid->axes[position], "data") == 0;
+    bool skips_steps = is_over_data && worker->sync.staleness > 1;
+    if (skips_steps && !(assignment && assignment->sync_is_automatic)) {
         return rumor_fail(err, RUMOR_PRECONDITION,
                           "at a staleness above 1 replicas skip steps, so they cannot all-reduce");
     }
@@ -44,6 +47,13 @@ rumor_status rumor_worker_allreduce(rumor_worker *worker, const char *axis, floa
     rumor_reduce_part part = {.reduction = RUMOR_SUM_FLOATS, .count = count};
     part.data = values;
     uint32_t members = 0;
+    if (is_over_data) {
+        rumor_worker_keep_lock_step(worker, "the program all-reduces over `data`");
+    }
+    if (skips_steps) {
+        /* `auto` now goes to lock step, where the step begins again. */
+        (void)rumor_channel_interrupt(worker->channel, NULL);
+    }
     rumor_status status = reduce_along(worker, position, &part, stream, &members, &problem);
     if (ranks) {
         *ranks = members;

@@ -75,8 +75,12 @@ static rumor_status enter(rumor_worker *worker, uint32_t epoch, void *stream, ru
     worker->origin.is_leader = assignment->mixes && assignment->leader == worker->seat->rank;
     RUMOR_TRY(adopt_grid(worker, assignment->grid, err));
     RUMOR_TRY(rumor_recovery_approach(worker->recovery, stream, err));
+    RUMOR_TRY(rumor_session_adopt_sync(worker, stream, err));
     RUMOR_TRY(rumor_stepper_enter(worker->stepper, stream, err));
     RUMOR_TRY(rumor_recovery_enter(worker->recovery, stream, err));
+    if (trains(assignment) && assignment->probes) {
+        RUMOR_TRY(rumor_session_probe(worker, stream, err));
+    }
     return trains(assignment) ? rumor_stepper_begin(worker->stepper, stream, err) : RUMOR_OK;
 }
 

@@ -8,6 +8,7 @@
 #include "worker/control/meter.h"
 #include "worker/method/stepper.h"
 #include "worker/recovery/recovery.h"
+#include "worker/session/pace.h"
 #include "worker/session/phase.h"
 
 struct rumor_worker {
@@ -19,7 +20,6 @@ struct rumor_worker {
     const rumor_seat *seat;
     rumor_device device;
     rumor_channel *channel;
-    rumor_sync sync;
     char *job_json;
 
     /* calls.c */
@@ -32,6 +32,13 @@ struct rumor_worker {
     rumor_fact *facts;
     size_t fact_count;
 
+    /* syncing.c */
+    rumor_sync sync;
+    const Rumor__V1__SyncSpec *sync_spec;
+    rumor_arena sync_arena;
+    rumor_buffers *buffers;
+    rumor_stepper *stepper;
+
     /* following.c */
     rumor_origin origin;
     struct rumor_grid_version *grids;
@@ -39,9 +46,10 @@ struct rumor_worker {
     /* joining.c */
     rumor_hooks hooks;
     rumor_kit kit;
-    rumor_buffers *buffers;
-    rumor_stepper *stepper;
     rumor_recovery *recovery;
+
+    /* training.c */
+    rumor_pace pace;
 };
 
 /* calls.c: what every public call that trains begins and ends with. */
@@ -71,6 +79,21 @@ void rumor_session_depart(rumor_worker *worker);
 rumor_status rumor_facts_add(rumor_worker *worker, rumor_fact fact, rumor_error *err);
 /* What the ranks of a shard must agree on. NULL when memory runs out. */
 Rumor__V1__Layout *rumor_facts_describe(const rumor_worker *worker, rumor_arena *arena);
+
+/* syncing.c */
+
+rumor_status rumor_session_read_sync(rumor_worker *worker, const Rumor__V1__SyncSpec *sync,
+                                     rumor_error *err);
+/* With the buffers, for the sync that was read last. */
+rumor_status rumor_session_make_stepper(rumor_worker *worker, void *stream, rumor_error *err);
+void rumor_session_free_stepper(rumor_worker *worker);
+/* First thing in an epoch: change to its sync, if that is another. */
+rumor_status rumor_session_adopt_sync(rumor_worker *worker, void *stream, rumor_error *err);
+
+/* probe.c */
+
+/* With all replicas that mix. It may overwrite the kit's `flat`. */
+rumor_status rumor_session_probe(rumor_worker *worker, void *stream, rumor_error *err);
 
 /* following.c */
 

@@ -95,8 +95,8 @@ static rumor_status assemble(rumor_worker *worker, void *stream, rumor_error *er
         return rumor_fail_within(err, status,
                                  "averaging needs an fp32 copy of the trainable weights");
     }
-    RUMOR_TRY(rumor_buffers_create(kit, &worker->buffers, err));
-    RUMOR_TRY(rumor_stepper_create(kit, worker->buffers, stream, &worker->stepper, err));
+    RUMOR_TRY(rumor_session_make_stepper(worker, stream, err));
+    rumor_control_set_parameters(worker->control, kit->layout->flat_count);
     rumor_recovery_options recovery = {.kit = kit,
                                        .control = worker->control,
                                        .exchange = rumor_stepper_exchange(worker->stepper),
@@ -115,8 +115,8 @@ void rumor_session_dismantle(rumor_worker *worker)
     rumor_control_close(worker->control);
     rumor_recovery_destroy(worker->recovery);
     rumor_donor_destroy(worker->kit.donor);
-    rumor_stepper_destroy(worker->stepper);
-    rumor_buffers_destroy(worker->buffers);
+    rumor_session_free_stepper(worker);
+    rumor_arena_free(&worker->sync_arena);
     if (worker->kit.flat) {
         worker->device.ops->release(&worker->device, worker->kit.flat);
     }

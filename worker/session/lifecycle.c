@@ -28,7 +28,7 @@ static rumor_status start(rumor_worker *worker, rumor_error *err)
     if (!worker->channel || !worker->job_json) {
         return rumor_fail_memory(err, "a worker");
     }
-    RUMOR_TRY(rumor_sync_read(seat->spec, seat->rank, &worker->sync, err));
+    RUMOR_TRY(rumor_session_read_sync(worker, seat->spec->sync, err));
     return rumor_session_take_place(worker, err);
 }
 
@@ -101,7 +101,7 @@ void rumor_worker_get_info(const rumor_worker *worker, rumor_worker_info *info)
     rumor_progress progress = rumor_channel_progress(worker->channel);
     rumor_holding_view holding =
         worker->recovery ? rumor_recovery_look(worker->recovery) : (rumor_holding_view){0};
-    const rumor_traits *traits = rumor_traits_of(worker->seat->spec->sync->algorithm);
+    const rumor_traits *traits = worker->sync.traits;
     rumor_worker_info known = {
         .size = info->size,
         .rank = origin->rank,
@@ -142,6 +142,7 @@ void rumor_worker_fail(rumor_worker *worker, const char *reason)
 
 void rumor_worker_expect(rumor_worker *worker, uint32_t total_steps, uint32_t batch)
 {
+    rumor_channel_expect(worker->channel, total_steps);
     rumor_meter_expect(rumor_control_meter(worker->control), total_steps, batch);
 }
 

@@ -1,5 +1,24 @@
 /* The public calls of the training loop. */
+#include "common/clock.h"
 #include "worker/session/internal.h"
+
+/* A clock that stands still while the worker waits for a peer. */
+static double own_seconds(const rumor_worker *worker)
+{
+    return rumor_now_seconds() - rumor_meter_wait_seconds(rumor_control_meter(worker->control));
+}
+
+static rumor_status time_step(rumor_worker *worker, void *stream, rumor_error *err)
+{
+    rumor_pace *pace = &worker->pace;
+    if (rumor_pace_needs_idle_device(pace)) {
+        RUMOR_TRY(worker->device.ops->synchronize(&worker->device, stream, err));
+    }
+    if (rumor_pace_count_step(pace, own_seconds(worker))) {
+        rumor_control_set_pace(worker->control, pace->step_seconds, pace->is_steady);
+    }
+    return RUMOR_OK;
+}
 
 static rumor_status get_ready(rumor_worker *worker, bool is_visitor, void *stream, rumor_error *err)
 {
@@ -11,7 +30,9 @@ static rumor_status begin_step(rumor_worker *worker, void *stream, rumor_error *
 {
     rumor_session_move(worker, RUMOR_CATCHING_UP);
     for (;;) {
+        rumor_pace_pause(&worker->pace, own_seconds(worker));
         RUMOR_TRY(rumor_session_follow(worker, stream, err));
+        rumor_pace_resume(&worker->pace, own_seconds(worker));
         bool is_visitor = rumor_control_look(worker->control).is_visitor;
         rumor_status status = get_ready(worker, is_visitor, stream, err);
         if (status == RUMOR_OK) {
@@ -28,6 +49,7 @@ rumor_status rumor_worker_next(rumor_worker *worker, void *stream, uint32_t *ste
     RUMOR_TRY(rumor_call_begin_on(worker, RUMOR_OUTSIDE_HOOKS, stream, err));
     if (rumor_phase_is_in_step(worker->phase)) {
         rumor_engine_discard(worker->kit.optimizer);
+        rumor_pace_forget(&worker->pace);
     }
     rumor_error problem = {0};
     rumor_status status = begin_step(worker, stream, &problem);
@@ -60,6 +82,11 @@ static rumor_status take_step(rumor_worker *worker, void *stream, rumor_error *e
     rumor_control_set_warm(worker->control);
     RUMOR_TRY(status == RUMOR_INTERRUPTED ? RUMOR_OK : status);
     rumor_session_move(worker, RUMOR_READY);
+    if (report.is_taken) {
+        RUMOR_TRY(time_step(worker, stream, err));
+    } else {
+        rumor_pace_forget(&worker->pace);
+    }
     return rumor_recovery_heed_guard(worker->recovery, err);
 }
 
@@ -82,6 +109,7 @@ rumor_status rumor_worker_away(rumor_worker *worker, rumor_error *err)
     if (!is_in_hook(worker)) {
         /* Steps from the model that it left with would be thrown away. */
         rumor_stepper_stop_stepping_alone(worker->stepper, false);
+        rumor_pace_forget(&worker->pace);
         rumor_session_move(worker, RUMOR_AWAY);
     }
     return rumor_call_end(worker, RUMOR_OK, NULL, err);

@@ -24,8 +24,6 @@ typedef struct {
     bool (*is_blocked)(uint32_t rank, uint32_t other);
     /* Until when the calling process's transport is stuck in aborting an epoch. */
     int64_t (*aborting_ms)(void);
-    /* Called on the fibre that posts one. */
-    void (*on_collective)(uint32_t epoch);
 } fake_network_settings;
 
 /* A test sets them at its start, and may change them at any time. */

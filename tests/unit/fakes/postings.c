@@ -301,9 +301,6 @@ static rumor_status submit(rumor_link *link, uint32_t epoch, fake_posting *posti
         free(posting);
         return rumor_fail(err, RUMOR_INTERRUPTED, "the link of epoch %u is not up", epoch);
     }
-    if (posting->team && fake_network.on_collective) {
-        fake_network.on_collective(epoch);
-    }
     fake_posting **place = &link->oldest;
     while (*place) {
         place = &(*place)->next;

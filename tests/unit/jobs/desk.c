@@ -26,6 +26,10 @@ void desk_open(desk *self, const char *fields)
 {
     *self = (desk){.now_ms = 1000};
     self->spec = parse(self, &rumor__v1__job_spec__descriptor, fields);
+    if (!self->spec->sync) {
+        self->spec->sync = rumor_message_new(&self->arena, &rumor__v1__sync_spec__descriptor);
+        self->spec->sync->algorithm = "gossip";
+    }
     if (rumor_spec_normalize(&self->arena, self->spec, &self->err)) {
         fail_msg("%s: %s", fields, self->err.message);
     }

@@ -18,7 +18,8 @@ typedef struct {
     rumor_error err;
 } desk;
 
-/* `fields` is the inside of a JSON job without its name, with ' for ". */
+/* `fields` is the inside of a JSON job without its name, with ' for ". One without a `sync`
+ * gossips. */
 void desk_open(desk *self, const char *fields);
 void desk_close(desk *self);
 void desk_commit(desk *self);

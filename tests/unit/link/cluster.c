@@ -326,10 +326,12 @@ void cluster_open(member *self, unsigned ranks)
         }
     }
     team_storage group;
+    Rumor__V1__SyncSpec sync = RUMOR__V1__SYNC_SPEC__INIT;
     if (self->group) {
         cluster_team(self, self->group, &group);
-        *(self->options.replicas_are_group ? &assignment.replicas : &assignment.group) =
-            &group.team;
+        sync.algorithm = self->is_in_lock_step ? "allreduce" : "gossip";
+        assignment.sync = &sync;
+        *(self->is_in_lock_step ? &assignment.replicas : &assignment.group) = &group.team;
     }
     MUST(rumor_link_open(self->link, &assignment, &self->err));
 }

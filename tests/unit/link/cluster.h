@@ -17,6 +17,7 @@ typedef struct {
     rumor_link_options options; /* may be changed until the first epoch */
     bool shares_gpu;            /* likewise; at first, all ranks but 0 are told so */
     unsigned group;             /* the ranks of its group in the next epoch, if any */
+    bool is_in_lock_step;
     rumor_link *link;
     uint32_t epoch;
     rumor_error err;

@@ -113,7 +113,7 @@ static void a_group_uses_nccls_own_collectives(member *self)
 static void so_do_replicas_that_share_all_gradients(member *self)
 {
     node own;
-    self->options.replicas_are_group = true;
+    self->is_in_lock_step = true;
     enter_groups(self, &own, EVEN_BYTES);
     int before = standin()->collectives;
     sum_gradients(self, &own);

@@ -149,7 +149,11 @@ static void bytes_between_nodes_follow_the_algorithm(void **state)
         const char *sync;
         double between_nodes;
     } cases[] = {
-        {"", 4},
+        {"", 7},
+        {"\"algorithm\": \"gossip\"", 4},
+        {"\"algorithm\": \"allreduce\", \"wire\": \"int4\"", 7 * 18 / 128.0},
+        {"\"algorithm\": \"stream\", \"every\": 4", 7 * 18 / 128.0 / 4},
+        {"\"wire\": \"int8\", \"every\": 2, \"outer\": {\"kind\": \"local\"}", 34 / 64.0},
         {"\"wire\": \"bf16\"", 2},
         {"\"every\": 4", 1},
         {"\"algorithm\": \"allreduce\"", 7},

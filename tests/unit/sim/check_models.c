@@ -2,7 +2,9 @@
 #include <math.h>
 #include <xxhash.h>
 
+#include "tests/unit/fakes/wraps.h"
 #include "tests/unit/sim/sim.h"
+#include "worker/exchange/guard.h"
 #include "worker/optim/engine.h"
 
 enum { MOST_ROUNDS_APART = 8 };
@@ -52,10 +54,11 @@ static bool has_same(const sim_model *first, const sim_model *second, sim_tensor
 }
 
 /* What must be identical is. A worker has yet to find out that its own weights have gone bad. */
-static void check_bits(const sim *self, const Rumor__V1__GridSpec *grid, const sim_model *models,
-                       uint32_t rank, uint32_t other)
+static void check_bits(const sim *self, const Rumor__V1__Assignment *assignment,
+                       const sim_model *models, uint32_t rank, uint32_t other)
 {
-    const Rumor__V1__SyncSpec *sync = self->desk.spec->sync;
+    const Rumor__V1__GridSpec *grid = assignment->grid;
+    const Rumor__V1__SyncSpec *sync = assignment->sync;
     const sim_model *mine = &models[rank];
     const sim_model *theirs = &models[other];
     uint32_t replica = rumor_axis_index(grid, "data", rank);
@@ -86,14 +89,19 @@ static void check_healed_pair(const sim *self, const sim_epoch *epoch, uint32_t 
     const Rumor__V1__GridSpec *grid = epoch->assignments[rank]->grid;
     const sim_model *mine = &epoch->healed[rank];
     const sim_model *theirs = &epoch->healed[other];
-    check_bits(self, grid, epoch->healed, rank, other);
+    /* An epoch that converts makes things identical only after its copies. */
+    bool converts = epoch->assignments[rank]->converts;
+    if (!converts) {
+        check_bits(self, epoch->assignments[rank], epoch->healed, rank, other);
+    }
     /* Shards never come from before and after a restore. */
     fake_require(mine->lineage.restore_step == theirs->lineage.restore_step);
     if (rumor_shard_of(grid, rank) == rumor_shard_of(grid, other)) {
         /* A stale model is never mixed. */
         fake_require(mine->lineage.history == theirs->lineage.history);
         fake_require(llabs((int64_t)mine->round - theirs->round) <= 2 * MOST_ROUNDS_APART);
-        fake_require(mine->anchor_hash == theirs->anchor_hash);
+        fake_require(converts || !rumor_sync_shares_anchor(epoch->assignments[rank]->sync) ||
+                     mine->anchor_hash == theirs->anchor_hash);
     }
 }
 
@@ -102,10 +110,11 @@ static bool trains(const Rumor__V1__Assignment *assignment)
     return assignment->mixes && assignment->purpose == SIM_PURPOSE(TRAIN);
 }
 
-void sim_check_collective(uint32_t number)
+static void check_copies(void)
 {
     sim *self = sim_current();
     sim_process *process = fake_self()->context;
+    uint32_t number = sim_info(process).epoch;
     uint32_t rank = process->rank;
     sim_epoch *epoch = self->epochs[number];
     if (epoch->healed[rank].is_taken || !trains(epoch->assignments[rank])) {
@@ -120,6 +129,16 @@ void sim_check_collective(uint32_t number)
             check_healed_pair(self, epoch, rank, other);
         }
     }
+}
+
+/* It is the first thing that a rank does after an epoch's copies. */
+WRAPS(rumor_guard_note_company);
+
+rumor_status __wrap_rumor_guard_note_company(rumor_guard *guard, bool has_peers, void *stream,
+                                             rumor_error *err)
+{
+    check_copies();
+    return __real_rumor_guard_note_company(guard, has_peers, stream, err);
 }
 
 void sim_check_step(sim *self, sim_process *process)
@@ -138,7 +157,7 @@ void sim_check_step(sim *self, sim_process *process)
         const sim_model *theirs = &epoch->latest[other];
         if (other != rank && theirs->is_taken && theirs->step == model.step &&
             theirs->round == model.round) {
-            check_bits(self, epoch->assignments[rank]->grid, epoch->latest, rank, other);
+            check_bits(self, epoch->assignments[rank], epoch->latest, rank, other);
         }
     }
 }

@@ -68,9 +68,7 @@ sim *sim_create(const char *fields, uint64_t seed)
     sim_destroy(NULL);
     fake_world_open(seed);
     fake_world_on_failure(report_failure);
-    fake_network = (fake_network_settings){.is_blocked = is_blocked,
-                                           .aborting_ms = aborting_ms,
-                                           .on_collective = sim_check_collective};
+    fake_network = (fake_network_settings){.is_blocked = is_blocked, .aborting_ms = aborting_ms};
     sim *self = current = calloc(1, sizeof *self);
     self->total_steps = UINT32_MAX;
     self->unreachable = SIM_RANKS;

@@ -169,6 +169,11 @@ int64_t sim_run_to_end(sim *self);
 void sim_trace(const sim_process *process, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
 
+/* syncs.c: the insides of a `sync` for each set of rules on what must be identical. */
+
+extern const char *const sim_syncs[];
+extern const uint32_t sim_sync_count;
+
 /* program.c */
 
 void sim_program_run(void *process);
@@ -215,8 +220,6 @@ bool sim_state_is_known(sim *self);
 /* check_models.c */
 
 sim_model sim_model_of(sim_process *process);
-/* A rank's first collective in an epoch follows its copies. */
-void sim_check_collective(uint32_t number);
 void sim_check_step(sim *self, sim_process *process);
 void sim_check_final_models(const sim *self);
 

@@ -80,6 +80,9 @@ typedef enum {
     KINDS, /* any higher number changes the job */
 } fault;
 
+/* Every fourth round of the shapes also changes its sync, between any two faults. */
+static bool changes_sync;
+
 static void spawn(sim *job, uint32_t rank)
 {
     sim_process *process = sim_spawn(job, rank);
@@ -130,8 +133,10 @@ static void harm_worker(sim_process *victim, fault kind)
 
 static void change_job(sim *job, const struct shape *shape)
 {
-    char fields[64];
-    if (shape->resize_step && fake_chance(0.7)) {
+    char fields[192];
+    if (changes_sync && fake_chance(0.8)) {
+        snprintf(fields, sizeof fields, "'sync': {%s}", sim_syncs[fake_below(sim_sync_count)]);
+    } else if (shape->resize_step && fake_chance(0.7)) {
         snprintf(fields, sizeof fields, "'workers': %u",
                  shape->resize_step * (1 + fake_below(8 / shape->resize_step)));
     } else {
@@ -265,6 +270,7 @@ static bool has_succeeded(sim *job)
 static bool run_schedule(uint64_t seed)
 {
     const struct shape *shape = &shapes[seed % RUMOR_COUNT(shapes)];
+    changes_sync = seed / RUMOR_COUNT(shapes) % 4 == 3 && shape->own_group_size == 0;
     /* Three in five have an output. */
     uint32_t every = (uint32_t)(seed / RUMOR_COUNT(shapes) % 5 + 1) * 10;
     bool saves = every <= 30;
@@ -285,6 +291,10 @@ static bool run_schedule(uint64_t seed)
     fill_ranks(job, 1);
     for (int i = 0; i < FAULTS && !rumor_cluster_has_ended(job->desk.cluster); i++) {
         sim_run(job, fake_below(fake_chance(0.5) ? 300 : 1500));
+        if (changes_sync && !job->coordinator_down_ms && fake_chance(0.6)) {
+            change_job(job, shape);
+            sim_run(job, fake_below(300));
+        }
         inject_fault(job, shape);
         fill_ranks(job, 0.5);
     }

@@ -58,10 +58,18 @@ static void defaults_are_filled_in_and_zeros_kept(void **state)
         {JOB, "{'name':'a','workers':8,'minWorkers':1,'device':'auto',"
               "'grid':{'axes':['data'],'dims':[8]},"
               "'topology':{'graph':'exponential','peers':1,'rounds':[]},"
-              "'sync':{'algorithm':'gossip','every':1,'staleness':1,'wire':'fp32',"
-              "'group':{'size':1,'stride':1},'fragments':1},"
+              "'sync':{'algorithm':'auto','wire':'','group':{'size':1,'stride':1}},"
               "'timeouts':{'leaseSeconds':5.0,'joinSeconds':600.0,'stallSeconds':300.0},"
               "'output':'','lrScale':1.0}"},
+        {JOB "topology: {graph: ring}",
+         "'sync':{'algorithm':'gossip','every':1,'staleness':1,'wire':'fp32',"
+         "'group':{'size':1,'stride':1},'fragments':1},"},
+        {JOB "sync: {}\ntopology: {}", "'algorithm':'auto'"},
+        {JOB "sync: {wire: fp32}", "'algorithm':'gossip'"},
+        {JOB "sync: {group: {size: 1}}", "'algorithm':'gossip'"},
+        {JOB "sync: {algorithm: auto, group: {size: 2}}\ntopology: {graph: ring}",
+         "'auto','wire':'','group':{'size':2,"},
+        {JOB "optimizer: {overrides: [{match: a, group: {size: 2}}]}", "'algorithm':'auto'"},
         {JOB "sync: {staleness: 0}", "'staleness':0"},
         {JOB "sync: {outer: {}}", "'outer':{'kind':'slowmo','every':48,'momentum':0.5,'lr':1.0}"},
         {JOB "sync: {outer: {kind: nesterov}}", "'every':48,'momentum':0.9,'lr':0.7}"},
@@ -115,6 +123,10 @@ static void what_cannot_work_is_refused(void **state)
         {JOB "timeouts: {leaseSeconds: 0}", "timeouts.leaseSeconds: must be from"},
         {JOB "lrScale: NaN", "lrScale: must be from"},
         {JOB "sync: {algorithm: all-reduce}", "did you mean 'allreduce'?"},
+        {JOB "sync: {algorithm: Auto}", "did you mean 'auto'?"},
+        {JOB "sync: {algorithm: auto, every: 4}", "sync.every: `auto` chooses this itself"},
+        {JOB "sync: {algorithm: auto, wire: int8}", "sync.wire: `auto` chooses this itself"},
+        {JOB "sync: {wire: int4}", "sync.wire: `gossip` sends the weights themselves"},
         {JOB "sync: {every: 0}", "sync.every: must be from 1"},
         {JOB "sync: {wire: fp8}", "sync.wire: unknown"},
         {JOB "sync: {algorithm: average, wire: bf16}", "sync.wire: `average` takes an exact mean"},
@@ -132,7 +144,7 @@ static void what_cannot_work_is_refused(void **state)
         {JOB "sync: {group: {stride: 0}}", "sync.group.stride: must be at least 1"},
         {JOB "sync: {group: {size: 4}}\ntopology: {peers: 2}", "(a node here is 4 workers)"},
         {"name: a\nworkers: 130\ntopology: {graph: complete}", "would receive 129 models"},
-        {JOB "optimizer: {overrides: [{match: a, group: {size: 2}}]}",
+        {JOB "sync: {algorithm: gossip}\noptimizer: {overrides: [{match: a, group: {size: 2}}]}",
          "optimizer.overrides[0].group: `gossip` averages whole models"},
         {JOB "sync: {algorithm: allreduce}\noptimizer: {overrides: [{match: a, group: {size: 3}}]}",
          "optimizer.overrides[0].group: size 3"},
@@ -172,6 +184,12 @@ static void a_running_job_can_change(void **state)
         {JOB "grid: {axes: [pipe, data]}|{\"workers\":8}", "'dims':[4,2]"},
         {JOB "topology: {graph: bipartite-linear, peers: 4}|{\"workers\":3}", "'peers':4"},
         {JOB "topology: {peers: 2}|{\"topology\":{\"graph\":\"ring\"}}", "'ring','peers':1"},
+        {JOB "|{\"topology\":{\"graph\":\"ring\"}}", "'algorithm':'auto'"},
+        {JOB "|{\"sync\":{\"every\":4}}", "'algorithm':'gossip','every':4,"},
+        {JOB "sync: {every: 4}|{\"sync\":{}}", "'algorithm':'auto'"},
+        {JOB "sync: {every: 4}|{\"sync\":{\"algorithm\":\"allreduce\"}}", "'allreduce','every':1,"},
+        {JOB "sync: {group: {size: 2}}|{\"workers\":5,\"sync\":{\"every\":2}}",
+         "'group':{'size':1,"},
         {JOB "|{\"lrScale\":0}", "'lrScale':0.0"},
     };
     expect_jobs(update, rows, RUMOR_COUNT(rows));
@@ -184,6 +202,7 @@ static void changes_that_cannot_work_are_refused(void **state)
         {JOB "grid: {axes: [pipe, data]}|{\"workers\":16}", "`data` is the grid's first axis"},
         {JOB "sync: {group: {size: 2}}|{\"workers\":5}", "workers: must be a multiple of 2"},
         {JOB "minWorkers: 4|{\"workers\":3}", "below the job's minWorkers"},
+        {JOB "|{\"sync\":{\"group\":{\"size\":3}}}", "sync.group: size 3"},
         {JOB "|{\"workers\":0}", "workers: must be from 1"},
         {JOB "|{\"lrScale\":-1}", "lrScale: must be from 0"},
         {JOB "|{\"workers\":3,\"topology\":{\"graph\":\"bipartite-linear\"}}", "topology."},

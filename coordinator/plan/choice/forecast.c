@@ -145,10 +145,12 @@ static rumor_forecast in_background(const rumor_conditions *conditions,
         interval *= fmax(spacing / seconds, 1);
     }
     double lateness = traits->overlaps ? fmax(delay / seconds - 1, 0) : 0;
+    /* What is rounded off a model is not lost, but sent later. */
+    double rounding = 1 + (rounding_penalty(setting->wire) - 1) / 3;
     double nodes = (double)conditions->replicas / setting->group_size;
     double skipped = skips ? fmax(step.mean / step.usual, 1) : 1;
-    return (rumor_forecast){seconds, drift_penalty(traits, nodes, interval + lateness) *
-                                         rounding_penalty(setting->wire) * skipped};
+    return (rumor_forecast){seconds,
+                            drift_penalty(traits, nodes, interval + lateness) * rounding * skipped};
 }
 
 rumor_forecast rumor_forecast_of(const rumor_conditions *conditions, const rumor_setting *setting)

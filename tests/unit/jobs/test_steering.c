@@ -1,0 +1,385 @@
+/* When `auto` probes and changes the sync, with workers that only say what they have measured. */
+#include <stdio.h>
+#include <string.h>
+
+#include "common/macros.h"
+#include "tests/unit/jobs/desk.h"
+
+#define AUTO "'sync': {'algorithm': 'auto'}"
+
+enum { MOST = 8, TICK_MS = 100, LEASE_MS = 5000 };
+static const double PARAMETERS = 1e6, STEP = 0.1, FAST = 1e10, SLOW = 1e6;
+
+static desk office;
+static struct actor {
+    char id[16];
+    char host[16];
+    bool is_there;
+    double near, far;    /* what a probe finds */
+    double seen;         /* what its traffic shows, or 0 */
+    double step_seconds; /* once it has taken steps */
+    uint32_t probes;
+    Rumor__V1__Standing standing;
+    Rumor__V1__Figures figures;
+    Rumor__V1__Assignment *assignment;
+} actors[MOST];
+
+static int close_office(void **state)
+{
+    (void)state;
+    desk_close(&office);
+    return 0;
+}
+
+static void arrive(uint32_t rank, uint32_t host, double rate)
+{
+    static uint32_t ids;
+    struct actor *self = &actors[rank];
+    *self = (struct actor){.is_there = true,
+                           .near = rate,
+                           .far = rate,
+                           .standing = RUMOR__V1__STANDING__INIT,
+                           .figures = RUMOR__V1__FIGURES__INIT};
+    snprintf(self->id, sizeof self->id, "id%u", ids++);
+    snprintf(self->host, sizeof self->host, "host%u", host);
+    self->figures.parameters = PARAMETERS;
+    self->standing.figures = &self->figures;
+    self->standing.activity = RUMOR__V1__ACTIVITY__ACTIVITY_TRAINING;
+
+    Rumor__V1__Identity identity = RUMOR__V1__IDENTITY__INIT;
+    identity.worker_id = self->id;
+    Rumor__V1__JoinRequest join = RUMOR__V1__JOIN_REQUEST__INIT;
+    join.identity = &identity;
+    join.has_rank_case = RUMOR__V1__JOIN_REQUEST__HAS_RANK_RANK;
+    join.rank = rank;
+    join.host = self->host;
+    join.backends = (char *[]){"cpu"};
+    join.n_backends = 1;
+    Rumor__V1__JoinResponse *joined;
+    assert_int_equal(
+        rumor_cluster_join(office.cluster, &join, office.now_ms, &office.arena, &joined, NULL),
+        RUMOR_OK);
+    assert_string_not_equal(joined->spec->sync->algorithm, "auto");
+    Rumor__V1__Layout layout = RUMOR__V1__LAYOUT__INIT;
+    Rumor__V1__DeclareRequest declaration = RUMOR__V1__DECLARE_REQUEST__INIT;
+    declaration.identity = &identity;
+    declaration.layout = &layout;
+    assert_int_equal(rumor_cluster_declare(office.cluster, &declaration, office.now_ms, NULL),
+                     RUMOR_OK);
+}
+
+static void take_up(struct actor *self, Rumor__V1__Assignment *assignment)
+{
+    self->assignment = assignment;
+    self->standing.holding = true;
+    self->standing.up_epoch = self->standing.done_epoch = assignment->epoch;
+    self->standing.mixed_epoch = assignment->mixes ? assignment->epoch : self->standing.mixed_epoch;
+    if (assignment->probes) {
+        self->probes++;
+        self->figures.probed_epoch = assignment->epoch;
+        self->figures.near_bytes_per_second = self->near;
+        self->figures.far_bytes_per_second = self->far;
+    }
+}
+
+static void beat(struct actor *self, uint32_t rank)
+{
+    Rumor__V1__EdgeTraffic edge = RUMOR__V1__EDGE_TRAFFIC__INIT;
+    edge.peer = (rank + 1) % office.spec->workers;
+    edge.sent_bytes = 1;
+    edge.bytes_per_second = self->seen;
+    Rumor__V1__WorkerMetrics metrics = RUMOR__V1__WORKER_METRICS__INIT;
+    metrics.epoch = self->standing.up_epoch;
+    metrics.edges = (Rumor__V1__EdgeTraffic *[]){&edge};
+    metrics.n_edges = 1;
+    rumor_cluster_count(office.cluster, rank, &metrics);
+}
+
+static void act(struct actor *self)
+{
+    Rumor__V1__Directive *directive;
+    assert_int_equal(
+        rumor_cluster_directive(office.cluster, self->id, &office.arena, &directive, NULL),
+        RUMOR_OK);
+    Rumor__V1__Assignment *assignment;
+    rumor_cluster_assignment(office.cluster, self->id, directive->epoch, &office.arena, &assignment,
+                             NULL);
+    if (assignment && assignment->epoch != self->standing.up_epoch) {
+        take_up(self, assignment);
+    } else if (assignment && !directive->awaits_choice) {
+        self->figures.step_seconds = self->step_seconds;
+        self->figures.step_is_steady = self->step_seconds > 0;
+    }
+    self->standing.seen_epoch = RUMOR_MAX(self->standing.seen_epoch, directive->epoch);
+    char address[32];
+    snprintf(address, sizeof address, "%s:1", self->host);
+    Rumor__V1__Identity identity = RUMOR__V1__IDENTITY__INIT;
+    identity.worker_id = self->id;
+    Rumor__V1__EnterEpochRequest entry = RUMOR__V1__ENTER_EPOCH_REQUEST__INIT;
+    entry.identity = &identity;
+    entry.standing = &self->standing;
+    entry.epoch = directive->epoch;
+    entry.address = address;
+    uint32_t rank;
+    assert_int_equal(rumor_cluster_enter(office.cluster, &entry, office.now_ms, &rank, NULL),
+                     RUMOR_OK);
+    beat(self, rank);
+}
+
+static void run(int64_t span_ms)
+{
+    for (; span_ms > 0; span_ms -= TICK_MS) {
+        for (struct actor *self = actors; self < actors + MOST; self++) {
+            if (self->is_there) {
+                act(self);
+                desk_commit(&office);
+            }
+        }
+        desk_wait(&office, TICK_MS);
+    }
+}
+
+static void open_job(const char *fields, uint32_t host_workers, double rate)
+{
+    memset(actors, 0, sizeof actors);
+    desk_open(&office, fields);
+    for (uint32_t rank = 0; rank < office.spec->workers; rank++) {
+        arrive(rank, rank / host_workers, rate);
+    }
+}
+
+static void train(int64_t span_ms)
+{
+    for (size_t i = 0; i < MOST; i++) {
+        actors[i].step_seconds = actors[i].step_seconds > 0 ? actors[i].step_seconds : STEP;
+    }
+    run(span_ms);
+}
+
+static void set_links(double rate, double seen)
+{
+    for (size_t i = 0; i < MOST; i++) {
+        actors[i].near = actors[i].far = rate;
+        actors[i].seen = seen;
+    }
+}
+
+static const Rumor__V1__SyncSpec *in_force(void)
+{
+    return desk_job(&office).sync->in_force;
+}
+
+static bool is_exact(void)
+{
+    return strcmp(in_force()->algorithm, "allreduce") == 0 && strcmp(in_force()->wire, "fp32") == 0;
+}
+
+static void fast_links_cost_one_probe_and_no_epoch(void **state)
+{
+    (void)state;
+    open_job("'workers': 4, " AUTO, 1, FAST);
+    train(200000);
+    assert_true(is_exact());
+    assert_int_equal(desk_job(&office).epoch, 1);
+    assert_int_equal(desk_count(&office, "sync", "gradients are shared at every step, exactly"), 1);
+    assert_int_equal(desk_job(&office).sync->n_links, 4);
+}
+
+static void slow_links_are_left_before_any_step_and_then_tuned(void **state)
+{
+    (void)state;
+    open_job("'workers': 4, " AUTO, 1, SLOW);
+    run(1000);
+    assert_string_equal(actors[0].assignment->sync->algorithm, "stream");
+    assert_true(actors[0].assignment->converts);
+    uint32_t guess = in_force()->every;
+    train(1000);
+    assert_true(in_force()->every > guess);
+    assert_false(actors[0].assignment->converts);
+    assert_int_equal(actors[0].assignment->sync_before->every, guess);
+    assert_int_equal(actors[0].probes, 1);
+
+    uint32_t epoch = desk_job(&office).epoch;
+    desk_restart(&office);
+    train(6 * LEASE_MS);
+    assert_int_equal(desk_job(&office).epoch, epoch);
+    assert_contains(desk_job(&office).sync->reason, "a step computes for 100 ms");
+}
+
+static void one_slow_link_is_named_and_owns_nothing(void **state)
+{
+    (void)state;
+    open_job("'workers': 4, " AUTO, 1, FAST);
+    actors[2].near = actors[2].far = actors[0].far = actors[1].near = actors[3].near = SLOW;
+    train(2000);
+    const Rumor__V1__SyncStatus *status = desk_job(&office).sync;
+    assert_contains(status->reason, "(the link of host2)");
+    assert_string_equal(status->links[0]->host, "host2");
+    assert_true(status->links[0]->slow && !status->links[1]->slow);
+    const Rumor__V1__Team *nodes = actors[0].assignment->nodes;
+    assert_int_equal(nodes->n_link_shares, 4);
+    assert_true(nodes->link_shares[2] == 0 && nodes->link_shares[0] > 0.33);
+}
+
+static void traffic_that_shows_another_rate_brings_a_probe(void **state)
+{
+    (void)state;
+    open_job("'workers': 4, " AUTO, 1, FAST);
+    train(3 * LEASE_MS);
+    set_links(SLOW, SLOW);
+    train(LEASE_MS);
+    assert_string_equal(in_force()->algorithm, "stream");
+    set_links(FAST, FAST);
+    train(4 * LEASE_MS);
+    assert_true(is_exact());
+    assert_true(actors[0].assignment->converts);
+    assert_int_equal(actors[0].probes, 3);
+}
+
+static void misleading_traffic_changes_nothing_and_is_heeded_ever_less(void **state)
+{
+    (void)state;
+    open_job("'workers': 4, " AUTO, 1, FAST);
+    set_links(FAST, SLOW);
+    train(40 * LEASE_MS);
+    assert_int_equal(desk_count(&office, "sync", "To pin"), 1);
+    assert_in_range(actors[0].probes, 2, 5);
+}
+
+static void a_link_that_got_faster_unseen_is_found(void **state)
+{
+    (void)state;
+    open_job("'workers': 4, " AUTO, 1, SLOW);
+    train(LEASE_MS);
+    set_links(FAST, 0);
+    train(25 * LEASE_MS);
+    assert_true(is_exact());
+}
+
+static void only_a_newcomer_at_a_new_address_is_probed(void **state)
+{
+    (void)state;
+    open_job("'workers': 4, " AUTO, 1, FAST);
+    train(1000);
+    actors[3].is_there = false;
+    train(2 * LEASE_MS);
+    arrive(3, 3, FAST);
+    train(1000);
+    assert_int_equal(actors[0].assignment->live, 4);
+    assert_int_equal(actors[0].probes, 1);
+    actors[3].is_there = false;
+    train(2 * LEASE_MS);
+    arrive(3, 7, SLOW);
+    train(1000);
+    assert_contains(desk_job(&office).sync->reason, "(the link of host7)");
+    assert_false(is_exact());
+}
+
+static void a_straggler_is_followed_but_not_at_every_turn(void **state)
+{
+    (void)state;
+    open_job("'workers': 4, " AUTO, 1, FAST);
+    train(3 * LEASE_MS);
+    actors[1].step_seconds = 4 * STEP;
+    train(LEASE_MS / 2);
+    assert_true(in_force()->staleness > 1);
+    actors[1].step_seconds = STEP;
+    train(LEASE_MS);
+    assert_true(in_force()->staleness > 1);
+    train(2 * LEASE_MS);
+    assert_true(is_exact());
+}
+
+static void a_need_for_lock_step_is_met_at_once_and_bars_a_patch(void **state)
+{
+    (void)state;
+    open_job("'workers': 4, " AUTO, 1, SLOW);
+    train(1000);
+    actors[1].standing.needs_lock_step = "the optimizer keeps its own weights";
+    train(500);
+    assert_string_equal(in_force()->algorithm, "allreduce");
+    assert_string_equal(in_force()->wire, "int4");
+    assert_contains(desk_job(&office).sync->reason,
+                    "on rank 1 the optimizer keeps its own weights");
+    assert_int_equal(desk_update(&office, "'sync': {'algorithm': 'gossip'}"), RUMOR_PRECONDITION);
+    assert_contains(office.err.message, "sync: on rank 1 the optimizer keeps");
+}
+
+static void own_groups_stay_in_lock_step(void **state)
+{
+    (void)state;
+    open_job(
+        "'workers': 4, 'optimizer': {'overrides': [{'match': 'a', 'group': {'size': 2}}]}, " AUTO,
+        1, SLOW);
+    train(1000);
+    assert_string_equal(in_force()->algorithm, "allreduce");
+    assert_string_equal(in_force()->wire, "int4");
+}
+
+static void the_workers_of_a_host_form_a_group_while_that_pauses_nobody(void **state)
+{
+    (void)state;
+    open_job("'workers': 8, " AUTO, 4, SLOW / 4);
+    train(1000);
+    assert_int_equal(in_force()->group->size, 4);
+    assert_int_equal(desk_job(&office).sync->n_links, 2);
+    assert_true(desk_job(&office).sync->links[0]->bytes_per_second == SLOW);
+    actors[0].is_there = actors[7].is_there = false;
+    train(2 * LEASE_MS);
+    assert_int_equal(in_force()->group->size, 1);
+    assert_int_equal(actors[1].assignment->live, 6);
+    assert_int_equal(desk_count(&office, "paused", ""), 0);
+}
+
+static void fast_islands_of_hosts_form_groups_that_a_resize_can_undo(void **state)
+{
+    (void)state;
+    open_job("'workers': 8, " AUTO, 1, SLOW / 4);
+    actors[1].near = actors[2].near = actors[5].near = actors[6].near = FAST;
+    train(1000);
+    assert_int_equal(in_force()->group->size, 4);
+    actors[7].is_there = false;
+    assert_int_equal(desk_update(&office, "'workers': 7"), RUMOR_OK);
+    train(1000);
+    assert_int_equal(in_force()->group->size, 1);
+    assert_int_equal(actors[0].assignment->live, 7);
+}
+
+static void a_patch_outlasts_a_restart_and_can_hand_the_choice_back(void **state)
+{
+    (void)state;
+    open_job("'workers': 4", 1, SLOW);
+    train(1000);
+    assert_int_equal(actors[0].probes, 0);
+    assert_int_equal(desk_update(&office, "'sync': {'algorithm': 'allreduce'}"), RUMOR_OK);
+    desk_restart(&office);
+    train(1000);
+    assert_true(is_exact() && actors[0].assignment->converts);
+    assert_int_equal(desk_count(&office, "sync", "sync is now {algorithm: allreduce, wire: fp32}"),
+                     1);
+    assert_int_equal(desk_update(&office, "'sync': {}"), RUMOR_OK);
+    train(1000);
+    assert_true(desk_job(&office).sync->automatic);
+    assert_string_equal(in_force()->algorithm, "stream");
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+#define TEST(name) cmocka_unit_test_teardown(name, close_office)
+        TEST(fast_links_cost_one_probe_and_no_epoch),
+        TEST(slow_links_are_left_before_any_step_and_then_tuned),
+        TEST(one_slow_link_is_named_and_owns_nothing),
+        TEST(traffic_that_shows_another_rate_brings_a_probe),
+        TEST(misleading_traffic_changes_nothing_and_is_heeded_ever_less),
+        TEST(a_link_that_got_faster_unseen_is_found),
+        TEST(only_a_newcomer_at_a_new_address_is_probed),
+        TEST(a_straggler_is_followed_but_not_at_every_turn),
+        TEST(a_need_for_lock_step_is_met_at_once_and_bars_a_patch),
+        TEST(own_groups_stay_in_lock_step),
+        TEST(the_workers_of_a_host_form_a_group_while_that_pauses_nobody),
+        TEST(fast_islands_of_hosts_form_groups_that_a_resize_can_undo),
+        TEST(a_patch_outlasts_a_restart_and_can_hand_the_choice_back),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

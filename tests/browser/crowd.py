@@ -25,7 +25,8 @@ class Crowd:
 
     def __init__(self, coordinator, workers):
         self.coordinator = coordinator
-        coordinator.create({"name": "talk", "workers": workers, "timeouts": {"leaseSeconds": 3600}})
+        fields = {"sync": {"algorithm": "gossip"}, "timeouts": {"leaseSeconds": 3600}}
+        coordinator.create({"name": "talk", "workers": workers, **fields})
         self.talkers = [Talker(coordinator, "talk", rank) for rank in range(workers)]
         job_id = self.talkers[0].join()["jobId"]
         for talker in self.talkers:

@@ -11,7 +11,8 @@ def test_the_form_offers_the_coordinators_choices_and_previews_by_traits(coordin
     dashboard.counts("[id='sync.wire'] option", 1 + len(choices["wires"]))
     for traits in choices["algorithms"]:
         dashboard.page.get_by_label("Algorithm").select_option(traits["algorithm"])
-        dashboard.sees(".panel", "exponential on" if traits["usesGraph"] else "all-reduce together")
+        together = "average in the background" if traits["overlaps"] else "all-reduce together"
+        dashboard.sees(".panel", "exponential on" if traits["usesGraph"] else together)
 
 
 def test_the_form_previews_blames_fields_and_creates(coordinator, dashboard):

@@ -28,13 +28,18 @@ export const percent = (share) => `${Math.round(100 * share)}%`;
 /** @param {number} share */
 export const finePercent = (share) => `${figure(Number((100 * share).toPrecision(2)))}%`;
 
-/** @param {number | undefined} value */
-export function bytes(value) {
-  if (value === undefined) return NONE;
-  const units = ["B", "kB", "MB", "GB", "TB", "PB"];
-  const power = Math.min(Math.floor(Math.log10(Math.max(value, 1)) / 3), units.length - 1);
-  return `${threeDigits.format(value / 1000 ** power)} ${units[power]}`;
+/** @param {number} value @param {string} unit */
+function withPrefix(value, unit) {
+  const prefixes = ["", "k", "M", "G", "T", "P"];
+  const power = Math.min(Math.floor(Math.log10(Math.max(value, 1)) / 3), prefixes.length - 1);
+  return `${threeDigits.format(value / 1000 ** power)} ${prefixes[power]}${unit}`;
 }
+
+/** @param {number | undefined} value */
+export const bytes = (value) => (value === undefined ? NONE : withPrefix(value, "B"));
+
+/** As links are sold. @param {number | undefined} value Bytes a second. */
+export const bitRate = (value) => (value === undefined ? NONE : withPrefix(8 * value, "bit/s"));
 
 /** @param {number | undefined} value Bytes a second. */
 export const rate = (value) => (value === undefined ? NONE : `${bytes(value)}/s`);

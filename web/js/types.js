@@ -2,23 +2,30 @@
 
 /**
  * @typedef {{axes: string[], dims: number[]}} Grid
- * @typedef {{algorithm: string, lockStep: boolean, usesGraph: boolean}} Traits
+ * @typedef {{algorithm: string, lockStep: boolean, usesGraph: boolean, overlaps: boolean}} Traits
  * @typedef {{algorithms: Traits[], wires: string[]}} Choices
- * @typedef {{workers: number, grid: Grid, sync: {algorithm: string}, model?: object,
+ * @typedef {{algorithm: string, wire: string, every?: number, fragments?: number,
+ *   staleness?: number, group?: {size: number}, outer?: {kind: string}}} Sync
+ * @typedef {{host: string, ranks: number[], bytesPerSecond: number, roundTripSeconds: number,
+ *   slow: boolean}} HostLink
+ * @typedef {{inForce: Sync, automatic: boolean, reason: string, expectedStepSeconds: number,
+ *   links: HostLink[]}} SyncStatus
+ * @typedef {{donors: number[], doneBytes: number, totalBytes: number, secondsLeft?: number}} Heal
+ * @typedef {{workers: number, grid: Grid, sync: Sync, model?: object,
  *   launch?: object, output: string}} Spec
  * @typedef {{step: number, live: number, loss?: number, stepsPerSecond: number, waitShare: number,
  *   disagreement: number}} Figures
  * @typedef {Figures & {time: number, epoch: number}} Point
  * @typedef {{name: string, state: string, reason: string, backend: string, createTime: number,
  *   spec: Spec, progress: Figures & {totalSteps: number}, epoch: number, result: Result,
- *   traits: Traits}} Job
+ *   traits: Traits, sync: SyncStatus}} Job
  * @typedef {{loss: number, accuracy: number, disagreement: number, scoredOn: string, model: string,
  *   modelHost: string, samples?: number, plannedSamples?: number, replicaSteps?: number,
  *   plannedReplicaSteps?: number, resumedStep?: number, rewinds: number, workersLost?: number,
  *   workersFinished: number, ranksNeverJoined: number, ranksNotReplaced: number}} Result
  * @typedef {{rank: number, state: string, host: string, pid: number, step: number, round: number,
  *   detail: string, stepsPerSecond: number, sentBytesPerSecond: number, waitShare: number,
- *   disagreement: number, values: {name: string, value: number | string}[]}} Worker
+ *   disagreement: number, values: {name: string, value: number | string}[], heal?: Heal}} Worker
  * @typedef {{id: number, time: number, kind: string, epoch: number, ranks: number[],
  *   message: string}} JobEvent
  * @typedef {{number: number, time: number, purpose: string, nodes: number}} Epoch

@@ -1,7 +1,9 @@
 // Draws nodes and edges as SVG. Status shows in shape and words as well as in colour.
 import { svg } from "../dom.js";
 import { bytes, duration, figure, percent } from "../format.js";
+import { healedShare } from "../job/heals.js";
 import { CENTRE, WIDTH, curve, towards } from "./layout.js";
+import { donationsOf } from "./model.js";
 
 /** @typedef {import("./model.js").GraphNode} GraphNode */
 /** @typedef {import("./model.js").GraphEdge} GraphEdge */
@@ -11,15 +13,17 @@ const MOST_LABELLED_EDGES = 8;
 const SHORTEST_LABELLED_EDGE = 170;
 const MOST_CAPTIONED_NODES = 16;
 const MOST_CALLOUTS = 12;
+const MOST_DONATIONS = 64;
 // An edge is at its hottest once its receiver has waited this share of the epoch.
 const HOT_WAIT_SHARE = 0.1;
 
-const isTroubled = ({ status }) => ["lost", "slow", "joining"].includes(status);
+const isTroubled = ({ status }) => ["lost", "slow", "joining", "healing"].includes(status);
 
 /** @param {GraphNode} node */
 function caption({ status, seat }) {
   if (status === "slow" && Number.isFinite(seat.slowdown))
     return `slow, ${seat.slowdown.toFixed(1)}×`;
+  if (status === "healing") return `healing, ${percent(healedShare(seat.worker.heal))}`;
   if (status === "active") return seat?.pace.wait >= 0.01 ? `waits ${percent(seat.pace.wait)}` : "";
   return status;
 }
@@ -167,15 +171,30 @@ function drawEdges(edges, layout, selected, seconds) {
   return [lines, labels];
 }
 
+/** @param {{src: number, dst: number}} donation @param {Layout} layout */
+function drawDonation(donation, layout) {
+  const { line, head } = curve(layout, donation);
+  return svg(
+    "g",
+    { class: "donation", "data-donation": `${donation.src}>${donation.dst}` },
+    svg("path", { class: "line", d: line }),
+    svg("path", { class: "head", d: head }),
+  );
+}
+
 /**
  * @param {{nodes: GraphNode[], edges: GraphEdge[], layout: Layout, selected?: number, seconds?: number}} scene
  *   `seconds` is how long the edges' totals have been counted.
  */
 export function drawGraph({ nodes, edges, layout, selected, seconds }) {
   const drawn = nodes.map((node) => drawNode(node, layout, node.number === selected));
+  const donations = donationsOf(nodes)
+    .slice(0, MOST_DONATIONS)
+    .map((donation) => drawDonation(donation, layout));
   return [
     svg("g", { class: layout.columns && "rows" }, drawn),
     svg("g", { class: layout.columns && "over" }, drawEdges(edges, layout, selected, seconds)),
+    svg("g", {}, donations),
     svg("g", {}, (layout.columns ? rowCaptions : ringCaptions)(nodes, layout)),
   ];
 }

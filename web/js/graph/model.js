@@ -32,6 +32,21 @@ export function nodesOf({ members, absent, passive }, seats = []) {
 }
 
 /**
+ * @param {GraphNode[]} nodes
+ * @returns {{src: number, dst: number}[]} From each donor's node to the node that it heals.
+ */
+export function donationsOf(nodes) {
+  const healing = nodes.filter(({ status }) => status === "healing");
+  if (healing.length === 0) return [];
+  const numbers = new Map(nodes.flatMap(({ ranks, number }) => ranks.map((rank) => [rank, number])));
+  return healing.flatMap(({ number: dst, seat }) =>
+    [...new Set(seat.worker.heal.donors.map((rank) => numbers.get(rank)))]
+      .filter((src) => src !== undefined && src !== dst)
+      .map((src) => ({ src, dst })),
+  );
+}
+
+/**
  * @param {Topology} topology
  * @param {number | null} round null gives each edge of any round once.
  * @returns {GraphEdge[]}

@@ -29,25 +29,25 @@ function legend(nodes, hasTraffic) {
       icon(svg("g", { class: "node", "data-state": node.status }, glyph(node, 6.5))),
       label,
     );
+  const arrow = (label, kind) =>
+    html("li", {}, icon(svg("path", { class: kind, d: "M-9 0H9M4 -4L9 0 4 4" })), label);
   const size = nodes[0].ranks.length;
   return [
     [...new Set(nodes.map(({ status }) => status))].sort().map((status) => key(status, { status })),
     nodes.some(({ isPassive }) => isPassive) &&
       key("passive", { status: "active", isPassive: true }),
     size > 1 && key(`group of ${count(size)} ranks`, { status: "active", ranks: nodes[0].ranks }),
-    hasTraffic &&
-      html(
-        "li",
-        {},
-        icon(svg("path", { class: "hot", d: "M-9 0H9M4 -4L9 0 4 4" })),
-        "receiver waits",
-      ),
+    hasTraffic && arrow("receiver waits", "hot"),
+    nodes.some(({ status }) => status === "healing") && arrow("donates the state", "donates"),
   ];
 }
 
+/** @param {import("../types.js").Traits} traits */
+const together = ({ overlaps }) => (overlaps ? "average in the background" : "all-reduce together");
+
 /** @param {GraphInput} input */
 function outline({ topology: { graph, nodes, period, contraction, traits } }) {
-  if (!traits.usesGraph) return `${counted(nodes, "node")} that all-reduce together`;
+  if (!traits.usesGraph) return `${counted(nodes, "node")} that ${together(traits)}`;
   const mixing =
     contraction < 1e-6
       ? "gives the exact mean"

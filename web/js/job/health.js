@@ -12,7 +12,7 @@
  */
 
 /** Most worrying first. */
-const STATUSES = ["lost", "slow", "missing", "joining", "stopped", "active", "finished"];
+const STATUSES = ["lost", "slow", "missing", "healing", "joining", "stopped", "active", "finished"];
 const SLOW_FACTOR = 1.5;
 const NOTABLE_WAIT = 0.15;
 // Older figures fade over this time, so that one hiccup accuses nobody.
@@ -85,6 +85,12 @@ function paceOf({ stepsPerSecond: rate, waitShare: wait }, before) {
   return { rate: blend(before.pace.rate, rate), wait: blend(before.pace.wait, wait), timeMs };
 }
 
+/** @param {Job} job @param {Worker} worker */
+function statusOf(job, { state, detail, heal }) {
+  if (hasEnded(job)) return detail.startsWith("the job ended") ? "stopped" : state;
+  return heal && state !== "lost" ? "healing" : state;
+}
+
 /**
  * @param {Job} job
  * @param {Worker[]} workers
@@ -99,11 +105,7 @@ export function assess(job, workers, before) {
   }));
   const stages = new Map();
   for (const worker of workers.filter(({ rank }) => rank < seats.length)) {
-    const wasStopped = hasEnded(job) && worker.detail.startsWith("the job ended");
-    const seat = Object.assign(seats[worker.rank], {
-      worker,
-      status: wasStopped ? "stopped" : worker.state,
-    });
+    const seat = Object.assign(seats[worker.rank], { worker, status: statusOf(job, worker) });
     if (seat.status === "active") {
       seat.pace = paceOf(worker, before[worker.rank]);
       const stage = coordinates(grid, worker.rank)[grid.axes.indexOf("pipe")];

@@ -1,6 +1,16 @@
 // One worker: its figures, its node's edges and what has happened to its rank.
 import { html } from "../dom.js";
-import { bytes, clock, count, duration, figure, finePercent, percent, rate } from "../format.js";
+import {
+  bitRate,
+  bytes,
+  clock,
+  count,
+  duration,
+  figure,
+  finePercent,
+  percent,
+  rate,
+} from "../format.js";
 import { edgesOf, nodesOf } from "../graph/model.js";
 import { linkWith } from "../link.js";
 import { badge, facts, note, rankLinks, table } from "../widgets.js";
@@ -53,7 +63,7 @@ function edges(topology, rank) {
           { title: "Weight", cell: (edge) => figure(edge.weight), kind: "number" },
           { title: "Sent", cell: (edge) => bytes(edge.bytes), kind: "number" },
           { title: "Receiver waited", cell: (edge) => duration(edge.waitSeconds), kind: "number" },
-          { title: "Rate", cell: (edge) => rate(edge.bytesPerSecond), kind: "number" },
+          { title: "Rate", cell: (edge) => bitRate(edge.bytesPerSecond), kind: "number" },
           { title: "Round trip", cell: (edge) => duration(edge.roundTripSeconds), kind: "number" },
         ],
         rows,

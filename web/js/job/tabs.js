@@ -1,4 +1,4 @@
-// The detail below the graph: events, workers, the rank grid, the plan and the spec.
+// The detail below the graph: events, workers, links, the rank grid, the plan and the spec.
 import { html, render } from "../dom.js";
 import { bytes, clock, count, figure, finePercent, percent } from "../format.js";
 import { linkWith, parameter } from "../link.js";
@@ -6,6 +6,7 @@ import { badge, filterBox, matches, meter, note, rankLink, rankLinks, table } fr
 import { KEPT_EVENTS } from "./feed.js";
 import { planView } from "./plan.js";
 import { rankGrid } from "./rank-grid.js";
+import { linkList } from "./sync.js";
 
 /** @typedef {import("./feed.js").JobFeed} JobFeed */
 
@@ -88,6 +89,7 @@ function specView({ job }) {
 const TABS = [
   { id: "events", title: "Events", view: eventLog, isFiltered: true },
   { id: "workers", title: "Workers", view: workerList, isFiltered: true },
+  { id: "links", title: "Links", view: linkList, isFiltered: true },
   { id: "grid", title: "Rank grid", view: rankGrid },
   { id: "plan", title: "Plan", view: planView },
   { id: "spec", title: "Spec", view: specView },

@@ -1,6 +1,6 @@
 // The three answers that someone on call wants first: who died, who is slow, do replicas agree.
 import { html } from "../dom.js";
-import { clock, count, figure, finePercent, percent } from "../format.js";
+import { bitRate, clock, count, figure, finePercent, percent } from "../format.js";
 import { rankLink, rankLinks } from "../widgets.js";
 import { hasEnded, quantile } from "./health.js";
 
@@ -40,6 +40,11 @@ function membership(feed) {
     const tone = present === seats.length ? "good" : "warning";
     return { tone: present ? tone : "neutral", headline: tally, detail: `Job ${job.state}.` };
   }
+  const healing = withStatus(feed, "healing");
+  if (healing.length && !withStatus(feed, "missing").length) {
+    const detail = subject(healing, "is healing.", "are healing.");
+    return { tone: "warning", headline: tally, detail };
+  }
   if (awaited.length) {
     const tone = job.state === "pending" ? "neutral" : "warning";
     return {
@@ -75,6 +80,18 @@ function pace(feed) {
     return { tone: "warning", headline: subject(slow, "is slow", "are slow"), detail };
   }
   const detail = `${figure(feed.job.progress.stepsPerSecond)} steps/s. Workers wait ${percent(wait)} of their time`;
+  const slowLinks = feed.job.sync.links.filter((link) => link.slow);
+  if (slowLinks.length) {
+    const [{ host, bytesPerSecond }] = slowLinks;
+    const others = slowLinks.length - 1;
+    return {
+      tone: "warning",
+      headline: others
+        ? `The links of ${host} and ${count(others)} more are slow`
+        : `The link of ${host} is slow`,
+      detail: `${host} has ${bitRate(bytesPerSecond)}. ${detail}.`,
+    };
+  }
   if (wait >= HEAVY_WAIT) {
     return {
       tone: "warning",

@@ -1,13 +1,15 @@
-// One job: three verdicts, the peer graph beside the charts or a worker, and tabs of detail.
+// One job: verdicts, heals and the sync, the graph beside the charts or a worker, and tabs.
 import { html, render } from "../dom.js";
 import { duration, figure } from "../format.js";
 import { graphPanel } from "../graph/panel.js";
 import { jobActions } from "../job/actions.js";
 import { jobCharts } from "../job/charts.js";
 import { JobFeed } from "../job/feed.js";
+import { healList } from "../job/heals.js";
 import { hasEnded } from "../job/health.js";
 import { inspector } from "../job/inspector.js";
 import { resultNotice } from "../job/result.js";
+import { syncSummary } from "../job/sync.js";
 import { jobTabs } from "../job/tabs.js";
 import { verdicts } from "../job/verdicts.js";
 import { adjust, wholeParameter } from "../link.js";
@@ -24,7 +26,7 @@ function summary(job) {
     loss !== undefined && `final loss ${figure(loss)}`,
     accuracy > 0 && `accuracy ${figure(100 * accuracy)}%`,
     loss !== undefined && (job.result.scoredOn === "test" ? "on test data" : "on training data"),
-    [job.spec.sync.algorithm, job.backend && ` on ${job.backend}`],
+    [job.sync.inForce.algorithm, job.backend && ` on ${job.backend}`],
   ];
   return [badge(job.state), parts.map((part) => part && html("span", { class: "note" }, part))];
 }
@@ -55,6 +57,8 @@ export function jobPage(name, refreshNow) {
   const status = html("div", { class: "summary" }, note("Loading…"));
   const notices = html("div", { class: "notices" });
   const verdictRow = html("div", { class: "verdicts" });
+  const heals = html("section", { class: "card heals", "aria-label": "Heals" });
+  const sync = html("section", { class: "card sync", "aria-label": "Sync" });
   const worker = html("section", { class: "card inspector", "aria-label": "Worker" });
   const actions = jobActions(name, refreshNow);
   const panel = graphPanel("Peer graph");
@@ -65,6 +69,8 @@ export function jobPage(name, refreshNow) {
     { class: "page", hidden: true },
     notices,
     verdictRow,
+    heals,
+    sync,
     html("div", { class: "columns" }, panel.element, worker, charts.element),
     tabs.element,
   );
@@ -79,6 +85,8 @@ export function jobPage(name, refreshNow) {
     render(status, summary(feed.job));
     render(notices, reason(feed.job));
     render(verdictRow, verdicts(feed));
+    render(heals, healList(feed));
+    render(sync, syncSummary(feed));
     render(worker, selected && inspector(feed, selected));
     actions.show(feed.job);
     panel.show(feed.graph());

@@ -4,12 +4,17 @@ import { html } from "../dom.js";
 import { graphPanel } from "../graph/panel.js";
 import { jobForm } from "../job-form.js";
 import { linkToJob } from "../link.js";
+import { note } from "../widgets.js";
 
 const TYPING_PAUSE_MS = 200;
 
 /** @returns {import("../types.js").Page} */
 export function newJobPage() {
   const form = jobForm();
+  const defaults = note(
+    "auto measures the links and the steps, and chooses how to average. ",
+    "With a peer graph or another field of sync, the default is gossip.",
+  );
   const problem = html("p", { class: "problem", role: "alert" });
   const create = html("button", { class: "primary" }, "Create job");
   const panel = graphPanel("Preview");
@@ -80,7 +85,7 @@ export function newJobPage() {
     html(
       "div",
       { class: "columns" },
-      html("form", { class: "card", oninput, onsubmit }, form.element, problem, create),
+      html("form", { class: "card", oninput, onsubmit }, form.element, defaults, problem, create),
       panel.element,
     ),
   );

@@ -1,0 +1,1 @@
+"""Jobs on hosts with limited links, whose workers are killed and replaced."""

@@ -117,3 +117,30 @@ def test_a_kill_between_two_buckets_costs_only_that_workers_gradients(job):
     victim.join(TIMEOUT)
     assert victim.exitcode == -signal.SIGKILL
     check([job.result(survivor)], [plans[0], plans[1][:EARLY_STEP]])
+
+
+def test_a_wrapped_optimizer_follows_the_job_into_shared_gradients_and_out(job):
+    job.create(sync={"algorithm": "gossip"})
+    workers = [job.start(rank, scripts.until_told) for rank in range(2)]
+    for sync in ({"algorithm": "allreduce", "wire": "int8"}, {"algorithm": "gossip"}, None):
+        job.wait_for_more_steps(1, 30)
+        if sync:
+            job.coordinator.patch("job", sync=sync)
+    (job.folder / "stop").touch()
+    first, second = (job.result(worker) for worker in workers)
+    assert [is_shared for is_shared, _ in first] == [False, True, False]
+    assert first[1] == second[1]
+    assert first[2] != second[2]
+
+
+def test_auto_never_mixes_an_optimizer_that_is_not_pytorchs(job):
+    job.create(sync={"algorithm": "auto"})
+    workers = [job.start(rank, scripts.until_told, kind=scripts.OwnSGD) for rank in range(2)]
+    job.coordinator.wait_for(
+        "job", lambda state: "OwnSGD may keep" in state["sync"].get("reason", ""), "auto's reason"
+    )
+    with pytest.raises(AssertionError, match="OwnSGD may keep"):
+        job.coordinator.patch("job", sync={"algorithm": "gossip"})
+    (job.folder / "stop").touch()
+    for worker in workers:
+        assert all(is_shared for is_shared, _ in job.result(worker))

@@ -132,3 +132,27 @@ def follow(plans, early_step, wrapped=False, compiled=False, scaled=False, dies=
             scaler.step(optimizer)
             scaler.update()
     return model.cpu().state_dict()
+
+
+class OwnSGD(torch.optim.SGD):
+    def step(self):
+        super().step()
+
+
+def until_told(kind=torch.optim.SGD):
+    """Returns stretches of steps: whether gradients were shared, and each step's sum of weights."""
+    model = Model().to(rt.device())
+    optimizer = rt.wrap(kind(model.parameters(), 0.01))
+    stretches = []
+    with rt.join(model, optimizer) as run:
+        for step in run.steps(10**8):
+            if os.path.exists("stop"):
+                break
+            optimizer.zero_grad()
+            backward(model, step, run.rank, "")
+            optimizer.step()
+            is_shared = bool(run._info.shares_gradients)
+            if not stretches or stretches[-1][0] != is_shared:
+                stretches.append((is_shared, {}))
+            stretches[-1][1][step] = model.twice.weight.sum().item()
+    return stretches

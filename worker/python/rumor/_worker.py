@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import json
 import logging
 import os
 import re
@@ -60,7 +59,6 @@ class Worker:
             self._variables.remove()
             raise
         self.device: str = _abi.function("worker_device")(self.handle).decode()
-        self.job: dict[str, Any] = json.loads(_abi.function("worker_job")(self.handle))
         self.look()
         self._variables.fill(self.info, self.device)
         Worker.current = self

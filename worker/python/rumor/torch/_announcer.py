@@ -28,10 +28,8 @@ class Announcer:
         if not self._worker.info.overlaps_backward:
             self._unhook()
         elif not self._hooks:
-            register: Callable[..., RemovableHandle]
-            register = torch.Tensor.register_post_accumulate_grad_hook
             self._hooks = [
-                register(tensor, self._make_hook(*layout))
+                tensor.register_post_accumulate_grad_hook(self._make_hook(*layout))  # type: ignore[no-untyped-call]
                 for tensor, layout in zip(self._engine.updated, self._engine.layouts, strict=True)
                 if tensor.requires_grad
             ]

@@ -100,6 +100,8 @@ class Membership:
 
     def join(self) -> None:
         self.worker.call("worker_declare", b"the seed", _abi.text(str(self._order.seed)))
+        if doubt := self._optimizer._doubt_mixing():
+            _abi.function("worker_keep_lock_step")(self.worker.handle, _abi.text(doubt))
         # This also keeps the hooks and the tensors alive until then.
         self.worker.before_close = self._before_close
         self._call_with_buffers(

@@ -40,6 +40,10 @@ class Optimizer(torch.optim.Optimizer):
     def _leave_job(self) -> None:
         self._step_in_job = None
 
+    def _doubt_mixing(self) -> str:
+        """Why a job that chooses its own method must not mix these weights, if so."""
+        return ""
+
     def _check_mixable(self) -> None:
         """Raise if the steps so far show that it would undo a mix."""
 

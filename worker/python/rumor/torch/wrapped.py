@@ -10,7 +10,7 @@ from rumor.errors import Error
 from rumor.torch._engine import Engine
 from rumor.torch._entry import Entry
 from rumor.torch._tensors import parameters_of
-from rumor.torch._weight_copies import WeightCopies
+from rumor.torch._weight_copies import WeightCopies, may_keep_copies
 from rumor.torch.optimizer import Optimizer, load_exactly
 
 
@@ -70,6 +70,12 @@ class Wrapped(Optimizer):
     def _leave_job(self) -> None:
         super()._leave_job()
         self._info, self._copies = Info(), None
+
+    def _doubt_mixing(self) -> str:
+        # Not every copy can be noticed, and none before some steps.
+        if may_keep_copies(self.inner):
+            return f"the optimizer {type(self.inner).__name__} may keep its own copy of the weights"
+        return ""
 
     def _check_mixable(self) -> None:
         if self._keeps_copies:

@@ -63,6 +63,12 @@ rumor_change rumor_change_within(const rumor_kit *kit, const rumor_change *chang
     part.range = rumor_engine_chunks(kit->optimizer, first, end - first);
     rumor_range before = {.begin = whole->begin, .count = part.range.begin - whole->begin};
     part.box = (const char *)change->box + rumor_codec_bytes(change->wire, &before);
+    if (change->factors) {
+        size_t bytes = 0;
+        const char *own_first = rumor_engine_factors(kit->optimizer, whole, &bytes);
+        const char *own = rumor_engine_factors(kit->optimizer, &part.range, &bytes);
+        part.factors = (const char *)change->factors + (own - own_first);
+    }
     return part;
 }
 
@@ -91,6 +97,21 @@ size_t rumor_change_bytes(const rumor_kit *kit, const rumor_change *change)
     return places.factors + places.factor_bytes;
 }
 
+rumor_status rumor_change_copy(const rumor_kit *kit, const rumor_change *change, char *to,
+                               rumor_change *copy, void *stream, rumor_error *err)
+{
+    change_places places = place(kit, change);
+    char *factors = to + places.factors - places.box;
+    const void *from = change->factors ? change->factors : places.own_factors;
+    *copy = *change;
+    copy->box = to;
+    copy->factors = from ? factors : NULL;
+    rumor_device *device = kit->device;
+    RUMOR_TRY(device->ops->copy(device, to, change->box, places.box_bytes, stream, err));
+    return from ? device->ops->copy(device, factors, from, places.factor_bytes, stream, err)
+                : RUMOR_OK;
+}
+
 rumor_status rumor_change_write(const rumor_kit *kit, const rumor_change *change, void *to,
                                 void *stream, rumor_error *err)
 {
@@ -100,14 +121,8 @@ rumor_status rumor_change_write(const rumor_kit *kit, const rumor_change *change
                                            change->range.chunk_count,
                                            change->factor,
                                            change->outer};
-    change_places places = place(kit, change);
-    rumor_device *device = kit->device;
-    RUMOR_TRY(device->ops->copy(device, (char *)to + places.box, change->box, places.box_bytes,
-                                stream, err));
-    return places.own_factors
-               ? device->ops->copy(device, (char *)to + places.factors, places.own_factors,
-                                   places.factor_bytes, stream, err)
-               : RUMOR_OK;
+    rumor_change copy;
+    return rumor_change_copy(kit, change, (char *)to + place(kit, change).box, &copy, stream, err);
 }
 
 static bool read_header(const rumor_kit *kit, const rumor_range *piece, const void *from,

@@ -19,6 +19,7 @@ typedef struct {
     const void *box; /* on the device; it starts with the range */
     double factor;
     rumor_outer outer;
+    const void *factors; /* of a past step, for the tensors in the range; else NULL */
 } rumor_change;
 
 /* The layer whose pieces these changes keep current; RUMOR_LAYERS if there is none. A step of the
@@ -37,7 +38,9 @@ size_t rumor_feed_frame_bytes(const rumor_pieces *pieces);
 rumor_change rumor_change_within(const rumor_kit *kit, const rumor_change *change,
                                  const rumor_range *range);
 size_t rumor_change_bytes(const rumor_kit *kit, const rumor_change *change);
-/* Queue its copy to pinned memory. */
+/* Queue its copy to so many bytes of pinned memory: as another change, or as a record's bytes. */
+rumor_status rumor_change_copy(const rumor_kit *kit, const rumor_change *change, char *to,
+                               rumor_change *copy, void *stream, rumor_error *err);
 rumor_status rumor_change_write(const rumor_kit *kit, const rumor_change *change, void *to,
                                 void *stream, rumor_error *err);
 /* Queue the repetition of a record of one. `scratch` is device memory for two frames. */

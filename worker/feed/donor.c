@@ -2,13 +2,17 @@
 
 #include <stdlib.h>
 
+#include "common/macros.h"
 #include "worker/feed/supply.h"
 
 #define FEED(name) RUMOR__V1__FEED__FEED_##name
 
+enum { HISTORY_SHARE = 2 }; /* of the window */
+
 struct rumor_donor {
     const rumor_kit *kit;
     rumor_pieces pieces; /* listed while there are feeds */
+    rumor_history history;
     rumor_supply *supplies;
 };
 
@@ -16,7 +20,7 @@ rumor_donor *rumor_donor_create(const rumor_kit *kit)
 {
     rumor_donor *donor = calloc(1, sizeof *donor);
     if (donor) {
-        donor->kit = kit;
+        donor->kit = donor->history.kit = kit;
     }
     return donor;
 }
@@ -37,6 +41,7 @@ void rumor_donor_destroy(rumor_donor *donor)
         drop(&donor->supplies);
     }
     rumor_pieces_free(&donor->pieces);
+    rumor_history_restart(&donor->history, 0);
     free(donor);
 }
 
@@ -47,7 +52,7 @@ static rumor_status find_or_add(rumor_donor *self, uint32_t peer, rumor_supply *
     while (*place && (*place)->outflow.peer != peer) {
         place = &(*place)->next;
     }
-    *out = *place = *place ? *place : rumor_supply_create(self->kit, &self->pieces, peer);
+    *out = *place = *place ? *place : rumor_supply_create(&self->history, &self->pieces, peer);
     return *out ? RUMOR_OK : rumor_fail_memory(err, "a feed");
 }
 
@@ -104,6 +109,7 @@ rumor_status rumor_donor_settle(rumor_donor *donor, uint32_t rank, void *stream,
         }
     }
     if (!donor->supplies) {
+        rumor_history_restart(&donor->history, 0);
         rumor_pieces_free(&donor->pieces);
     }
     return RUMOR_OK;
@@ -112,8 +118,9 @@ rumor_status rumor_donor_settle(rumor_donor *donor, uint32_t rank, void *stream,
 void rumor_donor_note_gap(rumor_donor *donor)
 {
     for (rumor_supply *supply = donor->supplies; supply; supply = supply->next) {
-        rumor_supply_abandon(supply);
+        rumor_supply_note_gap(supply);
     }
+    rumor_history_restart(&donor->history, donor->history.ring_bytes);
 }
 
 rumor_status rumor_donor_open(rumor_donor *donor, const rumor_state *state, uint32_t rank,
@@ -121,10 +128,12 @@ rumor_status rumor_donor_open(rumor_donor *donor, const rumor_state *state, uint
 {
     const Rumor__V1__Assignment *assignment = rumor_channel_assignment(donor->kit->channel);
     size_t count = 0;
+    bool keeps_history = false;
     for (size_t i = 0; i < assignment->n_copies; i++) {
         const Rumor__V1__Copy *copy = assignment->copies[i];
         count +=
             copy->source == rank && (copy->feed == FEED(PIECES) || copy->feed == FEED(CHANGES));
+        keeps_history |= copy->source == rank && copy->feed == FEED(CHANGES);
     }
     if (count == 0) {
         return RUMOR_OK;
@@ -132,9 +141,14 @@ rumor_status rumor_donor_open(rumor_donor *donor, const rumor_state *state, uint
     uint64_t form = donor->pieces.form;
     rumor_pieces_free(&donor->pieces);
     RUMOR_TRY(rumor_feed_list_pieces(donor->kit, state, &donor->pieces, err));
-    if (donor->pieces.form != form) {
-        rumor_donor_note_gap(donor);
+    for (rumor_supply *supply = donor->supplies; supply && donor->pieces.form != form;
+         supply = supply->next) {
+        rumor_supply_abandon(supply);
     }
+    if (donor->pieces.form != form || !rumor_donor_is_followed(donor)) {
+        rumor_history_restart(&donor->history, keeps_history ? window_bytes / HISTORY_SHARE : 0);
+    }
+    window_bytes -= RUMOR_MIN(donor->history.ring_bytes, window_bytes / 2);
     RUMOR_TRY(say_hellos(donor, rank, false, err));
     for (rumor_supply *supply = donor->supplies; supply; supply = supply->next) {
         rumor_supply_set_window(supply, window_bytes / count);
@@ -177,7 +191,11 @@ bool rumor_donor_is_followed(const rumor_donor *donor)
 rumor_status rumor_donor_forward(rumor_donor *donor, const rumor_change *change, bool is_last,
                                  void *stream, rumor_error *err)
 {
-    for (rumor_supply *supply = donor ? donor->supplies : NULL; supply; supply = supply->next) {
+    if (!rumor_donor_is_followed(donor)) {
+        return RUMOR_OK;
+    }
+    RUMOR_TRY(rumor_history_add(&donor->history, change, stream, err));
+    for (rumor_supply *supply = donor->supplies; supply; supply = supply->next) {
         if (supply->followed) {
             RUMOR_TRY(rumor_supply_forward(supply, change, is_last, stream, err));
         }

@@ -13,7 +13,7 @@
 
 /* An order comes at least this often, since it frees the donor's frames. */
 enum { FRAMES_AN_ORDER = 32 };
-enum { MOST_QUOTA_BYTES = 256 << 20, IDLE_MS = 20 };
+enum { MOST_QUOTA_BYTES = 256 << 20, MOST_DOUBLINGS = 3, LEAST_BUSY_MS = 40, MOST_BUSY_MS = 2000 };
 
 typedef struct source {
     struct source *next;
@@ -30,7 +30,8 @@ typedef struct source {
     size_t orphans;      /* that it is still to adopt */
     bool owes_order;
     enum { NO_ECHO, ECHO_IS_DUE, ECHO_IS_ORDERED } echo;
-    int64_t piece_ms; /* when its last piece came; 0 once its quota has grown for that */
+    int64_t burst_ms, piece_ms; /* when the first and the last of a run of pieces came */
+    uint32_t doublings;         /* of its quota since then */
     rumor_inflow inflow;
 } source;
 
@@ -177,6 +178,7 @@ static rumor_status await_hello(rumor_recipient *self, uint32_t donor, rumor_err
     rumor_inflow_close(&from->inflow);
     from->stage = AWAITS_HELLO;
     from->echo = NO_ECHO;
+    from->piece_ms = 0;
     self->unanswered = ++self->source_count;
     return rumor_channel_start_move(self->kit->channel, donor, false, &from->hello,
                                     sizeof from->hello, &from->ticket, err);
@@ -226,7 +228,7 @@ static rumor_status take_hello(rumor_recipient *self, source *from, rumor_error 
     }
     from->order.goes_on = goes_on;
     from->stage = ADOPTS;
-    size_t orphans = is_remainder ? 0 : rumor_stock_count_orphans(&self->stock, hello->stamp);
+    size_t orphans = is_remainder ? 0 : rumor_stock_count_orphans(&self->stock, hello);
     from->orphans = (orphans + self->unanswered - 1) / self->unanswered;
     uint64_t left_frames = goes_on ? hello->frames - from->applied_frames : 0;
     return rumor_inflow_open(&from->inflow, self->kit, from->account.rank,
@@ -237,7 +239,7 @@ static rumor_status take_hello(rumor_recipient *self, source *from, rumor_error 
 
 static void order_extras(rumor_recipient *self, source *from)
 {
-    from->order.items[from->order.count++] = (rumor_order_item){RUMOR_ORDER_EXTRAS, 0, 1};
+    from->order.items[from->order.count++] = (rumor_order_item){RUMOR_ORDER_EXTRAS, .count = 1};
     self->extras_are = ORDERED;
     self->extras_donor = from->account.rank;
     self->extras_ordinal = from->account.ordered++;
@@ -247,7 +249,7 @@ static void order_extras(rumor_recipient *self, source *from)
 static void order_more(rumor_recipient *self, source *from)
 {
     if (from->echo == ECHO_IS_DUE) {
-        from->order.items[from->order.count++] = (rumor_order_item){RUMOR_ORDER_ECHO, 0, 1};
+        from->order.items[from->order.count++] = (rumor_order_item){RUMOR_ORDER_ECHO, .count = 1};
         from->account.ordered++;
         from->echo = ECHO_IS_ORDERED;
     }
@@ -271,7 +273,7 @@ static rumor_status send_order(rumor_recipient *self, source *from, rumor_error 
     order->count = 0;
     bool answers_hello = from->stage == ADOPTS;
     if (answers_hello) {
-        rumor_stock_adopt(&self->stock, &from->account, from->hello.stamp, &from->orphans, order);
+        rumor_stock_adopt(&self->stock, &from->account, &from->hello, &from->orphans, order);
         order->has_more = from->orphans > 0;
         from->stage = order->has_more ? ADOPTS : FLOWS;
         if (!order->has_more && --self->unanswered == 0 && self->feed == FEED(CHANGES)) {
@@ -306,10 +308,32 @@ static rumor_status compare(rumor_recipient *self, source *from, const rumor_rec
     return RUMOR_OK;
 }
 
+static void note_piece(source *from)
+{
+    int64_t now_ms = rumor_now_ms();
+    from->burst_ms = from->piece_ms == 0 || from->doublings > 0 ? now_ms : from->burst_ms;
+    from->piece_ms = now_ms;
+    from->doublings = 0;
+}
+
+/* The quota grows until it keeps the link busy through one of the donor's steps. More would only
+ * hold up the changes behind it. */
+static void note_idleness(source *from)
+{
+    int64_t busy_ms =
+        RUMOR_MAX(RUMOR_MIN(from->piece_ms - from->burst_ms, MOST_BUSY_MS), LEAST_BUSY_MS);
+    if (from->piece_ms != 0 && from->doublings < MOST_DOUBLINGS &&
+        rumor_now_ms() > from->piece_ms + (busy_ms << from->doublings) / 2) {
+        from->quota_bytes = RUMOR_MIN(2 * from->quota_bytes, (size_t)MOST_QUOTA_BYTES);
+        from->doublings++;
+    }
+}
+
 static bool is_expected(const rumor_recipient *self, const source *from, const rumor_record *record)
 {
     switch (record->kind) {
     case RUMOR_RECORD_STAMP:
+        return record->bytes == sizeof from->account.stamped;
     case RUMOR_RECORD_GAP:
     case RUMOR_RECORD_ECHO:
         return true;
@@ -331,7 +355,7 @@ static rumor_status apply(rumor_recipient *self, source *from, const rumor_recor
     case RUMOR_RECORD_HASH:
         return compare(self, from, record, stream, err);
     case RUMOR_RECORD_PIECE:
-        from->piece_ms = rumor_now_ms();
+        note_piece(from);
         rumor_stock_note_piece(&self->stock, &from->account, record);
         return rumor_piece_write(&self->stock.pieces, record->piece, record + 1, stream, err);
     case RUMOR_RECORD_CHANGE:
@@ -340,6 +364,7 @@ static rumor_status apply(rumor_recipient *self, source *from, const rumor_recor
                                    err);
     case RUMOR_RECORD_STAMP:
         from->account.stamp = record->stamp;
+        memcpy(&from->account.stamped, record + 1, sizeof from->account.stamped);
         return RUMOR_OK;
     case RUMOR_RECORD_GAP:
         rumor_stock_note_gap(&self->stock, &from->account);
@@ -388,11 +413,8 @@ static rumor_status serve(rumor_recipient *self, source *from, bool *has_moved, 
         RUMOR_TRY(apply_frame(self, from, frame, stream, err));
         rumor_inflow_release(&from->inflow);
         *has_moved = true;
-    } else if (from->piece_ms != 0 && rumor_inflow_is_idle(&from->inflow) &&
-               rumor_now_ms() > from->piece_ms + IDLE_MS) {
-        /* The link has had time for more in one of the donor's steps. */
-        from->quota_bytes = RUMOR_MIN(2 * from->quota_bytes, (size_t)MOST_QUOTA_BYTES);
-        from->piece_ms = 0;
+    } else if (from->stage == FLOWS && rumor_inflow_is_idle(&from->inflow)) {
+        note_idleness(from);
     }
     if (rumor_channel_is_pending(channel, from->ticket)) {
         return RUMOR_OK;

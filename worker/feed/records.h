@@ -15,13 +15,15 @@ typedef struct {
     uint64_t frames;   /* that it has filled since the feed began */
     uint64_t answered; /* of the things ordered since then; it has forgotten the rest */
     uint32_t began;    /* the epoch in which the feed did, or 0 if it has none to go on with */
-    uint32_t stamp;    /* see rumor_change_stamp */
+    /* It can make a piece current whose stamp is from the first of these to the second. */
+    uint32_t oldest_stamp, stamp;
+    uint32_t unused;
 } rumor_hello;
 
 typedef enum {
     RUMOR_ORDER_HASHES,
     RUMOR_ORDER_PIECES,
-    RUMOR_ORDER_CHANGES, /* for pieces that came from another donor, and are current */
+    RUMOR_ORDER_CHANGES, /* since `stamp`, for pieces that came from another donor */
     RUMOR_ORDER_EXTRAS,
     RUMOR_ORDER_ECHO, /* which shows that all that was on its way before has come */
 } rumor_order_kind;
@@ -30,6 +32,7 @@ typedef struct {
     uint32_t kind;
     uint32_t first; /* piece */
     uint32_t count;
+    uint32_t stamp;
 } rumor_order_item;
 
 enum { RUMOR_ORDER_ITEMS = 16, RUMOR_SHIPMENT_FRAMES = 63 };
@@ -53,7 +56,7 @@ typedef enum {
     RUMOR_RECORD_HASH,
     RUMOR_RECORD_PIECE,
     RUMOR_RECORD_CHANGE, /* of one piece; see change.h */
-    RUMOR_RECORD_STAMP,  /* every piece of this feed has had all its changes up to that one */
+    RUMOR_RECORD_STAMP,  /* the pieces among so many answers have had all changes up to that one */
     RUMOR_RECORD_GAP,    /* they have missed one, and get no more */
     RUMOR_RECORD_ECHO,
     RUMOR_RECORD_OFFER,

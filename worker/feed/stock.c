@@ -106,12 +106,13 @@ void rumor_stock_close_account(rumor_stock *stock, rumor_account *account)
 {
     for (size_t i = 0; i < stock->pieces.count; i++) {
         struct rumor_stocked *entry = &stock->entries[i];
-        if (entry->donor == account->rank) {
+        if (entry->donor == account->rank && entry->ordinal < account->stamped) {
             entry->stamp = RUMOR_MAX(entry->stamp, account->stamp);
         }
     }
     rumor_stock_take_back(stock, account, 0);
     account->stamp = 0;
+    account->stamped = 0;
 }
 
 void rumor_stock_note_gap(rumor_stock *stock, const rumor_account *account)
@@ -129,11 +130,17 @@ static bool is_orphan(const rumor_stock *self, size_t piece)
            self->entries[piece].donor == RUMOR_NO_DONOR;
 }
 
-size_t rumor_stock_count_orphans(const rumor_stock *stock, uint32_t stamp)
+static bool can_adopt(const rumor_stock *self, size_t piece, const rumor_hello *hello)
+{
+    uint32_t stamp = self->entries[piece].stamp;
+    return is_orphan(self, piece) && hello->oldest_stamp <= stamp && stamp <= hello->stamp;
+}
+
+size_t rumor_stock_count_orphans(const rumor_stock *stock, const rumor_hello *hello)
 {
     size_t orphans = 0;
     for (size_t i = 0; i < stock->pieces.count; i++) {
-        orphans += is_orphan(stock, i) && stock->entries[i].stamp == stamp;
+        orphans += can_adopt(stock, i, hello);
     }
     return orphans;
 }
@@ -143,10 +150,11 @@ static bool add_to_order(rumor_stock *self, rumor_account *account, rumor_order_
                          size_t piece, rumor_order *order)
 {
     rumor_order_item *last = order->count > 0 ? &order->items[order->count - 1] : NULL;
-    if (last && last->kind == kind && last->first + last->count == piece) {
+    uint32_t stamp = kind == RUMOR_ORDER_CHANGES ? self->entries[piece].stamp : 0;
+    if (last && last->kind == kind && last->stamp == stamp && last->first + last->count == piece) {
         last->count++;
     } else if (order->count < RUMOR_ORDER_ITEMS) {
-        order->items[order->count++] = (rumor_order_item){kind, (uint32_t)piece, 1};
+        order->items[order->count++] = (rumor_order_item){kind, (uint32_t)piece, 1, stamp};
     } else {
         return false;
     }
@@ -159,11 +167,11 @@ static bool add_to_order(rumor_stock *self, rumor_account *account, rumor_order_
     return true;
 }
 
-void rumor_stock_adopt(rumor_stock *stock, rumor_account *account, uint32_t stamp, size_t *most,
-                       rumor_order *order)
+void rumor_stock_adopt(rumor_stock *stock, rumor_account *account, const rumor_hello *hello,
+                       size_t *most, rumor_order *order)
 {
     for (size_t i = 0; *most > 0 && i < stock->pieces.count; i++) {
-        if (!is_orphan(stock, i) || stock->entries[i].stamp != stamp) {
+        if (!can_adopt(stock, i, hello)) {
             continue;
         }
         if (!add_to_order(stock, account, RUMOR_ORDER_CHANGES, i, order)) {

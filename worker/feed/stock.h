@@ -10,7 +10,8 @@
 /* What a recipient and one donor have agreed on since their feed began. */
 typedef struct {
     uint32_t rank;
-    uint32_t stamp;   /* see RUMOR_RECORD_STAMP */
+    uint32_t stamp;   /* of the last RUMOR_RECORD_STAMP */
+    uint64_t stamped; /* how many things the donor had answered by then */
     uint64_t ordered; /* things, as the donor counts its answers */
     size_t due_bytes; /* of those that have not come */
 } rumor_account;
@@ -39,11 +40,11 @@ void rumor_stock_take_back(rumor_stock *stock, rumor_account *account, uint64_t 
 void rumor_stock_close_account(rumor_stock *stock, rumor_account *account);
 /* The donor has stopped sending changes, so those pieces will be ordered again. */
 void rumor_stock_note_gap(rumor_stock *stock, const rumor_account *account);
-/* The orphans that are current as of `stamp`. */
-size_t rumor_stock_count_orphans(const rumor_stock *stock, uint32_t stamp);
+/* The orphans that a donor could make current. */
+size_t rumor_stock_count_orphans(const rumor_stock *stock, const rumor_hello *hello);
 /* Order the changes of up to *most of them, and lower that by how many. */
-void rumor_stock_adopt(rumor_stock *stock, rumor_account *account, uint32_t stamp, size_t *most,
-                       rumor_order *order);
+void rumor_stock_adopt(rumor_stock *stock, rumor_account *account, const rumor_hello *hello,
+                       size_t *most, rumor_order *order);
 /* Those that are left will be ordered again. */
 void rumor_stock_drop_orphans(rumor_stock *stock);
 

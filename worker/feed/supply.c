@@ -13,11 +13,13 @@ enum { CHANGE_BYTES_A_BYTE = 4 };
 /* Beyond that, pieces leave frames to the changes, which cannot be put off. */
 static const double MOST_FULLNESS = 0.75;
 
-rumor_supply *rumor_supply_create(const rumor_kit *kit, const rumor_pieces *pieces, uint32_t peer)
+rumor_supply *rumor_supply_create(const rumor_history *history, const rumor_pieces *pieces,
+                                  uint32_t peer)
 {
     rumor_supply *supply = calloc(1, sizeof *supply);
     if (supply) {
-        supply->outflow = (rumor_outflow){.kit = kit, .peer = peer};
+        supply->outflow = (rumor_outflow){.kit = history->kit, .peer = peer};
+        supply->history = history;
         supply->pieces = pieces;
     }
     return supply;
@@ -33,6 +35,14 @@ void rumor_supply_abandon(rumor_supply *supply)
     free(supply->followed);
     supply->followed = NULL;
     supply->began = supply->epoch = 0;
+}
+
+void rumor_supply_note_gap(rumor_supply *supply)
+{
+    if (supply->followed) {
+        memset(supply->followed, 0, supply->pieces->count * sizeof *supply->followed);
+        supply->owes_gap = true;
+    }
 }
 
 static void reset(rumor_supply *self)
@@ -69,8 +79,12 @@ rumor_status rumor_supply_say_hello(rumor_supply *supply, Rumor__V1__Feed feed, 
     }
     supply->feed = feed;
     supply->next_order = supply->first_item = supply->item_count = 0;
-    supply->hello = (rumor_hello){supply->pieces->form, supply->outflow.filled_frames,
-                                  supply->answered, supply->began, rumor_change_stamp(kit)};
+    supply->hello = (rumor_hello){.form = supply->pieces->form,
+                                  .frames = supply->outflow.filled_frames,
+                                  .answered = supply->answered,
+                                  .began = supply->began,
+                                  .oldest_stamp = supply->history->since,
+                                  .stamp = rumor_change_stamp(kit)};
     rumor_ticket ticket = 0;
     RUMOR_TRY(rumor_channel_start_move(kit->channel, supply->outflow.peer, true, &supply->hello,
                                        sizeof supply->hello, &ticket, err));
@@ -118,14 +132,7 @@ static rumor_status take_item(rumor_supply *self, rumor_order_item item, rumor_e
         return rumor_fail(err, RUMOR_INVALID, "rank %u ordered a piece that does not exist",
                           self->outflow.peer);
     }
-    if (item.kind != RUMOR_ORDER_CHANGES) {
-        return keep_item(self, item, err);
-    }
-    for (uint32_t i = 0; self->followed && i < item.count; i++) {
-        self->followed[item.first + i] = true;
-    }
-    self->answered += item.count;
-    return RUMOR_OK;
+    return keep_item(self, item, err);
 }
 
 static rumor_status begin_feed(rumor_supply *self, rumor_error *err)
@@ -162,16 +169,6 @@ static rumor_status take_order(rumor_supply *self, bool is_first, bool *has_more
     return status;
 }
 
-rumor_status rumor_supply_await_answer(rumor_supply *supply, void *stream, rumor_error *err)
-{
-    rumor_outflow_rewind(&supply->outflow);
-    bool has_more = true;
-    for (bool is_first = true; has_more; is_first = false) {
-        RUMOR_TRY(take_order(supply, is_first, &has_more, err));
-    }
-    return rumor_outflow_send(&supply->outflow, stream, err);
-}
-
 rumor_status rumor_supply_listen(rumor_supply *supply, rumor_error *err)
 {
     while (
@@ -191,7 +188,7 @@ bool rumor_supply_has_work(const rumor_supply *supply)
 static rumor_status append(rumor_supply *self, rumor_record record, bool waits, void **room,
                            void *stream, rumor_error *err)
 {
-    record.stamp = rumor_change_stamp(kit_of(self));
+    record.stamp = record.stamp ? record.stamp : rumor_change_stamp(kit_of(self));
     while (!(*room = rumor_outflow_append(&self->outflow, record)) && waits && !self->is_busy &&
            rumor_supply_is_open(self) && !rumor_outflow_is_empty(&self->outflow)) {
         RUMOR_TRY(rumor_outflow_send(&self->outflow, stream, err));
@@ -206,8 +203,12 @@ static rumor_status append_sign(rumor_supply *self, rumor_record_kind kind, bool
                                 void *stream, rumor_error *err)
 {
     void *room = NULL;
-    RUMOR_TRY(append(self, (rumor_record){.kind = kind}, true, &room, stream, err));
+    RUMOR_TRY(append(self, (rumor_record){kind, .bytes = sizeof self->answered}, true, &room,
+                     stream, err));
     *has_room = room != NULL;
+    if (room) {
+        memcpy(room, &self->answered, sizeof self->answered);
+    }
     return RUMOR_OK;
 }
 
@@ -313,7 +314,7 @@ static rumor_status answer_next(rumor_supply *self, const rumor_state *state, bo
     }
     if (*has_room) {
         self->items[self->first_item] =
-            (rumor_order_item){item.kind, item.first + 1, item.count - 1};
+            (rumor_order_item){item.kind, item.first + 1, item.count - 1, item.stamp};
         self->first_item += item.count == 1;
         self->answered++;
     }
@@ -341,26 +342,72 @@ rumor_status rumor_supply_answer(rumor_supply *supply, const rumor_state *state,
     return status == RUMOR_OK ? rumor_outflow_send(&supply->outflow, stream, err) : status;
 }
 
+/* `stamp` is 0 for the change just made. */
+static rumor_status append_change(rumor_supply *self, uint32_t piece, const rumor_change *change,
+                                  uint32_t stamp, bool *has_room, void *stream, rumor_error *err)
+{
+    const rumor_kit *kit = kit_of(self);
+    rumor_change part = rumor_change_within(kit, change, &self->pieces->list[piece].range);
+    if (part.range.count == 0) {
+        return RUMOR_OK;
+    }
+    void *room = NULL;
+    rumor_record record = {RUMOR_RECORD_CHANGE, piece, stamp,
+                           (uint32_t)rumor_change_bytes(kit, &part)};
+    RUMOR_TRY(append(self, record, true, &room, stream, err));
+    *has_room = room != NULL;
+    self->change_bytes += record.bytes;
+    return room ? rumor_change_write(kit, &part, room, stream, err) : RUMOR_OK;
+}
+
 static rumor_status append_changes(rumor_supply *self, const rumor_change *change, bool *has_room,
                                    void *stream, rumor_error *err)
 {
-    const rumor_kit *kit = kit_of(self);
     for (uint32_t piece = 0; *has_room && piece < self->pieces->count; piece++) {
-        rumor_change part = self->followed[piece]
-                                ? rumor_change_within(kit, change, &self->pieces->list[piece].range)
-                                : (rumor_change){0};
-        if (part.range.count == 0) {
-            continue;
+        if (self->followed[piece]) {
+            RUMOR_TRY(append_change(self, piece, change, 0, has_room, stream, err));
         }
-        void *room = NULL;
-        rumor_record record = {RUMOR_RECORD_CHANGE, piece,
-                               .bytes = (uint32_t)rumor_change_bytes(kit, &part)};
-        RUMOR_TRY(append(self, record, true, &room, stream, err));
-        *has_room = room != NULL;
-        RUMOR_TRY(room ? rumor_change_write(kit, &part, room, stream, err) : RUMOR_OK);
-        self->change_bytes += record.bytes;
     }
     return RUMOR_OK;
+}
+
+/* These orders come first, and are answered before the state can change again. */
+static rumor_status adopt(rumor_supply *self, bool *has_room, void *stream, rumor_error *err)
+{
+    for (; self->first_item < self->item_count; self->first_item++) {
+        rumor_order_item item = self->items[self->first_item];
+        if (item.kind != RUMOR_ORDER_CHANGES) {
+            break;
+        }
+        self->answered += item.count;
+        for (uint32_t piece = item.first; self->followed && piece < item.first + item.count;
+             piece++) {
+            self->followed[piece] = true;
+            for (const rumor_past_change *past = self->history->oldest; past && *has_room;
+                 past = past->newer) {
+                if (past->stamp > item.stamp) {
+                    RUMOR_TRY(append_change(self, piece, &past->change, past->stamp, has_room,
+                                            stream, err));
+                }
+            }
+        }
+    }
+    return RUMOR_OK;
+}
+
+rumor_status rumor_supply_await_answer(rumor_supply *supply, void *stream, rumor_error *err)
+{
+    rumor_outflow_rewind(&supply->outflow);
+    bool has_more = true;
+    for (bool is_first = true; has_more; is_first = false) {
+        RUMOR_TRY(take_order(supply, is_first, &has_more, err));
+    }
+    bool has_room = true;
+    rumor_status status = adopt(supply, &has_room, stream, err);
+    if (status != RUMOR_OK || !has_room) {
+        rumor_supply_note_gap(supply);
+    }
+    return status == RUMOR_OK ? rumor_outflow_send(&supply->outflow, stream, err) : status;
 }
 
 rumor_status rumor_supply_forward(rumor_supply *supply, const rumor_change *change, bool is_last,
@@ -375,8 +422,7 @@ rumor_status rumor_supply_forward(rumor_supply *supply, const rumor_change *chan
         status = append_sign(supply, RUMOR_RECORD_STAMP, &has_room, stream, err);
     }
     if (status != RUMOR_OK || !has_room) {
-        memset(supply->followed, 0, supply->pieces->count * sizeof *supply->followed);
-        supply->owes_gap = true;
+        rumor_supply_note_gap(supply);
     }
     if (status == RUMOR_OK) {
         rumor_device *device = kit_of(supply)->device;

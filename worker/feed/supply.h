@@ -2,7 +2,7 @@
 #ifndef RUMOR_WORKER_FEED_SUPPLY_H
 #define RUMOR_WORKER_FEED_SUPPLY_H
 
-#include "worker/feed/change.h"
+#include "worker/feed/history.h"
 #include "worker/feed/outflow.h"
 #include "worker/state/spool.h"
 
@@ -16,6 +16,7 @@ typedef struct rumor_supply {
     bool *followed; /* for each piece, whether its changes are wanted; NULL if none ever are */
     /* Private. */
     const rumor_pieces *pieces;
+    const rumor_history *history;
     Rumor__V1__Feed feed;
     uint32_t began, epoch;
     rumor_hello hello;
@@ -33,12 +34,15 @@ typedef struct rumor_supply {
     void *scratch; /* pinned */
 } rumor_supply;
 
-/* NULL when memory runs out. `pieces` is borrowed. */
-rumor_supply *rumor_supply_create(const rumor_kit *kit, const rumor_pieces *pieces, uint32_t peer);
+/* NULL when memory runs out. The first two are borrowed. */
+rumor_supply *rumor_supply_create(const rumor_history *history, const rumor_pieces *pieces,
+                                  uint32_t peer);
 /* The link must have let go of its memory. */
 void rumor_supply_destroy(rumor_supply *supply);
 /* Its next hello will offer no feed to go on with. */
 void rumor_supply_abandon(rumor_supply *supply);
+/* The pieces that it has sent have missed a change. */
+void rumor_supply_note_gap(rumor_supply *supply);
 
 rumor_status rumor_supply_say_hello(rumor_supply *supply, Rumor__V1__Feed feed, rumor_error *err);
 /* Whether it has said hello in the channel's epoch. */

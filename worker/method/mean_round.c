@@ -95,6 +95,6 @@ rumor_status rumor_round_take_mean(rumor_turn *turn, rumor_error *err)
                            rumor_wires,
                            kit->flat,
                            scale,
-                           outer};
+                           .outer = outer};
     return rumor_donor_forward(kit->donor, &change, true, stream, err);
 }

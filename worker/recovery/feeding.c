@@ -275,6 +275,20 @@ static size_t window_bytes(const rumor_recovery *self)
     return RUMOR_MIN(RUMOR_MIN(bytes, (size_t)MOST_WINDOW_BYTES), headroom / 2);
 }
 
+static rumor_status answer_orders(rumor_recovery *self, void *stream, rumor_error *err)
+{
+    const rumor_kit *kit = self->kit;
+    bool has_work = false;
+    RUMOR_TRY(rumor_donor_listen(kit->donor, &has_work, err));
+    RUMOR_TRY(has_work ? rumor_guard_measure(kit->guard, stream, err) : RUMOR_OK);
+    /* Weights that have just jumped wait for a peer's verdict, if there is a peer. */
+    bool is_in_doubt = rumor_channel_assignment(self->channel)->replicas->size > 1 &&
+                       rumor_guard_is_suspect(kit->guard);
+    return has_work && !is_in_doubt
+               ? rumor_donor_feed(kit->donor, rumor_holding_state(self), stream, err)
+               : RUMOR_OK;
+}
+
 rumor_status rumor_feeding_offer(rumor_recovery *self, void *stream, rumor_error *err)
 {
     const Rumor__V1__Assignment *assignment = rumor_channel_assignment(self->channel);
@@ -294,24 +308,18 @@ rumor_status rumor_feeding_offer(rumor_recovery *self, void *stream, rumor_error
         rumor_saving_hold_spare(self, !donates);
     }
     self->feeding->donates = donates;
-    return donates ? rumor_donor_open(self->kit->donor, rumor_holding_state(self),
-                                      self->origin->rank, window_bytes(self), stream, err)
-                   : RUMOR_OK;
+    if (!donates) {
+        return RUMOR_OK;
+    }
+    RUMOR_TRY(rumor_donor_open(self->kit->donor, rumor_holding_state(self), self->origin->rank,
+                               window_bytes(self), stream, err));
+    /* The link need not idle while the members agree on their start. */
+    return assignment->converts ? RUMOR_OK : answer_orders(self, stream, err);
 }
 
 rumor_status rumor_recovery_feed_others(rumor_recovery *recovery, void *stream, rumor_error *err)
 {
-    const rumor_kit *kit = recovery->kit;
-    if (!recovery->feeding->donates || !rumor_channel_is_open(recovery->channel)) {
-        return RUMOR_OK;
-    }
-    bool has_work = false;
-    RUMOR_TRY(rumor_donor_listen(kit->donor, &has_work, err));
-    RUMOR_TRY(has_work ? rumor_guard_measure(kit->guard, stream, err) : RUMOR_OK);
-    /* Weights that have just jumped wait for a peer's verdict, if there is a peer. */
-    bool is_in_doubt = rumor_channel_assignment(recovery->channel)->replicas->size > 1 &&
-                       rumor_guard_is_suspect(kit->guard);
-    return has_work && !is_in_doubt
-               ? rumor_donor_feed(kit->donor, rumor_holding_state(recovery), stream, err)
+    return recovery->feeding->donates && rumor_channel_is_open(recovery->channel)
+               ? answer_orders(recovery, stream, err)
                : RUMOR_OK;
 }

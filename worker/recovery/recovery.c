@@ -94,9 +94,13 @@ static rumor_status do_work(rumor_recovery *self, void *stream, Rumor__V1__Resul
         RUMOR_TRY(
             rumor_guard_note_company(self->kit->guard, assignment->nodes->size > 1, stream, err));
     }
-    RUMOR_TRY(rumor_starting_point_agree(self, fell_back, stream, err));
-    RUMOR_TRY(assignment->converts ? rumor_convert(self, stream, err) : RUMOR_OK);
     RUMOR_TRY(rumor_feeding_offer(self, stream, err));
+    RUMOR_TRY(rumor_starting_point_agree(self, fell_back, stream, err));
+    if (assignment->converts) {
+        rumor_status status = rumor_convert(self, stream, err);
+        rumor_donor_note_gap(self->kit->donor);
+        RUMOR_TRY(status);
+    }
     result->steps = rumor_channel_progress(self->channel).step;
     switch (assignment->purpose) {
     case RUMOR__V1__PURPOSE__PURPOSE_MEAN:

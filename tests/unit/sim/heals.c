@@ -7,7 +7,6 @@
 #include "worker/recovery/conveyor.h"
 
 WRAPS(rumor_feed_get_sizes);
-WRAPS(rumor_control_set_copying);
 WRAPS(rumor_conveyor_expect);
 WRAPS(rumor_stock_note_piece);
 
@@ -17,13 +16,6 @@ void __wrap_rumor_stock_note_piece(rumor_stock *stock, rumor_account *account,
     sim_process *process = fake_self()->context;
     process->pieces++;
     __real_rumor_stock_note_piece(stock, account, record);
-}
-
-void __wrap_rumor_control_set_copying(rumor_control *control, rumor_copying copying)
-{
-    sim_process *process = fake_self()->context;
-    process->come_bytes = copying.received_bytes;
-    __real_rumor_control_set_copying(control, copying);
 }
 
 void __wrap_rumor_conveyor_expect(rumor_conveyor *conveyor, uint64_t bytes)

@@ -69,8 +69,8 @@ typedef struct {
     uint32_t lowest_step; /* that it has begun, or UINT32_MAX */
     uint32_t last_step;   /* that it has begun */
     uint32_t repeated_steps;
-    uint32_t pieces;         /* that feeds have brought */
-    uint64_t come_bytes;     /* of the heal that is under way */
+    uint32_t pieces; /* that feeds have brought */
+
     uint64_t copied_at_once; /* bytes, for which its donors waited */
     bool is_spoiled;         /* by its own poison, and not sound since */
     rumor_worker_info last_info;

@@ -47,9 +47,9 @@ static bool mixes(void *process)
     return ((sim_process *)process)->standing.mixed_epoch > 0;
 }
 
-static bool has_some(void *process)
+static bool has_most(void *process)
 {
-    return ((sim_process *)process)->come_bytes > 0;
+    return ((sim_process *)process)->pieces >= SIM_TENSORS;
 }
 
 static bool holds(void *process)
@@ -149,17 +149,16 @@ static void pieces_outlive_a_donor_and_an_epoch(void **state)
     (void)state;
     for (size_t i = 0; i < RUMOR_COUNT(methods); i++) {
         start(4, methods[i], "");
+        sim_process *unharmed = replace(3);
+        sim_run_until(job, mixes, unharmed);
+        uint32_t pieces = unharmed->pieces;
         sim_process *newcomer = replace(3);
         fake_network.copy_ms = FRAME_MS;
-        sim_run_until(job, has_some, newcomer);
-        uint64_t come_bytes = newcomer->come_bytes;
+        sim_run_until(job, has_most, newcomer);
         sim_kill(sim_at(job, 0));
-        while (!mixes(newcomer)) {
-            assert_true(holds(newcomer) || newcomer->come_bytes >= come_bytes);
-            assert_in_range(fake_now_ms(), 0, 60000);
-            sim_run(job, 1);
-        }
-        assert_int_equal(events("heal", "rank 3"), 1);
+        assert_int_equal(admit(newcomer), 0);
+        assert_int_equal(newcomer->pieces, pieces);
+        assert_int_equal(events("heal", "rank 3"), 2);
     }
 }
 

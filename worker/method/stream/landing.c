@@ -25,8 +25,8 @@ static rumor_status apply(rumor_turn *turn, uint32_t number, const char *mean, c
             RUMOR_TRY(
                 rumor_engine_apply_change(kit->optimizer, &ranges[i], &change, turn->stream, err));
         }
-        rumor_change fed = {RUMOR_CHANGE_FRAGMENT, ranges[i], cut->wire,
-                            change.mean,           1,         change.outer};
+        rumor_change fed = {RUMOR_CHANGE_FRAGMENT, ranges[i], cut->wire, change.mean,
+                            .outer = change.outer};
         RUMOR_TRY(rumor_donor_forward(kit->donor, &fed, i + 1 == cut->sections, turn->stream, err));
         offset += rumor_cut_bytes(cut, ranges[i].count);
     }

@@ -41,6 +41,7 @@ JOBS = {
     "gossip": {"sync": {"wire": "bf16"}, "checkpoint": {"every": 5}},
     "allreduce": {"sync": {"algorithm": "allreduce"}},
     "groups-and-outer": {"sync": {"group": {"size": 2}, "outer": {"kind": "slowmo", "every": 4}}},
+    "fragments": {"sync": {"every": 3, "fragments": 3, "outer": {"kind": "local", "lr": 0.8}}},
     "pipeline-of-shards": split_model(),
 }
 
@@ -57,6 +58,13 @@ def test_a_job_gives_the_cpus_model(run_job, small_job, tmp_path, kind):
     for device in ("cpu", "cuda"):
         run_job(small_job(name=device, workers=4, steps=12, device=device, **JOBS[kind]))
     assert_same_model(tmp_path / "cuda", tmp_path / "cpu")
+
+
+@pytest.mark.parametrize("group", [1, 2])
+def test_nodes_that_run_ahead_in_fragments_learn(run_job, small_job, group):
+    sync = {"staleness": 6, "every": 2, "fragments": 2, "wire": "int8", "group": {"size": group}}
+    result = run_job(small_job(workers=4, steps=150, device="cuda", sync=sync))["result"]
+    assert result["accuracy"] > 0.9 and result["disagreement"] < 0.1
 
 
 def test_a_job_goes_on_after_a_kill_and_learns(processes, small_job):

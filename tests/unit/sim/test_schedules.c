@@ -60,6 +60,14 @@ static const struct shape {
     {"'workers': 6, 'grid': {'axes': ['pipe', 'data'], 'dims': [2, 3]}, "
      "'sync': {'algorithm': 'stream', 'staleness': 1, 'wire': 'fp32'}",
      0, 0},
+    {"'workers': 4, 'sync': {'every': 2, 'fragments': 2, 'wire': 'int8'}", 1, 0},
+    {"'workers': 3, 'sync': {'every': 2, 'fragments': 2, 'outer': {'kind': 'slowmo', 'every': 3}}",
+     1, 0},
+    {"'workers': 4, 'sync': {'every': 2, 'fragments': 2, 'staleness': 4}", 1, 0},
+    {"'workers': 4, 'sync': {'group': {'size': 2}, 'outer': {'kind': 'local'}}", 2, 0},
+    {"'workers': 6, 'sync': {'group': {'size': 2}, 'staleness': 3}", 2, 0},
+    {"'workers': 6, 'grid': {'axes': ['data', 'model'], 'dims': [3, 2]}, 'sync': {'staleness': 3}",
+     2, 0},
 };
 
 typedef enum {

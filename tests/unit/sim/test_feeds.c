@@ -47,11 +47,6 @@ static bool mixes(void *process)
     return ((sim_process *)process)->standing.mixed_epoch > 0;
 }
 
-static bool has_most(void *process)
-{
-    return ((sim_process *)process)->pieces >= SIM_TENSORS;
-}
-
 static bool holds(void *process)
 {
     return ((sim_process *)process)->standing.holding;
@@ -147,14 +142,19 @@ static void a_first_step_costs_a_second_copy_only_if_it_is_long(void **state)
 static void pieces_outlive_a_donor_and_an_epoch(void **state)
 {
     (void)state;
-    for (size_t i = 0; i < RUMOR_COUNT(methods); i++) {
-        start(4, methods[i], "");
+    for (size_t i = 0; i < 2 * RUMOR_COUNT(methods); i++) {
+        start(4, methods[i / 2], "");
         sim_process *unharmed = replace(3);
         sim_run_until(job, mixes, unharmed);
         uint32_t pieces = unharmed->pieces;
         sim_process *newcomer = replace(3);
-        fake_network.copy_ms = FRAME_MS;
-        sim_run_until(job, has_most, newcomer);
+        /* Fast enough for a change at every step. */
+        fake_network.copy_ms = SIM_STEP_MS / 2;
+        while (newcomer->pieces < (i % 2 ? pieces - 2 : 1)) {
+            sim_run(job, 1);
+            assert_in_range(fake_now_ms(), 0, 60000);
+        }
+        assert_false(mixes(newcomer));
         sim_kill(sim_at(job, 0));
         assert_int_equal(admit(newcomer), 0);
         assert_int_equal(newcomer->pieces, pieces);

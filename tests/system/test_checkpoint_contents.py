@@ -91,12 +91,13 @@ def test_a_checkpoint_of_format_2_resumes_with_its_base(saving_job, out):
 
 
 METHODS = ALGORITHMS | {
-    "local": {"outer": {"kind": "local"}, "every": 2},
+    "stream": {"algorithm": "stream", "every": 4, "staleness": 1},
+    "local": {"algorithm": "gossip", "outer": {"kind": "local"}, "every": 2},
 }
 
 
 def test_each_method_resumes_from_the_one_before(saving_job, out):
-    order = ["gossip", "diloco", "local", "groups-slowmo", "allreduce", "local"]
+    order = ["gossip", "diloco", "local", "stream", "groups-slowmo", "stream", "allreduce", "local"]
     for turn, name in enumerate(order):
         job = saving_job(f"job{turn}", f"steps={10 * turn + 15}", sync=METHODS[name])
         final = job.succeeds()

@@ -1,4 +1,4 @@
-"""What a resume and the finish need of memory."""
+"""What a resume and the finish need of memory and of the links."""
 
 import json
 import resource
@@ -7,12 +7,13 @@ from pathlib import Path
 import pytest
 
 from support.processes import BUILD, DEVICE
-from support.scripted import held, release, trace
+from support.scripted import behind, held, release, trace
 from support.storage import memory_bytes
 
 MODEL_BYTES = 64 << 20
 ALLOWED_BYTES = MODEL_BYTES // 4 + (32 << 20)
 SIZE = f"size={MODEL_BYTES // 4}"
+COUNT = 1 << 20
 SGD = f"optimizer={json.dumps({'kind': 'sgd', 'lr': 0.05})}"
 
 measures = pytest.mark.skipif(
@@ -27,8 +28,13 @@ def status(worker, field):
 @measures
 @pytest.mark.parametrize(
     "sync",
-    [{}, {"wire": "int8"}, {"algorithm": "allreduce"}],
-    ids=["gossip", "int8", "allreduce"],
+    [
+        {"algorithm": "gossip"},
+        {"algorithm": "gossip", "wire": "int8"},
+        {"algorithm": "allreduce"},
+        {"algorithm": "stream", "every": 2},
+    ],
+    ids=["gossip", "int8", "allreduce", "stream"],
 )
 def test_the_finish_needs_no_second_copy(scripted_job, tmp_path, sync):
     words = (SIZE, SGD, "pace=0", "steps=3", "step=2", "evaluate=0")
@@ -65,3 +71,20 @@ def test_a_resume_needs_no_copy_of_its_file(scripted_job, tmp_path):
     release(resumed)
     assert status(held(resumed, "step=3"), "VmHWM") < training_bytes + ALLOWED_BYTES
     assert trace(resumed)[0]["bits"] == trace(worker)[2]["bits"]
+
+
+def final_traffic(job, proxy, rank, *words):
+    """How many models `rank` receives from lower ones, from its last step to the job's end."""
+    job.start(rank, *words, env=behind(proxy))
+    workers = job.start_rest().all_held("finish=0")
+    before = proxy.inward_bytes
+    release(*workers)
+    job.succeeds()
+    return (proxy.inward_bytes - before) / (4 * COUNT)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("words", "models"), [([], 0), (["spoil=4", "value=3"], 1)])
+def test_the_final_mean_sends_only_weights_that_differ(scripted_job, proxy, words, models):
+    job = scripted_job(2, f"size={COUNT}", "steps=4", "finish=0", sync={"algorithm": "allreduce"})
+    assert final_traffic(job, proxy, 1, *words) == pytest.approx(models, abs=0.05)

@@ -20,8 +20,7 @@ bool rumor_pages_come_back(const void *bytes, size_t size)
         uintptr_t begin = strtoull(line, &rest, 16);
         uintptr_t end = strtoull(rest + 1, &rest, 16);
         comes_back = begin <= (uintptr_t)bytes && (uintptr_t)bytes + size <= end &&
-                     (strncmp(rest, " rw-s", 5) == 0 || strncmp(rest, " r--", 4) == 0) &&
-                     strchr(rest, '/') && !strstr(rest, " /dev/");
+                     rest[strlen(" rw-")] == 's' && strchr(rest, '/') && !strstr(rest, " /dev/");
     }
     free(line);
     if (maps) {

@@ -5,8 +5,8 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-/* Whether these bytes would come back if they were let go: they are shared, or a file that is
- * mapped read-only. Ask once, since it is slow. */
+/* Whether these bytes would come back if they were let go: they are a shared mapping of a file.
+ * Ask once, since it is slow. */
 bool rumor_pages_come_back(const void *bytes, size_t size);
 /* Of such bytes, all that have been read so far: each read brings in pages before it too. */
 void rumor_pages_let_go(const void *bytes, size_t size);

@@ -80,16 +80,6 @@ static bool takes_last_own_tensors(const rumor_cluster *cluster, uint32_t rank,
     return false;
 }
 
-static bool save_is_under_way(const rumor_cluster *cluster)
-{
-    for (uint32_t rank = 0; rank < cluster->spec->workers; rank++) {
-        if (cluster->members[rank] && cluster->members[rank]->record.has_save_case) {
-            return true;
-        }
-    }
-    return false;
-}
-
 static void ask_to_save(rumor_cluster *cluster, struct member *member, uint32_t step)
 {
     member->record.has_save_case = RUMOR__V1__MEMBER_RECORD__HAS_SAVE_SAVE_STEP;
@@ -150,6 +140,19 @@ static bool is_stale(const rumor_cluster *cluster, const struct member *member,
     bool saves_alone = cluster->shard_count == 1 && rumor_layouts_own_groups(cluster, shard) == 0;
     return (!saves_alone || is_live_holder(best, heard_after_ms)) &&
            !rumor_holding_is_fit(cluster, rumor_holding_of(member), rumor_holding_of(best));
+}
+
+/* One who was asked long ago, and has been left behind since, saves too old a step. */
+static bool save_is_under_way(const rumor_cluster *cluster)
+{
+    for (uint32_t rank = 0; rank < cluster->spec->workers; rank++) {
+        const struct member *member = cluster->members[rank];
+        if (member && member->record.has_save_case &&
+            !(rumor_holding_of(member).exists && is_stale(cluster, member, ANY_TIME))) {
+            return true;
+        }
+    }
+    return false;
 }
 
 static bool takes_last_state(const rumor_cluster *cluster, const struct member *leaver,

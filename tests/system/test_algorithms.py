@@ -165,7 +165,7 @@ def test_a_coarse_wire_rounds_as_the_reference_does(reference_job, train, fields
 
 
 def test_eight_bits_stay_within_their_rounding_of_the_reference(reference_job, train):
-    """The reference cannot know the dither. Rounding noise is a level at most, and sums are kept."""
+    """The reference cannot know the dither. Its noise is a level at most, and sums are kept."""
     job = reference_job("int8", case(4, every=2, fragments=2, optimizer=SGD, wire="int8"))
     exact = reference.train(job | {"sync": job["sync"] | {"wire": "fp32"}}).weights
     unmixed = reference.train(job | {"sync": {"every": 100}}).weights

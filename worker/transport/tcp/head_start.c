@@ -4,8 +4,8 @@
 #include <math.h>
 
 /* The least head start covers all that a receiver may have posted without telling. */
-enum { UNTOLD_BYTES = 24 << 10, LEAST_WRITE_BYTES = 4 << 10 };
-static const double SLACK_SECONDS = 0.02;
+enum { UNTOLD_BYTES = 6 << 10, LEAST_WRITE_BYTES = 2 << 10 };
+static const double SLACK_SECONDS = 0.008;
 
 bool rumor_head_start_must_tell(uint64_t posted, uint64_t told)
 {

@@ -19,9 +19,10 @@ POWER_SGD = "PowerSGD"
 DILOCO = "torchft's DiLoCo"
 
 # By matrix rank, the guess.
-_POWER_SGDS = {1: 2.0, 2: 1.5, 4: 1.25, 8: 1.1}
-# By interval: the outer rate and momentum, and the guess.
-_DILOCOS = {8: (1.0, 0.3, 1.6), 32: (1.0, 0.5, 2.4), 128: (1.0, 0.5, 3.6)}
+_POWER_SGDS = {2: 2.2, 4: 1.5, 8: 1.15}
+# By interval: the outer momentum, and the guess. Each does best at half of DDP's inner rate, and
+# worse with the paper's outer step.
+_DILOCOS = {8: (0.6, 1.35), 32: (0.7, 1.75), 128: (0.6, 2.3)}
 
 
 class Field:
@@ -63,7 +64,7 @@ class Field:
             name = f"{POWER_SGD}, rank {rank}"
             found.append(Entrant(POWER_SGD, name, PowerSGD(rank), length, (rank + 1) / 50))
         for every in [] if self._lacks_torchft else diloco_intervals:
-            lr, momentum, length = _DILOCOS[every]
-            method = DiLoCo(every, lr, momentum)
+            momentum, length = _DILOCOS[every]
+            method = DiLoCo(every, outer_lr=1, outer_momentum=momentum, rate_share=0.5)
             found.append(Entrant(DILOCO, f"{DILOCO}, every {every}", method, length, 1 / every))
         return found

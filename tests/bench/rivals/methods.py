@@ -34,6 +34,8 @@ class Method:
     period = 1
     # Of the task's learning rate.
     rate_share = 1.0
+    # Its ranks then begin with weights of their own, as the example's do, and rank 0's are sent.
+    sends_first_model = False
 
     def serve(self, processes: Processes, workers: int, device: str, host: str) -> None:
         """Start what the ranks meet at. They are forked afterwards."""
@@ -91,6 +93,8 @@ def sync_in_words(sync: Json) -> str:
 class Rumor(Method):
     """With no fields, the job has no `sync`."""
 
+    sends_first_model = True
+
     def __init__(self, **sync: Any) -> None:
         self._fields = {"sync": sync} if sync else {}
         self._fields["timeouts"] = {"leaseSeconds": 120}  # a busy machine must not cost a worker
@@ -115,7 +119,7 @@ class Rumor(Method):
     def account(self) -> str:
         for event in self._coordinator.events("bench", "sync"):
             print(f"    {event['message']}", flush=True)
-        return sync_in_words(self._coordinator.job("bench")["spec"]["sync"])
+        return sync_in_words(self._coordinator.job("bench")["sync"])
 
 
 def _wrap(model: nn.Module, bucket_mb: float) -> nn.parallel.DistributedDataParallel:

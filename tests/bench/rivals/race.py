@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from rivals import arrival, links, pool
-from rivals.methods import Method, Rumor
+from rivals.methods import Method, PowerSGD, Rumor
 from rivals.tasks import Task
 from rivals.training import Outcome, train, warm_up_steps
 
@@ -62,7 +62,11 @@ class Result(NamedTuple):
 
 
 def _first_try(entrant: Entrant, task: Task) -> Task:
-    return replace(task, steps=round(task.steps * (entrant.length or 1)))
+    length = entrant.length or 1
+    if not isinstance(entrant.method, PowerSGD):
+        # The guesses are for 4 workers, and local steps cost more on more of them.
+        length = 1 + (length - 1) * (task.workers / 4) ** 0.6
+    return replace(task, steps=round(task.steps * length))
 
 
 def _count_steps(entrants: Sequence[Entrant], task: Task, goal: arrival.Goal) -> dict[str, float]:

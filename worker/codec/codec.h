@@ -1,7 +1,7 @@
-/* A range of the weights as bytes of a wire, in a *box*.
+/* A range of the flat space as bytes of a wire, in a *box*.
  *
- * Encoding and decoding are added to the optimizer's writing pass, so that they cost no pass of
- * their own. */
+ * Gossip's encoding and decoding are added to the optimizer's writing pass, so that they cost no
+ * pass of their own. The engine also encodes gradients and changes as it reads them. */
 #ifndef RUMOR_WORKER_CODEC_CODEC_H
 #define RUMOR_WORKER_CODEC_CODEC_H
 
@@ -46,8 +46,8 @@ typedef struct {
 } rumor_terms;
 
 /* These queue their work on a device's stream. With a NULL device they work on host memory and are
- * done on return. Any thread may call them, and all backends give the same bits. The output may be
- * one of the inputs, if it has the same type.
+ * done on return. Any thread may call them, and all backends give the same bits, but for those of a
+ * NaN. The output may be one of the inputs, if it has the same type.
  *
  * Zeros stay zeros, and finite values finite: those beyond the wire's range saturate. Others stay
  * non-finite, and on a coded wire the finite values of their block then become zeros. */

@@ -335,12 +335,5 @@ int main(void)
         TEST(a_peers_overflow_is_not_mixed_in),
         TEST(an_update_can_leave_the_magnitude),
     };
-    int failures = 0;
-    for (size_t level = 0; rig_use_kernels(level); level++) {
-        for (wire = rumor_wires; wire < rumor_wires + rumor_wire_count; wire++) {
-            print_message("On the wire %s\n", wire->name);
-            failures += cmocka_run_group_tests(tests, NULL, NULL);
-        }
-    }
-    return failures;
+    return run_on_every_wire(tests, RUMOR_COUNT(tests), &wire);
 }

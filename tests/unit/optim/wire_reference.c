@@ -6,6 +6,19 @@
 #include "common/half.h"
 #include "common/random.h"
 
+int run_on_every_wire(const struct CMUnitTest *tests, size_t count, const rumor_wire **wire)
+{
+    int failures = 0;
+    for (size_t level = 0; rig_use_kernels(level); level++) {
+        for (size_t i = 0; i < rumor_wire_count; i++) {
+            *wire = &rumor_wires[i];
+            print_message("On the wire %s\n", rumor_wires[i].name);
+            failures += _cmocka_run_group_tests("tests", tests, count, NULL, NULL);
+        }
+    }
+    return failures;
+}
+
 const rumor_wire *wire_named(const char *name)
 {
     const rumor_wire *wire = NULL;

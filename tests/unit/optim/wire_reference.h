@@ -6,6 +6,9 @@
 #include "tests/unit/optim/rig.h"
 #include "worker/codec/codec.h"
 
+/* With each set of kernels, and with *wire set to each in turn. Returns how many failed. */
+int run_on_every_wire(const struct CMUnitTest *tests, size_t count, const rumor_wire **wire);
+
 const rumor_wire *wire_named(const char *name);
 size_t wire_bytes(const rumor_wire *wire, size_t count);
 

@@ -8,7 +8,7 @@ enum { BLOCK_LANES = RUMOR_BLOCK / LANES };
 typedef int32_t lane_wholes __attribute__((vector_size(LANES * sizeof(float))));
 
 /* Unrolled, so that a block stays in registers. */
-#define EACH_LANE(i) _Pragma("GCC unroll 8") for (int i = 0; i < BLOCK_LANES; i++)
+#define EACH_LANE(i) _Pragma("GCC unroll 8") for (int(i) = 0; (i) < BLOCK_LANES; (i)++)
 
 RUMOR_INLINE int lane_in_block(int i)
 {

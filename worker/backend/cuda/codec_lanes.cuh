@@ -11,6 +11,7 @@ constexpr int BLOCK_THREADS = RUMOR_BLOCK / LANES;
 
 using lane_bits = four<uint32_t>;
 
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is declared. */
 #define EACH_LANE(i) for (int i = 0; i < BLOCK_LANES; i++)
 
 #define BITS_OPERATOR(symbol)                                                                      \

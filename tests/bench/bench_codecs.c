@@ -142,6 +142,9 @@ static void time_wire(const rumor_wire *wire, long repeats)
     }
     for (size_t i = 0; i < RUMOR_COUNT(codecs); i++) {
         double bytes = 4 * codecs[i].floats + rumor_wire_value_bytes(wire) * codecs[i].wired;
+        if (codecs[i].run == gossip && wire->code_bits == 4) {
+            continue; /* weights need 8 bits at least */
+        }
         codecs[i].run();
         for (long repeat = 0; repeat < repeats; repeat++) {
             double copying = seconds(copy);

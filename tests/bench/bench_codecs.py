@@ -8,7 +8,7 @@ from support.processes import BUILD, Processes
 NO_DEVICE = 3
 COPY_BYTES = 8
 TARGET = 0.7
-CODED_WIRES = ("int8", "int4")
+CODED = {"int8", "int4"}
 
 Table = dict[str, dict[str, bench.Figure]]
 
@@ -37,13 +37,15 @@ def report(where: str, values: int, shares: Table, times: Table) -> None:
     bench.print_table(
         f"Codecs on {values / 1e6:.3g}M values, {where}: the bytes that each reads and writes a "
         "second, over those of a copy",
-        ["Codec", *wires, "Target for int8 and int4", "Time on int4, over a copy of the floats"],
+        ["Codec", *wires, "Target for int8 and int4", "Time on int8, over a copy of the floats"],
         [
             [
                 codec,
-                *by_wire.values(),
-                bench.at_least(min(by_wire[wire].median for wire in CODED_WIRES), TARGET),
-                times[codec]["int4"].median,
+                *(by_wire.get(wire, "") for wire in wires),
+                bench.at_least(
+                    min(by_wire[wire].median for wire in by_wire.keys() & CODED), TARGET
+                ),
+                times[codec]["int8"].median,
             ]
             for codec, by_wire in shares.items()
         ],
@@ -52,8 +54,8 @@ def report(where: str, values: int, shares: Table, times: Table) -> None:
 
 def main() -> None:
     quick = bench.is_quick(__doc__)
-    # Even a 4-bit box of these is larger than the caches.
-    runs = [("cpu", "on one CPU thread", 1 << 26), ("cuda", "on a GPU", 1 << 27)]
+    # So large that memcpy writes past the cache, which is its fastest way.
+    runs = [("cpu", "on one CPU thread", 60_000_000), ("cuda", "on a GPU", 124_000_000)]
     with bench.scratch() as processes:
         for device, where, size in runs:
             values = 1 << 14 if quick else size

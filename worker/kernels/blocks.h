@@ -10,6 +10,7 @@
  *     lane_as_bits(x), lane_of_bits(bits), lane_counting(): the words 0, 1, 2 and so on
  *     lane_to_whole(x): to the nearest int32, lane_of_upper_half(bits): as a signed number
  *     lane_bits_max(x, y): of words below 2^31
+ *     lane_dither(dither, i): the i-th lane of a rumor_dither
  *     block_largest(bits): over all threads of the block, which all call it
  *     scalar_times(x, y), scalar_over(x, y): of floats
  *     block_load_codes(codes, bits, i): as floats
@@ -37,6 +38,15 @@ enum {
 typedef struct {
     lane of[BLOCK_LANES];
 } rumor_block;
+
+RUMOR_INLINE rumor_block rumor_zero_block(void)
+{
+    rumor_block block;
+    EACH_LANE (i) {
+        block.of[i] = lane_of(0);
+    }
+    return block;
+}
 
 /* A block's place has a count of up to RUMOR_BLOCK, and 0 for threads with nothing to do. */
 RUMOR_INLINE rumor_place rumor_lane_place(rumor_place block, int i)
@@ -70,9 +80,9 @@ RUMOR_INLINE void rumor_block_store(void *array, rumor_dtype type, rumor_place a
 }
 
 /* In 16-bit words. */
-RUMOR_INLINE size_t rumor_coded_offset(int code_bits, rumor_place at)
+RUMOR_INLINE size_t rumor_coded_offset(int code_bits, size_t index)
 {
-    return at.index / RUMOR_BLOCK * (size_t)(1 + RUMOR_BLOCK * code_bits / 16);
+    return index / RUMOR_BLOCK * (size_t)(1 + RUMOR_BLOCK * code_bits / 16);
 }
 
 RUMOR_INLINE rumor_block rumor_block_decode(const void *box, rumor_format format, rumor_place at)
@@ -80,7 +90,7 @@ RUMOR_INLINE rumor_block rumor_block_decode(const void *box, rumor_format format
     if (format.code_bits == 0) {
         return rumor_block_load(box, format.dtype, at);
     }
-    const uint16_t *words = (const uint16_t *)box + rumor_coded_offset(format.code_bits, at);
+    const uint16_t *words = (const uint16_t *)box + rumor_coded_offset(format.code_bits, at.index);
     rumor_block block;
     EACH_LANE (i) {
         block.of[i] = at.count > 0 ? block_load_codes(words + 1, format.code_bits, i) *
@@ -93,20 +103,23 @@ RUMOR_INLINE rumor_block rumor_block_decode(const void *box, rumor_format format
 RUMOR_INLINE bool rumor_block_overflowed(const void *box, rumor_format format, rumor_place at)
 {
     return format.code_bits > 0 && at.count > 0 &&
-           ((const uint16_t *)box)[rumor_coded_offset(format.code_bits, at)] ==
+           ((const uint16_t *)box)[rumor_coded_offset(format.code_bits, at.index)] ==
                RUMOR_OVERFLOWING_SCALE;
 }
 
-/* 16 random bits for each value of a lane. Block n takes the n-th number of SplitMix64, and with
- * its halves a and b, value j takes the top of a + j * b. So any two values are independent. */
-RUMOR_INLINE lane_bits rumor_dither(uint64_t key, size_t flat_block, int i)
+/* What is added to a block's values before they are cut off, in 65536ths of a step. With its lower
+ * half a and its upper half b, value j gets (a + j * b) mod 2^16. When both are random, the errors
+ * of any two values are unrelated. */
+typedef uint32_t rumor_dither;
+
+/* Blocks are numbered through the flat space. The mixing is MurmurHash3's. */
+RUMOR_INLINE rumor_dither rumor_dither_of(rumor_rounding rounding, uint32_t block_number)
 {
-    uint64_t x = key + (flat_block / RUMOR_BLOCK + 1) * 0x9E3779B97F4A7C15ULL;
-    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9ULL;
-    x = (x ^ (x >> 27)) * 0x94D049BB133111EBULL;
-    x ^= x >> 31;
-    return ((lane_counting() + (uint32_t)lane_in_block(i)) * (uint32_t)(x >> 32) + (uint32_t)x) >>
-           16;
+    uint32_t x = block_number * 0x9E3779B9U + (uint32_t)rounding.key;
+    x = (x ^ (x >> 16)) * 0x85EBCA6BU + (uint32_t)(rounding.key >> 32);
+    x = (x ^ (x >> 13)) * 0xC2B2AE35U;
+    uint32_t random = 0U - rounding.random;
+    return ((x ^ (x >> 16)) & random) | (RUMOR_CODE_PARTS / 2U & ~random);
 }
 
 RUMOR_INLINE int rumor_largest_code(int code_bits)
@@ -151,7 +164,7 @@ RUMOR_INLINE rumor_scale rumor_scale_for(uint32_t magnitude, int code_bits)
 
 RUMOR_INLINE rumor_block rumor_block_encode_codes(void *box, int code_bits, rumor_place at,
                                                   const rumor_block *block, rumor_scale scale,
-                                                  rumor_rounding rounding, size_t flat_block)
+                                                  rumor_dither dither)
 {
     rumor_block parts;
     EACH_LANE (i) {
@@ -166,14 +179,10 @@ RUMOR_INLINE rumor_block rumor_block_encode_codes(void *box, int code_bits, rumo
     }
     lane_bits codes[BLOCK_LANES];
     EACH_LANE (i) {
-        codes[i] = lane_to_whole(parts.of[i]);
-    }
-    EACH_LANE (i) {
-        codes[i] = rounding.random ? codes[i] + rumor_dither(rounding.key, flat_block, i)
-                                   : codes[i] + RUMOR_CODE_PARTS / 2U;
+        codes[i] = lane_to_whole(parts.of[i]) + lane_dither(dither, i);
     }
     if (at.count > 0) {
-        uint16_t *words = (uint16_t *)box + rumor_coded_offset(code_bits, at);
+        uint16_t *words = (uint16_t *)box + rumor_coded_offset(code_bits, at.index);
         block_store_codes(words + 1, code_bits, codes);
         if (lane_in_block(0) == 0) {
             words[0] = (uint16_t)scale.bits;
@@ -189,15 +198,15 @@ RUMOR_INLINE rumor_block rumor_block_encode_codes(void *box, int code_bits, rumo
 /* Random bits are added below the type's last place, and cut off. Values beyond the largest finite
  * one get none, and so saturate or stay non-finite. The block is whole. */
 RUMOR_INLINE rumor_block rumor_block_encode_bf16_randomly(void *box, rumor_place at,
-                                                          const rumor_block *block, uint64_t key,
-                                                          size_t flat_block)
+                                                          const rumor_block *block,
+                                                          rumor_dither dither)
 {
     lane_bits halves[BLOCK_LANES];
     rumor_block sent;
     EACH_LANE (i) {
         lane_bits bits = lane_as_bits(block->of[i]);
         lane_bits is_within = ((bits & 0x7FFFFFFFU) - 0x7F7F0000U) >> 31;
-        halves[i] = bits + rumor_dither(key, flat_block, i) * is_within;
+        halves[i] = bits + lane_dither(dither, i) * is_within;
         sent.of[i] = lane_of_bits(halves[i] & 0xFFFF0000U);
     }
     if (at.count > 0) {
@@ -222,20 +231,19 @@ RUMOR_INLINE rumor_block rumor_block_encode(void *box, rumor_format format, rumo
                                             const rumor_block *block, rumor_rounding rounding,
                                             size_t flat_block, bool sends)
 {
+    rumor_dither dither = rumor_dither_of(rounding, (uint32_t)(flat_block / RUMOR_BLOCK));
     if (format.code_bits > 0) {
         rumor_scale scale = rumor_scale_for(rumor_largest_magnitude(block), format.code_bits);
-        return rumor_block_encode_codes(box, format.code_bits, at, block, scale, rounding,
-                                        flat_block);
+        return rumor_block_encode_codes(box, format.code_bits, at, block, scale, dither);
     }
     if (rounding.random && format.dtype == RUMOR_BF16) {
-        return rumor_block_encode_bf16_randomly(box, at, block, rounding.key, flat_block);
+        return rumor_block_encode_bf16_randomly(box, at, block, dither);
     }
     rumor_block narrow;
     EACH_LANE (i) {
         narrow.of[i] = rumor_saturate(block->of[i], format.dtype);
         if (rounding.random && format.dtype == RUMOR_FP16) {
-            narrow.of[i] =
-                rumor_round_fp16_randomly(narrow.of[i], rumor_dither(rounding.key, flat_block, i));
+            narrow.of[i] = rumor_round_fp16_randomly(narrow.of[i], lane_dither(dither, i));
         }
     }
     rumor_block_store(box, format.dtype, at, &narrow, sends);

@@ -11,13 +11,8 @@ enum { RUMOR_BLOCK_BANKS = (BLOCK_LANES + 1) / 2 };
 RUMOR_INLINE rumor_block rumor_sum_terms(const rumor_recoding *recoding, rumor_recoding_form form,
                                          rumor_place at)
 {
-    rumor_block sum;
-    EACH_LANE (i) {
-        sum.of[i] = lane_of(0);
-    }
-    if (form.has_start) {
-        sum = rumor_block_load(recoding->start, RUMOR_FP32, at);
-    }
+    rumor_block sum =
+        form.has_start ? rumor_block_load(recoding->start, RUMOR_FP32, at) : rumor_zero_block();
     for (uint32_t box = 0; box < form.box_count; box++) {
         rumor_block term = rumor_block_decode(recoding->boxes[box], form.format, at);
         EACH_LANE (i) {
@@ -76,25 +71,24 @@ RUMOR_INLINE void rumor_fill_outbox(const rumor_pass *pass, rumor_format format,
                        pass->blocks.rounding, span->flat_begin + at.index, pass->blocks.sends);
 }
 
-RUMOR_INLINE void rumor_encode_gradients(const rumor_pass *pass, rumor_format format,
-                                         const rumor_span *span, rumor_place at)
+RUMOR_INLINE rumor_block rumor_block_of_gradients(const rumor_span *span, rumor_place at)
 {
     rumor_block gradients;
     EACH_LANE (i) {
         gradients.of[i] = rumor_load_gradient(span, rumor_lane_place(at, i)) * span->scale;
     }
-    rumor_fill_outbox(pass, format, span, at, &gradients);
+    return gradients;
 }
 
-RUMOR_INLINE void rumor_encode_change(const rumor_pass *pass, rumor_format format,
-                                      const rumor_span *span, rumor_place at)
+RUMOR_INLINE rumor_block rumor_block_of_change(const rumor_pass *pass, const rumor_span *span,
+                                               rumor_place at)
 {
     rumor_block change =
         rumor_block_load(pass->outer.anchor, RUMOR_FP32, rumor_flat_place(span, at));
     EACH_LANE (i) {
         change.of[i] = rumor_load_weight(pass, span, rumor_lane_place(at, i)) - change.of[i];
     }
-    rumor_fill_outbox(pass, format, span, at, &change);
+    return change;
 }
 
 /* The first inbox holds the mean change, and the second, if there is one, this node's own. */
@@ -162,9 +156,10 @@ RUMOR_INLINE rumor_block rumor_mix_change(const rumor_pass *pass, rumor_format f
     return change;
 }
 
-/* The writing pass after its update. */
-RUMOR_INLINE void rumor_mix_block(const rumor_pass *pass, rumor_format format,
-                                  const rumor_span *span, rumor_place at, rumor_lane_sums *banks)
+/* The writing pass after its update. Returns what a snapshot would hold. */
+RUMOR_INLINE rumor_block rumor_mix_block(const rumor_pass *pass, rumor_format format,
+                                         const rumor_span *span, rumor_place at,
+                                         rumor_lane_sums *banks)
 {
     const rumor_block_pass *does = &pass->blocks;
     rumor_place flat = rumor_flat_place(span, at);
@@ -197,8 +192,29 @@ RUMOR_INLINE void rumor_mix_block(const rumor_pass *pass, rumor_format format,
         }
         weights.of[i] = rumor_probe_weight(span, weights.of[i], &banks[i % RUMOR_BLOCK_BANKS]);
     }
-    if (does->snapshots) {
-        rumor_fill_outbox(pass, format, span, at, &weights);
+    return weights;
+}
+
+RUMOR_INLINE bool rumor_fills_outbox(const rumor_pass *pass, rumor_block_work work)
+{
+    return work == RUMOR_BLOCKS_MIX ? pass->blocks.snapshots : work != RUMOR_BLOCKS_APPLY_CHANGE;
+}
+
+/* All of a block's work but the encoding. Returns the values for that. */
+RUMOR_INLINE rumor_block rumor_work_on_block(const rumor_pass *pass, rumor_block_work work,
+                                             rumor_format format, const rumor_span *span,
+                                             rumor_place at, rumor_lane_sums *banks)
+{
+    switch (work) {
+    case RUMOR_BLOCKS_MIX:
+        return rumor_mix_block(pass, format, span, at, banks);
+    case RUMOR_BLOCKS_ENCODE_GRADIENTS:
+        return rumor_block_of_gradients(span, at);
+    case RUMOR_BLOCKS_ENCODE_CHANGE:
+        return rumor_block_of_change(pass, span, at);
+    default:
+        rumor_apply_change(pass, format, span, at);
+        return rumor_zero_block();
     }
 }
 
@@ -206,21 +222,9 @@ RUMOR_INLINE void rumor_visit_block(const rumor_pass *pass, rumor_block_work wor
                                     rumor_format format, const rumor_span *span, rumor_place at,
                                     rumor_lane_sums *banks)
 {
-    switch (work) {
-    case RUMOR_BLOCKS_MIX:
-        rumor_mix_block(pass, format, span, at, banks);
-        break;
-    case RUMOR_BLOCKS_ENCODE_GRADIENTS:
-        rumor_encode_gradients(pass, format, span, at);
-        break;
-    case RUMOR_BLOCKS_ENCODE_CHANGE:
-        rumor_encode_change(pass, format, span, at);
-        break;
-    case RUMOR_BLOCKS_APPLY_CHANGE:
-        rumor_apply_change(pass, format, span, at);
-        break;
-    case RUMOR_BLOCKS_NONE:
-        break;
+    rumor_block values = rumor_work_on_block(pass, work, format, span, at, banks);
+    if (rumor_fills_outbox(pass, work)) {
+        rumor_fill_outbox(pass, format, span, at, &values);
     }
 }
 

@@ -175,7 +175,7 @@ static void the_error_is_half_a_step_to_nearest_and_one_at_random(void **state)
 }
 
 /* Errors are counted in steps, where their deviation is at most 1/2. The limits are five deviations
- * of each mean. Values that share a word of the generator, and successive keys, are compared too.
+ * of each mean. Values of one block, and successive keys, are compared too.
  */
 static void random_rounding_is_unbiased_and_independent(void **state)
 {

@@ -34,9 +34,11 @@ size_t wire_bytes(const rumor_wire *wire, size_t count)
 /* In [0, 1). */
 static double dither(uint64_t key, size_t index)
 {
-    uint64_t state = key + index / RUMOR_BLOCK * 0x9E3779B97F4A7C15ULL;
-    uint64_t number = rumor_random_next(&state);
-    return floor((uint32_t)(number + (number >> 32) * (index % RUMOR_BLOCK)) / 65536.0) / 65536;
+    uint32_t x = (uint32_t)(index / RUMOR_BLOCK) * 0x9E3779B9U + (uint32_t)key;
+    x = (x ^ x >> 16) * 0x85EBCA6BU + (uint32_t)(key >> 32);
+    x = (x ^ x >> 13) * 0xC2B2AE35U;
+    x ^= x >> 16;
+    return (double)((x % 65536 + x / 65536 * (index % RUMOR_BLOCK)) % 65536) / 65536;
 }
 
 static float round_to_type(float value, rumor_dtype type, const double *chance)

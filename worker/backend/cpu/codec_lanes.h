@@ -33,6 +33,21 @@ RUMOR_INLINE lane_bits lane_counting(void)
     return x;
 }
 
+/* Arithmetic in 16 bits wraps around by itself, and leaves each word's upper half 0. */
+RUMOR_INLINE lane_bits lane_dither(uint32_t dither, int i)
+{
+    typedef uint16_t shorts __attribute__((vector_size(sizeof(lane))));
+    lane_bits both = dither + (lane_bits){0};
+    shorts strides = (shorts)(both >> 16);
+    shorts ramp = (shorts)lane_counting() * strides + (shorts)(both & 0xFFFFU);
+    shorts step = strides * LANES;
+#pragma GCC unroll 8
+    for (int j = 0; j < i; j++) {
+        ramp += step;
+    }
+    return (lane_bits)ramp;
+}
+
 RUMOR_INLINE lane lane_of_upper_half(lane_bits x)
 {
     return __builtin_convertvector((lane_wholes)x >> 16, lane);

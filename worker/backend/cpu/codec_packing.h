@@ -53,30 +53,43 @@ RUMOR_INLINE void pack_tile(const packing *job, int code_bits, size_t first, siz
     }
     int32_t bits[TILE_BLOCKS];
     float parts[TILE_BLOCKS];
-    int32_t clips[TILE_BLOCKS];
-#pragma omp simd
-    for (size_t i = 0; i < TILE_BLOCKS; i++) {
+    rumor_dither dithers[TILE_BLOCKS];
+    int32_t clips = 0;
+    uint32_t number = (uint32_t)((job->flat_begin + first) / RUMOR_BLOCK);
+#pragma omp simd reduction(| : clips)
+    for (uint32_t i = 0; i < TILE_BLOCKS; i++) {
         uint32_t product = rumor_float_bits(rumor_bits_float(largest[i]) * job->factor);
         rumor_scale scale = rumor_scale_for(product & 0x7FFFFFFFU, code_bits);
         bits[i] = scale.bits;
         parts[i] = scale.parts;
-        clips[i] = scale.clips;
+        clips |= scale.clips;
+        dithers[i] = rumor_dither_of(job->rounding, number + i);
     }
-    for (size_t i = 0, index = first; i < blocks; i++, index += RUMOR_BLOCK) {
-        rumor_block block = load_products(job, index);
-        rumor_place at = {job->box_begin + index, RUMOR_BLOCK, true};
-        rumor_block_encode_codes(job->box, code_bits, at, &block,
-                                 (rumor_scale){bits[i], parts[i], clips[i]}, job->rounding,
-                                 job->flat_begin + index);
+    uint16_t *box = (uint16_t *)job->box + rumor_coded_offset(code_bits, job->box_begin + first);
+    for (size_t i = 0; i < blocks; i++) {
+        rumor_block block = load_products(job, first + i * RUMOR_BLOCK);
+        rumor_block_encode_codes(box, code_bits, (rumor_place){0, RUMOR_BLOCK, true}, &block,
+                                 (rumor_scale){bits[i], parts[i], clips}, dithers[i]);
+        box += rumor_coded_offset(code_bits, RUMOR_BLOCK);
     }
 }
 
 /* A copy of the job, which no store can change, stays in registers. */
-RUMOR_INLINE void pack_codes(packing job, int code_bits)
+RUMOR_INLINE void pack_tiles(packing job, int code_bits)
 {
     for (size_t first = 0; first < job.count; first += TILE) {
         size_t left = job.count - first;
         pack_tile(&job, code_bits, first, (left < TILE ? left : TILE) / RUMOR_BLOCK);
+    }
+}
+
+RUMOR_INLINE void pack_codes(packing job, int code_bits)
+{
+    if (job.factor == 1) {
+        job.factor = 1; /* as a constant, which saves the products */
+        pack_tiles(job, code_bits);
+    } else {
+        pack_tiles(job, code_bits);
     }
 }
 

@@ -90,26 +90,72 @@ TARGET static void recode(const rumor_recoding *recoding)
     }
 }
 
-RUMOR_INLINE void pack_gradients(const rumor_pass *pass, const rumor_span *span, size_t count)
+/* Encodes `count` floats for the span's values from `first`. */
+RUMOR_INLINE void pack_outbox(const rumor_pass *pass, const rumor_span *span, const float *from,
+                              float factor, size_t first, size_t count)
 {
-    packing job = {.from = span->gradient,
-                   .factor = span->scale,
+    packing job = {.from = from,
+                   .factor = factor,
                    .count = count,
-                   .flat_begin = span->flat_begin,
+                   .flat_begin = span->flat_begin + first,
                    .box = pass->outbox,
-                   .box_begin = span->flat_begin - pass->range.begin,
+                   .box_begin = span->flat_begin + first - pass->range.begin,
                    .rounding = pass->blocks.rounding,
                    .sends = pass->blocks.sends};
     pack(&job, pass->blocks.format);
 }
 
-RUMOR_INLINE void visit_whole_blocks(const rumor_pass *pass, rumor_format format,
-                                     const rumor_span *span, rumor_lane_sums *banks)
+RUMOR_INLINE void visit_tiles(const rumor_pass *pass, rumor_block_work work, rumor_format format,
+                              rumor_span span, rumor_lane_sums *banks)
 {
-    size_t end = last_block((size_t)span->count).index;
+    size_t end = last_block((size_t)span.count).index;
+    bool encodes = rumor_fills_outbox(pass, work);
+    _Alignas(lane) float tile[TILE];
+    for (size_t first = 0; first < end; first += TILE) {
+        size_t count = end - first < TILE ? end - first : TILE;
+        for (size_t i = 0; i < count; i += RUMOR_BLOCK) {
+            rumor_place at = {first + i, RUMOR_BLOCK, true};
+            rumor_block values = rumor_work_on_block(pass, work, format, &span, at, banks);
+            if (encodes) {
+                at.index = i;
+                rumor_block_store(tile, RUMOR_FP32, at, &values, false);
+            }
+        }
+        if (encodes) {
+            pack_outbox(pass, &span, tile, 1, first, count);
+        }
+    }
+}
+
+/* It reads enough to hide each scale's wait, and tiles would leave the memory idle in turns. */
+RUMOR_INLINE void encode_change(const rumor_pass *pass, rumor_format format, rumor_span span)
+{
+    size_t end = last_block((size_t)span.count).index;
     for (size_t i = 0; i < end; i += RUMOR_BLOCK) {
-        rumor_visit_block(pass, pass->blocks.work, format, span,
-                          (rumor_place){i, RUMOR_BLOCK, true}, banks);
+        rumor_visit_block(pass, RUMOR_BLOCKS_ENCODE_CHANGE, format, &span,
+                          (rumor_place){i, RUMOR_BLOCK, true}, NULL);
+    }
+}
+
+/* Only fp32 tensors get loops of their own. */
+RUMOR_INLINE void visit_whole_blocks(const rumor_pass *pass, const rumor_span *span,
+                                     rumor_lane_sums *banks)
+{
+    rumor_block_work work = pass->blocks.work;
+    rumor_format format = pass->blocks.format;
+    bool is_fp32 = span->form.weight_type == RUMOR_FP32;
+    rumor_span floats = *span;
+    floats.form = rumor_plain_form(RUMOR_FP32);
+    if (work == RUMOR_BLOCKS_ENCODE_GRADIENTS && span->gradient &&
+        span->form.gradient_type == RUMOR_FP32) {
+        pack_outbox(pass, span, span->gradient, span->scale, 0,
+                    last_block((size_t)span->count).index);
+    } else if (work == RUMOR_BLOCKS_ENCODE_CHANGE && is_fp32) {
+        WITH_FORMAT(format, encode_change(pass, known, floats));
+    } else if (work == RUMOR_BLOCKS_MIX && is_fp32 && format.code_bits == 8) {
+        visit_tiles(pass, RUMOR_BLOCKS_MIX, (rumor_format){RUMOR_FP32, 8}, floats, banks);
+    } else {
+        WITH_FORMAT(format, visit_tiles(pass, work, known, *span, banks));
     }
 }
 
@@ -118,12 +164,7 @@ TARGET static void sweep_blocks(const rumor_pass *pass, uint32_t chunk)
     rumor_lane_sums banks[BANKS] = {0};
     rumor_span span;
     rumor_span_open(pass, pass->kind, chunk, &span);
-    if (pass->blocks.work == RUMOR_BLOCKS_ENCODE_GRADIENTS && span.gradient &&
-        span.form.gradient_type == RUMOR_FP32) {
-        pack_gradients(pass, &span, last_block((size_t)span.count).index);
-    } else {
-        WITH_FORMAT(pass->blocks.format, visit_whole_blocks(pass, known, &span, banks));
-    }
+    visit_whole_blocks(pass, &span, banks);
     if (span.count % RUMOR_BLOCK > 0) {
         rumor_visit_block(pass, pass->blocks.work, pass->blocks.format, &span,
                           last_block((size_t)span.count), banks);

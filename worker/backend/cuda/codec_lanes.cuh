@@ -50,6 +50,12 @@ RUMOR_INLINE lane_bits lane_counting()
     return {{0, 1, 2, 3}};
 }
 
+RUMOR_INLINE lane_bits lane_dither(uint32_t dither, int)
+{
+    return ((lane_counting() + static_cast<uint32_t>(lane_in_block(0))) * (dither >> 16) + dither) &
+           0xFFFFU;
+}
+
 RUMOR_INLINE lane_bits lane_to_whole(lane x)
 {
     return EACH_OF(lane_bits, static_cast<uint32_t>(__float2int_rn(x.of[i])));

@@ -7,6 +7,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import reference_stream
+from support.cluster import SHORT_LEASE
 from support.jobs import mlp, write_blobs
 from support.processes import BUILD, DEVICE
 from support.scripted import held, release, trace
@@ -143,6 +144,17 @@ def test_the_others_go_on_while_one_is_late(scripted_job):
     job.mixes(rounds=20)
     assert job.finish()["loss"] < 1e-3
     assert job.lost_ranks() == []
+
+
+def test_a_frozen_owner_is_dropped_and_comes_back(scripted_job):
+    job = scripted_job(3, "size=20000", sync=STREAM, timeouts=SHORT_LEASE)
+    job.start_rest().mixes()
+    job.workers[1].freeze()
+    job.mixes([0, 2], rounds=20)
+    job.workers[1].thaw()
+    job.mixes()
+    assert job.finish()["loss"] < 1e-3
+    assert 1 in job.lost_ranks()
 
 
 def test_a_job_grows_stops_and_resumes(scripted_job, coordinator, tmp_path):

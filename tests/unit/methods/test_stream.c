@@ -346,6 +346,27 @@ static void a_slow_node_skips_steps_and_still_shares_every_fragment(void **state
     }
 }
 
+static void pull_steadily(node *self)
+{
+    start_from_zero(self);
+    for (size_t i = 0; i < WEIGHTS; i++) {
+        self->gradients[i] = -1;
+    }
+    while (progress_of(self).step < last_step) {
+        fake_sleep(self->rank == LAST ? 4 * STEP_MS : STEP_MS);
+        fake_require(node_step(self) == RUMOR_OK);
+    }
+    finish(self);
+}
+
+/* Unweighed, the slow node's short changes would hold the anchor back to 0.81. */
+static void nodes_are_weighed_by_the_steps_that_they_take(void **state)
+{
+    (void)state;
+    const node *nodes = run(stream("fp32", 4, 8, 0), pull_steadily, 200, 1);
+    assert_float_equal(nodes[0].weights[0] / (RATE * 200), (3 + 0.25 * 0.25) / 3.25, 0.015);
+}
+
 static void train_on_slow_links(node *self)
 {
     fake_network.copy_ms = 5 * STEP_MS;
@@ -429,6 +450,7 @@ int main(void)
         TEST(nobody_waits_for_a_late_node_and_its_change_comes_later),
         TEST(the_others_run_only_so_far_ahead_of_an_absent_node),
         TEST(a_slow_node_skips_steps_and_still_shares_every_fragment),
+        TEST(nodes_are_weighed_by_the_steps_that_they_take),
         TEST(steps_wait_for_links_that_cannot_keep_up),
         TEST(nodes_own_as_much_as_their_links_can_carry),
         TEST(bad_weights_are_given_up_and_reach_no_anchor),

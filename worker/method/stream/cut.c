@@ -88,16 +88,21 @@ rumor_run rumor_cut_slice(const rumor_cut *cut, uint32_t flight, const Rumor__V1
     return (rumor_run){first * UNIT, (units_before(units, nodes, owner + 1) - first) * UNIT};
 }
 
+static uint32_t strips_in(const rumor_cut *cut, size_t values)
+{
+    size_t strips = rumor_cut_bytes(cut, values) / LEAST_STRIP_BYTES;
+    return (uint32_t)RUMOR_MIN(RUMOR_MAX(strips, 1), RUMOR_MOST_STRIPS);
+}
+
 uint32_t rumor_cut_count_strips(const rumor_cut *cut, rumor_run slice)
 {
-    size_t strips = RUMOR_MAX(rumor_cut_bytes(cut, slice.count) / LEAST_STRIP_BYTES, 1);
-    return slice.count > 0 ? (uint32_t)RUMOR_MIN(strips, RUMOR_MOST_STRIPS) : 0;
+    return slice.count > 0 ? strips_in(cut, slice.count) : 0;
 }
 
 rumor_run rumor_cut_strip(const rumor_cut *cut, rumor_run slice, uint32_t index)
 {
     size_t units = slice.count / UNIT;
-    uint32_t strips = rumor_cut_count_strips(cut, slice);
+    uint32_t strips = strips_in(cut, slice.count);
     return (rumor_run){slice.first + rumor_split_begin(units, strips, index) * UNIT,
                        rumor_split_count(units, strips, index) * UNIT};
 }

@@ -88,7 +88,8 @@ void rumor_standing_absorb(rumor_cluster *cluster, struct member *member,
     Rumor__V1__Figures figures_before = member->figures;
     bool needed_lock_step = member->needs_lock_step[0] != '\0';
     rumor_roster_set_standing(member, standing);
-    cluster->copy_pulse += standing->copied_bytes != before.copied_bytes;
+    cluster->traffic_pulse += standing->copied_bytes != before.copied_bytes ||
+                              standing->traffic_pulse != before.traffic_pulse;
     note_progress(cluster, member);
     note_warning(cluster, member, standing->warning);
     rumor_feeds_absorb(cluster, member, &before, blurred_epoch_before);

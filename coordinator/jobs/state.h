@@ -191,7 +191,7 @@ struct rumor_cluster {
     struct failed_link failed_link;
     uint32_t relapses; /* non-finite restarts from the newest checkpoint */
     bool went_non_finite;
-    uint32_t copy_pulse; /* see Directive */
+    uint32_t traffic_pulse; /* see Directive */
 
     int64_t now_ms;
     rumor_deadlines *deadlines;

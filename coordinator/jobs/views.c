@@ -88,7 +88,7 @@ rumor_status rumor_cluster_directive(const rumor_cluster *cluster, const char *w
         directive->has_save_case = RUMOR__V1__DIRECTIVE__HAS_SAVE_SAVE_STEP;
         directive->save_step = member->record.save_step;
     }
-    directive->copy_pulse = cluster->copy_pulse;
+    directive->traffic_pulse = cluster->traffic_pulse;
     directive->version = version_of(directive);
     return RUMOR_OK;
 }

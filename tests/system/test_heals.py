@@ -1,6 +1,7 @@
 """What a copy of the state sends, how much memory it takes, and how long it may last."""
 
 import json
+import math
 import resource
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from support.cluster import SAFE_SECONDS
 from support.processes import BUILD, DEVICE, wait_until
 from support.scripted import ALGORITHMS, behind, held, release, trace
 from support.storage import memory_bytes
+from support.troubles import limit_flows
 
 pytestmark = pytest.mark.gpu
 
@@ -147,6 +149,19 @@ def test_a_copy_goes_on_for_as_long_as_bytes_flow(scripted_job, proxy):
     proxy.bytes_a_second = MODEL_BYTES / (4 * SAFE_SECONDS)
     held(replace(job, 2, "base=1", "step=1", env=behind(proxy)), "step=1")
     assert len(job.events("heal")) == 1
+
+
+def test_those_behind_a_slow_round_wait_for_as_long_as_its_bytes_flow(scripted_job, proxy):
+    timeouts = {"leaseSeconds": SAFE_SECONDS, "stallSeconds": SAFE_SECONDS}
+    job = scripted_job(4, f"size={SIZE}", timeouts=timeouts)
+    job.start(3, env=behind(proxy))
+    job.start_rest().mixes(rounds=2)
+    limit_flows(proxy, MODEL_BYTES / (4 * SAFE_SECONDS))
+    before = proxy.inward_bytes
+    wait_until(lambda: proxy.inward_bytes > before + MODEL_BYTES, "a round")
+    limit_flows(proxy, math.inf)
+    job.mixes(rounds=2)
+    assert len(job.events("epoch")) == 1
 
 
 def test_a_donor_that_is_stopped_breaks_off_and_saves(scripted_job, proxy, tmp_path):

@@ -73,6 +73,7 @@ static rumor_status await_peers(const waiter *self, rumor_ticket ticket)
     rumor_status status = rumor_link_wait(link, ticket, 0, &pending);
     double waited_seconds = 0;
     double silent_seconds = 0;
+    uint64_t moved_bytes = 0;
     uint64_t pulse = 0;
     bool has_given_up = false;
     /* After giving up it waits on, since only the link can say that it has let go of the buffers.
@@ -87,9 +88,14 @@ static rumor_status await_peers(const waiter *self, rumor_ticket ticket)
         if (status != RUMOR_TIMEOUT || has_given_up) {
             continue;
         }
-        /* A peer may be waiting for a copy of the state, or be making one. */
+        uint64_t last_moved_bytes = moved_bytes;
+        moved_bytes = rumor_link_moved_bytes(link, ticket);
+        if (moved_bytes != last_moved_bytes) {
+            rumor_control_note_traffic(self->control);
+        }
+        /* A peer may be in a long transfer with another, or be waiting for one who is. */
         uint64_t last_pulse = pulse;
-        pulse = rumor_link_moved_bytes(link, ticket) + rumor_control_look(self->control).copy_pulse;
+        pulse = moved_bytes + rumor_control_look(self->control).traffic_pulse;
         silent_seconds = pulse != last_pulse ? 0 : silent_seconds + slice_seconds;
         bool is_stopping = must_stop(self, waited_seconds);
         has_given_up = is_stopping || silent_seconds > patience_seconds(self);

@@ -82,10 +82,10 @@ typedef struct {
     bool wants_save;
     uint32_t save_step;
     double lr_scale;
-    uint32_t refusals;   /* how often the coordinator has begun to refuse this worker */
-    uint32_t copy_pulse; /* changes while any worker receives state */
-    uint32_t rest;       /* a Directive.rest that this worker has not yet stopped for, or 0 */
-    int64_t silent_ms;   /* since the coordinator last answered */
+    uint32_t refusals;      /* how often the coordinator has begun to refuse this worker */
+    uint32_t traffic_pulse; /* see Directive */
+    uint32_t rest;          /* a Directive.rest that this worker has not yet stopped for, or 0 */
+    int64_t silent_ms;      /* since the coordinator last answered */
 } rumor_view;
 
 rumor_view rumor_control_look(rumor_control *control);
@@ -118,8 +118,9 @@ typedef struct {
     double seconds; /* so far */
 } rumor_copying;
 
-/* It goes with the next heartbeat. */
+/* These go with the next heartbeat. */
 void rumor_control_set_copying(rumor_control *control, rumor_copying copying);
+void rumor_control_note_traffic(rumor_control *control);
 
 void rumor_control_set_activity(rumor_control *control, Rumor__V1__Activity activity);
 void rumor_control_set_large_state(rumor_control *control, bool is_large);

@@ -68,7 +68,7 @@ struct rumor_control {
     uint32_t rest;
     bool awaits_choice;
     bool sync_is_automatic;
-    uint32_t copy_pulse;
+    uint32_t traffic_pulse;
     double lr_scale;
     rumor_error verdict;
     bool is_refused; /* since the last answer */

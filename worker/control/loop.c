@@ -116,7 +116,7 @@ static rumor_status obey(rumor_control *control, const Rumor__V1__Directive *dir
     control->paused = strcmp(directive->job_state, "paused") == 0;
     control->wants_save = directive->has_save_case != RUMOR__V1__DIRECTIVE__HAS_SAVE__NOT_SET;
     control->save_step = directive->save_step;
-    control->copy_pulse = directive->copy_pulse;
+    control->traffic_pulse = directive->traffic_pulse;
     control->awaits_choice = directive->awaits_choice;
     control->rest = directive->rest;
     if (directive->epoch != control->epoch && !control->leaving) {

@@ -120,7 +120,7 @@ rumor_view rumor_control_look(rumor_control *control)
         .save_step = control->save_step,
         .lr_scale = control->lr_scale,
         .refusals = control->refusals,
-        .copy_pulse = control->copy_pulse,
+        .traffic_pulse = control->traffic_pulse,
         .rest = control->rest != control->standing.rested ? control->rest : 0,
         .silent_ms = rumor_now_ms() - control->answered_ms,
     };
@@ -233,6 +233,13 @@ void rumor_control_set_copying(rumor_control *control, rumor_copying copying)
     control->standing.copy_bytes = copying.bytes;
     control->standing.copied_bytes = copying.received_bytes;
     control->standing.copy_seconds = copying.seconds;
+    pthread_mutex_unlock(&control->mutex);
+}
+
+void rumor_control_note_traffic(rumor_control *control)
+{
+    pthread_mutex_lock(&control->mutex);
+    control->standing.traffic_pulse++;
     pthread_mutex_unlock(&control->mutex);
 }
 

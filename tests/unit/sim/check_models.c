@@ -91,7 +91,10 @@ static void check_healed_pair(const sim *self, const sim_epoch *epoch, uint32_t 
     const sim_model *theirs = &epoch->healed[other];
     /* An epoch that converts makes things identical only after its copies. */
     bool converts = epoch->assignments[rank]->converts;
-    if (!converts) {
+    /* So does `stream` with a replica's shards. Both are checked before the first step. */
+    bool aligns_later = strcmp(epoch->assignments[rank]->sync->algorithm, "stream") == 0 &&
+                        rumor_shard_of(grid, rank) != rumor_shard_of(grid, other);
+    if (!converts && !aligns_later) {
         check_bits(self, epoch->assignments[rank], epoch->healed, rank, other);
     }
     /* Shards never come from before and after a restore. */

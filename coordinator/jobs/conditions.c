@@ -5,6 +5,8 @@
 
 #include "coordinator/jobs/syncing.h"
 
+static const double GLARING_SECONDS = 0.05;
+
 /* One that is only away keeps its place. */
 static bool is_on_hand(const rumor_cluster *cluster, const struct member *member)
 {
@@ -140,10 +142,11 @@ static enum knowledge survey_steps(const rumor_cluster *cluster, double *values,
     double usual = conditions->slowest_step_seconds = values[(count - 1) / 2];
     double speed = 0;
     for (uint32_t replica = 0; replica < cluster->replica_count; replica++) {
-        /* Only a worker that stays slow is a straggler. */
+        /* A straggler must stay slow, or be far slower than noise could make it. */
         bool is_steady = takes_part(cluster, replica);
         double seconds = is_steady ? time_replica(cluster, replica, &is_steady) : 0;
-        seconds = is_steady ? fmax(seconds, usual) : usual;
+        bool is_glaring = seconds > 2 * usual + GLARING_SECONDS;
+        seconds = is_steady || is_glaring ? fmax(seconds, usual) : usual;
         conditions->slowest_step_seconds = fmax(conditions->slowest_step_seconds, seconds);
         speed += takes_part(cluster, replica) ? 1 / seconds : 0;
     }
@@ -161,6 +164,7 @@ static void survey_members(const rumor_cluster *cluster, double *values,
         if (is_present(member)) {
             conditions->parameters =
                 fmax(conditions->parameters, fmin(member->figures.parameters, 1e15));
+            conditions->hides_nothing |= member->figures.hides_nothing;
             values[count] = fmin(member->figures.round_trip_seconds, 1e3);
             count += values[count] > 0;
         }

@@ -207,6 +207,7 @@ static bool choose(rumor_cluster *cluster, bool are_waiting)
     if (is_possible && !(is_training(cluster) && (is_better_known || has_dwelt))) {
         return true;
     }
+    survey.conditions.is_first_timing = cluster->record.expected_step_seconds == 0;
     rumor_setting chosen = rumor_choice_make(conditions, &current);
     if (!rumor_setting_is_same(&chosen, &current)) {
         return put_in_force(cluster, &survey, &chosen, are_waiting || !is_possible);

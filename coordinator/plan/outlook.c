@@ -29,6 +29,7 @@ static rumor_conditions conditions_of(const Rumor__V1__JobSpec *spec, const rumo
         .replicas = rumor_axis_size(spec->grid, "data"),
         .on_gpu = strcmp(spec->device, "cpu") != 0,
         .is_sharded = rumor_shard_count(spec->grid) > 1,
+        .hides_nothing = spec->train && spec->train->micro_batches > 1,
         .island_size =
             group->size > 1 ? group->size : rumor_spec_replicas_together(spec, host_workers),
         .island_stride = group->size > 1 ? group->stride : 1,

@@ -121,3 +121,47 @@ def test_a_worker_names_its_device_and_leaves_when_asked(coordinator, small_job)
 )
 def test_a_worker_refuses_bad_usage(processes, flags, words):
     assert words in processes.run([WORKER, *flags], expect=2).stderr
+
+
+def test_a_forecast_needs_no_job(rumor):
+    flags = ["plan", "--parameters", "124M", "-n", 8, "--step-time", "0.5", "--bandwidth"]
+    text = rumor(*flags, "1Gbit").stdout
+    assert "an exact all-reduce of 496 MB takes" in text and "at 1 Gbit/s" in text
+    assert "Expected time a step: 50" in text
+
+    def forecast(*more):
+        return json.loads(rumor(*flags, *more, "--json").stdout)["forecast"]
+
+    assert forecast("125 MB/s") == forecast("1gbps")
+    assert forecast("400Gbit")["choice"]["sync"]["algorithm"] == "allreduce"
+    slow = forecast("100Mbit", "--host-workers", 2)
+    assert (slow["choice"]["sync"]["algorithm"], slow["choice"]["sync"]["group"]["size"]) == (
+        "stream",
+        2,
+    )
+    methods = {rival["sync"]["algorithm"]: rival for rival in slow["rivals"]}
+    assert methods["stream"]["memoryBytes"] > 12 > methods["allreduce"]["memoryBytes"] > 4
+    assert methods["stream"]["sentBytes"] < 0.1 < methods["allreduce"]["sentBytes"]
+
+
+def test_a_forecast_sets_a_declared_jobs_own_sync_beside_the_choice(rumor, small_job, tmp_path):
+    path = tmp_path / "job.json"
+    job = small_job(workers=4, sync={"every": 3})
+    job["data"]["features"] = 16
+    path.write_text(json.dumps(job))
+    text = rumor("plan", path, "--bandwidth", "100kbit", "--step-time", "50ms").stdout
+    assert "`auto` would choose {algorithm: " in text
+    assert "the job's own: {algorithm: gossip, wire: fp32, every: 3, staleness: 1}" in text
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--bandwidth 1Gbit", "needs both --bandwidth and --step-time"),
+        ("--bandwidth 1000 --step-time 1", "--bandwidth: give an amount above 0 such as 1Gbit"),
+        ("--bandwidth 1G --step-time 1", "without one, give --parameters and --workers"),
+        ("--bandwidth 1G --step-time 1 --parameters 1M -n 2 --host-workers 4", "only 2 workers"),
+    ],
+)
+def test_a_forecast_names_what_it_lacks(rumor, flags, message):
+    assert message in rumor("plan", *flags.split(), expect=2).stderr

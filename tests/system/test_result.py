@@ -138,6 +138,10 @@ def test_a_database_of_format_1_opens_whole(processes, tmp_path, status):
 
     assert len(coordinator.call("GET", "/v1/jobs/going/topology")["members"]) == 2
     coordinator.patch("going", workers=4)
+    for name in jobs:
+        sync = coordinator.job(name)["sync"]
+        assert (sync["inForce"]["algorithm"], sync["automatic"]) == ("gossip", False)
+        assert coordinator.events(name, "sync") == []
     newcomers = [Talker(coordinator, "going", rank) for rank in (2, 3)]
     for newcomer, status_code in zip(newcomers, (200, 400), strict=True):
         newcomer.join()

@@ -22,7 +22,7 @@ void rumor_control_set_parameters(rumor_control *control, size_t parameters)
     pthread_mutex_unlock(&control->mutex);
 }
 
-void rumor_control_set_pace(rumor_control *control, double step_seconds, bool is_steady)
+void rumor_control_set_pace(rumor_control *control, double step_seconds, bool is_steady, bool hides_nothing)
 {
     pthread_mutex_lock(&control->mutex);
     Rumor__V1__Figures *figures = &control->figures;
@@ -30,6 +30,7 @@ void rumor_control_set_pace(rumor_control *control, double step_seconds, bool is
                       (figures->step_seconds == 0 || is_steady != (bool)figures->step_is_steady);
     figures->step_seconds = step_seconds;
     figures->step_is_steady = is_steady;
+    figures->hides_nothing = hides_nothing;
     if (is_awaited) {
         tell_now(control);
     }

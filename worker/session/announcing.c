@@ -22,6 +22,7 @@ rumor_status rumor_worker_announce(rumor_worker *worker, uint32_t tensor, void *
         return RUMOR_OK;
     }
     RUMOR_TRY(rumor_engine_check_gradient(worker->kit.optimizer, tensor, gradient, err));
+    worker->has_announced = true;
     bool is_due =
         rumor_gradients_announce(rumor_stepper_gradients(worker->stepper), tensor, gradient);
     return is_due && worker->pid == getpid() ? advance(worker, stream, err) : RUMOR_OK;

@@ -50,6 +50,10 @@ struct rumor_worker {
 
     /* training.c */
     rumor_pace pace;
+    uint32_t steps_that_could_overlap;
+
+    /* announcing.c */
+    bool has_announced;
 };
 
 /* calls.c: what every public call that trains begins and ends with. */

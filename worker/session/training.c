@@ -14,8 +14,11 @@ static rumor_status time_step(rumor_worker *worker, void *stream, rumor_error *e
     if (rumor_pace_needs_idle_device(pace)) {
         RUMOR_TRY(worker->device.ops->synchronize(&worker->device, stream, err));
     }
+    worker->steps_that_could_overlap += rumor_gradients_overlap(rumor_stepper_gradients(worker->stepper));
     if (rumor_pace_count_step(pace, own_seconds(worker))) {
-        rumor_control_set_pace(worker->control, pace->step_seconds, pace->is_steady);
+        bool hides_nothing = (worker->steps_that_could_overlap > 1 && !worker->has_announced) ||
+                             rumor_engine_accumulates(worker->kit.optimizer);
+        rumor_control_set_pace(worker->control, pace->step_seconds, pace->is_steady, hides_nothing);
     }
     return RUMOR_OK;
 }

@@ -13,9 +13,11 @@
 static const double DOUBT = 1.4, TIE = 1.005;
 /* unless it loses this much on the figures as they are. */
 static const double MOST_LOSS = 1.08;
+/* A job ends at a step and not at a loss, so it leaves lock step only for a clear gain. */
+static const double LEAST_GAIN = 1.08;
 /* How far ahead a change must pay for itself, in a job of unknown length. */
 static const double HORIZON_SECONDS = 600;
-/* Going to lock step takes the mean of the weights and two moments. */
+/* Going to lock step takes the mean of the weights and two moments, and to an anchor of one. */
 enum { LEVELLED_MODELS = 3 };
 enum { LEAST_STALENESS = 8, MOST_FRAGMENTS = 16, OUTER_FROM_EVERY = 8 };
 
@@ -68,11 +70,11 @@ bool rumor_choice_is_possible(const rumor_conditions *conditions, const rumor_se
                               : nodes <= RUMOR_MOST_MESHED;
 }
 
-/* The time to a given loss, for each step of DDP's. */
+/* The time to a given loss, for each step of DDP's, with a bias towards lock step. */
 static double cost_of(const rumor_conditions *conditions, const rumor_setting *setting)
 {
     rumor_forecast forecast = rumor_forecast_of(conditions, setting);
-    return forecast.step_seconds * forecast.steps_needed;
+    return forecast.step_seconds * forecast.steps_needed * (setting->traits->lock_step ? 1 : LEAST_GAIN);
 }
 
 typedef struct {
@@ -148,7 +150,12 @@ static contest find_best(const rumor_conditions *conditions)
 {
     contest best = {rumor_choice_first(), INFINITY};
     for (size_t i = 0; conditions->replicas > 1 && i < rumor_method_count; i++) {
-        try_method(conditions, &rumor_methods[i], &best);
+        /* Models that have gossiped apart are dear to bring together, so no guess starts that. */
+        bool is_rash = rumor_methods[i].uses_graph && conditions->step_seconds == 0 &&
+                       conditions->replicas / conditions->island_size <= RUMOR_MOST_MESHED;
+        if (!is_rash) {
+            try_method(conditions, &rumor_methods[i], &best);
+        }
     }
     return best;
 }
@@ -178,8 +185,10 @@ static bool is_within_doubt(const rumor_conditions *conditions, const rumor_sett
 static bool pays_for_itself(const rumor_conditions *conditions, const rumor_setting *current,
                             const contest *best)
 {
-    bool levels = best->setting.traits->lock_step && !current->traits->lock_step;
-    double price = levels ? LEVELLED_MODELS * rumor_forecast_exact_seconds(conditions) : 0;
+    const rumor_traits *from = current->traits;
+    const rumor_traits *to = best->setting.traits;
+    int models = to->lock_step ? LEVELLED_MODELS * !from->lock_step : from->uses_graph && !to->uses_graph;
+    double price = models * rumor_forecast_exact_seconds(conditions);
     double seconds_left = conditions->steps_left * cost_of(conditions, current);
     double share = 1 - best->cost / cost_of(conditions, current);
     return share * (seconds_left > 0 ? seconds_left : fmax(HORIZON_SECONDS, 20 * price)) > price;
@@ -191,7 +200,7 @@ rumor_setting rumor_choice_make(const rumor_conditions *conditions, const rumor_
     if (!current || conditions->replicas < 2 || !rumor_choice_is_possible(conditions, current)) {
         return best.setting;
     }
-    bool is_close = cost_of(conditions, current) <= MOST_LOSS * best.cost &&
+    bool is_close = !conditions->is_first_timing && cost_of(conditions, current) <= MOST_LOSS * best.cost &&
                     is_within_doubt(conditions, current);
     return is_close || !pays_for_itself(conditions, current, &best) ? *current : best.setting;
 }

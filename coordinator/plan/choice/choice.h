@@ -19,6 +19,7 @@ typedef struct {
     uint32_t replicas;
     bool on_gpu;
     bool is_sharded;
+    bool hides_nothing; /* gradients cannot travel during the backward pass */
     const char *needs_lock_step; /* why, or NULL */
 
     /* So many replicas have fast links among themselves, and may form a group. Each is at least 1.
@@ -31,6 +32,7 @@ typedef struct {
     double step_seconds;
     double slowest_step_seconds;
     double mean_step_seconds;
+    bool is_first_timing; /* so the setting in force is only a guess */
 
     double slowest_bytes_per_second;
     double mean_bytes_per_second;

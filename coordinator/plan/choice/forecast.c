@@ -10,9 +10,9 @@ static const double ASSUMED_STEP_SECONDS = 0.25;
 /* Shorter steps are mostly overhead on a shared processor, which no method hides. */
 static const double SHORTEST_STEP_SECONDS = 0.01;
 /* Of a link's rate, and of the step during which buckets can travel. */
-static const double USABLE_RATE = 0.9, BACKWARD_SHARE = 0.45;
-/* The last bucket leaves only when the backward pass has ended. */
-static const double LAST_BUCKET_SHARE = 0.2;
+static const double USABLE_RATE = 0.87, BACKWARD_SHARE = 0.45;
+/* Gradients travel in buckets of at least so many values, and the last leaves after that pass. */
+enum { EXACT_BUCKET = 256 << 10, ROUNDED_BUCKET = 32 << 10, MOST_BUCKETS = 8 };
 static const double CPU_CODEC_SECONDS = 1.5e-9, GPU_CODEC_SECONDS = 2e-11;
 enum { FRAGMENTS_IN_FLIGHT = 3 };
 
@@ -87,8 +87,9 @@ static rumor_forecast in_lock_step(const rumor_conditions *conditions, const rum
     wire = conditions->replicas > RUMOR_MOST_MESHED ? rumor_wires : wire;
     pace step = pace_of(conditions);
     double sending = reducing_seconds(conditions, wire);
-    double hidden = conditions->is_sharded ? 0 : BACKWARD_SHARE * step.slowest;
-    double exposed = fmax(sending - hidden, LAST_BUCKET_SHARE * sending);
+    double buckets = floor(conditions->parameters / (wire == rumor_wires ? EXACT_BUCKET : ROUNDED_BUCKET));
+    buckets = conditions->is_sharded || conditions->hides_nothing ? 1 : fmin(fmax(buckets, 1), MOST_BUCKETS);
+    double exposed = fmax(sending - BACKWARD_SHARE * step.slowest, sending / buckets);
     return (rumor_forecast){step.slowest + exposed + coding_seconds(conditions, wire) +
                                 collective_latency(conditions, conditions->replicas),
                             rounding_penalty(wire)};

@@ -63,7 +63,7 @@ static void add_figures(char *text, const rumor_conditions *conditions)
         rumor_in_seconds(rumor_forecast_exact_seconds(conditions)).text,
         rumor_in_bits_a_second(conditions->slowest_bytes_per_second * conditions->island_size)
             .text);
-    if (conditions->slow_host) {
+    if (conditions->slow_host && rumor_forecast_exact_seconds(conditions) > conditions->step_seconds / 4) {
         add(text, " (the link of %s)", conditions->slow_host);
     }
     if (conditions->round_trip_seconds > 0) {

@@ -59,6 +59,14 @@ static void slower_links_narrow_the_wire_and_then_lengthen_the_interval(void **s
     }
 }
 
+static void a_program_that_hides_nothing_gets_a_narrower_wire(void **state)
+{
+    (void)state;
+    rumor_conditions conditions = network(4, 0.7);
+    conditions.hides_nothing = true;
+    assert_string_equal(choose(conditions).wire->name, "int4");
+}
+
 static void a_straggler_ends_lock_step_unless_the_job_needs_it(void **state)
 {
     (void)state;
@@ -193,6 +201,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(slower_links_narrow_the_wire_and_then_lengthen_the_interval),
+        cmocka_unit_test(a_program_that_hides_nothing_gets_a_narrower_wire),
         cmocka_unit_test(a_straggler_ends_lock_step_unless_the_job_needs_it),
         cmocka_unit_test(many_nodes_and_long_round_trips_favour_gossip),
         cmocka_unit_test(noise_around_any_rate_changes_nothing_twice),

@@ -6,6 +6,9 @@
 #include "coordinator/jobs/syncing.h"
 
 static const double GLARING_SECONDS = 0.05;
+/* The rest of a healing worker's link is for its copy. */
+static const double WHILE_HEALING = 0.6;
+enum { ONE_LOSS_MS = 1000, FORGOTTEN_LOSS_MS = 300000 };
 
 /* One that is only away keeps its place. */
 static bool is_on_hand(const rumor_cluster *cluster, const struct member *member)
@@ -81,9 +84,11 @@ static bool survey_links(const rumor_cluster *cluster, double *values, rumor_sur
     uint32_t slowest = 0;
     for (uint32_t replica = 0; replica < cluster->replica_count; replica++) {
         double rate = rumor_links_rate(cluster, replica, conditions->island_size > 1);
-        if (!takes_part(cluster, replica) || rate == 0) {
+        bool heals_slowly = rumor_links_heals_slowly(cluster, replica);
+        if (!(heals_slowly || takes_part(cluster, replica)) || rate == 0) {
             continue;
         }
+        rate *= heals_slowly ? WHILE_HEALING : 1;
         if (count == 0 || rate < conditions->slowest_bytes_per_second) {
             conditions->slowest_bytes_per_second = rate;
             slowest = replica;
@@ -176,6 +181,28 @@ static void survey_members(const rumor_cluster *cluster, double *values,
         fmax((double)cluster->tally.total_steps - rumor_views_step(cluster, &live), 0);
 }
 
+void rumor_conditions_note_loss(rumor_cluster *cluster)
+{
+    int64_t *losses_ms = cluster->steering.losses_ms;
+    if (losses_ms[0] == 0 || cluster->now_ms - losses_ms[0] > ONE_LOSS_MS) {
+        memmove(losses_ms + 1, losses_ms, (KEPT_LOSSES - 1) * sizeof *losses_ms);
+        losses_ms[0] = cluster->now_ms;
+    }
+}
+
+/* One loss is no rate. */
+static double losses_a_second(const rumor_cluster *cluster)
+{
+    const int64_t *losses_ms = cluster->steering.losses_ms;
+    for (int i = KEPT_LOSSES - 1; i > 0; i--) {
+        int64_t age_ms = cluster->now_ms - losses_ms[i];
+        if (losses_ms[i] != 0 && age_ms < FORGOTTEN_LOSS_MS) {
+            return 1000.0 * i / (double)RUMOR_MAX(age_ms, (i + 1) * cluster->lease_ms);
+        }
+    }
+    return 0;
+}
+
 void rumor_conditions_survey(rumor_cluster *cluster, rumor_survey *out)
 {
     rumor_conditions *conditions = &out->conditions;
@@ -185,6 +212,7 @@ void rumor_conditions_survey(rumor_cluster *cluster, rumor_survey *out)
     if (rumor_conditions_need_lock_step(cluster, out->needs_lock_step)) {
         conditions->needs_lock_step = out->needs_lock_step;
     }
+    conditions->losses_a_second = losses_a_second(cluster);
     find_islands(cluster, conditions);
     double *values = rumor_jobs_checked(cluster, calloc(cluster->spec->workers, sizeof *values));
     if (values && survey_links(cluster, values, out)) {

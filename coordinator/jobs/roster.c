@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "coordinator/jobs/state.h"
+#include "coordinator/jobs/syncing.h"
 
 /* Workers pick a GPU by their index on the host, so a replacement gets the index that was freed. */
 struct host {
@@ -226,6 +226,9 @@ void rumor_roster_drop(rumor_cluster *cluster, struct member *member, const char
     cluster->present--;
     cluster->lowest_free = RUMOR_MIN(cluster->lowest_free, rank);
     cluster->record.holder_lost |= lost && member->standing.holding;
+    if (member->standing.mixed_epoch > 0 && !member->is_no_loss) {
+        rumor_conditions_note_loss(cluster);
+    }
     /* These two may be alive, and come back to their GPU. */
     if (!lost && strcmp(kind, "evicted") != 0) {
         rumor_gpus_release(cluster, member);

@@ -134,6 +134,8 @@ struct failed_link {
 /* How much is known of a job's links and steps. */
 enum knowledge { UNPROBED, UNTIMED, FIRST_STEPS, STEADY };
 
+enum { KEPT_LOSSES = 4 };
+
 struct steering {
     enum knowledge knowledge; /* on which the last choice rested */
     int64_t changed_ms;
@@ -141,6 +143,7 @@ struct steering {
     int64_t looked_ms;
     bool wants_probe;
     uint32_t fruitless_probes;
+    int64_t losses_ms[KEPT_LOSSES]; /* the newest first; 0 for none */
 };
 
 struct rumor_cluster {

@@ -1,7 +1,7 @@
 /* When the links are probed, and when the sync changes.
  *
- * Choices rest on probes alone. What ordinary traffic shows of a link depends on the method, so it
- * only raises the doubt that calls for another probe. */
+ * Choices rest on probes, and on the heal of a worker with a slow link. What other traffic shows of
+ * a link depends on the method, so it only raises the doubt that calls for another probe. */
 #include <math.h>
 #include <string.h>
 
@@ -153,6 +153,14 @@ static bool is_training(const rumor_cluster *cluster)
     return epoch_is_open(cluster) && cluster->epoch.record->purpose == TRAIN;
 }
 
+/* A heal's traffic would mislead, during it and just after, and a probe would hold it up. */
+static bool is_calm(const rumor_cluster *cluster)
+{
+    const struct epoch *epoch = &cluster->epoch;
+    return epoch->record->n_seats == (size_t)epoch->replica_count * cluster->shard_count &&
+           cluster->now_ms - epoch->opened_ms >= cluster->lease_ms;
+}
+
 static bool put_in_force(rumor_cluster *cluster, const rumor_survey *survey,
                          const rumor_setting *setting, bool is_urgent)
 {
@@ -213,7 +221,7 @@ static bool choose(rumor_cluster *cluster, bool are_waiting)
         return put_in_force(cluster, &survey, &chosen, are_waiting || !is_possible);
     }
     stay(cluster, &survey, &current);
-    if (survey.knowledge > UNTIMED && cluster->epoch.replica_count > 1) {
+    if (survey.knowledge > UNTIMED && cluster->epoch.replica_count > 1 && is_calm(cluster)) {
         consider_probe(cluster, conditions, &current);
     }
     return true;

@@ -4,14 +4,17 @@
 
 #include "coordinator/jobs/state.h"
 
-/* links.c: what each rank's link can do. */
+/* links.c, traffic.c and link_list.c: what each rank's link can do. */
 
 /* Make room for this many ranks. */
 bool rumor_links_reserve(rumor_cluster *cluster, uint32_t ranks);
 /* Take in the members' probes, and the addresses with which they have entered the epoch. */
 void rumor_links_refresh(rumor_cluster *cluster);
-/* Whether every rank that mixes has been probed at its present address. */
+/* Whether there has been a probe. Ranks that it missed are taken to be like the rest, until their
+ * traffic shows otherwise. */
 bool rumor_links_are_known(const rumor_cluster *cluster);
+/* Whether a rank of the replica is being fed over a link that is far slower than the others'. */
+bool rumor_links_heals_slowly(const rumor_cluster *cluster, uint32_t replica);
 /* With a heartbeat: the rates that its ordinary traffic has shown. */
 void rumor_links_watch(rumor_cluster *cluster, uint32_t rank,
                        const Rumor__V1__WorkerMetrics *metrics);
@@ -36,6 +39,8 @@ typedef struct {
 } rumor_survey;
 
 void rumor_conditions_survey(rumor_cluster *cluster, rumor_survey *out);
+/* A worker that mixed has gone. */
+void rumor_conditions_note_loss(rumor_cluster *cluster);
 /* Why the replicas must share their gradients; false if they need not. */
 bool rumor_conditions_need_lock_step(const rumor_cluster *cluster, char text[REASON_BYTES]);
 

@@ -80,6 +80,7 @@ def test_flags_set_the_fields_of_a_job_without_a_file(rumor, tmp_path):
         "every": 3,
         "staleness": 0,
         "wire": "bf16",
+        "fragments": 1,
         "group": {"size": 2, "stride": 1},
         "outer": {"kind": "nesterov", "every": 5, "momentum": 0.9, "lr": 0.7},
     }

@@ -144,7 +144,8 @@ typedef struct {
 } rumor_probe_result;
 
 void rumor_control_set_parameters(rumor_control *control, size_t parameters);
-void rumor_control_set_pace(rumor_control *control, double step_seconds, bool is_steady, bool hides_nothing);
+void rumor_control_set_pace(rumor_control *control, double step_seconds, bool is_steady,
+                            bool hides_nothing);
 /* It waits until the coordinator has acted on the epoch's probes, or for a moment if it does not.
  */
 void rumor_control_report_probe(rumor_control *control, const rumor_probe_result *result);

@@ -22,7 +22,8 @@ void rumor_control_set_parameters(rumor_control *control, size_t parameters)
     pthread_mutex_unlock(&control->mutex);
 }
 
-void rumor_control_set_pace(rumor_control *control, double step_seconds, bool is_steady, bool hides_nothing)
+void rumor_control_set_pace(rumor_control *control, double step_seconds, bool is_steady,
+                            bool hides_nothing)
 {
     pthread_mutex_lock(&control->mutex);
     Rumor__V1__Figures *figures = &control->figures;

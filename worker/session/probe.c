@@ -7,13 +7,17 @@
 #include "worker/session/internal.h"
 
 static const double LONG_ENOUGH_SECONDS = 0.1, LONG_ENOUGH_TRIPS = 4;
+/* A shorter pass may mostly show a hiccup, and a longer round trip needs room to gather speed. */
+static const double NOISY_SECONDS = 0.005;
 enum {
     /* A shaper lets about this much by at once, so passes only double until they are well above. */
     FIRST_BYTES = 16 << 10,
     SHAPED_BYTES = 64 << 10,
-    LEAST_ROOM = 1 << 20,
-    MOST_ON_HOST = 8 << 20,
-    MOST_ON_GPU = 128 << 20,
+    /* The largest pass is this part of the model, within bounds. */
+    MODEL_PARTS = 64,
+    LEAST_BYTES = 256 << 10,
+    LEAST_BYTES_AFAR = 2 << 20,
+    MOST_BYTES = 128 << 20,
     TRIPS = 3,
 };
 
@@ -23,8 +27,10 @@ typedef struct {
     void *stream;
     char *room; /* on the device: what is sent, and behind it what is received */
     size_t most_bytes;
+    size_t most_bytes_nearby;
     size_t bytes;
     double round_trip_seconds;
+    double longest_trip_seconds; /* in the team */
 } probe;
 
 static rumor_status pass(const probe *self, uint32_t to, uint32_t from, size_t bytes,
@@ -56,10 +62,10 @@ static rumor_status time_trips(probe *self, size_t skip, int trips, rumor_error 
     return RUMOR_OK;
 }
 
-/* The team's highest of a share of the time that a pass should take. All leave it together. */
-static rumor_status compare(const probe *self, double *share, rumor_error *err)
+/* The team's highest. All leave this together. */
+static rumor_status compare(const probe *self, double *figure, rumor_error *err)
 {
-    rumor_reduce_part part = {RUMOR_MAX_HOST_DOUBLES, share, 1};
+    rumor_reduce_part part = {RUMOR_MAX_HOST_DOUBLES, figure, 1};
     return rumor_channel_reduce(self->channel, self->team, &part, 1, self->stream, err);
 }
 
@@ -72,11 +78,11 @@ static size_t next_size(const probe *self, double share)
 
 static rumor_status time_rate(probe *self, size_t skip, double *bytes_per_second, rumor_error *err)
 {
-    double enough = fmax(LONG_ENOUGH_SECONDS, LONG_ENOUGH_TRIPS * self->round_trip_seconds);
+    double enough = fmax(LONG_ENOUGH_SECONDS, LONG_ENOUGH_TRIPS * self->longest_trip_seconds);
     double share = 0;
     RUMOR_TRY(compare(self, &share, err));
-    /* The largest pass is made twice, since nothing larger would show up a hiccup in it. */
-    for (int largest_passes = 0; share < 0.7 && largest_passes < 2;) {
+    for (int largest_passes = 0;
+         share < 0.7 && largest_passes < 1 + (share * enough < NOISY_SECONDS);) {
         double began_seconds = rumor_now_seconds();
         RUMOR_TRY(pass(self, self->team->ahead[skip], self->team->behind[skip], self->bytes, err));
         double seconds = rumor_now_seconds() - began_seconds;
@@ -95,6 +101,11 @@ static rumor_status measure(probe *self, rumor_probe_result *result, rumor_error
 {
     size_t nearest = self->team->n_ahead - 1;
     RUMOR_TRY(time_trips(self, 0, TRIPS, err));
+    self->longest_trip_seconds = self->round_trip_seconds;
+    RUMOR_TRY(compare(self, &self->longest_trip_seconds, err));
+    if (self->longest_trip_seconds < 4 * NOISY_SECONDS) {
+        self->most_bytes = self->most_bytes_nearby;
+    }
     RUMOR_TRY(time_rate(self, 0, &result->far_bytes_per_second, err));
     result->round_trip_seconds = self->round_trip_seconds;
     RUMOR_TRY(time_trips(self, nearest, 1, err));
@@ -105,17 +116,17 @@ rumor_status rumor_session_probe(rumor_worker *worker, void *stream, rumor_error
 {
     const rumor_kit *kit = &worker->kit;
     rumor_device *device = kit->device;
-    size_t half = kit->layout->flat_count / 2 * sizeof(float);
+    size_t part = RUMOR_MIN(kit->layout->flat_count / MODEL_PARTS * sizeof(float), MOST_BYTES);
     probe self = {.channel = worker->channel,
                   .team = rumor_channel_assignment(worker->channel)->replicas,
                   .stream = stream,
                   .room = (char *)kit->flat,
-                  .most_bytes = RUMOR_MIN(RUMOR_MAX(half, LEAST_ROOM),
-                                          device->is_host ? MOST_ON_HOST : MOST_ON_GPU),
+                  .most_bytes = RUMOR_MAX(part, LEAST_BYTES_AFAR),
+                  .most_bytes_nearby = RUMOR_MAX(part, LEAST_BYTES),
                   .bytes = FIRST_BYTES,
                   .round_trip_seconds = INFINITY};
     void *own_room = NULL;
-    if (half < LEAST_ROOM) {
+    if (kit->layout->flat_count * sizeof(float) < 2 * self.most_bytes) {
         RUMOR_TRY(device->ops->allocate(device, 2 * self.most_bytes, &own_room, err));
         self.room = own_room;
     }

@@ -1,5 +1,6 @@
 /* The public calls of the training loop. */
 #include "common/clock.h"
+#include "worker/optim/sources.h"
 #include "worker/session/internal.h"
 
 /* A clock that stands still while the worker waits for a peer. */
@@ -14,7 +15,8 @@ static rumor_status time_step(rumor_worker *worker, void *stream, rumor_error *e
     if (rumor_pace_needs_idle_device(pace)) {
         RUMOR_TRY(worker->device.ops->synchronize(&worker->device, stream, err));
     }
-    worker->steps_that_could_overlap += rumor_gradients_overlap(rumor_stepper_gradients(worker->stepper));
+    worker->steps_that_could_overlap +=
+        rumor_gradients_overlap(rumor_stepper_gradients(worker->stepper));
     if (rumor_pace_count_step(pace, own_seconds(worker))) {
         bool hides_nothing = (worker->steps_that_could_overlap > 1 && !worker->has_announced) ||
                              rumor_engine_accumulates(worker->kit.optimizer);

@@ -15,6 +15,7 @@ static const double DOUBT = 1.4, TIE = 1.005;
 static const double MOST_LOSS = 1.08;
 /* A job ends at a step and not at a loss, so it leaves lock step only for a clear gain. */
 static const double LEAST_GAIN = 1.08;
+static const double LONG_STEP_SECONDS = 1, LONG_SECONDS_A_PARAMETER = 4e-9;
 /* How far ahead a change must pay for itself, in a job of unknown length. */
 static const double HORIZON_SECONDS = 600;
 /* Going to lock step takes the mean of the weights and two moments, and to an anchor of one. */
@@ -74,7 +75,8 @@ bool rumor_choice_is_possible(const rumor_conditions *conditions, const rumor_se
 static double cost_of(const rumor_conditions *conditions, const rumor_setting *setting)
 {
     rumor_forecast forecast = rumor_forecast_of(conditions, setting);
-    return forecast.step_seconds * forecast.steps_needed * (setting->traits->lock_step ? 1 : LEAST_GAIN);
+    return forecast.step_seconds * forecast.steps_needed *
+           (setting->traits->lock_step ? 1 : LEAST_GAIN);
 }
 
 typedef struct {
@@ -129,6 +131,10 @@ static void try_method(const rumor_conditions *conditions, const rumor_traits *t
         if (setting.wire->dtype == RUMOR_FP16) {
             continue;
         }
+        /* On a wire of floats, the boxes of a stream would take several times the model. */
+        if (rumor_traits_can(traits, RUMOR_ABILITY_STREAM) && setting.wire->code_bits == 0) {
+            continue;
+        }
         if (traits->lock_step) {
             compete(conditions, setting, best);
         } else if (traits->overlaps && conditions->replicas > conditions->island_size) {
@@ -150,14 +156,25 @@ static contest find_best(const rumor_conditions *conditions)
 {
     contest best = {rumor_choice_first(), INFINITY};
     for (size_t i = 0; conditions->replicas > 1 && i < rumor_method_count; i++) {
-        /* Models that have gossiped apart are dear to bring together, so no guess starts that. */
-        bool is_rash = rumor_methods[i].uses_graph && conditions->step_seconds == 0 &&
-                       conditions->replicas / conditions->island_size <= RUMOR_MOST_MESHED;
-        if (!is_rash) {
-            try_method(conditions, &rumor_methods[i], &best);
-        }
+        try_method(conditions, &rumor_methods[i], &best);
     }
     return best;
+}
+
+/* Before any step has been timed. Lock step is cheap to leave, and so is an anchor, while models
+ * that have drifted apart are dear to bring together. So the method is one for a long step. */
+static rumor_setting guess(const rumor_conditions *conditions)
+{
+    rumor_conditions slow = *conditions;
+    slow.step_seconds = slow.slowest_step_seconds = slow.mean_step_seconds =
+        fmax(LONG_STEP_SECONDS, conditions->parameters * LONG_SECONDS_A_PARAMETER);
+    rumor_setting setting = find_best(&slow).setting;
+    const rumor_traits *method = setting.traits;
+    const rumor_traits *anchored = rumor_traits_of(rumor_traits_suggest(RUMOR_ABILITY_STREAM));
+    if (method->lock_step || !rumor_choice_within(conditions, anchored, &setting)) {
+        (void)rumor_choice_within(conditions, method, &setting);
+    }
+    return setting;
 }
 
 /* The same job with links and stragglers that are worse by a factor. */
@@ -187,7 +204,8 @@ static bool pays_for_itself(const rumor_conditions *conditions, const rumor_sett
 {
     const rumor_traits *from = current->traits;
     const rumor_traits *to = best->setting.traits;
-    int models = to->lock_step ? LEVELLED_MODELS * !from->lock_step : from->uses_graph && !to->uses_graph;
+    int models =
+        to->lock_step ? LEVELLED_MODELS * !from->lock_step : from->uses_graph && !to->uses_graph;
     double price = models * rumor_forecast_exact_seconds(conditions);
     double seconds_left = conditions->steps_left * cost_of(conditions, current);
     double share = 1 - best->cost / cost_of(conditions, current);
@@ -196,11 +214,15 @@ static bool pays_for_itself(const rumor_conditions *conditions, const rumor_sett
 
 rumor_setting rumor_choice_make(const rumor_conditions *conditions, const rumor_setting *current)
 {
+    if (conditions->step_seconds == 0 && conditions->replicas > 1) {
+        return guess(conditions);
+    }
     contest best = find_best(conditions);
     if (!current || conditions->replicas < 2 || !rumor_choice_is_possible(conditions, current)) {
         return best.setting;
     }
-    bool is_close = !conditions->is_first_timing && cost_of(conditions, current) <= MOST_LOSS * best.cost &&
+    bool is_close = !conditions->is_first_timing &&
+                    cost_of(conditions, current) <= MOST_LOSS * best.cost &&
                     is_within_doubt(conditions, current);
     return is_close || !pays_for_itself(conditions, current, &best) ? *current : best.setting;
 }

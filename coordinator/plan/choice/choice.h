@@ -19,7 +19,7 @@ typedef struct {
     uint32_t replicas;
     bool on_gpu;
     bool is_sharded;
-    bool hides_nothing; /* gradients cannot travel during the backward pass */
+    bool hides_nothing;          /* gradients cannot travel during the backward pass */
     const char *needs_lock_step; /* why, or NULL */
 
     /* So many replicas have fast links among themselves, and may form a group. Each is at least 1.
@@ -39,7 +39,8 @@ typedef struct {
     double round_trip_seconds;
     const char *slow_host; /* whose link is far slower than most, or NULL */
 
-    double steps_left; /* 0 when unknown */
+    double losses_a_second; /* of workers, while those keep coming; else 0 */
+    double steps_left;      /* 0 when unknown */
 } rumor_conditions;
 
 /* As much of a concrete `sync` as its cost depends on. */

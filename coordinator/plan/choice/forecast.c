@@ -4,9 +4,10 @@
 #include "common/team.h"
 #include "coordinator/plan/choice/choice.h"
 
-/* Until steps have been timed. A guess that is too long starts in lock step, which is cheap to
- * leave; one that is far too long wastes the first steps. */
-static const double ASSUMED_STEP_SECONDS = 0.25;
+/* Until steps have been timed. */
+static const double ASSUMED_STEP_SECONDS = 0.15;
+/* In lock step a loss, and the heal that follows, cost everyone about so many steps. */
+static const double STEPS_A_LOSS = 3;
 /* Shorter steps are mostly overhead on a shared processor, which no method hides. */
 static const double SHORTEST_STEP_SECONDS = 0.01;
 /* Of a link's rate, and of the step during which buckets can travel. */
@@ -87,12 +88,16 @@ static rumor_forecast in_lock_step(const rumor_conditions *conditions, const rum
     wire = conditions->replicas > RUMOR_MOST_MESHED ? rumor_wires : wire;
     pace step = pace_of(conditions);
     double sending = reducing_seconds(conditions, wire);
-    double buckets = floor(conditions->parameters / (wire == rumor_wires ? EXACT_BUCKET : ROUNDED_BUCKET));
-    buckets = conditions->is_sharded || conditions->hides_nothing ? 1 : fmin(fmax(buckets, 1), MOST_BUCKETS);
+    double buckets =
+        floor(conditions->parameters / (wire == rumor_wires ? EXACT_BUCKET : ROUNDED_BUCKET));
+    buckets = conditions->is_sharded || conditions->hides_nothing
+                  ? 1
+                  : fmin(fmax(buckets, 1), MOST_BUCKETS);
     double exposed = fmax(sending - BACKWARD_SHARE * step.slowest, sending / buckets);
-    return (rumor_forecast){step.slowest + exposed + coding_seconds(conditions, wire) +
-                                collective_latency(conditions, conditions->replicas),
-                            rounding_penalty(wire)};
+    double seconds = step.slowest + exposed + coding_seconds(conditions, wire) +
+                     collective_latency(conditions, conditions->replicas);
+    double repeated = fmin(STEPS_A_LOSS * seconds * conditions->losses_a_second, 1);
+    return (rumor_forecast){seconds * (1 + repeated), rounding_penalty(wire)};
 }
 
 /* Fitted to the loss of a small GPT on 4 and 8 nodes, which is hard on local steps. */

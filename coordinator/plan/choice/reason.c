@@ -63,7 +63,8 @@ static void add_figures(char *text, const rumor_conditions *conditions)
         rumor_in_seconds(rumor_forecast_exact_seconds(conditions)).text,
         rumor_in_bits_a_second(conditions->slowest_bytes_per_second * conditions->island_size)
             .text);
-    if (conditions->slow_host && rumor_forecast_exact_seconds(conditions) > conditions->step_seconds / 4) {
+    if (conditions->slow_host &&
+        rumor_forecast_exact_seconds(conditions) > conditions->step_seconds / 4) {
         add(text, " (the link of %s)", conditions->slow_host);
     }
     if (conditions->round_trip_seconds > 0) {
@@ -103,6 +104,10 @@ void rumor_choice_explain(const rumor_conditions *conditions, const rumor_settin
         return;
     }
     add_figures(text, conditions);
+    if (conditions->losses_a_second > 0) {
+        add(text, "; a worker is lost every %s",
+            rumor_in_seconds(1 / conditions->losses_a_second).text);
+    }
     add(text, "; so ");
     add_verdict(text, conditions, setting);
     if (conditions->needs_lock_step) {

@@ -8,16 +8,17 @@
 #define AUTO "'sync': {'algorithm': 'auto'}"
 
 enum { MOST = 8, TICK_MS = 100, LEASE_MS = 5000 };
-static const double PARAMETERS = 1e6, STEP = 0.1, FAST = 1e10, SLOW = 1e6;
+static const double PARAMETERS = 2e6, STEP = 0.1, FAST = 1e10, SLOW = 1e6;
 
 static desk office;
 static struct actor {
     char id[16];
     char host[16];
     bool is_there;
-    double near, far;    /* what a probe finds */
-    double seen;         /* what its traffic shows, or 0 */
-    double step_seconds; /* once it has taken steps */
+    double near, far;      /* what a probe finds */
+    double seen;           /* what its traffic to the next rank shows, or 0 */
+    double seen_to_others; /* and to the one before */
+    double step_seconds;   /* once it has taken steps */
     uint32_t probes;
     Rumor__V1__Standing standing;
     Rumor__V1__Figures figures;
@@ -71,9 +72,12 @@ static void arrive(uint32_t rank, uint32_t host, double rate)
 static void take_up(struct actor *self, Rumor__V1__Assignment *assignment)
 {
     self->assignment = assignment;
+    self->standing.up_epoch = assignment->epoch;
+    if (!assignment->mixes) {
+        return;
+    }
     self->standing.holding = true;
-    self->standing.up_epoch = self->standing.done_epoch = assignment->epoch;
-    self->standing.mixed_epoch = assignment->mixes ? assignment->epoch : self->standing.mixed_epoch;
+    self->standing.done_epoch = self->standing.mixed_epoch = assignment->epoch;
     if (assignment->probes) {
         self->probes++;
         self->figures.probed_epoch = assignment->epoch;
@@ -90,8 +94,11 @@ static void beat(struct actor *self, uint32_t rank)
     edge.bytes_per_second = self->seen;
     Rumor__V1__WorkerMetrics metrics = RUMOR__V1__WORKER_METRICS__INIT;
     metrics.epoch = self->standing.up_epoch;
-    metrics.edges = (Rumor__V1__EdgeTraffic *[]){&edge};
-    metrics.n_edges = 1;
+    Rumor__V1__EdgeTraffic other = edge;
+    other.peer = (rank + office.spec->workers - 1) % office.spec->workers;
+    other.bytes_per_second = self->seen_to_others;
+    metrics.edges = (Rumor__V1__EdgeTraffic *[]){&edge, &other};
+    metrics.n_edges = self->seen_to_others > 0 ? 2 : 1;
     rumor_cluster_count(office.cluster, rank, &metrics);
 }
 
@@ -256,23 +263,68 @@ static void a_link_that_got_faster_unseen_is_found(void **state)
     assert_true(is_exact());
 }
 
-static void only_a_newcomer_at_a_new_address_is_probed(void **state)
+static void lose(uint32_t rank)
+{
+    actors[rank].is_there = false;
+    train(LEASE_MS + 1000);
+}
+
+static void a_newcomer_costs_no_probe_unless_its_traffic_is_slow(void **state)
 {
     (void)state;
     open_job("'workers': 4, " AUTO, 1, FAST);
     train(1000);
-    actors[3].is_there = false;
-    train(2 * LEASE_MS);
-    arrive(3, 3, FAST);
-    train(1000);
+    lose(3);
+    arrive(3, 7, SLOW);
+    train(3 * LEASE_MS);
     assert_int_equal(actors[0].assignment->live, 4);
     assert_int_equal(actors[0].probes, 1);
-    actors[3].is_there = false;
-    train(2 * LEASE_MS);
-    arrive(3, 7, SLOW);
-    train(1000);
+    actors[3].seen = SLOW;
+    train(LEASE_MS);
     assert_contains(desk_job(&office).sync->reason, "(the link of host7)");
     assert_false(is_exact());
+}
+
+static void a_slow_link_is_chosen_for_while_its_worker_heals(void **state)
+{
+    (void)state;
+    for (int is_slow = 0; is_slow < 2; is_slow++) {
+        open_job("'workers': 4, " AUTO, 1, FAST);
+        train(1000);
+        lose(3);
+        arrive(3, 7, SLOW);
+        actors[3].standing.has_large_state = true;
+        /* A donor's busy link makes all of its routes slow. */
+        actors[2].seen = SLOW;
+        actors[2].seen_to_others = is_slow ? FAST : SLOW;
+        train(LEASE_MS);
+        assert_false(actors[3].assignment->mixes);
+        assert_int_equal(actors[0].probes, 1);
+        assert_string_equal(in_force()->algorithm, is_slow ? "stream" : "allreduce");
+        assert_true(desk_job(&office).sync->links[0]->slow == is_slow);
+        if (!is_slow) {
+            desk_close(&office);
+        }
+    }
+}
+
+static void losses_that_keep_coming_end_a_lock_step_that_was_a_close_call(void **state)
+{
+    (void)state;
+    open_job("'workers': 4, " AUTO, 1, SLOW);
+    for (size_t i = 0; i < MOST; i++) {
+        actors[i].step_seconds = 4;
+    }
+    train(1000);
+    for (int i = 0; i < 2; i++) {
+        assert_true(desk_job(&office).traits->lock_step);
+        lose(3);
+        arrive(3, 3, SLOW);
+        actors[3].step_seconds = 4;
+        train(2 * LEASE_MS);
+    }
+    assert_false(desk_job(&office).traits->lock_step);
+    assert_contains(desk_job(&office).sync->reason, "a worker is lost every");
 }
 
 static void a_straggler_is_followed_but_not_at_every_turn(void **state)
@@ -373,7 +425,9 @@ int main(void)
         TEST(traffic_that_shows_another_rate_brings_a_probe),
         TEST(misleading_traffic_changes_nothing_and_is_heeded_ever_less),
         TEST(a_link_that_got_faster_unseen_is_found),
-        TEST(only_a_newcomer_at_a_new_address_is_probed),
+        TEST(a_newcomer_costs_no_probe_unless_its_traffic_is_slow),
+        TEST(a_slow_link_is_chosen_for_while_its_worker_heals),
+        TEST(losses_that_keep_coming_end_a_lock_step_that_was_a_close_call),
         TEST(a_straggler_is_followed_but_not_at_every_turn),
         TEST(a_need_for_lock_step_is_met_at_once_and_bars_a_patch),
         TEST(own_groups_stay_in_lock_step),

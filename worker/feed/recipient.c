@@ -13,6 +13,7 @@
 
 /* An order comes at least this often, since it frees the donor's frames. */
 enum { FRAMES_AN_ORDER = 32 };
+enum { PLAIN_QUOTAS = 4 };
 enum { MOST_QUOTA_BYTES = 256 << 20, MOST_DOUBLINGS = 3, LEAST_BUSY_MS = 40, MOST_BUSY_MS = 2000 };
 
 typedef struct source {
@@ -255,13 +256,15 @@ static void order_more(rumor_recipient *self, source *from)
     }
     size_t part =
         RUMOR_MAX(self->stock.missing_bytes / self->source_count, self->stock.pieces.most_bytes);
-    size_t due_bytes = RUMOR_MIN(from->quota_bytes, part);
+    /* A donor answers between its steps, so what is not ordered ahead costs one of them. */
+    bool holds_up_changes = self->feed == FEED(CHANGES);
+    size_t due_bytes = RUMOR_MIN(from->quota_bytes * (holds_up_changes ? 1 : PLAIN_QUOTAS), part);
     if (from->account.due_bytes <= due_bytes / 2) {
         rumor_stock_order(&self->stock, &from->account, due_bytes, &from->order);
     }
     /* They come last, and with them the step. */
     if (rumor_stock_has_ordered_all(&self->stock) && self->extras_are == LACKING &&
-        from->account.due_bytes <= self->stock.pieces.most_bytes &&
+        (!holds_up_changes || from->account.due_bytes <= self->stock.pieces.most_bytes) &&
         from->order.count < RUMOR_ORDER_ITEMS) {
         order_extras(self, from);
     }

@@ -265,7 +265,10 @@ static rumor_status answer_offer(rumor_supply *self, const rumor_state *state, b
 {
     void *room = NULL;
     rumor_record record = {RUMOR_RECORD_OFFER, .bytes = sizeof(rumor_offer)};
-    RUMOR_TRY(append(self, record, true, &room, stream, err));
+    /* Holders are ranked by epoch, so it names none that this worker may yet fail to open. */
+    rumor_channel *channel = kit_of(self)->channel;
+    RUMOR_TRY(rumor_channel_is_open(channel) ? append(self, record, true, &room, stream, err)
+                                             : RUMOR_OK);
     *has_room = room != NULL;
     if (!room) {
         return RUMOR_OK;
@@ -274,7 +277,9 @@ static rumor_status answer_offer(rumor_supply *self, const rumor_state *state, b
     rumor_extras extras;
     rumor_status status = rumor_extras_fetch(state, &arena, &extras, err);
     if (status == RUMOR_OK) {
-        *(rumor_offer *)room = rumor_offer_make(state, &extras);
+        rumor_offer *offer = room;
+        *offer = rumor_offer_make(state, &extras);
+        offer->progress.blurred_epoch = rumor_channel_epoch(channel);
         status = spool_extras(self, &extras, err);
     }
     rumor_arena_free(&arena);

@@ -167,7 +167,6 @@ static rumor_status accept(rumor_recovery *self, const rumor_delivery *delivery,
                            rumor_error *err)
 {
     rumor_progress progress = delivery->offer->progress;
-    progress.blurred_epoch = rumor_channel_epoch(self->channel);
     RUMOR_TRY(rumor_holding_commit(self, progress, err));
     rumor_saving_skip_before(self, progress.step);
     rumor_state *state = rumor_holding_begin_load(self, false);

@@ -264,6 +264,42 @@ static void an_epoch_for_a_newcomer_cuts_no_step_short(void **state)
     assert_int_equal(survivor->repeated_steps, 0);
 }
 
+static size_t count_copies_from(uint32_t rank, uint32_t first_epoch)
+{
+    size_t count = 0;
+    for (uint32_t epoch = first_epoch; epoch < SIM_EPOCHS; epoch++) {
+        const sim_epoch *seen = job->epochs[epoch];
+        const Rumor__V1__Assignment *assignment = seen ? seen->assignments[rank] : NULL;
+        for (size_t i = 0; assignment && i < assignment->n_copies; i++) {
+            count += assignment->copies[i]->source == rank;
+        }
+    }
+    return count;
+}
+
+/* Rank 8 is no donor. It keeps the donors from opening the epoch in which the heal ends. */
+static void a_blurred_state_is_not_ahead_of_donors_that_are_still_entering(void **state)
+{
+    (void)state;
+    for (int64_t steps = 1; steps <= 4; steps++) {
+        start(11, "'algorithm': 'allreduce'", "");
+        sim_process *newcomer = replace(10);
+        uint32_t first_epoch = sim_info(sim_at(job, 0)).epoch + 1;
+        fake_network.copy_ms = FRAME_MS;
+        while (events("heal", "rank 10") == 0) {
+            sim_run(job, 1);
+        }
+        sim_run(job, steps * SIM_STEP_MS);
+        sim_at(job, 8)->stuck_ms = FAKE_NEVER;
+        sim_run(job, 2 * SIM_STEP_MS);
+        sim_kill(sim_at(job, 9));
+        sim_run(job, 1500);
+        sim_kill(sim_at(job, 8));
+        sim_run_until(job, mixes, newcomer);
+        assert_int_equal(count_copies_from(10, first_epoch), 0);
+    }
+}
+
 int main(void)
 {
 #define TEST(name) cmocka_unit_test_teardown(name, sim_destroy)
@@ -276,6 +312,7 @@ int main(void)
         TEST(a_lone_holder_makes_one_whole_copy_before_it_begins_another),
         TEST(a_holder_whose_donors_all_die_goes_on_from_its_own_weights),
         TEST(a_blurred_state_is_the_jobs_once_no_other_is_left),
+        TEST(a_blurred_state_is_not_ahead_of_donors_that_are_still_entering),
         TEST(one_rank_of_a_group_is_fed_and_heals_the_others),
         TEST(an_epoch_for_a_newcomer_cuts_no_step_short),
     };

@@ -64,3 +64,8 @@ void rumor_meter_add_wait(rumor_meter *meter, int32_t peer, double seconds)
 {
     (void)meter, (void)peer, (void)seconds;
 }
+
+void rumor_control_note_traffic(rumor_control *control)
+{
+    (void)control;
+}

@@ -5,6 +5,7 @@
 
 #include "common/macros.h"
 #include "worker/exchange/buckets.h"
+#include "worker/exchange/drift.h"
 #include "worker/exchange/tally.h"
 #include "worker/optim/sources.h"
 
@@ -15,6 +16,7 @@ enum { MOST_UNCONFIRMED_BYTES = 1 << 20 };
 /* What a team finds the highest of. */
 typedef struct {
     rumor_guard_bid bid;
+    rumor_drift_bid drift;
     /* A new rate reaches each rank at a moment of its own, but all must take it in one step. */
     double lr_scale;
     double goes_on;          /* 1 unless this is known to be its last step */
@@ -31,6 +33,7 @@ struct rumor_gradients {
      * teams. */
     const rumor_section *plain;
     rumor_buckets *buckets;
+    rumor_drift *drift;
     /* A vote for each tensor that has a gradient, and then one for a replica that trains. */
     double *own_votes;
     double *votes;
@@ -100,6 +103,7 @@ rumor_status rumor_gradients_create(const rumor_kit *kit, rumor_buffers *buffers
     }
     const rumor_range range = self->plain ? self->plain->range : (rumor_range){0};
     RUMOR_TRY(rumor_buckets_create(kit, &range, &self->buckets, err));
+    RUMOR_TRY(rumor_drift_create(kit, &range, &self->drift, err));
     self->own_votes = RUMOR_NEW(&self->arena, double, layout->tensor_count + 1);
     self->votes = RUMOR_NEW(&self->arena, double, layout->tensor_count + 1);
     self->present = RUMOR_NEW(&self->arena, double, layout->tensor_count + 1);
@@ -115,6 +119,7 @@ void rumor_gradients_destroy(rumor_gradients *gradients)
 {
     if (gradients) {
         rumor_buckets_destroy(gradients->buckets);
+        rumor_drift_destroy(gradients->drift);
         rumor_arena_free(&gradients->arena);
     }
     free(gradients);
@@ -126,8 +131,8 @@ static const Rumor__V1__Team *sharers_of(const rumor_kit *kit)
     return kit->sync->traits->lock_step ? assignment->replicas : assignment->group;
 }
 
-static rumor_status average_external(const rumor_kit *kit, const rumor_range *range, void *stream,
-                                     rumor_error *err)
+static rumor_status average_weights(const rumor_kit *kit, const rumor_range *range, void *stream,
+                                    rumor_error *err)
 {
     const Rumor__V1__Team *sharers = sharers_of(kit);
     RUMOR_TRY(rumor_guard_measure(kit->guard, stream, err));
@@ -151,9 +156,13 @@ rumor_status rumor_gradients_align(rumor_gradients *gradients, void *stream, rum
     if (!kit->sync->shares_gradients || is_done || sharers_of(kit)->size < 2) {
         return RUMOR_OK;
     }
+    /* First, or the mean would hide that they go on drifting. */
+    RUMOR_TRY(rumor_drift_measure(gradients->drift, stream, err));
     for (size_t i = 0; i < kit->layout->section_count; i++) {
-        if (kit->layout->sections[i].external) {
-            RUMOR_TRY(average_external(kit, &kit->layout->sections[i].range, stream, err));
+        const rumor_section *section = &kit->layout->sections[i];
+        if (section->external ||
+            (section == gradients->plain && rumor_drift_was_found(gradients->drift))) {
+            RUMOR_TRY(average_weights(kit, &section->range, stream, err));
         }
     }
     RUMOR_TRY(rumor_buffers_agree(gradients->buffers, sharers_of(kit), step, stream, err));
@@ -407,7 +416,9 @@ rumor_status rumor_gradients_reduce(rumor_gradients *gradients, bool has_finishe
     attempt step = {gradients, kit, has_finished, stream, {.lr_scale = update->lr_scale}, {0}};
     step.tally = describe_tally(gradients, &step.figures);
     step.figures.goes_on = goes_on(kit, has_finished);
+    step.figures.drift = rumor_drift_place_bid(gradients->drift);
     RUMOR_TRY(sum_all(&step, err));
+    rumor_drift_judge(gradients->drift, &step.figures.drift);
     gradients->ending_epoch = step.figures.goes_on == 0 ? rumor_channel_epoch(kit->channel) : 0;
     *training = (uint32_t)gradients->votes[last];
     /* A node's members go bad together, so where there are other nodes those must judge. */

@@ -18,8 +18,8 @@ rumor_status rumor_gradients_create(const rumor_kit *kit, rumor_buffers *buffers
 /* Accepts NULL. The link must have let go of its memory. */
 void rumor_gradients_destroy(rumor_gradients *gradients);
 
-/* Before a step: make equal, among those who share gradients, what no gradient does. It does
- * nothing when repeated. */
+/* Before a step: make equal, among those who share gradients, what no gradient does, and weights
+ * that have drifted. It does nothing when repeated. */
 rumor_status rumor_gradients_align(rumor_gradients *gradients, void *stream, rumor_error *err);
 
 /* Whether announcements let any travel before the step. */

@@ -51,8 +51,6 @@ class OtherOptimizers:
         # The job's states for those that have not stepped here yet.
         self._waiting: dict[str, Any] = {}
         self._steps = weakref.WeakKeyDictionary[torch.optim.Optimizer, set[int]]()
-        # One of its parameters that the joined optimizer has too, or "".
-        self._shared = weakref.WeakKeyDictionary[torch.optim.Optimizer, str]()
         self._copies: dict[int, WeightCopies] = {}
 
     def before_step(self, optimizer: torch.optim.Optimizer, info: Info) -> None:
@@ -62,22 +60,11 @@ class OtherOptimizers:
         if len(steps) < _LASTING_STEPS and info.step not in steps:
             steps.add(info.step)
             self._examine(optimizer, info, is_lasting=len(steps) == _LASTING_STEPS)
-        self._refuse_parting(optimizer, info)
-
-    def _refuse_parting(self, optimizer: torch.optim.Optimizer, info: Info) -> None:
-        if info.replicas > 1 and info.shares_gradients and (name := self._shared.get(optimizer)):
-            raise Error(
-                f"'{name}' belongs to the optimizer that joined, and a {type(optimizer).__name__} "
-                "updates it too from this worker's own gradients, so the replicas would part; step "
-                "only what wrap() returned, give each parameter to one optimizer, or use the "
-                "algorithm gossip"
-            )
 
     def _examine(self, optimizer: torch.optim.Optimizer, info: Info, is_lasting: bool) -> None:
         parameters = parameters_of(optimizer)
         entries = [entry for p in parameters if (entry := self._tensors.by_id.get(id(p)))]
         kind = type(optimizer).__name__
-        self._shared[optimizer] = next((entry.name for entry in entries if entry.is_updated), "")
         strangers = (p for p in parameters if id(p) not in self._tensors.by_id)
         if (
             info.replicas > 1

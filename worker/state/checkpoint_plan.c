@@ -103,6 +103,7 @@ static rumor_status read_planned(void *context, size_t tensor, size_t offset, si
 rumor_status rumor_checkpoint_plan_write(rumor_checkpoint_plan *plan,
                                          rumor_destination *destination, rumor_error *err)
 {
+    RUMOR_TRY(rumor_frozen_renew(destination, plan->frozen, plan->frozen_count, err));
     for (size_t i = 0; i < plan->frozen_count; i++) {
         RUMOR_TRY(rumor_frozen_store(destination, frozen_in_turn(plan, i), err));
     }
@@ -136,6 +137,7 @@ rumor_status rumor_checkpoint_copy_take(rumor_checkpoint_plan *plan, rumor_desti
                                         rumor_error *err)
 {
     *copy = (rumor_checkpoint_copy){0};
+    RUMOR_TRY(rumor_frozen_renew(destination, plan->frozen, plan->frozen_count, err));
     memcpy(copy->name, plan->name, sizeof copy->name);
     copy->frozen = RUMOR_NEW(&copy->arena, rumor_frozen_tensor, plan->frozen_count);
     bool *is_there = RUMOR_NEW(&copy->arena, bool, plan->frozen_count);

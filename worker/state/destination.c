@@ -58,6 +58,7 @@ bool rumor_destination_close(rumor_destination *destination)
         rumor_errand_abandon(&destination->errand);
         return false;
     }
+    json_decref(destination->saved_frozen);
     json_decref(destination->good_files);
     free(destination->argument);
     free(destination->chunk);

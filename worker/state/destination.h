@@ -20,6 +20,7 @@ struct rumor_destination {
     /* Asked on the folder's thread before a file is written. May be NULL. */
     rumor_status (*may_write)(void *context, const char *path, rumor_error *err);
     void *context;
+    struct json_t *saved_frozen; /* see rumor_frozen_renew */
     /* For chores. */
     rumor_draft draft;
     char *chunk;

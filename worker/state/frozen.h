@@ -82,6 +82,10 @@ rumor_status rumor_frozen_find(rumor_destination *destination, const rumor_froze
 /* Whether one is remembered, which reads no file. */
 rumor_status rumor_frozen_recall(rumor_destination *destination, const rumor_frozen_hash *hash,
                                  bool *is_there, rumor_error *err);
+/* As a save begins. A file that the last save did not refer to may be old enough to be swept before
+ * this one's reference is there, so its time is set to now. */
+rumor_status rumor_frozen_renew(rumor_destination *destination, const rumor_frozen_tensor *tensors,
+                                size_t count, rumor_error *err);
 /* Write it unless there is a good copy. */
 rumor_status rumor_frozen_store(rumor_destination *destination, const rumor_frozen_tensor *tensor,
                                 rumor_error *err);

@@ -1,5 +1,6 @@
 /* The files of frozen tensors. */
 #include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <jansson.h>
 #include <stdio.h>
@@ -140,13 +141,19 @@ static rumor_status list(const rumor_destination *destination, const char *patte
     return rumor_folder_list(folder, pattern, arena, files, err);
 }
 
+static rumor_status list_copies(const rumor_destination *destination, const rumor_frozen_hash *hash,
+                                rumor_arena *arena, rumor_listing *copies, rumor_error *err)
+{
+    const char *pattern = rumor_arena_printf(arena, "%s" TAG_AND_SUFFIX, hash->text);
+    return pattern ? list(destination, pattern, arena, copies, err)
+                   : rumor_fail_memory(err, "a list of files");
+}
+
 static rumor_status verify_any(rumor_destination *destination, search *task, rumor_arena *arena,
                                rumor_error *err)
 {
-    const char *pattern = rumor_arena_printf(arena, "%s" TAG_AND_SUFFIX, task->hash.text);
     rumor_listing copies = {0};
-    RUMOR_TRY(pattern ? list(destination, pattern, arena, &copies, err)
-                      : rumor_fail_memory(err, "a list of files"));
+    RUMOR_TRY(list_copies(destination, &task->hash, arena, &copies, err));
     rumor_status status = RUMOR_NOT_FOUND;
     for (size_t i = 0; status != RUMOR_OK && i < copies.count; i++) {
         RUMOR_TRY(rumor_path_print(task->file.path, err, "%s", copies.paths[i]));
@@ -175,6 +182,37 @@ rumor_status rumor_frozen_find(rumor_destination *destination, const rumor_froze
     rumor_status status = rumor_destination_run(destination, find, &task, sizeof task, err);
     *file = task.file;
     return status;
+}
+
+/* Where it fails, a file that is swept after all is written again by the next save. */
+static rumor_status touch(rumor_destination *destination, void *hash, rumor_error *err)
+{
+    (void)err;
+    rumor_arena arena = {0};
+    rumor_listing copies = {0};
+    if (list_copies(destination, hash, &arena, &copies, NULL) == RUMOR_OK) {
+        for (size_t i = 0; i < copies.count; i++) {
+            (void)utimensat(AT_FDCWD, copies.paths[i], NULL, 0);
+        }
+    }
+    rumor_arena_free(&arena);
+    return RUMOR_OK;
+}
+
+rumor_status rumor_frozen_renew(rumor_destination *destination, const rumor_frozen_tensor *tensors,
+                                size_t count, rumor_error *err)
+{
+    /* A first save refers to what it resumed from, which is kept. */
+    json_auto_t *before = destination->saved_frozen;
+    destination->saved_frozen = json_object();
+    for (size_t i = 0; i < count; i++) {
+        rumor_frozen_hash hash = tensors[i].hash;
+        if (before && !json_object_get(before, hash.text)) {
+            RUMOR_TRY(rumor_destination_run(destination, touch, &hash, sizeof hash, err));
+        }
+        json_object_set_new(destination->saved_frozen, hash.text, json_true());
+    }
+    return RUMOR_OK;
 }
 
 static rumor_status read_tensor(void *tensor, size_t index, size_t offset, size_t bytes, void *to,

@@ -306,6 +306,36 @@ static void pruning_spares_a_save_in_progress_and_not_a_dead_one(void **output)
     close_worker(other);
 }
 
+static void pruning_spares_an_old_file_that_a_save_returns_to(void **output)
+{
+    worker *leader = open_replica(*output, 0);
+    worker *other = open_replica(*output, 1);
+    fill(other->teacher, COUNT, 1);
+    save_frozen_only(other);
+    let_time_pass(*output);
+    for (uint32_t step = 10; step <= 30; step += 10) {
+        fill(other->teacher, COUNT, step == 10 ? 1 : 0);
+        save(other, step);
+        save(leader, step);
+        let_time_pass(*output);
+    }
+    fill(other->teacher, COUNT, 1);
+    rumor_checkpoint_plan plan;
+    rumor_checkpoint_copy copy;
+    assert_non_null(file_of(other, 1));
+    draw(other, 40, &plan);
+    rumor_destination *destination = other->shelf.destination;
+    ASSERT_OK(rumor_checkpoint_copy_take(&plan, destination, UINT64_MAX, &copy, &err));
+    rumor_checkpoint_plan_free(&plan);
+    prune(leader);
+    assert_int_equal(count_frozen(*output), 3);
+    ASSERT_OK(rumor_checkpoint_copy_write(&copy, destination, &err));
+    rumor_checkpoint_copy_free(&copy);
+    assert_resumes(*output, 1, 40, 1);
+    close_worker(leader);
+    close_worker(other);
+}
+
 static void without_rename_no_writer_touches_anothers_file(void **output)
 {
     worker *self = open_replica(*output, 0);
@@ -399,6 +429,7 @@ int main(void)
         IN_A_FOLDER(the_next_save_mends_what_is_damaged_or_missing),
         IN_A_FOLDER(a_changed_tensor_is_saved_anew_and_its_damage_costs_one_checkpoint),
         IN_A_FOLDER(pruning_spares_a_save_in_progress_and_not_a_dead_one),
+        IN_A_FOLDER(pruning_spares_an_old_file_that_a_save_returns_to),
         IN_A_FOLDER(without_rename_no_writer_touches_anothers_file),
         IN_A_FOLDER(a_copy_holds_only_what_the_folder_may_lack),
         IN_A_FOLDER(they_go_with_the_last_rank_that_refers_to_them),

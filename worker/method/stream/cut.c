@@ -75,7 +75,7 @@ static size_t units_before(size_t units, const Rumor__V1__Team *nodes, uint32_t 
         before += i < owner ? nodes->link_shares[i] : 0;
         total += nodes->link_shares[i];
     }
-    return nodes->n_link_shares == nodes->size && total > 0
+    return total > 0 && nodes->n_link_shares == nodes->size
                ? (size_t)((double)units * (before / total))
                : rumor_split_begin(units, nodes->size, owner);
 }
@@ -90,8 +90,11 @@ rumor_run rumor_cut_slice(const rumor_cut *cut, uint32_t flight, const Rumor__V1
 
 static uint32_t strips_in(const rumor_cut *cut, size_t values)
 {
-    size_t strips = rumor_cut_bytes(cut, values) / LEAST_STRIP_BYTES;
-    return (uint32_t)RUMOR_MIN(RUMOR_MAX(strips, 1), RUMOR_MOST_STRIPS);
+    uint32_t strips = RUMOR_MOST_STRIPS;
+    while (strips > 1 && rumor_cut_bytes(cut, values) / strips < LEAST_STRIP_BYTES) {
+        strips--;
+    }
+    return strips;
 }
 
 uint32_t rumor_cut_count_strips(const rumor_cut *cut, rumor_run slice)

@@ -14,6 +14,7 @@ enum {
     BIN_BYTES = 32 << 10,
     /* A transfer that has moved nothing for so long waits for its peer, or for a lost packet. */
     STALLED_MS = 50,
+    MOST_STALE_BYTES = 64 << 10,
 };
 
 struct rumor_connection {
@@ -129,6 +130,11 @@ bool rumor_connection_rest(rumor_connection *connection)
 void rumor_connection_tell_leaving(rumor_connection *connection)
 {
     notify(connection, RUMOR_FRAME_LEAVE);
+}
+
+bool rumor_connection_is_clogged(const rumor_connection *connection)
+{
+    return rumor_socket_inspect(connection->fd).unsent_bytes > MOST_STALE_BYTES;
 }
 
 void rumor_connection_resume(rumor_connection *connection, uint32_t epoch)

@@ -30,6 +30,8 @@ const rumor_handshake *rumor_connection_handshake(const rumor_connection *connec
 bool rumor_connection_rest(rumor_connection *connection);
 /* While resting. */
 void rumor_connection_tell_leaving(rumor_connection *connection);
+/* Whether a new call would be quicker than sending what an old epoch has left in the kernel. */
+bool rumor_connection_is_clogged(const rumor_connection *connection);
 void rumor_connection_resume(rumor_connection *connection, uint32_t epoch);
 /* The other end has told that it left this epoch. */
 bool rumor_connection_is_left(const rumor_connection *connection);

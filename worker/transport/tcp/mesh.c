@@ -105,7 +105,7 @@ static void take_over(rumor_mesh *mesh, contact *peer, uint32_t epoch)
         contact *old = &mesh->contacts[i];
         bool is_same = old->rank == peer->rank && strcmp(old->address, peer->address) == 0;
         for (size_t queue = 0; is_same && queue < RUMOR_QUEUES; queue++) {
-            if (old->connections[queue]) {
+            if (old->connections[queue] && !rumor_connection_is_clogged(old->connections[queue])) {
                 rumor_connection_resume(old->connections[queue], epoch);
                 peer->connections[queue] = old->connections[queue];
                 old->connections[queue] = NULL;

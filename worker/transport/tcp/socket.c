@@ -128,6 +128,7 @@ rumor_socket_facts rumor_socket_inspect(int fd)
         .unanswered_ms = repeats_unanswered || info.tcpi_probes >= 3 ? info.tcpi_last_ack_recv : 0,
         /* An acknowledgement of up to two segments may be delayed. */
         .has_backlog = info.tcpi_notsent_bytes > 0 || info.tcpi_unacked > 2,
+        .unsent_bytes = info.tcpi_notsent_bytes,
         .since_sent_ms = info.tcpi_last_data_sent,
         .round_trip_seconds = info.tcpi_min_rtt == UINT32_MAX ? 0 : info.tcpi_min_rtt / 1e6,
         .recent_round_trip_seconds = info.tcpi_rtt / 1e6,

@@ -31,6 +31,7 @@ typedef struct {
      * nothing to send, and TCP_USER_TIMEOUT would also end one whose reader is merely late. */
     int64_t unanswered_ms;
     bool has_backlog; /* more than the last bytes of a transfer are still to be delivered */
+    uint32_t unsent_bytes;
     int64_t since_sent_ms;
     double round_trip_seconds; /* the least of the last minutes */
     double recent_round_trip_seconds;

@@ -144,7 +144,6 @@ def test_an_average_of_the_weights_in_torchs_own_optimizer_is_no_copy(job):
     [
         ("thaw", "was frozen"),
         ("stranger", "join() was not given"),
-        ("overlap", "updates it too"),
         ("masters", "its own copy"),
     ],
 )

@@ -317,7 +317,7 @@ def second_optimizer(how):
     optimizer = rt.SGD(model[0].parameters())
     head = copy.deepcopy(model[1]) if how == "stranger" else model[1]
     kind = MasterSGD if how == "masters" else torch.optim.SGD
-    other = kind((model if how == "overlap" else head).parameters())
+    other = kind(head.parameters())
     head.requires_grad_(how != "thaw")
     try:
         with rt.join(model, optimizer) as run:

@@ -97,14 +97,13 @@ static void average_makes_nodes_identical_only_at_its_rounds(void **state)
         nodes_run(&(scenario){"'algorithm': 'average', 'every': 5", EXPONENTIAL, train}, 1)));
 }
 
-static void allreduce_gives_every_node_the_same_update(void **state)
+static void allreduce_brings_nodes_together_and_gives_them_the_same_update(void **state)
 {
     (void)state;
     const node *nodes = nodes_run(&(scenario){"'algorithm': 'allreduce'", EXPONENTIAL, train}, 1);
-    for (uint32_t rank = 0; rank < NODES; rank++) {
-        assert_true(nodes[rank].weights[WEIGHTS - 1] ==
-                    node_first_weight(rank, WEIGHTS - 1) - RATE * STEPS * MEAN_GRADIENT);
-    }
+    assert_true(nodes_are_identical(nodes));
+    assert_true(nodes[0].weights[WEIGHTS - 1] ==
+                nodes_first_mean(WEIGHTS - 1) - RATE * STEPS * MEAN_GRADIENT);
 }
 
 static void train_from_zero(node *self)
@@ -227,7 +226,7 @@ int main(void)
         TEST(gossip_keeps_the_sum_on_any_wire_and_graph),
         TEST(a_period_of_synchronous_gossip_is_the_exact_mean),
         TEST(average_makes_nodes_identical_only_at_its_rounds),
-        TEST(allreduce_gives_every_node_the_same_update),
+        TEST(allreduce_brings_nodes_together_and_gives_them_the_same_update),
         TEST(an_outer_step_follows_its_rule_under_either_method),
         TEST(a_new_epoch_loses_no_step_and_takes_up_the_pending_round),
         TEST(finished_nodes_serve_until_the_last_has_finished_and_then_rest),

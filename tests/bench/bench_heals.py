@@ -83,7 +83,7 @@ class Heal(NamedTuple):
     sync: str
     step_seconds: float
     pace_percent: float
-    # Beyond the usual step: at the loss, during the copy, and up to a step after the newcomer's first.
+    # Beyond the usual step. The join lasts until a step after the newcomer's first.
     loss_late_seconds: float
     copy_late_seconds: float
     join_late_seconds: float

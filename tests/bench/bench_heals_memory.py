@@ -17,10 +17,10 @@ from support.cluster import Json
 from support.storage import memory_bytes
 
 WORKERS = 2
-# Steps 1 to 4 show training's memory: every fragment has had its turn by then.
-TRAINING_STEPS = 5
-CHECKPOINT_STEP = 6
-STEPS = 8
+# By then every fragment has had its turn, and every box has been filled.
+TRAINING_STEPS = 7
+CHECKPOINT_STEP = 8
+STEPS = 9
 MOST_MODELS_A_WORKER = 8
 
 
@@ -68,7 +68,7 @@ def during_saving(loop: Loop, sync: Json) -> tuple[int, int]:
 
 def main() -> None:
     is_quick = bench.is_quick(__doc__)
-    loop = Loop(2_000_000, 0.1) if is_quick else Loop(250_000_000, 0.5)
+    loop = Loop(2_000_000, 0.1) if is_quick else Loop(250_000_000, 0)
     model_bytes = 4 * loop.parameters
     needed = WORKERS * MOST_MODELS_A_WORKER * model_bytes
     if memory_bytes(Path("/proc/meminfo").read_text(), "MemAvailable") < needed:

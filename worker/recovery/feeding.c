@@ -98,7 +98,7 @@ rumor_status rumor_feeding_take_up(rumor_recovery *self, void *stream, rumor_err
 {
     rumor_needs needs = needs_of(self, own_feed(self));
     bool holds = rumor_recovery_look(self).holds;
-    if (!holds || needs.layers & LAYER(WEIGHTS)) {
+    if (!holds || needs.layers & (LAYER(WEIGHTS) | LAYER(OUTER))) {
         /* Its own first model is needed if the donors go before the job has trained. */
         RUMOR_TRY(rumor_holding_tear(self, holds || !rumor_holding_has_held(self), stream, err));
     }

@@ -137,7 +137,13 @@ rumor_status rumor_holding_mend(rumor_recovery *self, void *stream, rumor_error 
     if (!self->holding->can_mend) {
         return RUMOR_OK;
     }
-    RUMOR_TRY(rumor_engine_import(self->kit->optimizer, NULL, self->kit->flat, 1, stream, err));
+    rumor_optimizer *optimizer = self->kit->optimizer;
+    RUMOR_TRY(rumor_engine_import(optimizer, NULL, self->kit->flat, 1, stream, err));
+    /* An outer step from a part of a newer anchor would take the way back for a gradient. */
+    if (self->kit->sync->shares_anchor) {
+        RUMOR_TRY(
+            rumor_engine_export(optimizer, NULL, rumor_engine_anchor(optimizer), 1, stream, err));
+    }
     rumor_holding_note_whole(self);
     rumor_recipient_forget(self->recipient);
     return RUMOR_OK;

@@ -2,6 +2,7 @@
 #include <stdio.h>
 
 #include "tests/unit/sim/sim.h"
+#include "worker/optim/engine.h"
 
 /* A frame takes as long as two steps, and a heal half a second. */
 enum { FRAME_MS = 2 * SIM_STEP_MS, WINDOW_FRAMES = 64 };
@@ -222,6 +223,26 @@ static void a_holder_whose_donors_all_die_goes_on_from_its_own_weights(void **st
     assert_memory_equal(before.weights, holder->weights, sizeof before.weights);
 }
 
+static void a_holder_whose_donors_all_die_keeps_no_part_of_their_anchor(void **state)
+{
+    (void)state;
+    start(2, "'algorithm': 'average', 'every': 2, 'outer': {'kind': 'nesterov'}", "");
+    sim_process *holder = sim_at(job, 1);
+    holder->away_ms = sim_after(1000);
+    sim_run(job, 500);
+    sim_model before = sim_model_of(holder);
+    fake_network.copy_ms = FRAME_MS;
+    while (sim_model_of(holder).anchor_hash == before.anchor_hash) {
+        sim_run(job, 1);
+    }
+    sim_kill(sim_at(job, 0));
+    holder->stuck_ms = FAKE_NEVER;
+    sim_run_until_mixing(job, 1);
+    assert_memory_equal(before.weights, holder->weights, sizeof before.weights);
+    assert_memory_equal(rumor_engine_anchor(holder->optimizer), holder->weights[SIM_COMMON],
+                        sizeof holder->weights[SIM_COMMON]);
+}
+
 static void a_blurred_state_is_the_jobs_once_no_other_is_left(void **state)
 {
     (void)state;
@@ -311,6 +332,7 @@ int main(void)
         TEST(the_job_outlives_losses_that_come_faster_than_heals),
         TEST(a_lone_holder_makes_one_whole_copy_before_it_begins_another),
         TEST(a_holder_whose_donors_all_die_goes_on_from_its_own_weights),
+        TEST(a_holder_whose_donors_all_die_keeps_no_part_of_their_anchor),
         TEST(a_blurred_state_is_the_jobs_once_no_other_is_left),
         TEST(a_blurred_state_is_not_ahead_of_donors_that_are_still_entering),
         TEST(one_rank_of_a_group_is_fed_and_heals_the_others),

@@ -8,6 +8,7 @@
 #define FEED(name) RUMOR__V1__FEED__FEED_##name
 
 enum { HISTORY_SHARE = 2 }; /* of the window */
+enum { NAP_MS = 2 };
 
 struct rumor_donor {
     const rumor_kit *kit;
@@ -177,6 +178,30 @@ rumor_status rumor_donor_feed(rumor_donor *donor, const rumor_state *state, void
         }
     }
     return RUMOR_OK;
+}
+
+bool rumor_donor_is_outrun(const rumor_donor *donor)
+{
+    for (const rumor_supply *supply = donor->supplies; supply; supply = supply->next) {
+        if (rumor_supply_is_open(supply) && rumor_supply_has_work(supply) &&
+            rumor_outflow_is_empty(&supply->outflow)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+bool rumor_donor_await_order(rumor_donor *donor)
+{
+    for (const rumor_supply *supply = donor->supplies; supply; supply = supply->next) {
+        if (rumor_supply_is_open(supply) && !supply->is_busy &&
+            !rumor_outflow_is_empty(&supply->outflow)) {
+            (void)rumor_link_wait(rumor_channel_link(donor->kit->channel),
+                                  supply->tickets[supply->next_order], NAP_MS, NULL);
+            return true;
+        }
+    }
+    return false;
 }
 
 bool rumor_donor_is_followed(const rumor_donor *donor)

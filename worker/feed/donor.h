@@ -27,6 +27,12 @@ rumor_status rumor_donor_listen(rumor_donor *donor, bool *has_work, rumor_error 
 rumor_status rumor_donor_feed(rumor_donor *donor, const rumor_state *state, void *stream,
                               rumor_error *err);
 
+/* Whether a recipient has applied all that was sent to it and wants more, so that its link idles.
+ */
+bool rumor_donor_is_outrun(const rumor_donor *donor);
+/* Sleep until an order comes, or for a moment. False, at once, if no frame is on its way. */
+bool rumor_donor_await_order(rumor_donor *donor);
+
 /* Whether any feed needs the changes. Accepts NULL. */
 bool rumor_donor_is_followed(const rumor_donor *donor);
 /* Pass on a change, or a part of it, after it has been committed and queued. The box is free again

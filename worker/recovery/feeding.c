@@ -16,9 +16,12 @@ enum {
     /* It sleeps on one donor at a time, and returns to the session this often. */
     NAP_MS = 2,
     SLICE_MS = 100,
+    STEPS_AFTER_VAIN_STAY = 8,
 };
 
 static const double USUAL_SHARE = 1.0 / 8; /* of the link; see rumor_link_post_background */
+
+static const double STAY_SHARE = 0.08; /* of a step; see stay_and_feed */
 
 struct rumor_feeding {
     uint32_t taken_epoch; /* in which it is fed and has more to do */
@@ -26,6 +29,8 @@ struct rumor_feeding {
     enum { FETCHES, TAKES_LEAVE, IS_BUSY, IS_CURRENT } stage;
     bool brought_large_extras;
     bool donates;
+    double step_began_seconds;
+    uint32_t steps_until_stay;
     double since_seconds; /* when this heal began, or 0 */
     uint64_t frames;
     double frame_seconds; /* when that count last rose */
@@ -274,6 +279,27 @@ static size_t window_bytes(const rumor_recovery *self)
     return RUMOR_MIN(RUMOR_MIN(bytes, (size_t)MOST_WINDOW_BYTES), headroom / 2);
 }
 
+/* On a fast link a window drains in a moment, and one a step would make a heal take dozens of
+ * steps. So the donor stays a little and refills it, but seldom if that has just been in vain. */
+static rumor_status stay_and_feed(rumor_recovery *self, void *stream, rumor_error *err)
+{
+    struct rumor_feeding *feeding = self->feeding;
+    rumor_donor *donor = self->kit->donor;
+    double now_seconds = rumor_now_seconds();
+    double end_seconds = now_seconds + STAY_SHARE * (now_seconds - feeding->step_began_seconds);
+    bool was_vain = true;
+    while (rumor_now_seconds() < end_seconds && rumor_donor_await_order(donor)) {
+        bool has_work = false;
+        RUMOR_TRY(rumor_donor_listen(donor, &has_work, err));
+        if (has_work) {
+            was_vain = false;
+            RUMOR_TRY(rumor_donor_feed(donor, rumor_holding_state(self), stream, err));
+        }
+    }
+    feeding->steps_until_stay = was_vain ? STEPS_AFTER_VAIN_STAY : 0;
+    return RUMOR_OK;
+}
+
 static rumor_status answer_orders(rumor_recovery *self, void *stream, rumor_error *err)
 {
     const rumor_kit *kit = self->kit;
@@ -283,9 +309,14 @@ static rumor_status answer_orders(rumor_recovery *self, void *stream, rumor_erro
     /* Weights that have just jumped wait for a peer's verdict, if there is a peer. */
     bool is_in_doubt = rumor_channel_assignment(self->channel)->replicas->size > 1 &&
                        rumor_guard_is_suspect(kit->guard);
-    return has_work && !is_in_doubt
-               ? rumor_donor_feed(kit->donor, rumor_holding_state(self), stream, err)
-               : RUMOR_OK;
+    if (!has_work || is_in_doubt) {
+        return RUMOR_OK;
+    }
+    struct rumor_feeding *feeding = self->feeding;
+    bool stays = feeding->steps_until_stay == 0 && rumor_donor_is_outrun(kit->donor);
+    feeding->steps_until_stay -= feeding->steps_until_stay > 0;
+    RUMOR_TRY(rumor_donor_feed(kit->donor, rumor_holding_state(self), stream, err));
+    return stays ? stay_and_feed(self, stream, err) : RUMOR_OK;
 }
 
 rumor_status rumor_feeding_offer(rumor_recovery *self, void *stream, rumor_error *err)
@@ -307,6 +338,7 @@ rumor_status rumor_feeding_offer(rumor_recovery *self, void *stream, rumor_error
         rumor_saving_hold_spare(self, !donates);
     }
     self->feeding->donates = donates;
+    self->feeding->step_began_seconds = rumor_now_seconds();
     if (!donates) {
         return RUMOR_OK;
     }
@@ -318,7 +350,11 @@ rumor_status rumor_feeding_offer(rumor_recovery *self, void *stream, rumor_error
 
 rumor_status rumor_recovery_feed_others(rumor_recovery *recovery, void *stream, rumor_error *err)
 {
-    return recovery->feeding->donates && rumor_channel_is_open(recovery->channel)
-               ? answer_orders(recovery, stream, err)
-               : RUMOR_OK;
+    struct rumor_feeding *feeding = recovery->feeding;
+    if (!feeding->donates || !rumor_channel_is_open(recovery->channel)) {
+        return RUMOR_OK;
+    }
+    rumor_status status = answer_orders(recovery, stream, err);
+    feeding->step_began_seconds = rumor_now_seconds();
+    return status;
 }

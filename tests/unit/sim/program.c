@@ -59,8 +59,10 @@ static rumor_status build(sim_process *self, rumor_error *err)
 {
     const sim *job = sim_current();
     const Rumor__V1__GridSpec *grid = job->desk.spec->grid;
-    uint32_t shard = rumor_shard_of(grid, self->rank);
-    uint32_t stage = rumor_shard_of(grid, rumor_axis_move(grid, "model", self->rank, 0));
+    /* The job may have shrunk since it joined. */
+    uint32_t rank = self->rank % job->desk.spec->workers;
+    uint32_t shard = rumor_shard_of(grid, rank);
+    uint32_t stage = rumor_shard_of(grid, rumor_axis_move(grid, "model", rank, 0));
     char names[SIM_TENSORS][32];
     snprintf(names[SIM_COMMON], sizeof *names, "common.%u", shard);
     snprintf(names[SIM_OWN], sizeof *names, "own.%u", shard);

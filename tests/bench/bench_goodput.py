@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from faults.hosts import MBIT, Hosts, hosts_with, side_by_side
-from faults.jobs import STATE_BYTES_A_PARAMETER, Job, RumorJob
+from faults.jobs import STATE_BYTES_A_PARAMETER, SYNCS, Job, RumorJob
 from faults.torch_jobs import PaddedModel, RumorTorchJob, TorchftJob, TorchrunJob
 from rivals import links, peers
 from support import bench
@@ -27,6 +27,7 @@ class Scenario(NamedTuple):
     heal_seconds: float
     calm_seconds: float
     faults: int
+    syncs: Sequence[str]
     checkpoint_intervals: Sequence[int]
 
     @property
@@ -34,8 +35,8 @@ class Scenario(NamedTuple):
         return STATE_BYTES_A_PARAMETER * self.parameters / self.heal_seconds
 
 
-FULL = Scenario(8, 1_000_000, 0.5, 3, 25, 8, (1, 2, 4))
-QUICK = Scenario(3, 100_000, 0.1, 0.7, 1, 1, (1,))
+FULL = Scenario(8, 1_000_000, 0.5, 3, 25, 8, ("stream", "gossip"), (1, 2, 4))
+QUICK = Scenario(3, 100_000, 0.1, 0.7, 1, 1, (), (1,))
 
 
 class Outcome(NamedTuple):
@@ -46,6 +47,10 @@ class Outcome(NamedTuple):
     sync: str
 
 
+def sync_of(job: Job) -> str:
+    return job.sync() if isinstance(job, RumorJob) else ""
+
+
 def run(create: Callable[[Hosts], Job], scenario: Scenario) -> Outcome:
     with hosts_with([scenario.bytes_a_second] * scenario.workers) as hosts:
         job = create(hosts)
@@ -54,21 +59,25 @@ def run(create: Callable[[Hosts], Job], scenario: Scenario) -> Outcome:
         steady = job.await_steps(job.ranks, 4, scenario.calm_seconds / 3)
         time.sleep(scenario.calm_seconds)
         calm_rate = job.timeline.pace(job.ranks, steady, job.await_steps(job.ranks, 1))
+        calm_sync = sync_of(job)
         start = time.monotonic()
         job.replace_oldest(scenario.faults, 3 * scenario.heal_seconds)
         end = time.monotonic()
         job.await_steps(job.ranks, 1)
-        sync = job.sync() if isinstance(job, RumorJob) else ""
+        sync = " → ".join(dict.fromkeys([calm_sync, sync_of(job)]))
         return Outcome(calm_rate, job.timeline.pace(job.ranks, start, end), sync)
 
 
 def systems(scenario: Scenario) -> dict[str, Callable[[Hosts], Job]]:
     build = functools.partial(PaddedModel, scenario.parameters, scenario.step_seconds)
 
-    def job(kind: Callable[..., Job], **settings: int) -> Callable[[Hosts], Job]:
+    def job(kind: Callable[..., Job], **settings: object) -> Callable[[Hosts], Job]:
         return functools.partial(kind, workers=scenario.workers, build=build, **settings)
 
     found = {RUMOR: job(RumorTorchJob)}
+    found |= {
+        f"Rumor, set to {name}": job(RumorTorchJob, sync=SYNCS[name]) for name in scenario.syncs
+    }
     if why := peers.why_missing(TorchftJob.MODULE):
         print(f"\ntorchft {why}")
     else:

@@ -16,7 +16,8 @@ job = torch_jobs.job
 ALLREDUCE = {"sync": {"algorithm": "allreduce"}}
 # Weights that differ before one step are averaged before the next.
 FIRST_MEAN = 2
-MOST_STEPS_APART = 17
+# Until a comparison, and then until a mean on the wire int8.
+MOST_STEPS_APART = 16 + 4
 
 
 def alone(steps):
@@ -42,6 +43,12 @@ def test_what_a_second_optimizer_does_to_joined_weights_is_averaged(job, wrapped
     torch.testing.assert_close([*first[0], first[1]], list(alone(6)))
 
 
+def test_a_narrow_wire_takes_fewer_means(job):
+    fields = {"sync": {"algorithm": "allreduce", "wire": "int8"}}
+    (first, _), (second, _) = job.run(scripts.two_optimizers, fields=fields, steps=10)
+    assert [step for step in range(10) if torch.equal(first[step], second[step])] == [0, 4, 8]
+
+
 def test_the_default_takes_a_second_optimizer(job):
     fields = {"sync": {"algorithm": "auto"}}
     (seen, last), (_, others) = job.run(scripts.two_optimizers, fields=fields, steps=20)
@@ -54,7 +61,7 @@ def test_the_default_takes_a_second_optimizer(job):
     [({"algorithm": "allreduce", "wire": "int8"}, torch.bfloat16), ({"group": {"size": 2}}, None)],
 )
 def test_one_replicas_smallest_edit_reaches_the_other(job, sync, dtype):
-    results = job.run(scripts.one_edit, fields={"sync": sync}, steps=24, at=3, dtype=dtype)
+    results = job.run(scripts.one_edit, fields={"sync": sync}, steps=26, at=3, dtype=dtype)
     for seen in results:
         assert set(seen[3 + MOST_STEPS_APART :]) == {2.0**-21}
 

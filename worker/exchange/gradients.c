@@ -1,5 +1,6 @@
 #include "worker/exchange/gradients.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -146,6 +147,14 @@ static rumor_status average_weights(const rumor_kit *kit, const rumor_range *ran
     return rumor_engine_average(kit->optimizer, range, kit->flat, sharers->size, stream, err);
 }
 
+/* Weights travel in fp32, so on a narrower wire less often: they cost at most what gradients do. */
+static bool undoes_drift(const rumor_gradients *self, uint32_t step)
+{
+    const rumor_wire *wire = rumor_buckets_wire(self->buckets, sharers_of(self->kit));
+    uint32_t steps_apart = (uint32_t)ceil(sizeof(float) / rumor_wire_value_bytes(wire));
+    return rumor_drift_was_found(self->drift) && step % steps_apart == 0;
+}
+
 /* It needs no commit: whoever misses it does it again with the others in the next epoch. */
 rumor_status rumor_gradients_align(rumor_gradients *gradients, void *stream, rumor_error *err)
 {
@@ -160,8 +169,7 @@ rumor_status rumor_gradients_align(rumor_gradients *gradients, void *stream, rum
     RUMOR_TRY(rumor_drift_measure(gradients->drift, stream, err));
     for (size_t i = 0; i < kit->layout->section_count; i++) {
         const rumor_section *section = &kit->layout->sections[i];
-        if (section->external ||
-            (section == gradients->plain && rumor_drift_was_found(gradients->drift))) {
+        if (section->external || (section == gradients->plain && undoes_drift(gradients, step))) {
             RUMOR_TRY(average_weights(kit, &section->range, stream, err));
         }
     }

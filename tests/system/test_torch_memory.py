@@ -31,6 +31,18 @@ def test_a_save_and_a_resume_need_no_copy_of_the_moments(job, tmp_path):
     assert second[2]["moments"] == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.skipif(DEVICE != "cpu", reason="measures the host's memory")
+def test_nor_does_a_second_optimizer_that_each_replica_saves_for_itself(job, tmp_path):
+    fields = {"sync": {"algorithm": "allreduce"}, "checkpoint": {"every": 2}}
+    fields["output"] = str(tmp_path / "out")
+    job.run(scripts.second_adam, 2, fields, steps=3, spare_bytes=ALLOWED_BYTES)
+    first, second = (
+        (tmp_path / f"out/checkpoints/step-2/rank-{rank}.safetensors").stat().st_size
+        for rank in range(2)
+    )
+    assert second - first > scripts.MODEL_BYTES
+
+
 @pytest.mark.parametrize("folder", [".", "absent"])
 def test_bytes_that_are_no_files_survive_being_read(tmp_path, monkeypatch, folder):
     monkeypatch.setenv("TMPDIR", str(tmp_path / folder))

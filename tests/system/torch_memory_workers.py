@@ -1,5 +1,6 @@
-"""A training script for test_torch_memory.py, which runs in a process of its own."""
+"""Training scripts for test_torch_memory.py, which run in processes of their own."""
 
+import resource
 from pathlib import Path
 
 import torch
@@ -32,3 +33,19 @@ def wrapped_adam(steps, warms_up=False):
             optimizer.step()
         run.close()
     return found | {"after": peak_bytes()}
+
+
+def second_adam(steps, spare_bytes):
+    """Its moments differ between replicas. It has only so much memory beyond its first step's."""
+    model = nn.ParameterList(torch.ones(MODEL_BYTES // 4 // 32) for _ in range(32))
+    optimizer = rt.SGD(model[:1].parameters())
+    other = torch.optim.Adam(model[1:].parameters(), foreach=False)
+    with rt.join(model, optimizer, state={"other": other}) as run:
+        for parameter in model:
+            parameter.grad = torch.full_like(parameter, run.rank + 1)
+        for step in run.steps(steps):
+            other.step()
+            optimizer.step()
+            if step == 0:
+                used_bytes = memory_bytes(Path("/proc/self/status").read_text(), "VmData")
+                resource.setrlimit(resource.RLIMIT_DATA, (used_bytes + spare_bytes,) * 2)

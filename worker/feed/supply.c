@@ -273,16 +273,16 @@ static rumor_status answer_offer(rumor_supply *self, const rumor_state *state, b
     if (!room) {
         return RUMOR_OK;
     }
-    rumor_arena arena = {0};
+    rumor_spool own_copy = {0};
     rumor_extras extras;
-    rumor_status status = rumor_extras_fetch(state, &arena, &extras, err);
+    rumor_status status = rumor_extras_fetch(state, &own_copy, &extras, err);
     if (status == RUMOR_OK) {
         rumor_offer *offer = room;
         *offer = rumor_offer_make(state, &extras);
         offer->progress.blurred_epoch = rumor_channel_epoch(channel);
         status = spool_extras(self, &extras, err);
     }
-    rumor_arena_free(&arena);
+    rumor_spool_close(&own_copy);
     return status;
 }
 

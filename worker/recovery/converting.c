@@ -227,7 +227,11 @@ static rumor_status level_scalars(conversion *self, rumor_error *err)
 static rumor_status level_extra_state(conversion *self, rumor_error *err)
 {
     rumor_extras extras;
-    RUMOR_TRY(rumor_extras_fetch(rumor_holding_state(self->recovery), &self->arena, &extras, err));
+    rumor_spool unused = {0};
+    rumor_status status =
+        rumor_extras_fetch(rumor_holding_state(self->recovery), &unused, &extras, err);
+    rumor_spool_close(&unused);
+    RUMOR_TRY(status);
     bool differs = false;
     RUMOR_TRY(
         team_differs(self, XXH3_64bits(extras.extra.bytes, extras.extra.size), &differs, err));

@@ -93,7 +93,7 @@ static rumor_status donate(copy_end *end, rumor_error *err)
     uint8_t sends_extras = 0;
     rumor_extras extras = {0};
     RUMOR_TRY(agree_on_extras(end, true, &sends_extras, err));
-    RUMOR_TRY(sends_extras ? rumor_extras_fetch(state, &end->arena, &extras, err) : RUMOR_OK);
+    RUMOR_TRY(sends_extras ? rumor_extras_fetch(state, &end->extras, &extras, err) : RUMOR_OK);
     end->offer = rumor_offer_make(state, &extras);
     end->offer.listens = rumor_exchange_get_state(end->recovery->exchange).listens;
     /* First, so that both ends hash at the same time. */

@@ -3,26 +3,24 @@
 #include <string.h>
 
 /* A copy, since the next hook may reuse the memory. */
-static rumor_status fetch_own(const rumor_hooks *hooks, rumor_arena *arena, rumor_blob *own,
+static rumor_status fetch_own(const rumor_hooks *hooks, rumor_spool *copy, rumor_blob *own,
                               rumor_error *err)
 {
     const void *bytes = NULL;
     RUMOR_TRY(hooks->save_own(hooks->context, &bytes, &own->size, err));
-    char *copy = RUMOR_NEW(arena, char, own->size);
-    if (!copy) {
-        return rumor_fail_memory(err, "this worker's own state");
-    }
+    RUMOR_TRY(rumor_spool_open(copy, own->size, err));
+    RUMOR_TRY(rumor_spool_append(copy, bytes, own->size, err));
     own->name = RUMOR_OWN_STATE;
-    own->bytes = own->size > 0 ? memcpy(copy, bytes, own->size) : copy;
+    own->bytes = rumor_spool_view(copy);
     return RUMOR_OK;
 }
 
-rumor_status rumor_extras_fetch(const rumor_state *state, rumor_arena *arena, rumor_extras *out,
+rumor_status rumor_extras_fetch(const rumor_state *state, rumor_spool *own_copy, rumor_extras *out,
                                 rumor_error *err)
 {
     const rumor_hooks *hooks = &state->hooks;
     *out = (rumor_extras){.extra.name = hooks->save ? RUMOR_EXTRA_STATE : NULL};
-    RUMOR_TRY(hooks->save_own ? fetch_own(hooks, arena, &out->own, err) : RUMOR_OK);
+    RUMOR_TRY(hooks->save_own ? fetch_own(hooks, own_copy, &out->own, err) : RUMOR_OK);
     return hooks->save ? hooks->save(hooks->context, &out->extra.bytes, &out->extra.size, err)
                        : RUMOR_OK;
 }

@@ -11,8 +11,9 @@ typedef struct {
     rumor_blob extra;
 } rumor_extras;
 
-/* They are valid until a hook is called again. A hook may bind tensors anew. */
-rumor_status rumor_extras_fetch(const rumor_state *state, rumor_arena *arena, rumor_extras *out,
+/* They are valid until a hook is called again, or `own_copy` is closed, which it must be after a
+ * failure too. A hook may bind tensors anew. */
+rumor_status rumor_extras_fetch(const rumor_state *state, rumor_spool *own_copy, rumor_extras *out,
                                 rumor_error *err);
 /* Give the hooks what another worker had at `step`, once its tensors are in place. */
 rumor_status rumor_extras_give(const rumor_state *state, const rumor_extras *extras, uint32_t step,

@@ -158,7 +158,7 @@ static rumor_status add_state(rumor_outline *outline, const rumor_state *state,
     rumor_extras extras = {0};
     /* First, since a hook may bind tensors anew. */
     if (rumor_scope_is_whole(capture->scope)) {
-        RUMOR_TRY(rumor_extras_fetch(state, &outline->arena, &extras, err));
+        RUMOR_TRY(rumor_extras_fetch(state, &outline->own_state, &extras, err));
     }
     size_t count = rumor_engine_state_count(state->optimizer);
     RUMOR_TRY(make_room(outline, capture, count, err));
@@ -259,6 +259,7 @@ rumor_status rumor_outline_header(const rumor_outline *outline, rumor_safetensor
 void rumor_outline_free(rumor_outline *outline)
 {
     free(outline->staging);
+    rumor_spool_close(&outline->own_state);
     rumor_arena_free(&outline->arena);
     *outline = (rumor_outline){0};
 }

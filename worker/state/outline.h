@@ -2,6 +2,7 @@
 #ifndef RUMOR_WORKER_STATE_OUTLINE_H
 #define RUMOR_WORKER_STATE_OUTLINE_H
 
+#include "worker/state/spool.h"
 #include "worker/state/state.h"
 
 /* The most of the state that a save or a load holds at a time. */
@@ -23,6 +24,7 @@ typedef struct {
     /* Private. */
     rumor_device *device;
     rumor_arena arena;
+    rumor_spool own_state;
     char *staging;
     bool out_of_memory;
 } rumor_outline;

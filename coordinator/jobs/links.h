@@ -29,8 +29,8 @@ struct link {
     bool is_fed_slowly;
     double feed_routes[MOST_DONORS]; /* as in its `donors`; infinite if no slower than others */
     double received_bytes;
-    double received_seconds; /* when that was counted, on its own clock */
-    double intake;           /* the most bytes a second */
+    double received_seconds; /* at its first heartbeat, on its own clock */
+    double intake;           /* bytes a second since then */
 };
 
 static inline double tame(double figure)

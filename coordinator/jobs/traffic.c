@@ -7,7 +7,7 @@
 static const double RATED_BYTES = 1 << 20, UNRATED_BYTES_PER_SECOND = 5e7;
 /* A route with less than this share of the busiest one's bytes may have an old rate. */
 static const double BUSY_SHARE = 0.25;
-static const double FAR_SLOWER = 0.5, SHORTEST_COUNT_SECONDS = 0.5;
+static const double FAR_SLOWER = 0.5, SHORTEST_COUNT_SECONDS = 3;
 
 static const Rumor__V1__Seat *seat_at(const rumor_cluster *cluster, uint32_t rank)
 {
@@ -116,11 +116,11 @@ static void watch_intake(struct link *link, const Rumor__V1__WorkerMetrics *metr
         bytes += tame(metrics->edges[i]->received_bytes);
     }
     double seconds = metrics->seconds - link->received_seconds;
-    if (seconds > SHORTEST_COUNT_SECONDS) {
-        double intake = link->received_seconds > 0 ? (bytes - link->received_bytes) / seconds : 0;
-        link->intake = fmax(link->intake, tame(intake));
+    if (link->received_seconds == 0) {
         link->received_bytes = bytes;
         link->received_seconds = metrics->seconds;
+    } else if (seconds > SHORTEST_COUNT_SECONDS) {
+        link->intake = tame((bytes - link->received_bytes) / seconds);
     }
 }
 

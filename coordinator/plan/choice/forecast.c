@@ -6,8 +6,9 @@
 
 /* Until steps have been timed. */
 static const double ASSUMED_STEP_SECONDS = 0.15;
-/* In lock step a loss, and the heal that follows, cost everyone about so many steps. */
-static const double STEPS_A_LOSS = 3;
+/* What a loss costs everyone in lock step: steps that are cut short or waited for, and exchanges
+ * that no longer hide, since epochs are new and the gradients also go to the worker that heals. */
+static const double STEPS_A_LOSS = 3, EXCHANGES_A_LOSS = 20;
 /* Shorter steps are mostly overhead on a shared processor, which no method hides. */
 static const double SHORTEST_STEP_SECONDS = 0.01;
 /* Of a link's rate, and of the step during which buckets can travel. */
@@ -96,7 +97,8 @@ static rumor_forecast in_lock_step(const rumor_conditions *conditions, const rum
     double exposed = fmax(sending - BACKWARD_SHARE * step.slowest, sending / buckets);
     double seconds = step.slowest + exposed + coding_seconds(conditions, wire) +
                      collective_latency(conditions, conditions->replicas);
-    double repeated = fmin(STEPS_A_LOSS * seconds * conditions->losses_a_second, 1);
+    double loss_seconds = STEPS_A_LOSS * seconds + EXCHANGES_A_LOSS * sending;
+    double repeated = fmin(loss_seconds * conditions->losses_a_second, 1);
     return (rumor_forecast){seconds * (1 + repeated), rounding_penalty(wire)};
 }
 

@@ -114,8 +114,8 @@ static void sleep_until(const int64_t *until_ms)
 static rumor_status pass_activations(sim_process *self, rumor_error *err)
 {
     const Rumor__V1__GridSpec *grid = sim_current()->desk.spec->grid;
-    static const char *const axes[] = {"pipe", "model"};
-    for (size_t i = 0; i < RUMOR_COUNT(axes); i++) {
+    static const char *const axes[] = {"pipe", "model", "data"};
+    for (size_t i = 0; i < RUMOR_COUNT(axes) - !sim_current()->reduces_over_data; i++) {
         float activation = 1;
         if (rumor_axis_size(grid, axes[i]) > 1) {
             RUMOR_TRY(
@@ -130,6 +130,9 @@ static rumor_status take_step(sim_process *self, rumor_error *err)
     sim *job = sim_current();
     sleep_until(&self->warming_ms);
     fake_sleep(SIM_STEP_MS + (fake_chance(job->trouble) ? fake_below(2 * SIM_STEP_MS) : 0));
+    if (self->slower_ms > 0) {
+        fake_sleep(self->slower_ms);
+    }
     sleep_until(&self->stuck_ms);
     if (self->poison != 0) {
         sim_trace(self, "gets a weight of %g", self->poison);

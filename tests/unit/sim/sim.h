@@ -58,6 +58,8 @@ typedef struct {
     uint32_t closing_step; /* at which its program closes the worker, unfinished */
     float poison;          /* written into its weights in the next step, unless 0 */
     bool is_stopping;
+    bool has_room_only_for_lock_step;
+    int64_t slower_ms; /* at every step */
 
     /* Its program. */
     rumor_worker *worker;
@@ -107,6 +109,7 @@ typedef struct {
     desk desk;
     /* Settings, which a test may change between runs, as it may those of `fake_network`. */
     uint32_t total_steps;
+    bool reduces_over_data;  /* at every step */
     uint32_t own_group_size; /* 0: no such tensors; read as a process starts */
     uint32_t window_frames;  /* of a donor; 0: the state is small, and nobody is fed */
     double trouble;          /* the chance that a message is lost or repeated, or a step is slow */

@@ -1,4 +1,21 @@
+/* What the tests of changes of sync share. */
+#include "tests/unit/fakes/wraps.h"
 #include "tests/unit/sim/sim.h"
+#include "worker/exchange/exchange.h"
+
+WRAPS(rumor_exchange_create);
+
+rumor_status __wrap_rumor_exchange_create(const rumor_kit *kit, rumor_buffers *buffers,
+                                          uint32_t fragments, rumor_exchange **out,
+                                          rumor_error *err)
+{
+    const sim_process *process = fake_self()->context;
+    if (process->has_room_only_for_lock_step && !kit->sync->traits->lock_step) {
+        *out = NULL;
+        return rumor_fail_memory(err, "the boxes");
+    }
+    return __real_rumor_exchange_create(kit, buffers, fragments, out, err);
+}
 
 const char *const sim_syncs[] = {
     "'algorithm': 'auto'",

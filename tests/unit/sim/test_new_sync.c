@@ -162,6 +162,46 @@ static void a_heal_in_the_background_outlasts_a_change(void **state)
     }
 }
 
+static void an_all_reduce_over_data_brings_auto_back_to_lock_step(void **state)
+{
+    (void)state;
+    start("'algorithm': 'auto'", "");
+    sim_at(job, 2)->slower_ms = 4 * (int64_t)SIM_STEP_MS;
+    sim_run(job, 15000);
+    assert_true(sim_info(sim_at(job, 0)).runs_ahead);
+    job->reduces_over_data = true;
+    sim_run(job, 15000);
+    assert_true(sim_info(sim_at(job, 0)).lock_step);
+    assert_contains(desk_job(&job->desk).sync->reason, "the program all-reduces over `data`");
+    assert_int_equal(desk_count(&job->desk, "left", ""), 0);
+    finish();
+}
+
+static void a_worker_with_no_room_for_autos_choice_keeps_the_job_in_lock_step(void **state)
+{
+    (void)state;
+    start("'algorithm': 'auto'", "");
+    sim_at(job, 1)->has_room_only_for_lock_step = true;
+    sim_at(job, 2)->slower_ms = 4 * (int64_t)SIM_STEP_MS;
+    sim_run(job, 20000);
+    assert_contains(desk_job(&job->desk).sync->reason, "on rank 1 there is no memory");
+    assert_true(sim_info(sim_at(job, 0)).lock_step);
+    assert_int_equal(sim_info(sim_at(job, 1)).live, WORKERS);
+    finish();
+}
+
+static void a_worker_with_no_room_for_a_patch_leaves_and_says_why(void **state)
+{
+    (void)state;
+    start(LOCK_STEP, "");
+    sim_at(job, 1)->has_room_only_for_lock_step = true;
+    sim_at(job, 1)->refusal = RUMOR_NO_MEMORY;
+    change_to(APART);
+    sim_run(job, 5000);
+    assert_int_equal(desk_count(&job->desk, "left", "changing to sync.algorithm gossip"), 1);
+    finish();
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -171,6 +211,9 @@ int main(void)
         TEST(a_loss_at_any_moment_of_a_change_is_survived),
         TEST(a_worker_that_was_away_takes_up_the_new_sync),
         TEST(a_checkpoint_resumes_under_any_other_sync),
+        TEST(an_all_reduce_over_data_brings_auto_back_to_lock_step),
+        TEST(a_worker_with_no_room_for_autos_choice_keeps_the_job_in_lock_step),
+        TEST(a_worker_with_no_room_for_a_patch_leaves_and_says_why),
         TEST(a_heal_in_the_background_outlasts_a_change),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -8,9 +8,10 @@
 #include "common/team.h"
 #include "coordinator/jobs/syncing.h"
 #include "coordinator/plan/spec.h"
+#include "coordinator/plan/traits.h"
 
 /* In leases. Each probe that changes nothing doubles the waits for the next. */
-enum { DWELL = 2, DOUBT_WAIT = 2, ROUTINE_WAIT = 24, MOST_DOUBLINGS = 4 };
+enum { DWELL = 2, DOUBT_WAIT = 2, ROUTINE_WAIT = 24, REPLACEMENT_WAIT = 12, MOST_DOUBLINGS = 4 };
 /* Traffic that is off by less says nothing; links may have got this much faster unseen. */
 static const double DOUBTFUL = 1.5, FAR_FASTER = 16;
 /* Where a model passes the slowest link sooner, it does not matter who owns what. */
@@ -153,12 +154,38 @@ static bool is_training(const rumor_cluster *cluster)
     return epoch_is_open(cluster) && cluster->epoch.record->purpose == TRAIN;
 }
 
-/* A heal's traffic would mislead, during it and just after, and a probe would hold it up. */
-static bool is_calm(const rumor_cluster *cluster)
+static bool all_mix(const rumor_cluster *cluster)
 {
     const struct epoch *epoch = &cluster->epoch;
-    return epoch->record->n_seats == (size_t)epoch->replica_count * cluster->shard_count &&
-           cluster->now_ms - epoch->opened_ms >= cluster->lease_ms;
+    return epoch->record->n_seats == (size_t)epoch->replica_count * cluster->shard_count;
+}
+
+/* Workers heal, or those just lost may soon. Their traffic misleads, and a change can make them
+ * begin again. */
+static bool is_mending(const rumor_cluster *cluster)
+{
+    /* With every rank filled, it takes two losses to expect a third. */
+    bool is_full = cluster->epoch.replica_count == cluster->replica_count;
+    int64_t lost_ms = cluster->steering.losses_ms[is_full];
+    return !all_mix(cluster) ||
+           (lost_ms != 0 && cluster->now_ms - lost_ms < REPLACEMENT_WAIT * cluster->lease_ms);
+}
+
+/* The only changes worth that are those without which a worker could not keep up as it heals: out
+ * of lock step, or to a far longer interval. */
+static rumor_setting choose_while_mending(const rumor_conditions *conditions,
+                                          const rumor_setting *current)
+{
+    rumor_setting chosen = rumor_choice_make(conditions, current);
+    rumor_setting streamed;
+    const rumor_traits *stream = rumor_traits_of(rumor_traits_suggest(RUMOR_ABILITY_STREAM));
+    bool can_stream = rumor_choice_within(conditions, stream, &streamed);
+    if (current->traits->lock_step) {
+        return chosen.traits->lock_step ? *current : can_stream ? streamed : chosen;
+    }
+    return current->traits == stream && can_stream && streamed.every >= 3 * current->every
+               ? streamed
+               : *current;
 }
 
 static bool put_in_force(rumor_cluster *cluster, const rumor_survey *survey,
@@ -216,12 +243,15 @@ static bool choose(rumor_cluster *cluster, bool are_waiting)
         return true;
     }
     survey.conditions.is_first_timing = cluster->record.expected_step_seconds == 0;
-    rumor_setting chosen = rumor_choice_make(conditions, &current);
+    bool holds_still = is_possible && !survey.conditions.is_first_timing && is_mending(cluster);
+    rumor_setting chosen = holds_still ? choose_while_mending(conditions, &current)
+                                       : rumor_choice_make(conditions, &current);
     if (!rumor_setting_is_same(&chosen, &current)) {
         return put_in_force(cluster, &survey, &chosen, are_waiting || !is_possible);
     }
     stay(cluster, &survey, &current);
-    if (survey.knowledge > UNTIMED && cluster->epoch.replica_count > 1 && is_calm(cluster)) {
+    if (survey.knowledge > UNTIMED && cluster->epoch.replica_count > 1 && !is_mending(cluster) &&
+        cluster->now_ms - cluster->epoch.opened_ms >= cluster->lease_ms) {
         consider_probe(cluster, conditions, &current);
     }
     return true;

@@ -68,10 +68,17 @@ static struct link *feeds_of(rumor_cluster *cluster, uint32_t rank)
 }
 
 /* A feed gives way to its donor's steps, so a slow one proves little. The link is slow if its
- * routes are far slower than the donors' others, and even together than a donor's link. */
+ * routes are far slower than the donors' others, and even together than its part of a donor's
+ * link. One that has been rated at this address before is left alone. */
 static void rate_by_feeds(rumor_cluster *cluster, uint32_t rank, double donors_rate)
 {
     struct link *link = &cluster->links[rank];
+    if (link->rated_epoch > 0 && !link->is_fed_slowly) {
+        return;
+    }
+    const struct epoch *epoch = &cluster->epoch;
+    size_t healing = epoch->record->n_seats - (size_t)epoch->replica_count * cluster->shard_count;
+    donors_rate /= (double)healing;
     uint32_t count = 0;
     double sum = 0;
     double rate = link->intake;

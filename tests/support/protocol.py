@@ -76,7 +76,12 @@ def enter_together(talkers: list[Talker], epoch: int) -> list[Json]:
 
 def start_talkers(coordinator: Coordinator, workers: int, **fields: Json) -> list[Talker]:
     """A job named `talk` in its first epoch. Unless told otherwise, its leases never run out."""
-    spec = {"name": "talk", "workers": workers, "timeouts": {"leaseSeconds": 600}, **gossiping(fields)}
+    spec = {
+        "name": "talk",
+        "workers": workers,
+        "timeouts": {"leaseSeconds": 600},
+        **gossiping(fields),
+    }
     coordinator.create(spec)
     talkers = [Talker(coordinator, "talk", rank) for rank in range(workers)]
     for talker in talkers:

@@ -53,7 +53,9 @@ class ScriptedJob:
         self.workers: dict[int, Process] = {}
         self._words = words
         self._size = workers
-        coordinator.create({"name": name, "workers": workers, "device": DEVICE, **gossiping(fields)})
+        coordinator.create(
+            {"name": name, "workers": workers, "device": DEVICE, **gossiping(fields)}
+        )
 
     def start(self, rank: int, *words: str, env: Mapping[str, object] | None = None) -> Process:
         seat = {"RUMOR_COORDINATOR": self.url, "RUMOR_JOB": self.name, "RUMOR_RANK": rank}

@@ -22,7 +22,9 @@ class Job:
 
     def create(self, name="job", workers=2, **fields):
         self.name = name
-        self.coordinator.create({"name": name, "workers": workers, "device": DEVICE, **gossiping(fields)})
+        self.coordinator.create(
+            {"name": name, "workers": workers, "device": DEVICE, **gossiping(fields)}
+        )
 
     def start(self, rank, script=torch_workers.until_told, **options):
         environment = {"RUMOR_COORDINATOR": self.coordinator.url, "RUMOR_JOB": self.name}

@@ -327,6 +327,24 @@ static void losses_that_keep_coming_end_a_lock_step_that_was_a_close_call(void *
     assert_contains(desk_job(&office).sync->reason, "a worker is lost every");
 }
 
+static void nothing_changes_for_a_small_gain_while_a_worker_heals(void **state)
+{
+    (void)state;
+    open_job("'workers': 4, " AUTO, 1, SLOW);
+    train(1000);
+    size_t changes = desk_count(&office, "sync", "");
+    lose(3);
+    arrive(3, 3, SLOW);
+    actors[3].standing.has_large_state = true;
+    set_links(SLOW, SLOW / 20);
+    for (size_t i = 0; i < MOST; i++) {
+        actors[i].step_seconds = 2 * STEP;
+    }
+    train(30 * LEASE_MS);
+    assert_int_equal(desk_count(&office, "sync", ""), changes);
+    assert_int_equal(actors[0].probes, 1);
+}
+
 static void a_straggler_is_followed_but_not_at_every_turn(void **state)
 {
     (void)state;
@@ -428,6 +446,7 @@ int main(void)
         TEST(a_newcomer_costs_no_probe_unless_its_traffic_is_slow),
         TEST(a_slow_link_is_chosen_for_while_its_worker_heals),
         TEST(losses_that_keep_coming_end_a_lock_step_that_was_a_close_call),
+        TEST(nothing_changes_for_a_small_gain_while_a_worker_heals),
         TEST(a_straggler_is_followed_but_not_at_every_turn),
         TEST(a_need_for_lock_step_is_met_at_once_and_bars_a_patch),
         TEST(own_groups_stay_in_lock_step),

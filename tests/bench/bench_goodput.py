@@ -35,7 +35,7 @@ class Scenario(NamedTuple):
         return STATE_BYTES_A_PARAMETER * self.parameters / self.heal_seconds
 
 
-FULL = Scenario(8, 1_000_000, 0.5, 3, 25, 8, ("stream", "gossip"), (1, 2, 4))
+FULL = Scenario(8, 1_000_000, 0.5, 3, 25, 8, ("stream", "gossip"), (1, 2))
 QUICK = Scenario(3, 100_000, 0.1, 0.7, 1, 1, (), (1,))
 
 
@@ -51,7 +51,9 @@ def sync_of(job: Job) -> str:
     return job.sync() if isinstance(job, RumorJob) else ""
 
 
-def run(create: Callable[[Hosts], Job], scenario: Scenario) -> Outcome:
+def run(create: Callable[[Hosts], Job], scenario: Scenario, phase: float) -> Outcome:
+    """Systems whose faults come at different phases of the period do not compete for the cores."""
+    period = 3 * scenario.heal_seconds
     with hosts_with([scenario.bytes_a_second] * scenario.workers) as hosts:
         job = create(hosts)
         job.start_all()
@@ -60,8 +62,9 @@ def run(create: Callable[[Hosts], Job], scenario: Scenario) -> Outcome:
         time.sleep(scenario.calm_seconds)
         calm_rate = job.timeline.pace(job.ranks, steady, job.await_steps(job.ranks, 1))
         calm_sync = sync_of(job)
+        time.sleep((phase * period - time.monotonic()) % period)
         start = time.monotonic()
-        job.replace_oldest(scenario.faults, 3 * scenario.heal_seconds)
+        job.replace_oldest(scenario.faults, period)
         end = time.monotonic()
         job.await_steps(job.ranks, 1)
         sync = " → ".join(dict.fromkeys([calm_sync, sync_of(job)]))
@@ -91,8 +94,12 @@ def systems(scenario: Scenario) -> dict[str, Callable[[Hosts], Job]]:
 def main() -> None:
     scenario = QUICK if bench.is_quick(__doc__) else FULL
     links.isolate()
+    jobs = systems(scenario)
     outcomes = side_by_side(
-        {name: functools.partial(run, job, scenario) for name, job in systems(scenario).items()}
+        {
+            name: functools.partial(run, job, scenario, index / len(jobs))
+            for index, (name, job) in enumerate(jobs.items())
+        }
     )
     rows = []
     for name, (calm_rate, faulty_rate, sync) in outcomes.items():

@@ -4,6 +4,7 @@ Gradients are cheap, and the forward pass is padded by sleeping. Every worker is
 system's recovery includes importing PyTorch.
 """
 
+import contextlib
 import functools
 import gc
 import http.server
@@ -33,6 +34,7 @@ from faults.hosts import Hosts
 from faults.jobs import ENDLESS, Job, RumorJob
 from rivals import links
 from support.cluster import Json
+from support.processes import wait_until
 
 
 class PaddedModel(nn.Module):
@@ -216,8 +218,14 @@ class TorchrunJob(Job):
         return self._agent
 
     def kill(self, rank: int) -> None:
+        def find_worker() -> bool:
+            self.pids = {mark.rank: mark.pid for mark in self.timeline.marks("joined")}
+            with contextlib.suppress(ProcessLookupError):
+                return os.getsid(self.pids[rank]) == self._agent
+            return False
+
+        wait_until(find_worker, f"torchrun to start rank {rank}")
         self._victim.write_text(str(rank))
-        self.pids = {mark.rank: mark.pid for mark in self.timeline.marks("joined")}
         super().kill(rank)
 
     def _read_checkpoint(self, rank: int) -> bytes:

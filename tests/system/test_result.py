@@ -83,6 +83,7 @@ def test_a_job_that_succeeds_on_one_of_eight_says_so(coordinator, status):
         "  workers       1 of 8 finished, 2 lost, 5 never joined, 1 not replaced",
         "  model         /runs/a-rescue/model.safetensors on talker, NOT under the job's output, "
         "/runs/a",
+        "  sync          {algorithm: gossip, wire: fp32, every: 1, staleness: 1}",
     ]
 
 
@@ -134,7 +135,8 @@ def test_a_database_of_format_1_opens_whole(processes, tmp_path, status):
     assert len(coordinator.call("GET", "/v1/jobs/done/epochs")["epochs"]) == 3
     # That release counted nothing, and nothing is made up.
     assert pick(jobs["done"], "samples", "replicaSteps", "workersLost") == [None] * 3
-    assert re.search(r"test accuracy [\d.]+%\n  disagreement .*\n\n", status(coordinator, "done"))
+    summary = status(coordinator, "done")
+    assert re.search(r"test accuracy [\d.]+%\n  disagreement .*\n  sync .*gossip.*\n\n", summary)
 
     assert len(coordinator.call("GET", "/v1/jobs/going/topology")["members"]) == 2
     coordinator.patch("going", workers=4)

@@ -80,6 +80,18 @@ static void end_epoch(rumor_operation operations[RECEIVES], uint32_t epoch, bool
     }
 }
 
+/* What it has noted of each kind was on the wire, byte for byte. */
+static void check_notices(const rumor_receiver *receiver, const uint8_t *wire, size_t size)
+{
+    for (rumor_frame_kind kind = 0; kind < RUMOR_FRAME_KINDS; kind++) {
+        rumor_frame notice = rumor_receiver_notice(receiver, kind);
+        uint8_t header[RUMOR_FRAME_HEADER_BYTES];
+        rumor_frame_encode(notice, header);
+        require(notice.epoch == 0 || (notice.kind == kind && notice.length == 0 &&
+                                      memmem(wire, size, header, sizeof header) != NULL));
+    }
+}
+
 /* As readv would. */
 static size_t fill(const rumor_vectors *vectors, const uint8_t *from, size_t limit)
 {
@@ -120,6 +132,7 @@ static void feed_frames(const uint8_t *prefix, const uint8_t *wire, size_t size,
         }
     }
     end_epoch(operations, epoch, foresees, wire, size);
+    check_notices(receiver, wire, size);
     free(receiver);
 }
 

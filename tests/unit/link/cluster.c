@@ -5,6 +5,7 @@
 #include <limits.h>
 #include <linux/filter.h>
 #include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -17,6 +18,8 @@
 #include <unistd.h>
 
 #include "common/clock.h"
+#include "common/macros.h"
+#include "worker/transport/tcp/socket.h"
 
 enum { MAX_EPOCHS = 16, MAX_FD = 256, POLL_US = 500 };
 
@@ -211,24 +214,40 @@ size_t cluster_sockets(int fds[MAX_SOCKETS])
     return count;
 }
 
-static void set_on_sockets(int option, const void *value, socklen_t size)
+static void set_on_sockets(int level, int option, const void *value, socklen_t size)
 {
     int fds[MAX_SOCKETS];
     for (size_t i = cluster_sockets(fds); i-- > 0;) {
-        assert_int_equal(setsockopt(fds[i], SOL_SOCKET, option, value, size), 0);
+        assert_int_equal(setsockopt(fds[i], level, option, value, size), 0);
     }
 }
 
 void cluster_pace(unsigned bytes_per_second)
 {
-    set_on_sockets(SO_MAX_PACING_RATE, &bytes_per_second, sizeof bytes_per_second);
+    set_on_sockets(SOL_SOCKET, SO_MAX_PACING_RATE, &bytes_per_second, sizeof bytes_per_second);
+}
+
+void cluster_keep_little_unsent(void)
+{
+    set_on_sockets(IPPROTO_TCP, TCP_NOTSENT_LOWAT, &(int){1}, sizeof(int));
+}
+
+size_t cluster_backlog(void)
+{
+    int fds[MAX_SOCKETS];
+    size_t most = 0;
+    for (size_t i = cluster_sockets(fds); i-- > 0;) {
+        size_t bytes = rumor_socket_unacknowledged(fds[i]);
+        most = RUMOR_MAX(most, bytes);
+    }
+    return most;
 }
 
 void cluster_pull_cable(void)
 {
     struct sock_filter drop = BPF_STMT(BPF_RET | BPF_K, 0);
     const struct sock_fprog program = {1, &drop};
-    set_on_sockets(SO_ATTACH_FILTER, &program, sizeof program);
+    set_on_sockets(SOL_SOCKET, SO_ATTACH_FILTER, &program, sizeof program);
 }
 
 void *cluster_shared(void)

@@ -63,6 +63,10 @@ enum { MAX_SOCKETS = 64 };
 size_t cluster_sockets(int fds[MAX_SOCKETS]);
 /* From now on each of them sends no faster than this. */
 void cluster_pace(unsigned bytes_per_second);
+/* From now on each of them holds at most one segment that it has not sent. */
+void cluster_keep_little_unsent(void);
+/* The most bytes that one of them holds, sent or not. */
+size_t cluster_backlog(void);
 /* From now on this process's TCP sockets drop whatever arrives, as if its cable were pulled. */
 void cluster_pull_cable(void);
 /* Memory that all ranks see, zeroed at the start. */

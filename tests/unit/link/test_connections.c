@@ -1,4 +1,5 @@
 /* TCP connections from one epoch to the next. */
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -30,8 +31,8 @@ static census take_census(void)
     return all;
 }
 
-/* Beside the listener, there are the sockets of so many peers, of which so many are the old. */
-static void assert_peers(const census *before, size_t peers, size_t kept_peers)
+/* Beside the listener, there are the sockets of so many peers, and so many of those are the old. */
+static void assert_sockets(const census *before, size_t peers, size_t kept_sockets)
 {
     census now = take_census();
     size_t kept = 0;
@@ -41,7 +42,12 @@ static void assert_peers(const census *before, size_t peers, size_t kept_peers)
         }
     }
     assert_int_equal(now.count, 1 + SOCKETS_A_PEER * peers);
-    assert_int_equal(kept, 1 + SOCKETS_A_PEER * kept_peers);
+    assert_int_equal(kept, 1 + kept_sockets);
+}
+
+static void assert_peers(const census *before, size_t peers, size_t kept_peers)
+{
+    assert_sockets(before, peers, SOCKETS_A_PEER * kept_peers);
 }
 
 static void both_queues_work(member *self, uint32_t peer)
@@ -80,6 +86,7 @@ static void unfinished_transfers_leave_no_trace(member *self)
     cluster_enter(self, 1, EVERYONE);
     census first = take_census();
     cluster_pace(LARGE_BYTES / 16);
+    cluster_keep_little_unsent();
     for (uint32_t epoch = 1; epoch <= 2; epoch++) {
         char *memory = calloc(2, LARGE_BYTES);
         assert_non_null(memory);
@@ -105,6 +112,7 @@ static void a_peer_that_leaves_is_noticed_behind_unread_bytes(member *self)
 {
     cluster_enter(self, 1, EVERYONE);
     census first = take_census();
+    cluster_keep_little_unsent();
     char *memory = calloc(1, LARGE_BYTES);
     cluster_meet(self);
     if (self->rank == 0) {
@@ -121,6 +129,48 @@ static void a_peer_that_leaves_is_noticed_behind_unread_bytes(member *self)
     free(memory);
     both_queues_work(self, 1 - self->rank);
     assert_peers(&first, 1, 1);
+}
+
+/* At this pace, a backlog takes `senders` far longer to send than the test lasts. */
+static void leave_a_backlog_at(member *self, unsigned senders)
+{
+    enum { PACE = 4 << 10, BACKLOG_BYTES = 256 << 10 };
+    cluster_enter(self, 1, EVERYONE);
+    census first = take_census();
+    uint32_t peer = 1 - self->rank;
+    char *memory = calloc(1, LARGE_BYTES);
+    assert_non_null(memory);
+    cluster_meet(self);
+    if (senders >> self->rank & 1) {
+        cluster_pace(PACE);
+        rumor_ticket ticket = post_one(self, send_to(peer, memory, LARGE_BYTES));
+        while (cluster_backlog() < BACKLOG_BYTES) {
+            assert_int_equal(rumor_link_wait(self->link, ticket, 1, NULL), RUMOR_TIMEOUT);
+        }
+    }
+    cluster_meet(self);
+    cluster_enter(self, 2, EVERYONE);
+    free(memory);
+    cluster_pace(UINT_MAX);
+    pass_around(self, EVERYONE, 3 << 20);
+    both_queues_work(self, peer);
+    assert_sockets(&first, 1, 1);
+    cluster_meet(self);
+}
+
+static void a_connection_that_is_clogged_at_the_caller_is_dialled_again(member *self)
+{
+    leave_a_backlog_at(self, 0x1);
+}
+
+static void so_is_one_that_is_clogged_at_the_callee(member *self)
+{
+    leave_a_backlog_at(self, 0x2);
+}
+
+static void so_is_one_that_is_clogged_at_both_ends(member *self)
+{
+    leave_a_backlog_at(self, 0x3);
 }
 
 static void a_rank_that_is_no_peer_any_more_is_hung_up_on(member *self)
@@ -208,6 +258,9 @@ int main(void)
         ON_RANKS(a_pair_keeps_its_sockets, 3),
         ON_RANKS(unfinished_transfers_leave_no_trace, 2),
         ON_RANKS(a_peer_that_leaves_is_noticed_behind_unread_bytes, 2),
+        ON_RANKS(a_connection_that_is_clogged_at_the_caller_is_dialled_again, 2),
+        ON_RANKS(so_is_one_that_is_clogged_at_the_callee, 2),
+        ON_RANKS(so_is_one_that_is_clogged_at_both_ends, 2),
         ON_RANKS(a_rank_that_is_no_peer_any_more_is_hung_up_on, 3),
         ON_RANKS(a_replaced_peer_is_called_anew, 3),
         ON_RANKS(a_connection_that_is_cut_at_the_caller_is_dialled_again, 2),

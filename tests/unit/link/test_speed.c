@@ -3,6 +3,7 @@
 
 #include "common/macros.h"
 #include "tests/unit/link/traffic.h"
+#include "worker/transport/tcp/backlog.h"
 #include "worker/transport/tcp/head_start.h"
 #include "worker/transport/tcp/rate.h"
 #include "worker/transport/tcp/throttle.h"
@@ -156,6 +157,19 @@ static void a_head_start_covers_a_round_trip_and_all_that_is_untold(void **state
     assert_int_equal(rumor_head_start_room(crawl, TOLD, 2 * posted - TOLD), 0);
 }
 
+static void a_backlog_fills_a_long_route_and_a_small_part_of_a_lease(void **state)
+{
+    (void)state;
+    enum { LEASE_OF_5_S = 7500, RATE = 400000 };
+    const rumor_route_speed near = {RATE, 0};
+    assert_true(rumor_backlog_room((rumor_route_speed){0}, LEASE_OF_5_S, 1 << 30) > UINT32_MAX);
+    assert_in_range(rumor_backlog_room(near, LEASE_OF_5_S, 0), RATE / 2 - 1, RATE / 2);
+    assert_in_range(rumor_backlog_room(near, LEASE_OF_5_S, RATE / 4), RATE / 4 - 1, RATE / 4);
+    assert_int_equal(rumor_backlog_room(near, LEASE_OF_5_S, RATE), 0);
+    assert_true(rumor_backlog_room((rumor_route_speed){RATE, 1}, 1, 0) > 2 * (uint64_t)RATE);
+    assert_true(rumor_backlog_room((rumor_route_speed){1, 0}, 1, 0) > 4096);
+}
+
 static void only_a_slow_short_route_with_a_queue_defeats_bbr(void **state)
 {
     (void)state;
@@ -191,6 +205,31 @@ static void a_slow_route_carries_little_before_its_receive_is_posted(member *sel
     }
     cluster_meet(self);
     await_ticket(self, ticket ? ticket : post_one(self, transfer), RUMOR_OK);
+    pattern_check(self, memory, BYTES, 0);
+    cluster_meet(self);
+    device_release(self, memory);
+}
+
+/* The socket would take all of the second transfer at once. */
+static void a_slow_route_is_given_little_at_a_time(member *self)
+{
+    enum { BYTES = 1 << 20, PACE = BYTES };
+    self->options.timeout_ms = 3000;
+    cluster_enter(self, 1, EVERYONE);
+    cluster_pace(PACE);
+    char *memory = device_allocate(self, 2 * (size_t)BYTES);
+    rumor_transfer transfer = {1 - self->rank, !self->rank, true, memory, 2 * (size_t)BYTES};
+    cluster_meet(self);
+    await_ticket(self, post_one(self, transfer), RUMOR_OK);
+    cluster_meet(self);
+    transfer.bytes = BYTES;
+    pattern_write(self, memory, BYTES, self->rank);
+    rumor_ticket ticket = post_one(self, transfer);
+    while (rumor_link_wait(self->link, ticket, 1, NULL) == RUMOR_TIMEOUT) {
+        assert_in_range(cluster_backlog(), 0, BYTES / 2);
+    }
+    await_ticket(self, ticket, RUMOR_OK);
+    assert_in_range(cluster_backlog(), 0, BYTES / 2);
     pattern_check(self, memory, BYTES, 0);
     cluster_meet(self);
     device_release(self, memory);
@@ -280,8 +319,10 @@ int main(void)
         cmocka_unit_test(the_throttle_fills_a_route_and_keeps_its_queue_short),
         cmocka_unit_test(the_throttle_does_not_take_a_queue_for_a_long_route),
         cmocka_unit_test(a_head_start_covers_a_round_trip_and_all_that_is_untold),
+        cmocka_unit_test(a_backlog_fills_a_long_route_and_a_small_part_of_a_lease),
         cmocka_unit_test(only_a_slow_short_route_with_a_queue_defeats_bbr),
         ON_RANKS(a_slow_route_carries_little_before_its_receive_is_posted, 2),
+        ON_RANKS(a_slow_route_is_given_little_at_a_time, 2),
         ON_RANKS(a_late_reader_does_not_lower_the_rate, 2),
         ON_RANKS(nor_does_it_in_the_background, 2),
     };

@@ -7,6 +7,8 @@
 #include <sys/socket.h>
 
 #include "common/clock.h"
+#include "common/macros.h"
+#include "worker/transport/tcp/backlog.h"
 #include "worker/transport/tcp/head_start.h"
 #include "worker/transport/tcp/rate.h"
 
@@ -35,6 +37,7 @@ struct rumor_connection {
     bool may_have_backlog;
     int64_t received_ms;
     uint64_t told_ready, heard_ready;
+    uint64_t backlog_room; /* what may be written before the kernel is asked again */
 
     bool has_left_bbr;
     rumor_rate rate;
@@ -233,22 +236,49 @@ static rumor_status greet(rumor_connection *self, rumor_error *err)
     }
 }
 
-static uint64_t room_to_send(const rumor_connection *self)
+static rumor_route_speed speed_of(const rumor_connection *self)
 {
-    rumor_route_speed speed = {self->rate.bytes_per_second, self->round_trip_seconds};
-    return is_background(self)
-               ? RUMOR_UNLIMITED
-               : rumor_head_start_room(speed, self->heard_ready, rumor_sender_moved(self->sender));
+    return (rumor_route_speed){self->rate.bytes_per_second, self->round_trip_seconds};
 }
 
-static bool can_send(const rumor_connection *self)
+static uint64_t head_start_room(const rumor_connection *self)
 {
-    if (!self->is.writable || self->is.hung_up || room_to_send(self) == 0) {
+    return is_background(self) ? RUMOR_UNLIMITED
+                               : rumor_head_start_room(speed_of(self), self->heard_ready,
+                                                       rumor_sender_moved(self->sender));
+}
+
+/* Between epochs nobody looks for room, and at most one burst is left to send. */
+static uint64_t backlog_room(const rumor_connection *self)
+{
+    bool is_bounded = !is_background(self) && self->phase == RUMOR_CONNECTION_IN_EPOCH;
+    return is_bounded ? self->backlog_room : RUMOR_UNLIMITED;
+}
+
+static void look_for_room(rumor_connection *self)
+{
+    self->backlog_room = rumor_backlog_room(speed_of(self), self->options->timeout_ms,
+                                            rumor_socket_unacknowledged(self->fd));
+}
+
+static bool would_send(const rumor_connection *self)
+{
+    if (!self->is.writable || self->is.hung_up || head_start_room(self) == 0) {
         return false;
     }
     return rumor_sender_has_frames(self->sender) ||
            (is_background(self) ? rumor_credit_can_move(self->credit)
                                 : rumor_sender_has_uncut(self->sender));
+}
+
+static bool can_send(const rumor_connection *self)
+{
+    return backlog_room(self) > 0 && would_send(self);
+}
+
+bool rumor_connection_awaits_room(const rumor_connection *connection)
+{
+    return backlog_room(connection) == 0 && would_send(connection);
 }
 
 static rumor_status send_frames(rumor_connection *self, rumor_error *err)
@@ -262,9 +292,13 @@ static rumor_status send_frames(rumor_connection *self, rumor_error *err)
     rumor_vectors vectors;
     size_t moved = 0;
     rumor_sender_next(self->sender, &vectors);
-    rumor_vectors_limit(&vectors, room_to_send(self));
+    rumor_vectors_limit(&vectors, RUMOR_MIN(head_start_room(self), backlog_room(self)));
     RUMOR_TRY(move(self, true, &vectors, &moved, err));
     rumor_sender_advance(self->sender, moved);
+    self->backlog_room -= RUMOR_MIN(moved, self->backlog_room);
+    if (rumor_connection_awaits_room(self)) {
+        look_for_room(self);
+    }
     return RUMOR_OK;
 }
 
@@ -296,6 +330,9 @@ rumor_status rumor_connection_pump(rumor_connection *connection, rumor_error *er
 {
     if (connection->phase == RUMOR_CONNECTION_GREETING) {
         return greet(connection, err);
+    }
+    if (rumor_connection_awaits_room(connection)) {
+        look_for_room(connection);
     }
     if (can_send(connection)) {
         RUMOR_TRY(send_frames(connection, err));
@@ -399,6 +436,7 @@ rumor_status rumor_connection_measure(rumor_connection *connection, int64_t now_
     rumor_credit_note_round_trip(connection->credit, facts.round_trip_seconds);
     if (rumor_rate_update(&connection->rate, &facts)) {
         connection->rated_ms = now_ms;
+        look_for_room(connection);
     }
     if (!connection->has_left_bbr &&
         rumor_socket_defeats_bbr(&facts, connection->rate.bytes_per_second)) {
@@ -412,5 +450,5 @@ rumor_status rumor_connection_measure(rumor_connection *connection, int64_t now_
 rumor_route_speed rumor_connection_speed(const rumor_connection *connection, int64_t *rated_ms)
 {
     *rated_ms = connection->rated_ms;
-    return (rumor_route_speed){connection->rate.bytes_per_second, connection->round_trip_seconds};
+    return speed_of(connection);
 }

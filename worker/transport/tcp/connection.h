@@ -54,6 +54,9 @@ bool rumor_connection_uses_wire(rumor_connection *connection, bool is_send, int6
  * head_start.h). True if the background's now has that to tell. */
 bool rumor_connection_relay_readiness(rumor_connection *step, rumor_connection *background);
 
+/* For the step's: only its bound (see backlog.h) keeps it from sending. */
+bool rumor_connection_awaits_room(const rumor_connection *connection);
+
 /* For the background's. */
 rumor_credit *rumor_connection_credit(const rumor_connection *connection);
 

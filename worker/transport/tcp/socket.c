@@ -2,11 +2,13 @@
 #include "worker/transport/tcp/socket.h"
 
 #include <errno.h>
+#include <linux/sockios.h>
 #include <linux/tcp.h>
 #include <netinet/in.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -135,6 +137,12 @@ rumor_socket_facts rumor_socket_inspect(int fd)
         .totals = {info.tcpi_bytes_acked, info.tcpi_data_segs_out,
                    (double)(info.tcpi_busy_time - info.tcpi_rwnd_limited) / 1e6},
     };
+}
+
+uint64_t rumor_socket_unacknowledged(int fd)
+{
+    int bytes = 0;
+    return ioctl(fd, SIOCOUTQ, &bytes) == 0 ? (uint64_t)bytes : 0;
 }
 
 bool rumor_socket_defeats_bbr(const rumor_socket_facts *facts, double bytes_per_second)

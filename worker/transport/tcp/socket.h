@@ -39,6 +39,8 @@ typedef struct {
 } rumor_socket_facts;
 
 rumor_socket_facts rumor_socket_inspect(int fd);
+/* Bytes that were written, sent or not, and that the other host has yet to acknowledge. */
+uint64_t rumor_socket_unacknowledged(int fd);
 
 /* BBR sizes its window by the least round trip. On a short, slow route with traffic both ways, the
  * acknowledgements wait far longer than that behind the other direction's bytes, and BBR leaves a

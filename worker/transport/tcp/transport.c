@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "common/clock.h"
+#include "worker/transport/tcp/backlog.h"
 #include "worker/transport/tcp/mesh.h"
 
 enum {
@@ -199,16 +200,18 @@ static rumor_status tcp_advance(void *self, rumor_transport_report *report, rumo
     return status;
 }
 
-/* To know the rate, or when the background may go on. */
-static bool watches_backlog(const rumor_mesh *mesh)
+/* It watches a backlog to know the rate, or when either queue may go on. */
+static int64_t next_look_ms(const rumor_mesh *mesh)
 {
+    int64_t ms = MEASURE_MS;
     for (size_t slot = 0; slot < rumor_mesh_peer_count(mesh); slot++) {
-        if (rumor_connection_wants_glance(rumor_mesh_connection(mesh, slot, RUMOR_STEP_QUEUE)) ||
-            rumor_credit_wants_wire(credit_of(mesh, slot))) {
-            return true;
+        const rumor_connection *step = rumor_mesh_connection(mesh, slot, RUMOR_STEP_QUEUE);
+        if (rumor_connection_wants_glance(step) || rumor_credit_wants_wire(credit_of(mesh, slot))) {
+            return RUMOR_GLANCE_MS;
         }
+        ms = rumor_connection_awaits_room(step) ? RUMOR_BACKLOG_LOOK_MS : ms;
     }
-    return false;
+    return ms;
 }
 
 static int64_t tcp_longest_sleep_us(void *self)
@@ -220,7 +223,7 @@ static int64_t tcp_longest_sleep_us(void *self)
     if (!tcp->is_open) {
         return INT64_MAX;
     }
-    return 1000L * (tcp->is_up && watches_backlog(tcp->mesh) ? RUMOR_GLANCE_MS : MEASURE_MS);
+    return 1000L * (tcp->is_up ? next_look_ms(tcp->mesh) : MEASURE_MS);
 }
 
 static rumor_route_speed tcp_speed(void *self, size_t slot)

@@ -135,7 +135,8 @@ static bool rests(rumor_exchange *self, const model_fragment *fragment)
     for (size_t i = 0; i < fragment->load.edges->n_receives; i++) {
         self->has_heard_training |= rack->received[i].idle_rounds < rack->sent->idle_rounds;
     }
-    return fragment->was_idle && !self->has_heard_training && !fragment->listens;
+    bool listens = self->arrivals[fragment->rack].listens != 0;
+    return fragment->was_idle && !self->has_heard_training && !listens;
 }
 
 rumor_status rumor_fragment_add_mix(rumor_exchange *exchange, uint32_t fragment, bool is_untouched,

@@ -27,8 +27,11 @@ static void start_listening(node *self)
         NODE_OK(rumor_engine_export(self->kit.optimizer, NULL,
                                     rumor_engine_anchor(self->kit.optimizer), 1, NULL, &err));
     }
-    self->buffer = is_listener(self->rank) ? OLD : 1;
-    for (size_t i = 0; is_listener(self->rank) && i < WEIGHTS; i++) {
+    /* A group's members enter an epoch with the same weights. */
+    bool is_grouped = rumor_channel_assignment(self->kit.channel)->group->size > 1;
+    bool is_old = is_listener(self->rank) || (is_grouped && is_listener(self->rank ^ 1));
+    self->buffer = is_old ? OLD : 1;
+    for (size_t i = 0; is_old && i < WEIGHTS; i++) {
         self->weights[i] += OLD;
     }
     rumor_exchange_set_state(
@@ -97,6 +100,26 @@ static void a_group_listens_if_any_member_does(void **state)
             assert_all_at(nodes_run(&(scenario){cases[i], TWO_GROUPS, listen_and_train}, i),
                           -RATE * steps, cases[i]);
         }
+    }
+}
+
+static void listen_after_finishing(node *self)
+{
+    start_listening(self);
+    rumor_stepper_finish(self->stepper);
+    fake_require(node_step(self) == RUMOR_OK);
+    NODE_OK(rumor_stepper_start_round(self->stepper, NULL, &err));
+    NODE_OK(rumor_stepper_drain(self->stepper, NULL, &err));
+}
+
+static void so_does_one_that_has_finished(void **state)
+{
+    (void)state;
+    scenario plan = {"'algorithm': 'gossip'", TWO_GROUPS, listen_after_finishing};
+    for (listeners = 1; listeners < 4; listeners++) {
+        const node *nodes = nodes_run(&plan, listeners);
+        assert_all_at(nodes, 0, plan.sync);
+        assert_memory_equal(nodes[0].weights, nodes[1].weights, sizeof nodes[0].weights);
     }
 }
 
@@ -174,6 +197,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         TEST(all_end_as_if_no_weights_had_been_old),
         TEST(a_group_listens_if_any_member_does),
+        TEST(so_does_one_that_has_finished),
         TEST(a_listeners_jump_is_no_progress_for_its_local_outer_step),
         TEST(it_listens_until_its_last_fragment_is_replaced),
         TEST(only_new_weights_end_the_listening),

@@ -42,7 +42,8 @@ static rumor_status create(rumor_turn *turn, rumor_error *err)
 {
     rumor_stream *self = turn->state;
     const rumor_kit *kit = turn->kit;
-    if (!rumor_cut_plan(kit, &self->arena, &self->cut)) {
+    self->histories = RUMOR_NEW(&self->arena, rumor_change_history, kit->sync->every);
+    if (!self->histories || !rumor_cut_plan(kit, &self->arena, &self->cut)) {
         return rumor_fail_memory(err, "the model's fragments");
     }
     self->advances[0] = self->advances[1] = 1;
@@ -162,6 +163,8 @@ static rumor_status begin_epoch(rumor_turn *turn, rumor_error *err)
                                      .most_lag = most_lag(turn),
                                      .is_patient = is_patient(kit),
                                      .pace = pace_of(turn)};
+    /* Shards that hold the same tensors must apply the same outer step, and each flies alone. */
+    options.finds_leaps = !replicators;
     return rumor_stream_speaks(turn) ? rumor_courier_start(&options, &self->courier, err)
                                      : RUMOR_OK;
 }

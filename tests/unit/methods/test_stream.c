@@ -29,6 +29,7 @@ static record records[NODES];
 static uint32_t last_step;
 static int64_t ending_ms;
 static float poison;
+static uint32_t edit_step;
 
 static const char *stream(const char *wire, uint32_t every, uint32_t staleness, double momentum)
 {
@@ -437,6 +438,53 @@ static void bad_weights_are_given_up_and_reach_no_anchor(void **state)
     }
 }
 
+static float loaded_weight(size_t index)
+{
+    return 20 * sinf((float)index);
+}
+
+/* Updates of about 0.0025, and at one step the same other weights on all nodes. */
+static void load_other_weights(node *self)
+{
+    start_from_zero(self);
+    uint64_t seed = self->rank;
+    for (uint32_t step = 0; step < last_step; step++) {
+        for (size_t i = 0; i < WEIGHTS; i++) {
+            self->weights[i] = step == edit_step ? loaded_weight(i) : self->weights[i];
+            self->gradients[i] = ((float)rumor_random_below(&seed, 257) / 128 - 1) / 100;
+        }
+        fake_sleep(1 + fake_below(2 * STEP_MS));
+        fake_require(node_step(self) == RUMOR_OK);
+        if (step == edit_step + 1 && ending_ms > 0) {
+            enter_anew(self, NODES, (double[NODES]){3, 1, 2, 0});
+        }
+    }
+    finish(self);
+}
+
+static void weights_that_a_script_loads_are_not_carried_further(void **state)
+{
+    (void)state;
+    for (uint32_t seed = 0; seed < 12; seed++) {
+        edit_step = seed % 2 ? 10 : 0;
+        /* Owners forget what they have rounded off when an epoch ends, so those round little. */
+        ending_ms = seed >= 4;
+        const char *sync = stream(seed < 2 ? "int4" : seed < 4 ? "int8" : "fp16", 3, 1, 0.5);
+        const node *nodes = run(sync, load_other_weights, 40, seed);
+        assert_anchors_are_identical(nodes, NODES);
+        for (size_t i = 0; i < WEIGHTS; i++) {
+            assert_float_equal(nodes[LAST].weights[i], loaded_weight(i), 0.05);
+        }
+    }
+}
+
+static void steady_changes_keep_their_momentum(void **state)
+{
+    (void)state;
+    const node *nodes = run(stream("int4", 4, 1, 0.5), pull_steadily, 200, 1);
+    assert_float_equal(nodes[0].weights[0] / (RATE * 200), 1, 0.04);
+}
+
 #define TEST(name) cmocka_unit_test_teardown(name, nodes_teardown)
 
 int main(void)
@@ -454,6 +502,8 @@ int main(void)
         TEST(steps_wait_for_links_that_cannot_keep_up),
         TEST(nodes_own_as_much_as_their_links_can_carry),
         TEST(bad_weights_are_given_up_and_reach_no_anchor),
+        TEST(weights_that_a_script_loads_are_not_carried_further),
+        TEST(steady_changes_keep_their_momentum),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -20,7 +20,7 @@ typedef struct {
     double epoch;
     double first;
     double count;
-    double own_bits;
+    rumor_flight_bits bits;
 } group_plan;
 
 static rumor_status find_highest(rumor_turn *turn, const Rumor__V1__Team *team, void *values,
@@ -41,6 +41,9 @@ static rumor_status move_means(rumor_turn *turn, uint32_t peer, bool is_send, ui
         }
         RUMOR_TRY(rumor_channel_move(turn->kit->channel, peer, is_send, flight->mean,
                                      rumor_cut_box_bytes(&self->cut, number), err));
+        /* A node that owns nothing of it may not have had all the headers. */
+        RUMOR_TRY(rumor_channel_move(turn->kit->channel, peer, is_send, &flight->outcome.has_leap,
+                                     sizeof flight->outcome.has_leap, err));
         self->arrived = RUMOR_MAX(self->arrived, number + 1);
     }
     return RUMOR_OK;
@@ -88,10 +91,9 @@ static rumor_status make_plan(rumor_turn *turn, uint32_t end, group_plan *plan, 
     bool has_them = false;
     RUMOR_TRY(share_means(turn, end, &has_them, err));
     uint32_t first = rumor_stream_landed(turn);
-    *plan = (group_plan){self->epoch, first, has_them ? end - first : 0, 0};
+    *plan = (group_plan){self->epoch, first, has_them ? end - first : 0, {0, 0}};
     for (uint32_t i = 0; i < plan->count; i++) {
-        const rumor_flight *flight = rumor_courier_find(self->courier, first + i);
-        plan->own_bits += ldexp(rumor_flight_counts(&flight->header), (int)i);
+        rumor_flight_bits_add(&plan->bits, i, rumor_courier_find(self->courier, first + i));
     }
     return RUMOR_OK;
 }
@@ -114,7 +116,7 @@ rumor_status rumor_stream_catch_up(rumor_turn *turn, rumor_error *err)
         uint32_t number = (uint32_t)plan.first + i;
         RUMOR_TRY(rumor_stream_land(
             turn, number, speaks ? rumor_courier_find(self->courier, number) : NULL,
-            (uint32_t)plan.own_bits >> i & 1U, plan.epoch == self->epoch, err));
+            rumor_flight_bits_read(&plan.bits, i), plan.epoch == self->epoch, err));
     }
     return RUMOR_OK;
 }

@@ -134,6 +134,10 @@ static rumor_status board(rumor_courier *self, rumor_flight *flight, rumor_offer
         flight->header.has_change = true;
         flight->header.step = offer->step;
         flight->header.magnitude = offer->magnitude;
+        flight->header.has_leap = self->options.finds_leaps &&
+                                  rumor_flight_counts(&flight->header) &&
+                                  rumor_samples_find_leap(self->options.cut, number, offer->box,
+                                                          &offer->anchor, &offer->history);
     }
     return RUMOR_OK;
 }

@@ -9,6 +9,7 @@
 #define RUMOR_WORKER_METHOD_STREAM_COURIER_H
 
 #include "worker/method/stream/owner.h"
+#include "worker/method/stream/samples.h"
 
 enum {
     /* How many flights a node may have yet to apply, before the others wait for it. */
@@ -24,6 +25,9 @@ typedef struct rumor_offer {
     rumor_magnitude magnitude;
     uint32_t step;
     uint32_t steps_taken; /* by this worker */
+    rumor_anchor_samples anchor;
+    /* The fragment's, to which the courier adds this change. It counts once that has landed. */
+    rumor_change_history history;
     _Alignas(16) char box[];
 } rumor_offer;
 
@@ -42,6 +46,7 @@ typedef struct {
     uint32_t most_lag;
     bool is_patient; /* it never goes without an offer, unless the node is idle */
     rumor_pace pace;
+    bool finds_leaps;
 } rumor_courier_options;
 
 typedef struct rumor_courier rumor_courier;

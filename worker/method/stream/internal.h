@@ -26,6 +26,8 @@ typedef struct {
     rumor_offer *offers[RUMOR_FLIGHT_SLOTS];
     uint32_t offer_count;
     rumor_offer *spare_offers;
+    rumor_change_history *histories; /* for each fragment */
+    rumor_spread spread;
 
     /* Each pair is of the last two steps. */
     uint32_t steps_taken;
@@ -57,10 +59,25 @@ void rumor_stream_free_offers(rumor_turn *turn);
 
 /* landing.c */
 
+/* What a speaker tells its group of some flights in a row: numbers with one bit for each. */
+typedef struct {
+    double own; /* it has this node's change */
+    double leap;
+} rumor_flight_bits;
+
+void rumor_flight_bits_add(rumor_flight_bits *bits, uint32_t index, const rumor_flight *flight);
+
+typedef struct {
+    bool has_own;
+    bool has_leap;
+} rumor_flight_marks;
+
+rumor_flight_marks rumor_flight_bits_read(const rumor_flight_bits *bits, uint32_t index);
+
 /* Commit a flight and apply it, if it is this rank's next and `takes`. All of a group call it
  * together, and `flight` is NULL but on its speaker. */
 rumor_status rumor_stream_land(rumor_turn *turn, uint32_t number, const rumor_flight *flight,
-                               bool has_own, bool takes, rumor_error *err);
+                               rumor_flight_marks marks, bool takes, rumor_error *err);
 /* Land what has arrived, having waited for the flights before `due`, which only a speaker need
  * know. `heard_step` gets the highest step that other nodes have told of. */
 rumor_status rumor_stream_land_arrivals(rumor_turn *turn, uint32_t due, uint32_t *heard_step,

@@ -8,10 +8,23 @@
 #include "worker/feed/donor.h"
 #include "worker/method/stream/internal.h"
 
+void rumor_flight_bits_add(rumor_flight_bits *bits, uint32_t index, const rumor_flight *flight)
+{
+    bits->own += ldexp(rumor_flight_counts(&flight->header), (int)index);
+    bits->leap += ldexp(flight->outcome.has_leap, (int)index);
+}
+
+rumor_flight_marks rumor_flight_bits_read(const rumor_flight_bits *bits, uint32_t index)
+{
+    return (rumor_flight_marks){(uint32_t)bits->own >> index & 1U,
+                                (uint32_t)bits->leap >> index & 1U};
+}
+
 /* The one place where a mean reaches the state. The boxes are on the device; `own` may be NULL. */
 static rumor_status apply(rumor_turn *turn, uint32_t number, const char *mean, const char *own,
-                          rumor_error *err)
+                          bool has_leap, rumor_error *err)
 {
+    static const rumor_outer plain = {.nesterov = true, .lr = 1};
     const rumor_kit *kit = turn->kit;
     const rumor_cut *cut = &((const rumor_stream *)turn->state)->cut;
     const rumor_range *ranges = rumor_cut_ranges(cut, number);
@@ -20,7 +33,7 @@ static rumor_status apply(rumor_turn *turn, uint32_t number, const char *mean, c
         rumor_mean_change change = {.wire = cut->wire,
                                     .mean = mean + offset,
                                     .own = own ? own + offset : NULL,
-                                    .outer = kit->sync->outer};
+                                    .outer = has_leap ? plain : kit->sync->outer};
         if (ranges[i].count > 0) {
             RUMOR_TRY(
                 rumor_engine_apply_change(kit->optimizer, &ranges[i], &change, turn->stream, err));
@@ -77,12 +90,14 @@ static rumor_status hand_round(rumor_turn *turn, const char *mean, const char *o
 }
 
 rumor_status rumor_stream_land(rumor_turn *turn, uint32_t number, const rumor_flight *flight,
-                               bool has_own, bool takes, rumor_error *err)
+                               rumor_flight_marks marks, bool takes, rumor_error *err)
 {
+    bool has_own = marks.has_own;
     rumor_stream *self = turn->state;
     rumor_channel *channel = turn->kit->channel;
     const char *mean = flight ? flight->mean : NULL;
-    const char *own = flight && has_own ? self->offers[number % RUMOR_FLIGHT_SLOTS]->box : NULL;
+    const rumor_offer *offer = flight && has_own ? self->offers[number % RUMOR_FLIGHT_SLOTS] : NULL;
+    const char *own = offer ? offer->box : NULL;
     if (self->boxes) {
         size_t bytes = rumor_cut_box_bytes(&self->cut, number);
         RUMOR_TRY(hand_round(turn, mean, own, bytes, has_own ? 2 * bytes : bytes, err));
@@ -96,13 +111,16 @@ rumor_status rumor_stream_land(rumor_turn *turn, uint32_t number, const rumor_fl
     progress.outer_steps++;
     progress.round += progress.outer_steps % self->cut.fragments == 0;
     RUMOR_TRY(rumor_channel_commit(channel, progress, err));
-    return apply(turn, number, mean, own, err);
+    if (offer) {
+        self->histories[number % self->cut.fragments] = offer->history;
+    }
+    return apply(turn, number, mean, own, marks.has_leap, err);
 }
 
 /* What a speaker tells its group, as the highest of each. */
 typedef struct {
-    double count;    /* of flights to land */
-    double own_bits; /* one for each, if it has this node's change */
+    double count; /* of flights to land */
+    rumor_flight_bits bits;
     double is_short; /* of those that are due */
     double heard_step;
     /* Of the last of them; with none, of the next, if that ends the flights. */
@@ -148,7 +166,7 @@ static rumor_status make_news(rumor_turn *turn, uint32_t due, const rumor_flight
     news->is_short = landed + count < due;
     news->heard_step = rumor_courier_heard_step(self->courier);
     for (uint32_t i = 0; i < count; i++) {
-        news->own_bits += ldexp(rumor_flight_counts(&flights[i]->header), (int)i);
+        rumor_flight_bits_add(&news->bits, i, flights[i]);
     }
     const rumor_flight *last = flights[count > 0 ? count - 1 : 0];
     if (last) {
@@ -180,13 +198,18 @@ static rumor_status land_told(rumor_turn *turn, const group_news *news,
     for (uint32_t i = 0; i < (uint32_t)news->count; i++) {
         const rumor_flight *flight = flights[i];
         uint32_t number = rumor_stream_landed(turn);
-        bool has_own = (uint32_t)news->own_bits >> i & 1U;
-        RUMOR_TRY(rumor_stream_land(turn, number, flight, has_own, true, err));
+        rumor_flight_marks marks = rumor_flight_bits_read(&news->bits, i);
+        RUMOR_TRY(rumor_stream_land(turn, number, flight, marks, true, err));
         if (!flight) {
             continue;
         }
-        if (has_own && follows_buffers && flight->outcome.has_window) {
-            RUMOR_TRY(adopt_buffers(turn, flight, self->offers[number % RUMOR_FLIGHT_SLOTS], err));
+        const rumor_offer *offer = self->offers[number % RUMOR_FLIGHT_SLOTS];
+        if (marks.has_own) {
+            rumor_spread_add(&self->spread, &self->cut, number, offer->box, flight->mean,
+                             &offer->anchor);
+        }
+        if (marks.has_own && follows_buffers && flight->outcome.has_window) {
+            RUMOR_TRY(adopt_buffers(turn, flight, offer, err));
         }
         rumor_stream_take_back(self, number);
         rumor_courier_note_landed(self->courier, number + 1);

@@ -50,9 +50,11 @@ static rumor_status fill(rumor_turn *turn, uint32_t number, rumor_offer *offer, 
     rumor_device *device = kit->device;
     *offer = (rumor_offer){.magnitude = rumor_guard_magnitude(kit->guard),
                            .step = rumor_channel_progress(kit->channel).step,
-                           .steps_taken = self->steps_taken};
+                           .steps_taken = self->steps_taken,
+                           .history = self->histories[number % self->cut.fragments]};
     RUMOR_TRY(
         rumor_engine_read_magnitude(kit->optimizer, &offer->magnitude.now, turn->stream, err));
+    RUMOR_TRY(rumor_samples_take(kit, &self->cut, number, &offer->anchor, turn->stream, err));
     const rumor_window *window = rumor_cut_window(&self->cut, number);
     for (size_t i = 0; window && i < window->count; i++) {
         const rumor_pane *pane = &window->panes[i];

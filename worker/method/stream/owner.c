@@ -220,6 +220,7 @@ void rumor_owner_judge(rumor_owner *owner, rumor_flight *flight)
         (void)rumor_guard_place_bid(header->magnitude, &bid);
         outcome.bid.suspect = fmax(outcome.bid.suspect, header->has_change ? bid.suspect : 0);
         outcome.bid.negated = fmax(outcome.bid.negated, bid.negated);
+        outcome.has_leap |= header->has_leap != 0;
         outcome.is_last &= header->is_idle != 0;
         outcome.highest_step = RUMOR_MAX(outcome.highest_step, header->step);
         outcome.least_landed = RUMOR_MIN(outcome.least_landed, header->landed);

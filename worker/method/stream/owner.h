@@ -11,6 +11,7 @@
 
 typedef struct {
     uint32_t has_change;
+    uint32_t has_leap;
     uint32_t is_idle;
     uint32_t step;      /* at which the change was taken */
     uint32_t landed;    /* the flights that the sender has applied */
@@ -24,6 +25,7 @@ typedef struct {
     bool is_last;    /* every node is idle, and there is nothing to apply */
     bool is_spoiled; /* a node's weights have run away, so nothing may be applied */
     bool has_window;
+    bool has_leap;
     uint32_t highest_step;
     uint32_t least_landed;
     rumor_guard_bid bid;

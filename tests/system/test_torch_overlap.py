@@ -129,7 +129,10 @@ def test_a_wrapped_optimizer_follows_the_job_into_shared_gradients_and_out(job):
     (job.folder / "stop").touch()
     first, second = (job.result(worker) for worker in workers)
     assert [is_shared for is_shared, _ in first] == [False, True, False]
-    assert first[1] == second[1]
+    # An epoch can end between one worker's commit of a step and the other's.
+    fewer, more = sorted((first[1][1].items(), second[1][1].items()), key=len)
+    assert fewer <= more
+    assert len(more) - len(fewer) <= 1
     assert first[2] != second[2]
 
 

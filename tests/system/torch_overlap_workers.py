@@ -151,6 +151,8 @@ def until_told(kind=torch.optim.SGD):
             optimizer.zero_grad()
             backward(model, step, run.rank, "")
             optimizer.step()
+            if run.step == step:
+                continue
             is_shared = bool(run._info.shares_gradients)
             if not stretches or stretches[-1][0] != is_shared:
                 stretches.append((is_shared, {}))

@@ -125,13 +125,20 @@ rumor_status rumor_change_write(const rumor_kit *kit, const rumor_change *change
     return rumor_change_copy(kit, change, (char *)to + place(kit, change).box, &copy, stream, err);
 }
 
+static bool fits_sync(const rumor_kit *kit, const change_header *header)
+{
+    bool is_step = header->kind == RUMOR_CHANGE_STEP;
+    return rumor_change_layer(kit) == (is_step ? RUMOR_LAYER_WEIGHTS : RUMOR_LAYER_OUTER) &&
+           (header->kind != RUMOR_CHANGE_OUTER_STEP || header->wire == 0);
+}
+
 static bool read_header(const rumor_kit *kit, const rumor_range *piece, const void *from,
                         size_t bytes, rumor_change *change)
 {
     const change_header *header = from;
     if (bytes < sizeof *header || header->kind > RUMOR_CHANGE_FRAGMENT ||
         header->wire >= rumor_wire_count || header->first_chunk < piece->first_chunk ||
-        header->chunk_count == 0 ||
+        header->chunk_count == 0 || !fits_sync(kit, header) ||
         (uint64_t)header->first_chunk + header->chunk_count >
             piece->first_chunk + piece->chunk_count) {
         return false;

@@ -379,7 +379,7 @@ static rumor_status apply(rumor_recipient *self, source *from, const rumor_recor
         memcpy(&self->offer, record + 1, sizeof self->offer);
         self->extras_are = OFFERED;
         rumor_spool_close(&self->extras);
-        return rumor_spool_open(&self->extras, self->offer.own_size + self->offer.extra_size, err);
+        return rumor_offer_make_room(&self->offer, &self->extras, err);
     default:
         return rumor_spool_append(&self->extras, record + 1, record->bytes, err);
     }

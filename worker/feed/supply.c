@@ -153,7 +153,8 @@ static rumor_status take_order(rumor_supply *self, bool is_first, bool *has_more
     size_t place = self->next_order;
     RUMOR_TRY(rumor_channel_wait(kit_of(self)->channel, self->tickets[place], err));
     const rumor_order *order = &self->orders[place];
-    RUMOR_TRY(is_first && !order->goes_on ? begin_feed(self, err) : RUMOR_OK);
+    bool goes_on = order->goes_on && self->began != 0;
+    RUMOR_TRY(is_first && !goes_on ? begin_feed(self, err) : RUMOR_OK);
     self->is_busy = order->is_busy;
     rumor_outflow_note_applied(&self->outflow, order->applied_frames);
     for (uint32_t i = 0; i < RUMOR_MIN(order->count, (uint32_t)RUMOR_ORDER_ITEMS); i++) {
@@ -330,11 +331,11 @@ rumor_status rumor_supply_answer(rumor_supply *supply, const rumor_state *state,
                                  rumor_error *err)
 {
     bool has_room = true;
-    /* Orders that come meanwhile wait for the next step, or that step might never come. */
-    size_t end = supply->item_count;
     rumor_status status =
         supply->owes_gap ? append_sign(supply, RUMOR_RECORD_GAP, &has_room, stream, err) : RUMOR_OK;
     supply->owes_gap &= status != RUMOR_OK || !has_room;
+    /* Orders that come meanwhile wait for the next step, or that step might never come. */
+    size_t end = supply->item_count;
     while (status == RUMOR_OK && has_room && supply->first_item < end) {
         status = answer_next(supply, state, &has_room, stream, err);
     }

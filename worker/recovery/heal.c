@@ -151,7 +151,7 @@ static rumor_status fetch(copy_end *end, rumor_error *err)
     RUMOR_TRY(take_stock(end, err));
     size_t bytes = 0;
     RUMOR_TRY(compare(end, &bytes, err));
-    RUMOR_TRY(rumor_spool_open(&end->extras, offer->own_size + offer->extra_size, err));
+    RUMOR_TRY(rumor_offer_make_room(offer, &end->extras, err));
     /* A model that is still to be trained is as good as the donor's, should that one die. */
     bool is_worth_keeping = rumor_recovery_look(end->recovery).holds || offer->progress.step == 0;
     if (!is_worth_keeping || overwrites_weights(end)) {

@@ -54,6 +54,14 @@ rumor_offer rumor_offer_make(const rumor_state *state, const rumor_extras *extra
     return offer;
 }
 
+rumor_status rumor_offer_make_room(const rumor_offer *offer, rumor_spool *spool, rumor_error *err)
+{
+    if (offer->own_size > PTRDIFF_MAX || offer->extra_size > PTRDIFF_MAX) {
+        return rumor_fail(err, RUMOR_INVALID, "a donor announced more state than there can be");
+    }
+    return rumor_spool_open(spool, offer->own_size + offer->extra_size, err);
+}
+
 rumor_status rumor_offer_accept(rumor_state *state, const rumor_offer *offer, rumor_spool *spool,
                                 rumor_error *err)
 {

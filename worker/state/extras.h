@@ -32,6 +32,8 @@ typedef struct {
 } rumor_offer;
 
 rumor_offer rumor_offer_make(const rumor_state *state, const rumor_extras *extras);
+/* Open a spool for the bytes that follow it. */
+rumor_status rumor_offer_make_room(const rumor_offer *offer, rumor_spool *spool, rumor_error *err);
 /* Take up another worker's state, once its tensors are in place. */
 rumor_status rumor_offer_accept(rumor_state *state, const rumor_offer *offer, rumor_spool *spool,
                                 rumor_error *err);

@@ -155,7 +155,7 @@ typedef struct {
     uint32_t is_leader;
     uint32_t heals;        /* rises whenever the tensors were replaced by someone else's */
     uint32_t host_workers; /* workers of this job on the machine; all of them once joined */
-    double lr_scale;
+    double lr_scale;       /* by which the `update` hook should multiply its learning rate */
     /* How many batches the replicas have drawn before this step, through every resize. */
     uint64_t batches;
     uint32_t resumes;    /* rises before a state comes from a checkpoint */

@@ -21,12 +21,15 @@ typedef struct {
     bool node_is_idle; /* and so have all callers of its node */
     /* Set by the method when it learns that every node is idle, and no round is needed any more. */
     bool job_is_idle;
+    double disagreement; /* set by a method whose passes do not measure it */
 } rumor_turn;
 
 typedef struct {
     size_t state_bytes;
     /* How many the exchange cuts the model into; NULL for one. */
     uint32_t (*count_fragments)(const rumor_sync *sync);
+    /* By how much it multiplies an update, which a caller's own must be told; NULL for 1. */
+    double (*update_scale)(const rumor_sync *sync);
     /* For what `state` points to. `destroy` follows a failure too, and the link has by then let go
      * of all memory. */
     rumor_status (*create)(rumor_turn *turn, rumor_error *err);

@@ -119,7 +119,9 @@ void rumor_stepper_scale_rate(rumor_stepper *stepper, double lr_scale)
 
 double rumor_stepper_rate_scale(const rumor_stepper *stepper)
 {
-    return stepper->turn.lr_scale;
+    const rumor_method *method = stepper->method;
+    bool scales = method->update_scale && stepper->kit->hooks->update;
+    return stepper->turn.lr_scale * (scales ? method->update_scale(stepper->kit->sync) : 1);
 }
 
 static rumor_turn *turn_on(rumor_stepper *self, void *stream)
@@ -259,7 +261,7 @@ rumor_status rumor_stepper_step(rumor_stepper *stepper, void *stream, rumor_step
     status = status == RUMOR_INTERRUPTED ? RUMOR_OK : status;
     *report = (rumor_step_report){true, status != RUMOR_OK,
                                   rumor_engine_rate(kit->optimizer, update.step, update.lr_scale),
-                                  stats.disagreement};
+                                  turn->disagreement > 0 ? turn->disagreement : stats.disagreement};
     return status;
 }
 

@@ -29,7 +29,8 @@ void rumor_stepper_inherit(rumor_stepper *stepper, const rumor_stepper_legacy *l
 
 /* The job's lrScale, from now on. */
 void rumor_stepper_scale_rate(rumor_stepper *stepper, double lr_scale);
-/* In a step, the one that all who share its gradients apply. */
+/* In a step, the one that all who share its gradients apply. For a caller that updates the weights
+ * itself, it includes what the method does to an update. */
 double rumor_stepper_rate_scale(const rumor_stepper *stepper);
 
 /* When an epoch has been entered, and when it has opened for training. */

@@ -231,19 +231,26 @@ static rumor_status land_own(rumor_turn *turn, rumor_error *err)
     return rumor_stream_land_arrivals(turn, due_after(turn, 0), &heard_step, err);
 }
 
+static double update_scale(const rumor_sync *sync)
+{
+    return fmax(1 - sync->outer.momentum, LEAST_LOCAL_SCALE);
+}
+
 static rumor_status step(rumor_turn *turn, const rumor_update *update, rumor_error *err)
 {
     rumor_stream *self = turn->state;
     const rumor_kit *kit = turn->kit;
     rumor_update local = *update;
     local.probes = true;
-    local.delta_scale *= fmax(1 - kit->sync->outer.momentum, LEAST_LOCAL_SCALE);
+    local.delta_scale *= update_scale(kit->sync);
     RUMOR_TRY(rumor_engine_apply(kit->optimizer, &local, NULL, 0, turn->stream, err));
     if (!rumor_channel_is_open(kit->channel)) {
         return RUMOR_OK;
     }
     RUMOR_TRY(self->courier ? offer(turn, err) : RUMOR_OK);
     RUMOR_TRY(kit->sync->staleness == 0 ? land_own(turn, err) : RUMOR_OK);
+    turn->disagreement = rumor_spread_disagreement(
+        &self->spread, rumor_channel_assignment(kit->channel)->nodes->size);
     self->left_seconds = rumor_now_seconds();
     return RUMOR_OK;
 }
@@ -267,6 +274,7 @@ static rumor_status start_round(rumor_turn *turn, rumor_error *err)
 
 const rumor_method rumor_method_stream = {
     .state_bytes = sizeof(rumor_stream),
+    .update_scale = update_scale,
     .create = create,
     .destroy = destroy,
     .stop = stop,

@@ -22,6 +22,7 @@ typedef struct {
     uint32_t caught_up;  /* flights, on entering an epoch */
     int64_t longest_ms;  /* of its calls for a step */
     int64_t end_ms;
+    double disagreement;
     char fault[256];
 } record;
 
@@ -485,6 +486,33 @@ static void steady_changes_keep_their_momentum(void **state)
     assert_float_equal(nodes[0].weights[0] / (RATE * 200), 1, 0.04);
 }
 
+/* From weights of 1, two nodes move up and two down by RATE in each step. */
+static void pull_apart(node *self)
+{
+    for (size_t i = 0; i < WEIGHTS; i++) {
+        self->weights[i] = 1;
+        self->gradients[i] = self->rank % 2 ? 1 : -1;
+    }
+    NODE_OK(rumor_engine_export(self->kit.optimizer, NULL, rumor_engine_anchor(self->kit.optimizer),
+                                1, NULL, &err));
+    rumor_step_report report = {0};
+    while (progress_of(self).step < last_step) {
+        NODE_OK(rumor_stepper_step(self->stepper, NULL, &report, &err));
+    }
+    records[self->rank].disagreement = report.disagreement;
+    finish(self);
+}
+
+static void a_step_reports_how_far_apart_the_nodes_are(void **state)
+{
+    (void)state;
+    run(stream("int8", 2, 1, 0), pull_apart, 60, 1);
+    /* After a round, two of a node's three peers are 4 * RATE away. */
+    for (uint32_t rank = 0; rank < NODES; rank++) {
+        assert_float_equal(records[rank].disagreement, 4 * RATE * sqrt(2.0 / 3), 0.01);
+    }
+}
+
 #define TEST(name) cmocka_unit_test_teardown(name, nodes_teardown)
 
 int main(void)
@@ -504,6 +532,7 @@ int main(void)
         TEST(bad_weights_are_given_up_and_reach_no_anchor),
         TEST(weights_that_a_script_loads_are_not_carried_further),
         TEST(steady_changes_keep_their_momentum),
+        TEST(a_step_reports_how_far_apart_the_nodes_are),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

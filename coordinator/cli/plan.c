@@ -38,8 +38,8 @@ static rumor_status read_network(const struct plan_request *request, rumor_netwo
     RUMOR_TRY(rumor_read_rate("--bandwidth", request->bandwidth, &network->bytes_per_second, err));
     RUMOR_TRY(rumor_read_seconds("--step-time", request->step_time, &network->step_seconds, err));
     if (request->round_trip) {
-        RUMOR_TRY(rumor_read_seconds("--round-trip", request->round_trip,
-                                     &network->round_trip_seconds, err));
+        RUMOR_TRY(rumor_read_delay("--round-trip", request->round_trip,
+                                   &network->round_trip_seconds, err));
     }
     return request->parameters
                ? rumor_read_count("--parameters", request->parameters, &network->parameters, err)

@@ -98,12 +98,18 @@ static double count_factor(const char *name)
     return factor_of(name, units, RUMOR_COUNT(units));
 }
 
-static rumor_status read_amount(const char *what, const char *text, double (*factor)(const char *),
-                                const char *examples, double *out, rumor_error *err)
+/* NaN unless it is a number and a known unit. */
+static double amount_of(const char *text, double (*factor)(const char *))
 {
     char *rest = NULL;
     double number = strtod(text, &rest);
-    *out = number * factor(rest + strspn(rest, " "));
+    return rest == text ? NAN : number * factor(rest + strspn(rest, " "));
+}
+
+static rumor_status read_amount(const char *what, const char *text, double (*factor)(const char *),
+                                const char *examples, double *out, rumor_error *err)
+{
+    *out = amount_of(text, factor);
     if (!(*out >= SMALLEST && *out <= LARGEST)) {
         return rumor_fail(err, RUMOR_INVALID, "%s: give an amount above 0 such as %s, not '%s'",
                           what, examples, text);
@@ -121,6 +127,13 @@ rumor_status rumor_read_seconds(const char *what, const char *text, double *seco
                                 rumor_error *err)
 {
     return read_amount(what, text, time_factor, "0.5, 2s or 50ms", seconds, err);
+}
+
+rumor_status rumor_read_delay(const char *what, const char *text, double *seconds, rumor_error *err)
+{
+    *seconds = 0;
+    return amount_of(text, time_factor) == 0 ? RUMOR_OK
+                                             : rumor_read_seconds(what, text, seconds, err);
 }
 
 rumor_status rumor_read_count(const char *what, const char *text, double *count, rumor_error *err)

@@ -21,6 +21,9 @@ rumor_status rumor_read_rate(const char *what, const char *text, double *bytes_p
 /* "0.5", "0.5s", "500ms", "80us" or "2min". */
 rumor_status rumor_read_seconds(const char *what, const char *text, double *seconds,
                                 rumor_error *err);
+/* A time that may also be 0. */
+rumor_status rumor_read_delay(const char *what, const char *text, double *seconds,
+                              rumor_error *err);
 /* "124M", "7B", "1.3e9" or "50k". */
 rumor_status rumor_read_count(const char *what, const char *text, double *count, rumor_error *err);
 

@@ -21,6 +21,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
         rumor_status status = readers[i]("--flag", text, &amount, &err);
         assert(status == RUMOR_OK ? amount > 0 && isfinite(amount) : status == RUMOR_INVALID);
     }
+    double delay = 0;
+    if (text && rumor_read_delay("--flag", text, &delay, NULL) == RUMOR_OK) {
+        assert(delay >= 0 && isfinite(delay));
+    }
     free(text);
     return 0;
 }

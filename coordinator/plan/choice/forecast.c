@@ -58,7 +58,7 @@ static double reducing_seconds(const rumor_conditions *conditions, const rumor_w
     double replicas = conditions->replicas;
     double island = conditions->island_size;
     double models = 2 * (replicas - island) / replicas;
-    if (wire == rumor_wires) {
+    if (wire == rumor_wires && replicas > island) {
         /* NCCL's rings leave each machine only once. */
         models = allreduce_models(replicas) / (conditions->on_gpu ? island : 1);
     }

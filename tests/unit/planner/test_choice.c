@@ -197,6 +197,31 @@ static void amounts_are_read_as_people_type_them(void **state)
     }
 }
 
+static void a_delay_may_be_zero_but_not_missing(void **state)
+{
+    (void)state;
+    double seconds = 1;
+    assert_int_equal(rumor_read_delay("--flag", "0ms", &seconds, NULL), RUMOR_OK);
+    assert_true(seconds == 0);
+    assert_int_equal(rumor_read_delay("--flag", "2", &seconds, NULL), RUMOR_OK);
+    assert_true(seconds == 2);
+    static const char *const wrong[] = {"", "ms", "0,5", "-1"};
+    for (size_t i = 0; i < RUMOR_COUNT(wrong); i++) {
+        assert_int_equal(rumor_read_delay("--flag", wrong[i], &seconds, NULL), RUMOR_INVALID);
+    }
+}
+
+static void the_link_of_a_lone_host_does_not_matter(void **state)
+{
+    (void)state;
+    rumor_conditions conditions = network(8, 128);
+    conditions.island_size = 8;
+    rumor_setting exact = rumor_choice_first();
+    rumor_setting chosen = choose(conditions);
+    assert_true(rumor_setting_is_same(&chosen, &exact));
+    assert_true(rumor_forecast_of(&conditions, &chosen).step_seconds == STEP);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -209,6 +234,8 @@ int main(void)
         cmocka_unit_test(every_choice_can_be_pinned),
         cmocka_unit_test(slow_links_own_less),
         cmocka_unit_test(amounts_are_read_as_people_type_them),
+        cmocka_unit_test(a_delay_may_be_zero_but_not_missing),
+        cmocka_unit_test(the_link_of_a_lone_host_does_not_matter),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "coordinator/jobs/syncing.h"
+#include "coordinator/jobs/links.h"
 
 static const double GLARING_SECONDS = 0.05;
 /* The rest of a healing worker's link is for its copy. */
@@ -119,7 +119,7 @@ static double time_replica(const rumor_cluster *cluster, uint32_t replica, bool 
             *is_steady = false;
             return 0;
         }
-        seconds = fmax(seconds, fmin(member->figures.step_seconds, 1e9));
+        seconds = fmax(seconds, fmin(tame(member->figures.step_seconds), 1e9));
         *is_steady &= member->figures.step_is_steady;
     }
     return seconds;
@@ -167,10 +167,9 @@ static void survey_members(const rumor_cluster *cluster, double *values,
     for (uint32_t rank = 0; rank < cluster->spec->workers; rank++) {
         const struct member *member = cluster->members[rank];
         if (is_present(member)) {
-            conditions->parameters =
-                fmax(conditions->parameters, fmin(member->figures.parameters, 1e15));
+            conditions->parameters = fmax(conditions->parameters, tame(member->figures.parameters));
             conditions->hides_nothing |= member->figures.hides_nothing;
-            values[count] = fmin(member->figures.round_trip_seconds, 1e3);
+            values[count] = fmin(tame(member->figures.round_trip_seconds), 1e3);
             count += values[count] > 0;
         }
     }

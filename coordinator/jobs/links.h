@@ -1,4 +1,4 @@
-/* What links.c, traffic.c and link_list.c share. */
+/* What links.c, traffic.c, link_list.c and conditions.c share. */
 #ifndef RUMOR_COORDINATOR_JOBS_LINKS_H
 #define RUMOR_COORDINATOR_JOBS_LINKS_H
 
@@ -33,9 +33,10 @@ struct link {
     double intake;           /* bytes a second since then */
 };
 
+/* A worker's figure, so that products and ratios of such stay finite. 0 if it is none. */
 static inline double tame(double figure)
 {
-    return figure > 0 ? fmin(figure, 1e15) : 0;
+    return figure > 0 ? fmin(fmax(figure, 1e-9), 1e15) : 0;
 }
 
 static inline bool is_rated(const struct link *link)

@@ -228,6 +228,11 @@ static bool choose(rumor_cluster *cluster, bool are_waiting)
     rumor_conditions_survey(cluster, &survey);
     const rumor_conditions *conditions = &survey.conditions;
     rumor_setting current = rumor_setting_of(cluster->spec->sync, cluster->spec->topology->peers);
+    if (current.group_size > 1 && cluster->spec->sync->group->stride != conditions->island_stride) {
+        /* Those groups are of a sync that the job once asked for, and may no longer fit. */
+        rumor_setting setting = make_do(*conditions, current);
+        return put_in_force(cluster, &survey, &setting, true);
+    }
     bool is_possible = rumor_choice_is_possible(conditions, &current);
     if (survey.knowledge == UNPROBED) {
         rumor_setting setting = make_do(*conditions, current);
@@ -239,7 +244,11 @@ static bool choose(rumor_cluster *cluster, bool are_waiting)
     const struct steering *steering = &cluster->steering;
     bool is_better_known = survey.knowledge > steering->knowledge;
     bool has_dwelt = cluster->now_ms - steering->changed_ms >= DWELL * cluster->lease_ms;
-    if (is_possible && !(is_training(cluster) && (is_better_known || has_dwelt))) {
+    /* Many newcomers leave the job untimed for a few steps, and a guess is worse than what it has.
+     */
+    bool has_lost_timing = survey.knowledge == UNTIMED && cluster->record.expected_step_seconds > 0;
+    if (is_possible &&
+        (has_lost_timing || !(is_training(cluster) && (is_better_known || has_dwelt)))) {
         return true;
     }
     survey.conditions.is_first_timing = cluster->record.expected_step_seconds == 0;

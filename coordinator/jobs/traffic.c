@@ -101,10 +101,14 @@ static void rate_by_feeds(rumor_cluster *cluster, uint32_t rank, double donors_r
     link->is_fed_slowly = true;
 }
 
+/* One that has all its pieces keeps its seat, but has no donors any more. */
 static void watch_feed(rumor_cluster *cluster, uint32_t donor, const Rumor__V1__EdgeTraffic *edge)
 {
     const struct link *own = &cluster->links[donor];
     const struct member *target = cluster->members[edge->peer];
+    if (target->donor_count == 0) {
+        return;
+    }
     double rate = tame(edge->bytes_per_second);
     bool is_usual =
         own->routes > 0 && own->slowest_route > 0 && rate > FAR_SLOWER * own->slowest_route;

@@ -1,4 +1,5 @@
 /* When `auto` probes and changes the sync, with workers that only say what they have measured. */
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -433,6 +434,85 @@ static void a_patch_outlasts_a_restart_and_can_hand_the_choice_back(void **state
     assert_string_equal(in_force()->algorithm, "stream");
 }
 
+static void a_feed_that_has_ended_says_nothing_of_its_link(void **state)
+{
+    (void)state;
+    open_job("'workers': 4", 1, FAST);
+    train(1000);
+    lose(3);
+    arrive(3, 7, FAST);
+    actors[3].standing.has_large_state = actors[3].standing.warming_up = true;
+    actors[2].seen = actors[2].seen_to_others = SLOW;
+    train(1000);
+    Rumor__V1__Progress progress = RUMOR__V1__PROGRESS__INIT;
+    actors[3].standing.progress = &progress;
+    actors[3].standing.holding = true;
+    actors[3].standing.done_epoch = progress.blurred_epoch = actors[3].assignment->epoch;
+    train(1000);
+    const Rumor__V1__SyncStatus *status = desk_job(&office).sync;
+    assert_true(status->n_links > 0);
+    for (size_t i = 0; i < status->n_links; i++) {
+        assert_true(status->links[i]->bytes_per_second == SLOW);
+    }
+}
+
+static void newcomers_without_a_timed_step_leave_the_choice_alone(void **state)
+{
+    (void)state;
+    open_job("'workers': 3, " AUTO, 1, 10 * SLOW);
+    train(3 * LEASE_MS);
+    assert_false(desk_job(&office).traits->lock_step);
+    size_t changes = desk_count(&office, "sync", "");
+    assert_int_equal(desk_update(&office, "'workers': 8"), RUMOR_OK);
+    for (uint32_t rank = 3; rank < MOST; rank++) {
+        arrive(rank, rank, 10 * SLOW);
+    }
+    run(LEASE_MS);
+    assert_int_equal(actors[0].assignment->live, MOST);
+    assert_int_equal(desk_count(&office, "sync", ""), changes);
+}
+
+static void a_figure_that_is_no_number_counts_as_none(void **state)
+{
+    (void)state;
+    static const double figures[] = {NAN, -1, 0, -INFINITY};
+    for (size_t i = 0; i < RUMOR_COUNT(figures); i++) {
+        open_job("'workers': 4, " AUTO, 1, FAST);
+        actors[1].figures.parameters = actors[1].figures.round_trip_seconds = figures[i];
+        actors[1].near = actors[1].far = figures[i];
+        train(3 * LEASE_MS);
+        assert_true(is_exact());
+        assert_true(desk_job(&office).sync->expected_step_seconds < 2 * STEP);
+        if (i + 1 < RUMOR_COUNT(figures)) {
+            desk_close(&office);
+        }
+    }
+}
+
+static void absurd_figures_give_a_finite_forecast(void **state)
+{
+    (void)state;
+    open_job("'workers': 4, " AUTO, 1, 1e-305);
+    actors[1].figures.parameters = actors[1].figures.round_trip_seconds = INFINITY;
+    actors[2].step_seconds = INFINITY;
+    train(LEASE_MS);
+    assert_true(isfinite(desk_job(&office).sync->expected_step_seconds));
+    assert_null(strstr(desk_job(&office).sync->reason, "inf"));
+}
+
+static void auto_does_not_keep_the_stride_of_an_earlier_sync(void **state)
+{
+    (void)state;
+    open_job("'workers': 8, 'sync': {'algorithm': 'stream', 'group': {'size': 2, 'stride': 4}}", 2,
+             SLOW);
+    train(1000);
+    actors[6].is_there = actors[7].is_there = false;
+    assert_int_equal(desk_update(&office, "'workers': 6, 'sync': {}"), RUMOR_OK);
+    assert_int_equal(in_force()->group->stride, 1);
+    train(1000);
+    assert_int_equal(actors[0].assignment->live, 6);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -453,6 +533,11 @@ int main(void)
         TEST(the_workers_of_a_host_form_a_group_while_that_pauses_nobody),
         TEST(fast_islands_of_hosts_form_groups_that_a_resize_can_undo),
         TEST(a_patch_outlasts_a_restart_and_can_hand_the_choice_back),
+        TEST(a_feed_that_has_ended_says_nothing_of_its_link),
+        TEST(newcomers_without_a_timed_step_leave_the_choice_alone),
+        TEST(a_figure_that_is_no_number_counts_as_none),
+        TEST(absurd_figures_give_a_finite_forecast),
+        TEST(auto_does_not_keep_the_stride_of_an_earlier_sync),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

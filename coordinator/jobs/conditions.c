@@ -55,10 +55,25 @@ static bool enough_are_whole(const rumor_cluster *cluster, uint32_t size)
     return ranks > 0 && ranks >= cluster->spec->min_workers;
 }
 
+/* Where a rank is stays unknown until it enters an epoch, after a resize or a restart too. That is
+ * no reason to break up the groups of the others. */
+static uint32_t likely_island_size(const rumor_cluster *cluster)
+{
+    const Rumor__V1__GroupSpec *group = cluster->spec->sync->group;
+    bool could_stay =
+        group->size > 1 && group->stride == 1 && cluster->replica_count % group->size == 0;
+    for (uint32_t rank = 0; could_stay && rank < cluster->spec->workers; rank++) {
+        if (!cluster->links[rank].site) {
+            return group->size;
+        }
+    }
+    return rumor_links_island_size(cluster);
+}
+
 static void find_islands(const rumor_cluster *cluster, rumor_conditions *conditions)
 {
     const Rumor__V1__GroupSpec *asked = cluster->asked->group;
-    uint32_t size = asked->size > 1 ? asked->size : rumor_links_island_size(cluster);
+    uint32_t size = asked->size > 1 ? asked->size : likely_island_size(cluster);
     conditions->island_size = asked->size > 1 || enough_are_whole(cluster, size) ? size : 1;
     conditions->island_stride = asked->size > 1 ? asked->stride : 1;
 }

@@ -513,6 +513,29 @@ static void auto_does_not_keep_the_stride_of_an_earlier_sync(void **state)
     assert_int_equal(actors[0].assignment->live, 6);
 }
 
+static void groups_outlast_ranks_whose_hosts_are_unknown(void **state)
+{
+    (void)state;
+    open_job("'workers': 6, " AUTO, 2, SLOW / 2);
+    train(1000);
+    assert_int_equal(in_force()->group->size, 2);
+    assert_int_equal(desk_update(&office, "'workers': 8"), RUMOR_OK);
+    train(3 * LEASE_MS);
+    assert_int_equal(in_force()->group->size, 2);
+    arrive(6, 3, SLOW / 2);
+    arrive(7, 3, SLOW / 2);
+    train(LEASE_MS);
+    lose(3);
+    desk_restart(&office);
+    train(3 * LEASE_MS);
+    assert_int_equal(in_force()->group->size, 2);
+
+    /* Once all are known, they count. */
+    arrive(3, 7, SLOW / 2);
+    train(3 * LEASE_MS);
+    assert_int_equal(in_force()->group->size, 1);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -537,6 +560,7 @@ int main(void)
         TEST(newcomers_without_a_timed_step_leave_the_choice_alone),
         TEST(a_figure_that_is_no_number_counts_as_none),
         TEST(absurd_figures_give_a_finite_forecast),
+        TEST(groups_outlast_ranks_whose_hosts_are_unknown),
         TEST(auto_does_not_keep_the_stride_of_an_earlier_sync),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

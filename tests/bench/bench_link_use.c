@@ -17,6 +17,8 @@
 #include "worker/link/link.h"
 
 enum { EPOCH = 1, MOST_RANKS = 64, PATIENCE_MS = 60000, IN_FLIGHT = 3, WARM_ROUNDS = 2 };
+/* That of a job with the default lease. It bounds the queues. */
+enum { JOBS_TIMEOUT_MS = 7500 };
 
 typedef struct {
     const char *pattern;
@@ -66,7 +68,7 @@ static rumor_status meet_peers(rank_state *self, const char *host, rumor_error *
                                   .advertise = host,
                                   .secret = secret,
                                   .secret_size = sizeof secret,
-                                  .timeout_ms = PATIENCE_MS};
+                                  .timeout_ms = JOBS_TIMEOUT_MS};
     RUMOR_TRY(rumor_device_open("cpu", &options.device, err));
     RUMOR_TRY(rumor_link_create(&options, &self->link, err));
     rumor_link_reset(self->link, EPOCH, false);

@@ -182,17 +182,25 @@ static void only_a_slow_short_route_with_a_queue_defeats_bbr(void **state)
     assert_false(rumor_socket_defeats_bbr(&facts, 1e6));
 }
 
+/* Returns the transfer from rank 0 to rank 1 that did it. The caller releases its memory. */
+static rumor_transfer measure_paced_route(member *self, unsigned pace, size_t bytes)
+{
+    cluster_enter(self, 1, EVERYONE);
+    cluster_pace(pace);
+    char *memory = device_allocate(self, bytes);
+    rumor_transfer transfer = {1 - self->rank, !self->rank, true, memory, bytes};
+    cluster_meet(self);
+    await_ticket(self, post_one(self, transfer), RUMOR_OK);
+    cluster_meet(self);
+    return transfer;
+}
+
 /* The sockets would hold all of the second transfer. */
 static void a_slow_route_carries_little_before_its_receive_is_posted(member *self)
 {
     enum { BYTES = 256 << 10, PACE = 2 * BYTES };
-    cluster_enter(self, 1, EVERYONE);
-    cluster_pace(PACE);
-    char *memory = device_allocate(self, 2 * (size_t)BYTES);
-    rumor_transfer transfer = {1 - self->rank, !self->rank, true, memory, 2 * (size_t)BYTES};
-    cluster_meet(self);
-    await_ticket(self, post_one(self, transfer), RUMOR_OK);
-    cluster_meet(self);
+    rumor_transfer transfer = measure_paced_route(self, PACE, 2 * (size_t)BYTES);
+    char *memory = transfer.data;
     cluster_enter(self, 2, EVERYONE);
     transfer.bytes = BYTES;
     pattern_write(self, memory, BYTES, self->rank);
@@ -215,13 +223,8 @@ static void a_slow_route_is_given_little_at_a_time(member *self)
 {
     enum { BYTES = 1 << 20, PACE = BYTES };
     self->options.timeout_ms = 3000;
-    cluster_enter(self, 1, EVERYONE);
-    cluster_pace(PACE);
-    char *memory = device_allocate(self, 2 * (size_t)BYTES);
-    rumor_transfer transfer = {1 - self->rank, !self->rank, true, memory, 2 * (size_t)BYTES};
-    cluster_meet(self);
-    await_ticket(self, post_one(self, transfer), RUMOR_OK);
-    cluster_meet(self);
+    rumor_transfer transfer = measure_paced_route(self, PACE, 2 * (size_t)BYTES);
+    char *memory = transfer.data;
     transfer.bytes = BYTES;
     pattern_write(self, memory, BYTES, self->rank);
     rumor_ticket ticket = post_one(self, transfer);

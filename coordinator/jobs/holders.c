@@ -111,7 +111,42 @@ uint32_t rumor_holders_missing_shard(const rumor_cluster *cluster)
     return any_current && cluster->record.has_checkpoint_case ? outdated : NO_RANK;
 }
 
+bool rumor_holders_can_rewind(const rumor_cluster *cluster)
+{
+    const struct member *member;
+    TAILQ_FOREACH(member, &cluster->leases, by_lease)
+    {
+        if (member->standing.activity == FINISHED &&
+            member->progress.step > cluster->record.checkpoint_step) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* Whether all that is left of a shard sat out while the others trained far on and saved. */
+static bool is_overtaken(const rumor_cluster *cluster, uint32_t shard)
+{
+    const Rumor__V1__ClusterRecord *record = &cluster->record;
+    const struct member *best = rumor_holders_best(cluster, shard);
+    struct holding saved = {.exists = true,
+                            .epoch = record->checkpoint_epoch,
+                            .step = record->checkpoint_step,
+                            .round = record->checkpoint_round};
+    struct holding held = rumor_holding_of(best);
+    return best->standing.mixed_epoch < saved.epoch && record->origin_epoch <= saved.epoch &&
+           (cluster->lock_step ? saved.step > held.step + MOST_ROUNDS_APART
+                               : saved.round > held.round + MOST_ROUNDS_APART);
+}
+
 bool rumor_holders_need_checkpoint(const rumor_cluster *cluster)
 {
-    return cluster->record.has_checkpoint_case && rumor_holders_missing_shard(cluster) != NO_RANK;
+    if (!cluster->record.has_checkpoint_case) {
+        return false;
+    }
+    bool needs_it = rumor_holders_missing_shard(cluster) != NO_RANK;
+    for (uint32_t shard = 0; !needs_it && shard < cluster->shard_count; shard++) {
+        needs_it = is_overtaken(cluster, shard) && rumor_holders_can_rewind(cluster);
+    }
+    return needs_it;
 }

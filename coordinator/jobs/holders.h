@@ -43,5 +43,7 @@ struct member *rumor_holders_best_heard(const rumor_cluster *cluster, uint32_t s
 uint32_t rumor_holders_missing_shard(const rumor_cluster *cluster);
 /* The state must come from the newest checkpoint. */
 bool rumor_holders_need_checkpoint(const rumor_cluster *cluster);
+/* A worker that has finished is out of its loop, and would not take the lost steps again. */
+bool rumor_holders_can_rewind(const rumor_cluster *cluster);
 
 #endif

@@ -200,20 +200,6 @@ static bool waits_for_holders(rumor_cluster *cluster)
     return true;
 }
 
-/* A worker that has finished is out of its loop, and would not take the lost steps again. */
-static bool can_rewind(const rumor_cluster *cluster)
-{
-    const struct member *member;
-    TAILQ_FOREACH(member, &cluster->leases, by_lease)
-    {
-        if (member->standing.activity == FINISHED &&
-            member->progress.step > cluster->record.checkpoint_step) {
-            return false;
-        }
-    }
-    return true;
-}
-
 /* False, with the job failed, when neither a worker nor a checkpoint can supply the state. */
 static bool state_survives(rumor_cluster *cluster)
 {
@@ -231,7 +217,7 @@ static bool state_survives(rumor_cluster *cluster)
         rumor_wording_format(hindrance,
                              "%d restarts from step %u ended the same way; lower the learning rate",
                              MOST_RELAPSES, record->checkpoint_step);
-    } else if (!can_rewind(cluster)) {
+    } else if (!rumor_holders_can_rewind(cluster)) {
         rumor_wording_format(
             hindrance, "finished workers cannot go back; run the job again to resume from step %u",
             record->checkpoint_step);

@@ -15,6 +15,7 @@ static void note_progress(rumor_cluster *cluster, const struct member *member)
         record->has_checkpoint_case = RUMOR__V1__CLUSTER_RECORD__HAS_CHECKPOINT_CHECKPOINT_STEP;
         record->checkpoint_step = standing->checkpoint_step;
         record->checkpoint_round = standing->checkpoint_round;
+        record->checkpoint_epoch = standing->mixed_epoch;
         cluster->relapses = 0;
         rumor_journal_event(cluster, "checkpoint", member->record.rank, NO_RANK,
                             "rank %u has a complete checkpoint of step %u", member->record.rank,

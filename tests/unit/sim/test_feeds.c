@@ -260,6 +260,27 @@ static void a_blurred_state_is_the_jobs_once_no_other_is_left(void **state)
     }
 }
 
+static void a_newcomers_old_state_gives_way_to_a_newer_checkpoint(void **state)
+{
+    (void)state;
+    for (size_t i = 0; i < RUMOR_COUNT(methods); i++) {
+        start(2, methods[i], ", 'checkpoint': {'every': 1000}");
+        sim_process *newcomer = replace(1);
+        newcomer->warming_ms = FAKE_NEVER;
+        sim_run_until(job, holds, newcomer);
+        sim_run(job, 200 * SIM_STEP_MS);
+        uint32_t step = sim_info(sim_at(job, 0)).step;
+        assert_true(step > sim_info(newcomer).step + 150);
+        sim_stop(sim_at(job, 0));
+        sim_run(job, 2000);
+        newcomer->warming_ms = 1;
+        job->total_steps = step + 10;
+        sim_run_to_end(job);
+        assert_string_equal(desk_job(&job->desk).state, "succeeded");
+        assert_int_equal(events("restore", ""), 1);
+    }
+}
+
 static void one_rank_of_a_group_is_fed_and_heals_the_others(void **state)
 {
     (void)state;
@@ -335,6 +356,7 @@ int main(void)
         TEST(a_holder_whose_donors_all_die_keeps_no_part_of_their_anchor),
         TEST(a_blurred_state_is_the_jobs_once_no_other_is_left),
         TEST(a_blurred_state_is_not_ahead_of_donors_that_are_still_entering),
+        TEST(a_newcomers_old_state_gives_way_to_a_newer_checkpoint),
         TEST(one_rank_of_a_group_is_fed_and_heals_the_others),
         TEST(an_epoch_for_a_newcomer_cuts_no_step_short),
     };

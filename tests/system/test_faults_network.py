@@ -63,9 +63,11 @@ def test_a_kill_while_an_epoch_connects(scripted_job, proxy, victim):
     assert job.lost_ranks() == [victim, 3]
 
 
-@pytest.mark.parametrize("algorithm", ["gossip", "allreduce", "diloco"])
+@pytest.mark.parametrize("algorithm", ["gossip", "stream", "diloco"])
 def test_a_kill_during_the_final_mean(scripted_job, proxy, algorithm):
-    job = scripted_job(3, f"size={SIZE}", "steps=8", "finish=0", sync=ALGORITHMS[algorithm])
+    """Under allreduce the replicas are identical, and the mean sends no weights."""
+    sync = ALGORITHMS.get(algorithm, {"algorithm": algorithm})
+    job = scripted_job(3, f"size={SIZE}", "steps=8", "finish=0", sync=sync)
     job.start(1, env=behind(proxy))
     workers = job.start_rest().all_held("finish=0")
     losses = [trace(job.workers[rank])[-1]["loss"] for rank in (1, 2)]

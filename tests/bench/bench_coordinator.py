@@ -77,7 +77,8 @@ def run(workers: int, clients: Literal["sockets", "threads"], busy_seconds: floa
         coordinator = Coordinator(processes)
         cpu_before, kib_before = usage(coordinator.process)
         timeouts = {"leaseSeconds": LEASE_SECONDS}
-        coordinator.create({"name": "swarm", "workers": workers, "timeouts": timeouts})
+        job = {"name": "swarm", "workers": workers, "timeouts": timeouts}
+        coordinator.create({**job, "sync": {"algorithm": "gossip"}})
         program = BUILD / "tests/bench/bench_coordinator"
         swarm = processes.start([program, clients, coordinator.port, "swarm", workers])
         wait_for_output(swarm, "ready")

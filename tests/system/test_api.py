@@ -175,7 +175,8 @@ def test_long_polls_end_on_a_change_and_old_workers_stay_out(coordinator):
 def test_so_many_long_polls_that_answers_are_paced_are_all_answered(coordinator, processes):
     # Pacing starts at 500, and a process may be limited to 1,024 files.
     workers = 900
-    coordinator.create({"name": "swarm", "workers": workers, "timeouts": {"leaseSeconds": 600}})
+    job = {"name": "swarm", "workers": workers, "timeouts": {"leaseSeconds": 600}}
+    coordinator.create({**job, "sync": {"algorithm": "gossip"}})
     program = BUILD / "tests/bench/bench_coordinator"
     swarm = processes.start([program, "sockets", coordinator.port, "swarm", workers])
     wait_until(lambda: "ready" in swarm.stdout, "the simulated workers")

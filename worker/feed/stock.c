@@ -41,7 +41,8 @@ static void set(rumor_stock *self, size_t piece, standing is, uint32_t donor)
     self->entries[piece].donor = donor;
     count(self, piece, 1);
     if (is == UNKNOWN || is == LACKING) {
-        self->cursor = RUMOR_MIN(self->cursor, piece);
+        size_t *first = is == UNKNOWN ? &self->first_unknown : &self->first_lacking;
+        *first = RUMOR_MIN(*first, piece);
     }
 }
 
@@ -72,7 +73,8 @@ void rumor_stock_want(rumor_stock *stock, unsigned layers, rumor_layer shared)
 {
     stock->wanted = layers;
     stock->shared = shared;
-    stock->cursor = stock->missing = stock->missing_bytes = stock->come_bytes = 0;
+    stock->first_unknown = stock->first_lacking = 0;
+    stock->missing = stock->missing_bytes = stock->come_bytes = 0;
     for (size_t i = 0; i < stock->pieces.count; i++) {
         count(stock, i, 1);
     }
@@ -191,23 +193,33 @@ void rumor_stock_drop_orphans(rumor_stock *stock)
     }
 }
 
+/* Returns whether it has ordered all that stand so. */
+static bool order_all(rumor_stock *self, standing is, rumor_account *account, size_t due_bytes,
+                      rumor_order *order)
+{
+    size_t *next = is == UNKNOWN ? &self->first_unknown : &self->first_lacking;
+    rumor_order_kind kind = is == UNKNOWN ? RUMOR_ORDER_HASHES : RUMOR_ORDER_PIECES;
+    for (; *next < self->pieces.count; ++*next) {
+        if (is_wanted(self, *next) && self->entries[*next].is == is &&
+            (account->due_bytes >= due_bytes || !add_to_order(self, account, kind, *next, order))) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* Hashes come first, since only they tell how much there is to do. */
 void rumor_stock_order(rumor_stock *stock, rumor_account *account, size_t due_bytes,
                        rumor_order *order)
 {
-    for (; stock->cursor < stock->pieces.count; stock->cursor++) {
-        standing is = stock->entries[stock->cursor].is;
-        bool is_missing = is_wanted(stock, stock->cursor) && (is == UNKNOWN || is == LACKING);
-        rumor_order_kind kind = is == UNKNOWN ? RUMOR_ORDER_HASHES : RUMOR_ORDER_PIECES;
-        if (is_missing && (account->due_bytes >= due_bytes ||
-                           !add_to_order(stock, account, kind, stock->cursor, order))) {
-            return;
-        }
+    if (order_all(stock, UNKNOWN, account, due_bytes, order)) {
+        (void)order_all(stock, LACKING, account, due_bytes, order);
     }
 }
 
 bool rumor_stock_has_ordered_all(const rumor_stock *stock)
 {
-    return stock->cursor == stock->pieces.count;
+    return RUMOR_MIN(stock->first_unknown, stock->first_lacking) == stock->pieces.count;
 }
 
 bool rumor_stock_expects(const rumor_stock *stock, const rumor_account *account,

@@ -20,9 +20,9 @@ typedef struct {
 typedef struct {
     rumor_pieces pieces;
     struct rumor_stocked *entries;
-    unsigned wanted;    /* a bit for each layer */
-    rumor_layer shared; /* whose pieces must be kept current, or RUMOR_LAYERS */
-    size_t cursor;      /* no piece before it is still to be ordered */
+    unsigned wanted;                     /* a bit for each layer */
+    rumor_layer shared;                  /* whose pieces must be kept current, or RUMOR_LAYERS */
+    size_t first_unknown, first_lacking; /* none before these is still to be ordered */
     /* Of the wanted pieces. */
     size_t missing;
     uint64_t missing_bytes; /* of those that are known to differ */

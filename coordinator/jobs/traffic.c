@@ -73,7 +73,8 @@ static struct link *feeds_of(rumor_cluster *cluster, uint32_t rank)
 static void rate_by_feeds(rumor_cluster *cluster, uint32_t rank, double donors_rate)
 {
     struct link *link = &cluster->links[rank];
-    if (link->rated_epoch > 0 && !link->is_fed_slowly) {
+    if ((link->rated_epoch > 0 && !link->is_fed_slowly) ||
+        cluster->members[rank]->standing.link_is_idle) {
         return;
     }
     const struct epoch *epoch = &cluster->epoch;

@@ -9,9 +9,9 @@ import time
 from pathlib import Path
 
 from disks import enter_mount_namespace
-from faults import NEED_HOST_MEMORY, SLOW_WEIGHTS, WEIGHTS, Kind
 from victims import HANG_SECONDS, Outage, Victims
 
+from faults import NEED_HOST_MEMORY, SLOW_WEIGHTS, WEIGHTS, Kind
 from support import bench
 from support.cluster import FINAL_STATES, Coordinator, Json
 from support.processes import DEVICE, ROOT, RUMOR

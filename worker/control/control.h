@@ -115,7 +115,8 @@ typedef struct {
     uint32_t donor;
     uint64_t bytes;
     uint64_t received_bytes;
-    double seconds; /* so far */
+    double seconds;    /* so far */
+    bool link_is_idle; /* see Standing */
 } rumor_copying;
 
 /* These go with the next heartbeat. */

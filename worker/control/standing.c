@@ -233,6 +233,7 @@ void rumor_control_set_copying(rumor_control *control, rumor_copying copying)
     control->standing.copy_bytes = copying.bytes;
     control->standing.copied_bytes = copying.received_bytes;
     control->standing.copy_seconds = copying.seconds;
+    control->standing.link_is_idle = copying.link_is_idle;
     pthread_mutex_unlock(&control->mutex);
 }
 

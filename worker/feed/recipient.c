@@ -478,6 +478,7 @@ rumor_delivery rumor_recipient_look(rumor_recipient *recipient)
         bool owes = is_remainder
                         ? awaited_from(recipient, from) != 0 || rumor_inflow_has_more(&from->inflow)
                         : from->account.due_bytes > 0 || owes_extras(recipient, from);
+        delivery.has_frames_on_way |= !rumor_inflow_is_idle(&from->inflow);
         owes = recipient->is_busy ? !from->order.is_busy : owes || from->echo != NO_ECHO;
         if (owes || from->stage != FLOWS) {
             delivery.awaited = (int32_t)from->account.rank;

@@ -32,6 +32,7 @@ rumor_status rumor_recipient_advance(rumor_recipient *recipient, rumor_ticket *a
 
 typedef struct {
     bool is_whole; /* all that it needs has come, and for a remainder, all that was on its way */
+    bool has_frames_on_way;
     uint64_t bytes, come_bytes;
     uint64_t frames;    /* ever */
     int32_t awaited;    /* a donor that owes it something, or RUMOR_NO_RANK */

@@ -69,7 +69,7 @@ static void note_received(rumor_conveyor *self, size_t bytes)
     self->received_bytes += bytes;
     rumor_control_set_copying(self->control,
                               (rumor_copying){self->peer, self->awaited_bytes, self->received_bytes,
-                                              rumor_now_seconds() - self->since_seconds});
+                                              rumor_now_seconds() - self->since_seconds, false});
 }
 
 void rumor_conveyor_expect(rumor_conveyor *conveyor, uint64_t bytes)

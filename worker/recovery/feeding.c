@@ -16,6 +16,7 @@ enum {
     /* It sleeps on one donor at a time, and returns to the session this often. */
     NAP_MS = 2,
     SLICE_MS = 100,
+    SPELL_SECONDS = 2,
     STEPS_AFTER_VAIN_STAY = 8,
 };
 
@@ -34,6 +35,10 @@ struct rumor_feeding {
     double since_seconds; /* when this heal began, or 0 */
     uint64_t frames;
     double frame_seconds; /* when that count last rose */
+    /* A spell of taking feeds, the part of it in which frames were awaited, and the last verdict.
+     */
+    double spell_seconds, link_seconds;
+    bool link_is_idle;
 };
 
 rumor_status rumor_feeding_begin(rumor_recovery *self, rumor_error *err)
@@ -95,6 +100,7 @@ static rumor_status open_feeds(rumor_recovery *self, rumor_needs needs, rumor_er
     feeding->frame_seconds = rumor_now_seconds();
     if (feeding->since_seconds == 0) {
         feeding->since_seconds = feeding->frame_seconds;
+        feeding->link_is_idle = true;
     }
     return rumor_recipient_open(self->recipient, rumor_holding_state(self), needs, err);
 }
@@ -141,11 +147,24 @@ static rumor_status check_progress(rumor_recovery *self, const rumor_delivery *d
     return RUMOR_OK;
 }
 
+/* Only a link that holds the heal up shows its rate by it. */
+static void note_slice(struct rumor_feeding *feeding, double seconds, double link_seconds)
+{
+    feeding->spell_seconds += seconds;
+    feeding->link_seconds += link_seconds;
+    if (feeding->spell_seconds >= SPELL_SECONDS) {
+        feeding->link_is_idle = 2 * feeding->link_seconds < feeding->spell_seconds;
+        feeding->spell_seconds = feeding->link_seconds = 0;
+    }
+}
+
 /* Until all has come, or for a slice of time. */
 static rumor_status take_slice(rumor_recovery *self, bool ends_when_whole, rumor_delivery *delivery,
                                void *stream, rumor_error *err)
 {
     int64_t end_ms = rumor_now_ms() + SLICE_MS;
+    double since_seconds = rumor_now_seconds();
+    double link_seconds = 0;
     do {
         rumor_ticket awaited = 0;
         RUMOR_TRY(rumor_recipient_advance(self->recipient, &awaited, stream, err));
@@ -153,8 +172,11 @@ static rumor_status take_slice(rumor_recovery *self, bool ends_when_whole, rumor
         if (ends_when_whole && delivery->is_whole) {
             break;
         }
+        double nap_seconds = rumor_now_seconds();
         (void)rumor_link_wait(rumor_channel_link(self->channel), awaited, NAP_MS, NULL);
+        link_seconds += delivery->has_frames_on_way ? rumor_now_seconds() - nap_seconds : 0;
     } while (rumor_now_ms() < end_ms);
+    note_slice(self->feeding, rumor_now_seconds() - since_seconds, link_seconds);
     return check_progress(self, delivery, err);
 }
 
@@ -225,7 +247,8 @@ static rumor_status take_feeds(rumor_recovery *self, void *stream, rumor_error *
     }
     rumor_copying copying = {.bytes = delivery.bytes,
                              .received_bytes = delivery.come_bytes,
-                             .seconds = rumor_now_seconds() - feeding->since_seconds};
+                             .seconds = rumor_now_seconds() - feeding->since_seconds,
+                             .link_is_idle = feeding->link_is_idle};
     rumor_control_set_copying(self->control, copying);
     return delivery.is_whole ? complete(self, &delivery, stream, err) : RUMOR_OK;
 }

@@ -7,7 +7,7 @@ enum { MOST_LOSSES = 8, HEALTHY_STEPS = 100 };
 struct rumor_holding {
     rumor_state state;
     enum { NEVER_HELD, HOLDS, HAS_LOST } tenure;
-    bool is_torn; /* a copy or a load has not come to its end */
+    bool is_torn;  /* a copy or a load has not come to its end */
     bool can_mend; /* the weights from before it are in `flat` */
     uint32_t generation;
     uint32_t heals;

@@ -309,6 +309,22 @@ static void a_slow_link_is_chosen_for_while_its_worker_heals(void **state)
     }
 }
 
+static void a_heal_that_leaves_its_link_idle_does_not_rate_it(void **state)
+{
+    (void)state;
+    open_job("'workers': 4, " AUTO, 1, FAST);
+    train(1000);
+    lose(3);
+    arrive(3, 7, FAST);
+    actors[3].standing.has_large_state = actors[3].standing.link_is_idle = true;
+    actors[2].seen = SLOW;
+    actors[2].seen_to_others = FAST;
+    train(LEASE_MS);
+    assert_false(actors[3].assignment->mixes);
+    assert_string_equal(in_force()->algorithm, "allreduce");
+    assert_false(desk_job(&office).sync->links[0]->slow);
+}
+
 static void losses_that_keep_coming_end_a_lock_step_that_was_a_close_call(void **state)
 {
     (void)state;
@@ -548,6 +564,7 @@ int main(void)
         TEST(a_link_that_got_faster_unseen_is_found),
         TEST(a_newcomer_costs_no_probe_unless_its_traffic_is_slow),
         TEST(a_slow_link_is_chosen_for_while_its_worker_heals),
+        TEST(a_heal_that_leaves_its_link_idle_does_not_rate_it),
         TEST(losses_that_keep_coming_end_a_lock_step_that_was_a_close_call),
         TEST(nothing_changes_for_a_small_gain_while_a_worker_heals),
         TEST(a_straggler_is_followed_but_not_at_every_turn),

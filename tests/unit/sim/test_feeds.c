@@ -213,7 +213,8 @@ static void a_holder_whose_donors_all_die_goes_on_from_its_own_weights(void **st
     sim_run(job, 500);
     sim_model before = sim_model_of(holder);
     fake_network.copy_ms = FRAME_MS;
-    while (memcmp(before.weights, holder->weights, sizeof before.weights) == 0) {
+    const char *bits = (const char *)before.weights;
+    while (memcmp(bits, (const char *)holder->weights, sizeof before.weights) == 0) {
         sim_run(job, 1);
     }
     sim_kill(sim_at(job, 0));

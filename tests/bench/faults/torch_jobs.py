@@ -5,6 +5,7 @@ system's recovery includes importing PyTorch.
 """
 
 import contextlib
+import ctypes
 import functools
 import gc
 import http.server
@@ -18,6 +19,7 @@ import time
 import urllib.request
 from collections.abc import Callable
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -185,6 +187,7 @@ class TorchrunJob(Job):
 
     _AGENT_PORT = 29400
     _STORE_PORT = 8000
+    _SET_PARENT_DEATH_SIGNAL = 1
 
     def __init__(self, hosts: Hosts, workers: int, build: Build, checkpoint_every: int) -> None:
         super().__init__(hosts, workers)
@@ -220,8 +223,9 @@ class TorchrunJob(Job):
     def kill(self, rank: int) -> None:
         def find_worker() -> bool:
             self.pids = {mark.rank: mark.pid for mark in self.timeline.marks("joined")}
-            with contextlib.suppress(ProcessLookupError):
-                return os.getsid(self.pids[rank]) == self._agent
+            with contextlib.suppress(OSError):
+                status = Path(f"/proc/{self.pids[rank]}/status").read_text()
+                return f"PPid:\t{self._agent}\n" in status
             return False
 
         wait_until(find_worker, f"torchrun to start rank {rank}")
@@ -237,6 +241,9 @@ class TorchrunJob(Job):
 
     def _train(self) -> None:
         rank = int(os.environ["RANK"])
+        # Like the other systems' workers, since the kernel shares the cores out by session.
+        os.setsid()
+        ctypes.CDLL(None).prctl(self._SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
         # The agent's handler would wait for the collective in which the worker stands.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         self.timeline.mark("joined", rank, 0)

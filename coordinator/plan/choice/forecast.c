@@ -152,6 +152,10 @@ static rumor_forecast in_background(const rumor_conditions *conditions,
         seconds = fmax(seconds, delay / setting->staleness);
         interval *= fmax(spacing / seconds, 1);
     }
+    if (traits->uses_graph) {
+        /* A round needs every peer's model, so rounds come no faster than the slowest steps. */
+        interval = fmax(interval, step.slowest / seconds);
+    }
     double lateness = traits->overlaps ? fmax(delay / seconds - 1, 0) : 0;
     /* What is rounded off a model is not lost, but sent later. */
     double rounding = 1 + (rounding_penalty(setting->wire) - 1) / 3;

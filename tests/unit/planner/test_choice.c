@@ -75,6 +75,7 @@ static void a_straggler_ends_lock_step_unless_the_job_needs_it(void **state)
     conditions.mean_step_seconds = 4 / 3.25 * STEP;
     rumor_setting setting = choose(conditions);
     assert_true(setting.traits->overlaps && setting.staleness > 1 && setting.every == 1);
+    assert_string_equal(setting.traits->name, "stream");
     conditions.needs_lock_step = "it must";
     assert_true(choose(conditions).traits->lock_step);
     conditions = network(4, 0.01);

@@ -2,6 +2,7 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "common/macros.h"
 #include "common/team.h"
@@ -45,7 +46,7 @@ static bool make_room(rumor_owner *self)
         owned += slice.count;
         self->inbox_bytes = RUMOR_MAX(self->inbox_bytes, rumor_cut_bytes(cut, slice.count));
     }
-    bool rounds = cut->wire != rumor_wires;
+    bool rounds = cut->wire != rumor_wires && self->nodes->size > 1;
     self->zeros = calloc(rumor_cut_room(cut) + 1, 1);
     self->inboxes = malloc(self->inbox_bytes * self->nodes->size + 1);
     self->residuals = rounds ? calloc(owned + 1, sizeof(float)) : NULL;
@@ -252,6 +253,11 @@ rumor_status rumor_owner_sum(rumor_owner *owner, rumor_flight *flight, uint32_t 
     const void *boxes[RUMOR_MOST_MESHED];
     for (uint32_t node = 0; node < nodes->size; node++) {
         boxes[node] = node == nodes->index ? owner->change + offset : inbox_at(owner, node, run);
+    }
+    /* A lone node's change is the mean. It would otherwise keep an error for every weight. */
+    if (nodes->size == 1 && owner->weights[0] == 1) {
+        memcpy(flight->mean + offset, owner->change + offset, rumor_cut_bytes(cut, run.count));
+        return post_for(owner, flight, err);
     }
     rumor_coding coding = {.wire = cut->wire, .count = run.count};
     if (owner->residuals) {

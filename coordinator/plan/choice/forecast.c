@@ -106,7 +106,7 @@ static rumor_forecast in_lock_step(const rumor_conditions *conditions, const rum
 static double drift_penalty(const rumor_traits *traits, double nodes, double interval)
 {
     double on_four =
-        traits->uses_graph ? 0.12 + 0.13 * pow(interval, 0.65) : 0.3 + 0.04 * pow(interval, 0.7);
+        traits->uses_graph ? 0.25 * pow(interval, 0.65) : 0.3 + 0.04 * pow(interval, 0.7);
     return 1 + on_four * pow(fmin(fmax(nodes, 4), 16) / 4, 0.8);
 }
 

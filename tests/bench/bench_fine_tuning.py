@@ -16,8 +16,7 @@ from support import bench
 
 MODEL = "distilbert/distilgpt2"
 CONTEXT = 32
-# DDP's best.
-RATE = 3e-4
+RATE = 2e-4
 
 
 class Tuned(nn.Module):
@@ -39,6 +38,7 @@ class Tuned(nn.Module):
 def tuning_task(quick: bool) -> Task:
     import transformers
 
+    transformers.logging.disable_progress_bar()
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
         pretrained = transformers.AutoModelForCausalLM.from_pretrained(MODEL)

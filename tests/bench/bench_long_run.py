@@ -6,7 +6,7 @@ from rivals.losses import compare
 from rivals.tasks import gpt_task
 from support import bench
 
-# DDP's best for a run this long.
+# Half of the best for 600 steps, since a longer run bears less.
 RATE = 0.008
 
 

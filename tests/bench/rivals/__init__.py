@@ -2,6 +2,9 @@
 
 import os
 
+# torchft's set-up warns of every rank's missing host name.
+os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+
 import torch
 
 # A process that has started CUDA cannot fork ranks that use it, and imports ask about GPUs too.

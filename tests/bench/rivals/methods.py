@@ -34,8 +34,6 @@ class Method:
     period = 1
     # Of the task's learning rate.
     rate_share = 1.0
-    # Its ranks then begin with weights of their own, as the example's do, and rank 0's are sent.
-    sends_first_model = False
 
     def serve(self, processes: Processes, workers: int, device: str, host: str) -> None:
         """Start what the ranks meet at. They are forked afterwards."""
@@ -93,8 +91,6 @@ def sync_in_words(sync: Json) -> str:
 class Rumor(Method):
     """With no fields, the job has no `sync`."""
 
-    sends_first_model = True
-
     def __init__(self, **sync: Any) -> None:
         self._fields = {"sync": sync} if sync else {}
         self._fields["timeouts"] = {"leaseSeconds": 120}  # a busy machine must not cost a worker
@@ -119,12 +115,16 @@ class Rumor(Method):
     def account(self) -> str:
         for event in self._coordinator.events("bench", "sync"):
             print(f"    {event['message']}", flush=True)
-        return sync_in_words(self._coordinator.job("bench")["sync"])
+        return sync_in_words(self._coordinator.job("bench")["sync"]["inForce"])
 
 
 def _wrap(model: nn.Module, bucket_mb: float) -> nn.parallel.DistributedDataParallel:
     return nn.parallel.DistributedDataParallel(
-        model, bucket_cap_mb=bucket_mb, gradient_as_bucket_view=True, static_graph=True
+        model,
+        bucket_cap_mb=bucket_mb,
+        gradient_as_bucket_view=True,
+        static_graph=True,
+        init_sync=False,
     )
 
 

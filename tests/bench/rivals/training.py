@@ -67,7 +67,8 @@ def warm_up_steps(method: Method) -> int:
 
 
 def _train_rank(method: Method, task: Task, rank: int, meet: Callable[[], object]) -> _Record:
-    torch.manual_seed(task.seed + (rank if method.sends_first_model else 0))
+    # The same on every rank, so no method needs to send the first model.
+    torch.manual_seed(task.seed)
     model = task.build().to(task.device)
     Pace(model, task.pace_seconds[rank] if task.pace_seconds else 0)
     meet()

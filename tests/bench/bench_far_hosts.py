@@ -20,7 +20,7 @@ def main() -> None:
     ours = [
         field.auto(1.3),
         field.stream(4, 1.3),
-        field.gossip(1.3, wire="int8", staleness=4),
+        field.gossip(1.3, wire="int8"),
         field.allreduce("int4"),
     ]
     ddps = [entrant for entrant in field.ddps() if entrant.family == DDP][:1]

@@ -46,7 +46,7 @@ class Field:
         return self.fixed(length, algorithm="stream", wire="int4", every=every)
 
     def gossip(self, length: float, **sync: Any) -> Entrant:
-        return self.fixed(length, algorithm="gossip", **sync)
+        return self.fixed(length, algorithm="gossip", staleness=8, **sync)
 
     def ddps(self) -> list[Entrant]:
         """Compression to bf16 is granted DDP's own steps."""

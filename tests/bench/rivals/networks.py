@@ -26,13 +26,13 @@ def _rows(field: Field) -> list[Row]:
     def course(name: str, steps: float, ours: list[Any], intervals: Any, **more: Any) -> Course:
         return Course(name, steps, [*ours, *field.rivals(intervals)], **more)
 
-    auto, allreduce, stream = field.auto, field.allreduce, field.stream
+    auto, allreduce, stream, gossip = field.auto, field.allreduce, field.stream, field.gossip
     fast = [auto(1), allreduce("fp32")]
-    moderate = [auto(1), allreduce("int8"), allreduce("int4")]
-    slow = [auto(1.4), stream(3, 1.4), stream(5, 1.4)]
-    slowest = [auto(1.7), stream(24, 1.7), stream(32, 1.8)]
-    one_link = [auto(1.4), stream(2, 1.4), stream(4, 1.4)]
-    one_worker = [auto(1.6), stream(2, 1.6), field.gossip(1.6, staleness=8)]
+    moderate = [auto(1), allreduce("int4")]
+    slow = [auto(1.4), stream(3, 1.4), gossip(1.4, wire="int8", every=3, fragments=3)]
+    slowest = [auto(1.7), stream(24, 1.7)]
+    one_link = [auto(1.4), stream(2, 1.4)]
+    one_worker = [auto(1.55), gossip(1.55, wire="fp32")]
     return [
         Row(course("Next to nothing", 0, fast, [8]), 1, keeps_the_loss=True),
         Row(course("2 steps", 2, moderate, [8]), 2.2, keeps_the_loss=True),

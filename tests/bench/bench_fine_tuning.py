@@ -2,7 +2,6 @@
 
 import functools
 import sys
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -59,7 +58,8 @@ def tuning_task(quick: bool) -> Task:
         batch_of=training.__getitem__,
         samples=len(training),
         batch=1,
-        steps=48,
+        steps=2 if quick else 32,
+        workers=2,
         lr=RATE,
         max_grad_norm=1.0,
         validation_loss=functools.partial(
@@ -73,13 +73,13 @@ def main() -> None:
     if missing := why_missing("transformers"):
         print(f"\nThe fine-tuning {missing}")
         return
-    task = replace(tuning_task(quick), steps=2, workers=2) if quick else tuning_task(quick)
+    task = tuning_task(quick)
     assert task.validation_loss
     title = (
         f"distilgpt2 after {task.steps} steps of {CONTEXT} tokens on each of {task.workers} "
         f"workers, from a loss of {task.validation_loss(task.build()):.3f}"
     )
-    compare(title, task, (4, 16), quick)
+    compare(title, task, (2, 8), quick)
 
 
 if __name__ == "__main__":

@@ -12,8 +12,11 @@ RATE = 0.008
 
 def main() -> None:
     quick = bench.is_quick(__doc__)
-    task = replace(gpt_task(30 if quick else 5000), lr=RATE, timeout_seconds=3600)
-    compare(f"The GPT after {task.steps:,} steps on {task.workers} workers", task, (4, 24), quick)
+    task = replace(
+        gpt_task(30 if quick else 5000, layers=1), batch=4, lr=RATE, timeout_seconds=3600
+    )
+    title = f"The GPT with one layer and half the batch, after {task.steps:,} steps on 4 workers"
+    compare(title, task, (4, 24), quick)
 
 
 if __name__ == "__main__":

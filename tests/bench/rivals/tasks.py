@@ -46,14 +46,14 @@ def mean_loss(model: nn.Module, samples: Tensor, batch: int) -> float:
     return sum(float(model(part)) * len(part) for part in samples.split(batch)) / len(samples)
 
 
-def gpt_task(steps: int, workers: int = 4) -> Task:
+def gpt_task(steps: int, workers: int = 4, layers: int = 2) -> Task:
     """examples/gpt.py at its default size, with DDP's best rate and betas for 600 steps.
 
     They were chosen on seed 0 for 4 and for 8 workers, so that seed is not measured."""
     context = 32
     alphabet, training, held_out = corpus.characters(context)
     return Task(
-        build=lambda: gpt.GPT(alphabet, context, width=64, layers=2),
+        build=lambda: gpt.GPT(alphabet, context, width=64, layers=layers),
         batch_of=training.__getitem__,
         samples=len(training),
         batch=8,

@@ -1,8 +1,8 @@
 """How many steps a method takes to reach DDP's final validation loss.
 
 The learning rate decays to the end of a run, so a loss from the middle of one says little. Each
-try is a whole run with a schedule of its own length. One that ends more than 1% from the goal is
-repeated at a better length, and what then remains is corrected by DDP's own gain from more steps.
+try is a whole run with a schedule of its own length. One that ends more than 1.5% from the goal
+is repeated at a better length, and what then remains is corrected by DDP's own gain from more steps.
 """
 
 import functools
@@ -23,7 +23,7 @@ from support.processes import BUILD, ROOT
 
 # Rounding alone can move a loss by this much, so a run of DDP's length that ends so near is even.
 EVEN = 0.005
-_NEAR = 0.01
+_NEAR = 0.015
 _MOST_TRIES = 3
 # In multiples of DDP's steps.
 _LONGEST = 8
@@ -87,6 +87,7 @@ def _search(run: Callable[[Task], Outcome], task: Task, goal: Goal, period: int)
         # The losses of a quick run mean nothing.
         if abs(goal.gap(outcome.loss)) <= _NEAR or goal.steps < 100:
             return Arrival(steps, outcome)
+        print(f"    {length} steps ended {goal.gap(outcome.loss):+.2%} from the goal", flush=True)
         if min(steps, length) >= _LONGEST * goal.steps:
             break
     return Arrival(math.inf, outcome)

@@ -29,10 +29,10 @@ def _rows(field: Field) -> list[Row]:
     auto, allreduce, stream, gossip = field.auto, field.allreduce, field.stream, field.gossip
     fast = [auto(1), allreduce("fp32")]
     moderate = [auto(1), allreduce("int4")]
-    slow = [auto(1.4), stream(3, 1.4), gossip(1.4, wire="int8", every=3, fragments=3)]
+    slow = [auto(1.3), stream(4, 1.3), gossip(1.35, wire="int8", every=3, fragments=3)]
     slowest = [auto(1.7), stream(24, 1.7)]
     one_link = [auto(1.4), stream(2, 1.4)]
-    one_worker = [auto(1.55), gossip(1.55, wire="fp32")]
+    one_worker = [auto(1.5), stream(3, 1.5)]
     return [
         Row(course("Next to nothing", 0, fast, [8]), 1, keeps_the_loss=True),
         Row(course("2 steps", 2, moderate, [8]), 2.2, keeps_the_loss=True),

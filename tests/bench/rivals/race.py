@@ -13,7 +13,7 @@ from rivals.training import Outcome, train, warm_up_steps
 
 PACE_SECONDS = 0.1
 # About what a rank's step of the GPT really takes, to plan how many runs fit on the cores.
-_CPU_SECONDS = 0.008
+_CPU_SECONDS = 0.009
 # A rival's steps are timed for about so many paces.
 _TIMED_PACES = 20
 
@@ -65,7 +65,7 @@ def _first_try(entrant: Entrant, task: Task) -> Task:
     length = entrant.length or 1
     if not isinstance(entrant.method, PowerSGD):
         # The guesses are for 4 workers, and local steps cost more on more of them.
-        length = 1 + (length - 1) * (task.workers / 4) ** 0.6
+        length = 1 + (length - 1) * (task.workers / 4) ** 0.9
     return replace(task, steps=round(task.steps * length))
 
 

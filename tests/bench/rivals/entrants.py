@@ -19,7 +19,7 @@ POWER_SGD = "PowerSGD"
 DILOCO = "torchft's DiLoCo"
 
 # By matrix rank, the guess.
-_POWER_SGDS = {2: 2.2, 4: 1.5, 8: 1.15}
+_POWER_SGDS = {4: 1.5, 8: 1.15}
 # By interval: the outer momentum, and the guess. Each does best at half of DDP's inner rate, and
 # worse with the paper's outer step.
 _DILOCOS = {8: (0.6, 1.35), 32: (0.7, 1.75), 128: (0.6, 2.3)}
@@ -58,12 +58,11 @@ class Field:
             for ddp in ddps(self._task, bf16=family == BF16)[: self._most]
         ]
 
-    def rivals(self, diloco_intervals: list[int]) -> list[Entrant]:
-        found = self.ddps()
-        for rank, length in list(_POWER_SGDS.items())[: self._most]:
-            name = f"{POWER_SGD}, rank {rank}"
-            found.append(Entrant(POWER_SGD, name, PowerSGD(rank), length, (rank + 1) / 50))
-        for every in [] if self._lacks_torchft else diloco_intervals:
+    def rivals(self, rank: int, every: int) -> list[Entrant]:
+        """With PowerSGD's matrix rank and DiLoCo's interval."""
+        name, length = f"{POWER_SGD}, rank {rank}", _POWER_SGDS[rank]
+        found = [*self.ddps(), Entrant(POWER_SGD, name, PowerSGD(rank), length, (rank + 1) / 50)]
+        if not self._lacks_torchft:
             momentum, length = _DILOCOS[every]
             method = DiLoCo(every, outer_lr=1, outer_momentum=momentum, rate_share=0.5)
             found.append(Entrant(DILOCO, f"{DILOCO}, every {every}", method, length, 1 / every))

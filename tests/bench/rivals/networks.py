@@ -23,23 +23,23 @@ class Row(NamedTuple):
 
 
 def _rows(field: Field) -> list[Row]:
-    def course(name: str, steps: float, ours: list[Any], intervals: Any, **more: Any) -> Course:
-        return Course(name, steps, [*ours, *field.rivals(intervals)], **more)
+    def course(name: str, steps: float, ours: list[Any], rivals: Any, **more: Any) -> Course:
+        return Course(name, steps, [*ours, *field.rivals(*rivals)], **more)
 
     auto, allreduce, stream, gossip = field.auto, field.allreduce, field.stream, field.gossip
     fast = [auto(1), allreduce("fp32")]
     moderate = [auto(1), allreduce("int4")]
     slow = [auto(1.3), stream(4, 1.3), gossip(1.35, wire="int8", every=3, fragments=3)]
     slowest = [auto(1.7), stream(24, 1.7)]
-    one_link = [auto(1.4), stream(2, 1.4)]
+    one_link = [auto(1.3), stream(2, 1.3)]
     one_worker = [auto(1.5), stream(3, 1.5)]
     return [
-        Row(course("Next to nothing", 0, fast, [8]), 1, keeps_the_loss=True),
-        Row(course("2 steps", 2, moderate, [8]), 2.2, keeps_the_loss=True),
-        Row(course("16 steps", 16, slow, [8, 32]), 10),
-        Row(course("128 steps", 128, slowest, [32, 128]), 40),
-        Row(course("16 steps on one link", 16, one_link, [8, 32], only_one_link=True), 10),
-        Row(course("Nothing; a slow worker", 0, one_worker, [8], slowest_worker=4), 2.4),
+        Row(course("Next to nothing", 0, fast, (8, 8)), 1, keeps_the_loss=True),
+        Row(course("2 steps", 2, moderate, (8, 8)), 2.2, keeps_the_loss=True),
+        Row(course("16 steps", 16, slow, (4, 32)), 10),
+        Row(course("128 steps", 128, slowest, (4, 128)), 40),
+        Row(course("16 steps on one link", 16, one_link, (4, 32), only_one_link=True), 10),
+        Row(course("Nothing; a slow worker", 0, one_worker, (8, 8), slowest_worker=4), 2.4),
     ]
 
 

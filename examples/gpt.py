@@ -93,6 +93,7 @@ def main() -> None:
     args = parse_arguments()
     device = rt.device()
     text = Text(args.text, args.context)
+    torch.manual_seed(0)  # Workers that start with equal weights need not copy them.
     model = GPT(len(text.alphabet), args.context, args.width, args.layers).to(device)
     optimizer = rt.AdamW(model.parameters(), args.lr, betas=(0.9, 0.99), max_grad_norm=1.0)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda t: warmup_cosine(t, args.steps))

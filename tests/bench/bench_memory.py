@@ -48,7 +48,7 @@ def peaks(method: Method, width: int, steps: int) -> tuple[int, int]:
     """The largest worker's, until its last step and until the end."""
     task = Task(
         build=lambda: nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(LAYERS))),
-        batch_of=lambda _: torch.ones(1, width),
+        batch_of=lambda rank: torch.ones(1, width) + rank,
         samples=1,
         batch=1,
         steps=steps,
@@ -61,7 +61,7 @@ def peaks(method: Method, width: int, steps: int) -> tuple[int, int]:
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 4 * SMALL_WIDTH**2)
         trainer = method.join(task, task.build(), rank)
         for _ in trainer.steps:
-            trainer.model(task.batch_of(torch.zeros(1))).sum().backward()
+            trainer.model(task.batch_of(torch.tensor(rank))).sum().backward()
             trainer.update()
             trainer.optimizer.zero_grad()
         training = peak_bytes()
@@ -82,7 +82,7 @@ def bytes_a_parameter(method: Method, width: int, steps: int) -> list[float]:
 
 def main() -> None:
     quick = bench.is_quick(__doc__)
-    width, steps = (192, 2) if quick else (640, 20)
+    width, steps = (192, 2) if quick else (512, 18)
     alone = bytes_a_parameter(Alone(rumor_optimizer=True), width, steps)[0]
     rows = []
     for name, method in list(METHODS.items())[-1 if quick else 0 :]:

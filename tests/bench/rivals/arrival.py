@@ -2,7 +2,7 @@
 
 The learning rate decays to the end of a run, so a loss from the middle of one says little. Each
 try is a whole run with a schedule of its own length. One that ends more than 1.5% from the goal
-is repeated at a better length, and what then remains is corrected by DDP's own gain from more steps.
+is repeated at a better length, and the rest is corrected by DDP's own gain from more steps.
 """
 
 import functools

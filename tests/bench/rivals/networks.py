@@ -50,8 +50,8 @@ def _speed(results: Sequence[Result], family: str) -> float:
 
 def _verdict(row: Row, results: Sequence[Result], goal: arrival.Goal) -> str:
     auto, speed = best(results, AUTO), _speed(results, AUTO)
-    if not auto:
-        return "FAILED"
+    if math.isnan(speed) or not auto:
+        return "did not run"
     misses = [f"below {row.times_as_fast:g}"] if speed < row.times_as_fast else []
     if row.keeps_the_loss and (
         auto.run.steps != goal.steps or goal.gap(auto.run.loss) > arrival.EVEN
@@ -60,7 +60,8 @@ def _verdict(row: Row, results: Sequence[Result], goal: arrival.Goal) -> str:
     if _speed(results, FIXED) > MOST_BEHIND * speed:
         misses.append("behind a fixed setting")
     misses += [f"behind {rival}" for rival in RIVALS if _speed(results, rival) >= speed]
-    return f"MISSED: {', '.join(misses)}" if misses else "met"
+    is_whole = all(best(results, family) for family in (FIXED, *RIVALS))
+    return f"MISSED: {', '.join(misses)}" if misses else "met" if is_whole else "met, of what ran"
 
 
 def _cell(results: Sequence[Result], family: str) -> str:
@@ -108,7 +109,7 @@ def main(description: str | None, hosts: int) -> None:
         [
             [
                 row.course.name,
-                f"**{_speed(each, AUTO):.3g}**",
+                f"**{_speed(each, AUTO):.3g}**" if best(each, AUTO) else "did not run",
                 f"{row.times_as_fast:g}",
                 *(_cell(each, family) for family in (FIXED, *RIVALS)),
                 _verdict(row, each, goal),

@@ -6,9 +6,10 @@
  * `nan` spoils a gradient, `spoil` sets a weight to `value` before that step, and `quit` closes the
  * worker without finishing. `frozen` adds a frozen tensor, whose values count up from `base`.
  *
- * A POINT is load, step, save, restore, finish or evaluate. The first time that the program passes
- * it at STEP or later, it says "held at POINT=STEP" and waits for SIGUSR1. SIGUSR2 makes it finish
- * early, and SIGTERM leave. Standard output gets a line of JSON before each step and at the end. */
+ * A POINT is load, step, save, restore, quitting, finish or evaluate. The first time that the
+ * program passes it at STEP or later, it says "held at POINT=STEP" and waits for SIGUSR1. SIGUSR2
+ * makes it finish early, and SIGTERM leave. Standard output gets a line of JSON before each step
+ * and at the end. */
 #include <math.h>
 #include <rumor.h>
 #include <signal.h>
@@ -257,6 +258,7 @@ static rumor_status train(script *loop, rumor_error *err)
     for (uint32_t step = 0; info_of(loop).step < steps && !atomic_load(&finishes);) {
         RUMOR_TRY(rumor_worker_next(loop->worker, NULL, &step, err));
         if (step >= number(loop, "quit", "-1")) {
+            pass_point(loop, "quitting");
             return rumor_fail(err, RUMOR_ABORTED, "quitting at step %u", step);
         }
         RUMOR_TRY(spoil_if_due(loop, step, err));

@@ -161,7 +161,9 @@ def test_each_replica_group_resumes_with_its_own_tensors(
     overrides = [{"match": "weight", "group": {"size": 2}}]
     word = f"optimizer={json.dumps({'kind': 'sgd', 'lr': 0.05, 'overrides': overrides})}"
     fields = {"output": str(tmp_path / "out"), "sync": {"algorithm": "allreduce"}}
-    first = scripted_job(4, word, "quit=20", checkpoint={"every": 15}, **fields).start_rest()
+    first = scripted_job(4, word, "quitting=20", "quit=20", checkpoint={"every": 15}, **fields)
+    # One that quit at once could cut another's last step short, and their files would differ.
+    release(*first.start_rest().all_held("quitting=20"))
     assert [worker.wait() for worker in first.workers.values()] == [1] * 4
     path = str(tmp_path / "out/checkpoints/step-{1}/rank-{0}.safetensors")
     bits = [zlib.crc32(load_file(path.format(*source))["weight"]) for source in sources]

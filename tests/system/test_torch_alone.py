@@ -92,6 +92,57 @@ def test_each_kind_follows_torch_and_trades_state_dicts_with_it(kind, options):
     assert_same(*models)
 
 
+class OwnAdam(torch.optim.Adam):
+    def name(self):
+        return "own"
+
+
+def mixed_groups(parameters, **options):
+    first, *rest = parameters
+    return torch.optim.Adam([{"params": first, "amsgrad": True}, {"params": rest}], **options)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("make", "options", "is_fused"),
+    [
+        *((getattr(torch.optim, kind), options, True) for kind, options in KINDS),
+        (torch.optim.Adam, {"fused": True, "lr": torch.tensor(0.01)}, True),
+        (lambda p: torch.optim.AdamW([{"params": []}, {"params": p}]), {}, True),
+        (torch.optim.NAdam, {}, False),
+        (OwnAdam, {"fused": True}, False),
+        (mixed_groups, {}, False),
+    ],
+)
+def test_a_converted_optimizer_goes_on_with_its_state_scheduler_and_hooks(make, options, is_fused):
+    ours, theirs, calls = Net(), Net(), []
+    optimizer, plain = (make(m.parameters(), **copy.deepcopy(options)) for m in (ours, theirs))
+    pairs = [
+        (model, each, torch.optim.lr_scheduler.ExponentialLR(each, 0.9))
+        for model, each in ((ours, optimizer), (theirs, plain))
+    ]
+    handle = optimizer.register_step_post_hook(lambda seen, *_: calls.append(seen))
+    for model, each, scheduler in pairs:
+        train(model, each, range(3), scheduler)
+
+    assert rt.convert(optimizer, max_grad_norm=0.05) is rt.convert(optimizer) is optimizer
+    assert isinstance(optimizer, rt.Optimizer)
+    assert isinstance(optimizer, type(plain)) != is_fused
+    optimizer.register_state_dict_pre_hook(calls.append)
+    norms = []
+    plain.register_step_pre_hook(
+        lambda *_: norms.append(nn.utils.clip_grad_norm_(theirs.parameters(), 0.05))
+    )
+    for model, each, scheduler in pairs:
+        train(model, each, range(3, 7), scheduler)
+    assert_same(ours, theirs)
+    torch.testing.assert_close(optimizer.grad_norm(), norms[-1], rtol=1e-3, atol=0)
+    handle.remove()
+    optimizer.step()
+    optimizer.state_dict()
+    assert calls == [optimizer] * 8
+
+
 def test_one_cycle_changes_betas_and_clipping_matches():
     ours, theirs = Net(), Net()
     fused = rt.AdamW(ours.parameters(), max_grad_norm=0.05)
@@ -111,7 +162,7 @@ def test_lamb_moves_each_tensor_by_the_rate_times_its_norm():
     torch.testing.assert_close((model.first.weight - before).norm(), 0.01 * before.norm())
 
 
-@pytest.mark.parametrize("make", [rt.AdamW, lambda p: rt.wrap(torch.optim.AdamW(p))])
+@pytest.mark.parametrize("make", [rt.AdamW, lambda p: rt.wrap(torch.optim.AdamW(p, fused=True))])
 def test_grad_scaler_with_autocast_accumulation_and_an_overflow(make):
     ours, theirs = Net(), Net()
     for model, optimizer in (
@@ -238,8 +289,10 @@ def test_bad_options_are_refused_at_once():
         rt.AdamW(Net().parameters(), lr=-1)
     with pytest.raises(TypeError, match="max_norm"):
         rt.AdamW(Net().parameters(), max_norm=1)
-    with pytest.raises(TypeError, match="wrap"):
-        rt.join(Net(), torch.optim.AdamW(Net().parameters()))
+    with pytest.raises(rumor.Error, match="closure"):
+        rt.join(Net(), torch.optim.LBFGS(Net().parameters()))
+    with pytest.raises(ValueError, match="max_grad_norm is -1"):
+        rt.convert(torch.optim.AdamW(Net().parameters()), max_grad_norm=-1)
 
 
 def test_a_script_runs_without_a_job():

@@ -209,6 +209,7 @@ _SIGNATURES = {
     "optimizer_step": "s ppp",
     "optimizer_tune": "s pupzp",
     "optimizer_set_scaler": "- ppp",
+    "optimizer_gradient_norm": "p p",
     "optimizer_get_slot": "s piupp",
     "optimizer_read_slot": "s pitpzpp",
     "optimizer_write_slot": "s pitpzpp",

@@ -1,6 +1,7 @@
 """Rumor in a PyTorch training script: fused optimizers, gossip and recovery."""
 
 from rumor.torch.batches import Sampler
+from rumor.torch.conversion import convert
 from rumor.torch.fused import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, Lamb, RMSprop
 from rumor.torch.optimizer import Optimizer
 from rumor.torch.run import Run, device, join
@@ -18,6 +19,7 @@ __all__ = [
     "RMSprop",
     "Run",
     "Sampler",
+    "convert",
     "device",
     "join",
     "wrap",

@@ -80,7 +80,7 @@ class Extra:
 
     def make_room(self) -> None:
         """Before a state is unpacked: drop the moments that it will replace."""
-        joined = self._optimizer.inner if isinstance(self._optimizer, Wrapped) else None
+        joined = self._optimizer if isinstance(self._optimizer, Wrapped) else None
         for optimizer in (joined, *(self._objects.get(name) for name in self._named)):
             if _replaces_its_state(optimizer):
                 optimizer.state.clear()

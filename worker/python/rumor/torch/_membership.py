@@ -51,7 +51,7 @@ class Membership:
         self._tensors = self._extra.tensors
         self._buffers = Buffers(self._tensors.buffers)
         self._schedules = self._extra.schedules
-        self._engine = optimizer._build(self._tensors.entries)
+        self._engine = optimizer._build_engine(self._tensors.entries)
         self._generators = Generators(state, self._engine.device, self.info.rank)
         self._announcer = Announcer(worker, self._engine)
         trained = [e.tensor for e in self._tensors.entries if e.role == _abi.Role.TRAINABLE]
@@ -227,7 +227,7 @@ class Membership:
         # They would be taken for this worker's part in the steps that others still take.
         for tensor in self._engine.updated:
             tensor.grad = None
-        self._optimizer._tune(self._engine)
+        self._optimizer._tune_engine(self._engine)
         self._call_with_buffers("worker_finish", self._engine.stream)
 
     def _before_close(self) -> None:
@@ -285,7 +285,7 @@ class Membership:
     def _update(self) -> None:
         assert isinstance(self._optimizer, Wrapped)
         self.worker.look()
-        self._optimizer.update(self.info.lr_scale)
+        self._optimizer._update_weights(self.info.lr_scale)
         # Some optimizers give a parameter new storage.
         self._engine.bind_weights()
 
@@ -293,7 +293,7 @@ class Membership:
         assert isinstance(self._optimizer, Wrapped)
         entry = self._engine.entries[index]
         if entry.is_updated and entry.tensor.grad is None:
-            self._optimizer.add_gradient(entry)
+            self._optimizer._add_gradient(entry)
             self._engine.bind_gradients()
 
     def _score(self, evaluation: Any) -> None:

@@ -13,27 +13,22 @@ from rumor.errors import Error
 from rumor.torch._tensors import ModelTensors, parameters_of
 from rumor.torch._weight_copies import WeightCopies
 from rumor.torch.optimizer import Optimizer, load_exactly
-from rumor.torch.wrapped import Wrapped
 
 # One that lives for fewer steps belongs to an inner loop or to an evaluation.
 _LASTING_STEPS = 3
 
 
-def _inner(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
-    return optimizer.inner if isinstance(optimizer, Wrapped) else optimizer
-
-
 def _optimizers(joined: torch.optim.Optimizer, state: Mapping[str, Any]) -> set[int]:
     given = (joined, *state.values())
-    return {id(_inner(each)) for each in given if isinstance(each, torch.optim.Optimizer)}
+    return {id(each) for each in given if isinstance(each, torch.optim.Optimizer)}
 
 
 def scheduled(joined: torch.optim.Optimizer, state: Mapping[str, Any]) -> dict[str, Any]:
     """The optimizers that `state` names only through their schedulers."""
     known, found = _optimizers(joined, state), {}
     for name, value in state.items():
-        if isinstance(value, LRScheduler) and id(_inner(value.optimizer)) not in known:
-            known.add(id(_inner(value.optimizer)))
+        if isinstance(value, LRScheduler) and id(value.optimizer) not in known:
+            known.add(id(value.optimizer))
             found[f"{name}.optimizer"] = value.optimizer
     return found
 
@@ -54,8 +49,6 @@ class OtherOptimizers:
         self._copies: dict[int, WeightCopies] = {}
 
     def before_step(self, optimizer: torch.optim.Optimizer, info: Info) -> None:
-        if isinstance(optimizer, Wrapped):
-            return
         steps = self._steps.setdefault(optimizer, set())
         if len(steps) < _LASTING_STEPS and info.step not in steps:
             steps.add(info.step)
@@ -78,7 +71,7 @@ class OtherOptimizers:
             )
         names = [entry.name for entry in entries if entry.role == Role.TRAINABLE]
         if names and not isinstance(optimizer, Optimizer):
-            self._copies.setdefault(id(optimizer), WeightCopies(optimizer))
+            self._copies.setdefault(id(optimizer), WeightCopies(optimizer, type(optimizer)))
         if names and id(optimizer) not in self._named:
             key = f"{kind} of {names[0]} and {len(parameters) - 1} more"
             self._found[key] = optimizer

@@ -31,17 +31,17 @@ def _sample(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().reshape(-1)[::stride].to("cpu", torch.float32, copy=True)
 
 
-def may_keep_copies(optimizer: torch.optim.Optimizer) -> bool:
+def may_keep_copies(kind: type[torch.optim.Optimizer]) -> bool:
     """PyTorch's own do not: ASGD's average equals the weights at first, but is not written back."""
-    return not type(optimizer).step.__module__.startswith("torch.optim.")
+    return not kind.step.__module__.startswith("torch.optim.")
 
 
 class WeightCopies:
     """A copy is a tensor that equals a weight after two updates in a row, and has changed."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, optimizer: torch.optim.Optimizer, kind: type[torch.optim.Optimizer]) -> None:
         self._optimizer = optimizer
-        self.updates_left = _WATCHED_UPDATES if may_keep_copies(optimizer) else 0
+        self.updates_left = _WATCHED_UPDATES if may_keep_copies(kind) else 0
         self._copies: dict[int, torch.Tensor] = {}
 
     def are_kept(self) -> bool:

@@ -1,17 +1,20 @@
 """The fused optimizers. They take torch.optim's arguments, and read and write its state_dict."""
 
+import math
 from typing import Any, ClassVar
 
 import torch
 from torch.optim.optimizer import ParamsT
 
+from rumor import _abi
 from rumor.errors import Error
+from rumor.torch import _memory
 from rumor.torch._engine import Engine
 from rumor.torch._entry import Entry
 from rumor.torch.optimizer import Optimizer
 
 # Hints for torch.optim's own kernels.
-_IGNORED = {"foreach", "fused", "capturable"}
+HINTS = {"foreach", "fused", "capturable"}
 # A group's options that can change between steps, with their native names.
 _TUNABLE = {
     "lr": "lr",
@@ -57,7 +60,7 @@ class Fused(Optimizer):
         state_dtype: torch.dtype = torch.float32,
         **hints: Any,
     ) -> None:
-        if unknown := hints.keys() - _IGNORED:
+        if unknown := hints.keys() - HINTS:
             raise TypeError(f"{type(self).__name__} got an unexpected argument {min(unknown)!r}")
         names = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
         self._state_type = names.get(state_dtype, str(state_dtype))
@@ -85,13 +88,27 @@ class Fused(Optimizer):
             description["betas"] = [description.pop("beta1"), description.pop("beta2")]
         return description | {"variable": sorted(used)}
 
-    def _tune(self, engine: Engine) -> None:
+    def _tune_engine(self, engine: Engine) -> None:
         for index, group in enumerate(self.param_groups):
             engine.tune(index, _tunables(group, self.defaults))
 
-    def _prepare(self, engine: Engine) -> None:
+    def _pass_gradients(self, engine: Engine) -> None:
         engine.bind_gradients()
         engine.set_scaler(getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
+
+    def _step_alone(self) -> None:
+        self._need_engine().bind_weights()
+        self._take_step(lambda e: e.call_on_device("optimizer_step", e.handle, e.stream))
+
+    def grad_norm(self) -> torch.Tensor:
+        if not (engine := self._engine):
+            return torch.tensor(math.nan)
+        address = _abi.function("optimizer_gradient_norm")(engine.handle)
+        return _memory.view(address, 1, torch.float32, engine.device, engine)[0].clone()
+
+    def _set_max_grad_norm(self, limit: float) -> None:
+        super()._set_max_grad_norm(limit)
+        self._retire_engine()
 
     def _read_state(self) -> dict[torch.Tensor, Any]:
         if not self._engine:
@@ -104,9 +121,9 @@ class Fused(Optimizer):
         self.state.update(self._read_state())
         self._engine = None
 
-    def _build(self, entries: list[Entry]) -> Engine:
+    def _build_engine(self, entries: list[Entry]) -> Engine:
         self._retire_engine()
-        engine = super()._build(entries)
+        engine = super()._build_engine(entries)
         for index, tensor in enumerate(engine.updated):
             if state := self.state.pop(tensor, None):
                 engine.write_state(index, state)

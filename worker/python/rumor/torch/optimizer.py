@@ -1,6 +1,7 @@
 """What the fused optimizers and the wrapped ones have in common."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -21,15 +22,25 @@ class Optimizer(torch.optim.Optimizer):
     # Within a job: takes the step in place of the engine alone.
     _step_in_job: Callable[[], None] | None = None
 
+    def grad_norm(self) -> torch.Tensor:
+        """The norm of the last step's gradients before `max_grad_norm` clipped them. Where replicas
+        share gradients it is that of their mean. NaN until a step has measured it."""
+        raise NotImplementedError
+
+    def _set_max_grad_norm(self, limit: float) -> None:
+        self._refuse_in_job("max_grad_norm")
+        for options in (self.defaults, *self.param_groups):
+            options["max_grad_norm"] = limit
+
     def _describe(self) -> dict[str, Any]:
         """The native optimizer's description."""
         raise NotImplementedError
 
-    def _tune(self, engine: Engine) -> None:
+    def _tune_engine(self, engine: Engine) -> None:
         """Pass on the hyperparameters."""
         raise NotImplementedError
 
-    def _prepare(self, engine: Engine) -> None:
+    def _pass_gradients(self, engine: Engine) -> None:
         """Pass on this step's gradients and their scale."""
         raise NotImplementedError
 
@@ -54,26 +65,26 @@ class Optimizer(torch.optim.Optimizer):
     def _load_extra_state(self, extra: dict[str, Any]) -> None:
         set_group_options(self, extra["param_groups"])
 
-    def _build(self, entries: list[Entry]) -> Engine:
+    def _build_engine(self, entries: list[Entry]) -> Engine:
         self._engine = Engine(entries, self._describe())
         return self._engine
 
     def _need_engine(self) -> Engine:
-        return self._engine or self._build(grouped_entries(self.param_groups))
+        return self._engine or self._build_engine(grouped_entries(self.param_groups))
 
     def _refuse_in_job(self, what: str) -> None:
         if self._step_in_job:
             raise Error(f"{what} must come before joining", "precondition")
 
-    def _step_alone(self, engine: Engine) -> None:
-        engine.call_on_device("optimizer_step", engine.handle, engine.stream)
+    def _step_alone(self) -> None:
+        raise NotImplementedError
 
     def _take_step(self, step: Callable[[Engine], None]) -> None:
         engine = self._need_engine()
         try:
             engine.check_frozen()
-            self._tune(engine)
-            self._prepare(engine)
+            self._tune_engine(engine)
+            self._pass_gradients(engine)
             step(engine)
         finally:
             engine.drop_gradients()
@@ -81,6 +92,7 @@ class Optimizer(torch.optim.Optimizer):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update, and within a job exchange with peers. A closure is evaluated once, first."""
+        self._opt_called = True
         loss = None
         if closure:
             with torch.enable_grad():
@@ -88,9 +100,33 @@ class Optimizer(torch.optim.Optimizer):
         if self._step_in_job:
             self._step_in_job()
         else:
-            self._need_engine().bind_weights()
-            self._take_step(self._step_alone)
+            self._step_alone()
         return loss
+
+    # A scheduler asks for this mark and for `_opt_called`, or else puts its own `step` in front.
+    vars(step)["_wrapped_by_lr_sched"] = True
+
+
+def foreign_step(optimizer: torch.optim.Optimizer) -> Callable[[], Any] | None:
+    """What has been put in place of this one optimizer's `step`, other than by a scheduler."""
+    step = vars(optimizer).get("step")
+    is_schedulers = getattr(step, "__wrapped__", None) is type(optimizer).step and hasattr(
+        step, "_wrapped_by_lr_sched"
+    )
+    return None if is_schedulers else step
+
+
+@contextlib.contextmanager
+def scaled_rates(optimizer: torch.optim.Optimizer, scale: float) -> Iterator[None]:
+    groups = [group for group in optimizer.param_groups if scale != 1 and group.get("lr")]
+    rates = [group["lr"] for group in groups]
+    try:
+        for group in groups:
+            group["lr"] = group["lr"] * scale
+        yield
+    finally:
+        for group, rate in zip(groups, rates, strict=True):
+            group["lr"] = rate
 
 
 def group_options(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:

@@ -15,8 +15,9 @@ from rumor._worker import Worker, is_in_job
 from rumor.errors import Error
 from rumor.grid import Grid
 from rumor.torch._membership import Evaluate, Membership
+from rumor.torch._tensors import parameters_of
 from rumor.torch.batches import Batch, Batches, Order, Position, Sampler
-from rumor.torch.optimizer import Optimizer
+from rumor.torch.conversion import convert
 
 # Reading a figure from a GPU waits for it, so figures are read together, this often.
 _LOG_SECONDS = 0.25
@@ -33,23 +34,37 @@ def device() -> torch.device:
     return found
 
 
+def _refuse_ddp(model: nn.Module) -> None:
+    if any(isinstance(each, nn.parallel.DistributedDataParallel) for each in model.modules()):
+        raise Error(
+            "the model is wrapped in DistributedDataParallel, whose work Rumor does; remove that "
+            "wrapper, and train and join with the model itself",
+            "precondition",
+        )
+
+
 def join(
-    model: nn.Module, optimizer: Optimizer, *, state: Mapping[str, Any] | None = None, seed: int = 0
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    *,
+    state: Mapping[str, Any] | None = None,
+    seed: int = 0,
 ) -> "Run":
     """Enter the job, and return once the model holds its state. Outside a job, train alone.
 
+    optimizer: any of PyTorch's, which is converted in place.
     state: schedulers, scalers, other optimizers, random generators and dicts, which travel
         with heals and checkpoints.
     seed: of the order of samples, the same on all workers.
     """
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError("join needs one of rumor.torch's optimizers; pass yours to wrap() first")
+    _refuse_ddp(model)
+    optimizer = convert(optimizer)
     order = Order(seed)
     if not is_in_job():
         return Run(None, order)
     if Worker.current and Worker.current.has_joined:
         raise Error("this process has already joined a job", "precondition")
-    worker = Worker.current or Worker(str(optimizer.param_groups[0]["params"][0].device))
+    worker = Worker.current or Worker(str(parameters_of(optimizer)[0].device))
     try:
         membership = Membership(worker, model, optimizer, state or {}, order)
         membership.join()

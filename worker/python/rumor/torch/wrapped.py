@@ -1,7 +1,9 @@
-"""Gossip and recovery around any other optimizer."""
+"""Averaging and recovery around any other optimizer."""
 
-from collections.abc import Callable
-from typing import Any
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
 
 import torch
 
@@ -9,50 +11,47 @@ from rumor._abi import Info
 from rumor.errors import Error
 from rumor.torch._engine import Engine
 from rumor.torch._entry import Entry
-from rumor.torch._tensors import parameters_of
+from rumor.torch._gradients import Gradients
 from rumor.torch._weight_copies import WeightCopies, may_keep_copies
-from rumor.torch.optimizer import Optimizer, load_exactly
+from rumor.torch.optimizer import Optimizer, foreign_step, load_exactly, scaled_rates
+
+_SCALER_ATTRIBUTES = ("grad_scale", "found_inf")
+
+
+class _Wrapping:
+    """All that wrapping adds to an optimizer's attributes."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self.step = foreign_step(optimizer)
+        self.gradients = Gradients(optimizer)
+        self.clips = False
+        self.info = Info()
+        self.copies: WeightCopies | None = None
+        self.keeps_copies = False
 
 
 class Wrapped(Optimizer):
-    """The inner optimizer updates and keeps the groups and state. A second pass mixes."""
+    """Comes before an optimizer's own class, which updates. A second pass mixes."""
 
-    def __init__(self, inner: torch.optim.Optimizer) -> None:
-        self.inner = inner
-        self._overflowed = False
-        self._info = Info()
-        # By a parameter's id: how many dimensions of its gradients are sparse.
-        self._sparse_dims: dict[int, int] = {}
-        self._copies: WeightCopies | None = None
-        self._keeps_copies = False
-        # Sets up the hooks of torch.optim without taking over the parameters.
-        self.__setstate__({"defaults": inner.defaults})
+    _own_class: ClassVar[type[torch.optim.Optimizer]]
+    _wrapping: _Wrapping
 
-    # load_state_dict replaces these, so they are looked up each time.
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
-        return self.inner.param_groups
-
-    @property
-    def state(self) -> Any:  # type: ignore[override]
-        return self.inner.state
-
-    def __reduce__(self) -> tuple[type["Wrapped"], tuple[torch.optim.Optimizer]]:
-        return type(self), (self.inner,)
-
-    def state_dict(self) -> dict[str, Any]:
-        return self.inner.state_dict()
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.inner.load_state_dict(state_dict)
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        self.inner.zero_grad(set_to_none)
+    def __reduce__(self) -> tuple[Callable[..., Optimizer], tuple[Any, ...]]:
+        plain = object.__new__(self._own_class)
+        vars(plain).update({k: v for k, v in vars(self).items() if k not in _OUR_NAMES})
+        return _wrap_again, (plain, self._wrapping.clips)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self._refuse_in_job("add_param_group")
         self._engine = None
-        self.inner.add_param_group(param_group)
+        super().add_param_group(param_group)
+
+    def grad_norm(self) -> torch.Tensor:
+        return self._wrapping.gradients.norm
+
+    def _set_max_grad_norm(self, limit: float) -> None:
+        super()._set_max_grad_norm(limit)
+        self._wrapping.clips = True
 
     def _describe(self) -> dict[str, Any]:
         return {"kind": "none"}
@@ -65,83 +64,114 @@ class Wrapped(Optimizer):
 
     def _enter_job(self, step: Callable[[], None], info: Info) -> None:
         super()._enter_job(step, info)
-        self._info, self._copies = info, WeightCopies(self.inner)
+        self._wrapping.info = info
+        self._wrapping.copies = WeightCopies(self, self._own_class)
 
     def _leave_job(self) -> None:
         super()._leave_job()
-        self._info, self._copies = Info(), None
+        self._wrapping.info, self._wrapping.copies = Info(), None
 
     def _doubt_mixing(self) -> str:
         # Not every copy can be noticed, and none before some steps.
-        if may_keep_copies(self.inner):
-            return f"the optimizer {type(self.inner).__name__} may keep its own copy of the weights"
+        if may_keep_copies(self._own_class):
+            return f"the optimizer {type(self).__name__} may keep its own copy of the weights"
         return ""
 
     def _check_mixable(self) -> None:
-        if self._keeps_copies:
+        if self._wrapping.keeps_copies:
             raise Error(
-                f"{type(self.inner).__name__} keeps its own copy of the weights and would write it "
+                f"{type(self).__name__} keeps its own copy of the weights and would write it "
                 "over every mix; use the algorithm allreduce, or one of rumor.torch's optimizers, "
                 "whose fp32 masters are mixed"
             )
 
-    def _gradients(self) -> list[torch.Tensor]:
-        return [p.grad for p in parameters_of(self) if p.grad is not None]
-
-    def _tune(self, engine: Engine) -> None:
+    def _tune_engine(self, engine: Engine) -> None:
         # SlowMo needs to know the rate.
         for index, group in enumerate(self.param_groups):
             engine.tune(index, {"lr": float(group.get("lr") or 1)})
 
-    def _prepare(self, engine: Engine) -> None:
-        scale = getattr(self, "grad_scale", None)
-        if scale is not None and (gradients := self._gradients()):
-            torch._foreach_div_(gradients, scale.reshape(()))
-        self._overflowed = bool(getattr(self, "found_inf", False))
+    def _pass_gradients(self, engine: Engine) -> None:
+        self._wrapping.gradients.unscale()
         # The library reads gradients only to average them, for which it makes them dense.
-        if self._info.shares_gradients:
-            for parameter in engine.updated:
-                if (gradient := parameter.grad) is not None and gradient.is_sparse:
-                    self._sparse_dims[id(parameter)] = gradient.sparse_dim()
+        if self._wrapping.info.shares_gradients:
+            self._wrapping.gradients.note_sparsity()
             engine.bind_gradients()
 
-    def add_gradient(self, entry: Entry) -> None:
-        """Room for the mean of a gradient that only peers have."""
-        if entry.is_sparse or isinstance(self.inner, torch.optim.SparseAdam):
-            self._sparse_dims.setdefault(id(entry.tensor), 1)
-        entry.tensor.grad = torch.zeros_like(entry.tensor)
+    def _add_gradient(self, entry: Entry) -> None:
+        self._wrapping.gradients.add(entry)
 
-    def _restore_sparsity(self) -> None:
-        for parameter in parameters_of(self):
-            if parameter.grad is not None and (dims := self._sparse_dims.get(id(parameter))):
-                parameter.grad = parameter.grad.to_sparse(dims)
+    def _step_alone(self) -> None:
+        self._wrapping.gradients.unscale()
+        self._update_weights(1)
 
-    def _step_alone(self, engine: Engine) -> None:
-        self.update()
-
-    def update(self, lr_scale: float = 1) -> None:
-        """The inner step. Replicas that share gradients must all decide on it from their mean."""
-        if self._info.shares_gradients:
-            norms = torch._foreach_norm(self._gradients() or [torch.zeros(1)], float("inf"))
-            if not torch.stack([norm.float() for norm in norms]).isfinite().all():
-                return
-            if self._sparse_dims:
-                self._restore_sparsity()
-        elif self._overflowed:
+    def _update_weights(self, lr_scale: float) -> None:
+        own, gradients = self._wrapping, self._wrapping.gradients
+        if own.clips or own.info.shares_gradients:
+            gradients.measure()
+        if not gradients.are_usable:
             return
-        scaled = [group for group in self.param_groups if lr_scale != 1 and group.get("lr")]
-        rates = [group["lr"] for group in scaled]
-        try:
-            for group in scaled:
-                group["lr"] = group["lr"] * lr_scale
-            self.inner.step()
-        finally:
-            for group, rate in zip(scaled, rates, strict=True):
-                group["lr"] = rate
-        if self._copies and self._copies.updates_left and self._gradients():
-            self._keeps_copies |= self._copies.are_kept()
+        if own.clips:
+            usual = self.defaults["max_grad_norm"]
+            gradients.clip([group.get("max_grad_norm", usual) for group in self.param_groups])
+        gradients.restore_sparsity()
+        with scaled_rates(self, lr_scale), _scaler_hidden(self):
+            own.step() if own.step else self._own_class.step(self)
+        if own.copies and own.copies.updates_left and gradients.present():
+            own.keeps_copies |= own.copies.are_kept()
+
+
+# What an optimizer's own class must leave to the wrapping.
+_OUR_NAMES = {
+    name
+    for name in (*vars(Optimizer), *vars(Wrapped), *Wrapped.__annotations__)
+    if name.startswith("_") and not name.startswith("__")
+} - {"_step_supports_amp_scaling"}
+
+
+@contextlib.contextmanager
+def _scaler_hidden(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """Its own step would unscale the gradients again."""
+    attributes = vars(optimizer)
+    hidden = {name: attributes.pop(name) for name in _SCALER_ATTRIBUTES if name in attributes}
+    try:
+        yield
+    finally:
+        attributes.update(hidden)
+
+
+@functools.cache
+def _wrapped_class(own: type[torch.optim.Optimizer]) -> type[Wrapped]:
+    @functools.wraps(Optimizer.step)
+    def step(self: Wrapped, closure: Callable[[], Any] | None = None) -> Any:
+        return Optimizer.step(self, closure)
+
+    # The optimizer's own step runs the hooks, so they run once, and see the mean gradients.
+    vars(step)["hooked"] = True
+    return type(own.__name__, (Wrapped, own), {"_own_class": own, "step": step})
+
+
+def _wrap_again(optimizer: torch.optim.Optimizer, clips: bool) -> Optimizer:
+    wrapped = wrap(optimizer)
+    assert isinstance(wrapped, Wrapped)
+    wrapped._wrapping.clips = clips
+    return wrapped
 
 
 def wrap(optimizer: torch.optim.Optimizer) -> Optimizer:
-    """Let any optimizer join a job. From then on, step the one that this returns."""
-    return optimizer if isinstance(optimizer, Optimizer) else Wrapped(optimizer)
+    """Let any optimizer join a job, with its own arithmetic. It is changed in place."""
+    if isinstance(optimizer, Optimizer):
+        return optimizer
+    kind = type(optimizer).__name__
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(f"a {kind} is no torch.optim.Optimizer")
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise Error("LBFGS evaluates its closure many times in a step, so it cannot join a job")
+    if taken := sorted(_OUR_NAMES.intersection(dir(optimizer))):
+        raise Error(f"{kind} has an attribute '{taken[0]}', which wrapping needs; rename it")
+    wrapping = _Wrapping(optimizer)
+    vars(optimizer).pop("step", None)
+    optimizer.__class__ = _wrapped_class(type(optimizer))
+    assert isinstance(optimizer, Wrapped)
+    optimizer._wrapping = wrapping
+    optimizer._step_supports_amp_scaling = True
+    return optimizer

@@ -28,8 +28,13 @@ enum {
     ECHO_MS = 500,
     /* For --kill-one, when the script does not say how many steps it will take. */
     FALLBACK_KILL_STEP = 100,
+    /* Longer than PyTorch and its frameworks take to import. */
+    UNJOINED_SECONDS = 30,
     FOR_EVER = -1,
 };
+
+static const char HOW_TO_JOIN[] =
+    "a script joins with rumor.torch, rumor.transformers, rumor.accelerate or rumor.lightning";
 
 typedef struct {
     bool started;
@@ -54,6 +59,7 @@ typedef struct {
     rumor_error refusal;
     uint32_t refused_rank;
     bool backend_shown;
+    bool unjoined_shown;
     bool killed_one;
     uint32_t seen_step; /* and since when */
     double seen_seconds;
@@ -228,6 +234,10 @@ static rumor_status replace(supervisor *s, slot *worker, rumor_error *err)
                           s->options->max_restarts);
         return rumor_local_start(s->local, &s->launch, worker->exit.rank, worker->restarts, err);
     }
+    if (pending && is_clean(&worker->exit) && !s->job->spec->model) {
+        return rumor_fail(err, RUMOR_ABORTED, "%s before the job had started; %s", how,
+                          HOW_TO_JOIN);
+    }
     if (pending) {
         return rumor_fail(err, RUMOR_ABORTED, "%s before the job had started", how);
     }
@@ -287,16 +297,31 @@ static void kill_one_halfway(supervisor *s)
     }
 }
 
+/* A stock Trainer would run for hours, and look as if all were well. */
+static void point_out_unjoined(supervisor *s, double seconds)
+{
+    if (!s->unjoined_shown && !s->backend_shown && !s->job->spec->model &&
+        seconds >= UNJOINED_SECONDS) {
+        s->unjoined_shown = true;
+        rumor_display_say(&s->display,
+                          "No worker has joined after %d s. Whatever they train meanwhile is no "
+                          "part of this job: %s",
+                          UNJOINED_SECONDS, HOW_TO_JOIN);
+    }
+}
+
 /* Until the job ends, or cannot go on. Exits are collected before the job is read, so that a worker
  * that ended with the job is never taken for a lost one. */
 static rumor_status train(supervisor *s, rumor_error *err)
 {
+    double start_seconds = rumor_now_seconds();
     while (!rumor_job_has_ended(s->job)) {
         if (s->interrupted_ms) {
             return rumor_fail(err, RUMOR_CANCELLED, "interrupted");
         }
         RUMOR_TRY(staff(s, err));
         kill_one_halfway(s);
+        point_out_unjoined(s, rumor_now_seconds() - start_seconds);
         rumor_display_show(&s->display, s->job);
         wait_for_news(s);
         RUMOR_TRY(refresh(s, err));

@@ -44,11 +44,30 @@ static void describe_member(const rumor_cluster *cluster, const struct member *m
 static uint32_t version_of(const Rumor__V1__Directive *directive)
 {
     char text[REASON_BYTES];
-    rumor_wording_format(text, "%s %u %a %u %d %d %u %u %d", directive->job_state, directive->epoch,
-                         directive->lr_scale, directive->mean_epoch, directive->leader,
-                         (int)directive->has_save_case, directive->save_step, directive->rest,
-                         directive->awaits_choice);
+    rumor_wording_format(text, "%s %u %a %u %d %d %u %u %d %d", directive->job_state,
+                         directive->epoch, directive->lr_scale, directive->mean_epoch,
+                         directive->leader, (int)directive->has_save_case, directive->save_step,
+                         directive->rest, directive->awaits_choice, directive->first);
     return (uint32_t)rumor_table_hash(text) | 1;
+}
+
+/* The leader counts before it has reported that it mixes, so that a start passes nothing on. */
+static bool may_be_first(const rumor_cluster *cluster, uint32_t rank)
+{
+    const struct member *member = cluster->members[rank];
+    return is_present(member) && !member->record.leaving && member->record.epoch > 0 &&
+           (member->standing.mixed_epoch > 0 ||
+            (member->record.epoch == cluster->record.epoch && rank == cluster->epoch.leader));
+}
+
+static bool is_first(const rumor_cluster *cluster, const struct member *member)
+{
+    for (uint32_t rank = 0; rank < cluster->spec->workers; rank++) {
+        if (may_be_first(cluster, rank)) {
+            return cluster->members[rank] == member;
+        }
+    }
+    return false;
 }
 
 rumor_status rumor_cluster_directive(const rumor_cluster *cluster, const char *worker_id,
@@ -84,6 +103,7 @@ rumor_status rumor_cluster_directive(const rumor_cluster *cluster, const char *w
     directive->mean_epoch = cluster->record.mean_epoch;
     directive->leader = member->record.epoch > 0 && member->record.epoch == cluster->record.epoch &&
                         rank == cluster->epoch.leader;
+    directive->first = is_first(cluster, member);
     if (member->record.has_save_case) {
         directive->has_save_case = RUMOR__V1__DIRECTIVE__HAS_SAVE_SAVE_STEP;
         directive->save_step = member->record.save_step;

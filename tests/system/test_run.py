@@ -120,6 +120,7 @@ def test_workers_that_exit_without_joining_fail_the_run(rumor, status):
     job = json.loads(result.stdout)
     assert job["state"] == "failed"
     assert f"exited with status {status} before the job had started" in job["reason"]
+    assert ("a script joins with" in job["reason"]) == (status == 0)
 
 
 def test_restarts_are_bounded(rumor, tmp_path):

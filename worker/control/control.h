@@ -77,6 +77,7 @@ typedef struct {
     bool paused;
     bool was_removed;
     bool leads;
+    bool is_first;
     bool is_visitor; /* its first step only warms it up, since it has not mixed yet */
     bool stop_requested;
     bool wants_save;

@@ -63,6 +63,7 @@ struct rumor_control {
     uint32_t mean_epoch;
     bool paused;
     bool leads;
+    bool is_first;
     bool wants_save;
     uint32_t save_step;
     uint32_t rest;

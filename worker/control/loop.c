@@ -113,6 +113,7 @@ static rumor_status obey(rumor_control *control, const Rumor__V1__Directive *dir
     control->mean_epoch = directive->mean_epoch;
     control->lr_scale = directive->lr_scale;
     control->leads = directive->leader;
+    control->is_first = directive->first;
     control->paused = strcmp(directive->job_state, "paused") == 0;
     control->wants_save = directive->has_save_case != RUMOR__V1__DIRECTIVE__HAS_SAVE__NOT_SET;
     control->save_step = directive->save_step;
@@ -175,7 +176,7 @@ static rumor_status rejoin(rumor_control *control, rumor_arena *arena, rumor_err
 {
     rumor_control_drop_epoch(control);
     pthread_mutex_lock(&control->mutex);
-    control->leads = false;
+    control->leads = control->is_first = false;
     bool leaving = control->leaving;
     pthread_mutex_unlock(&control->mutex);
     if (leaving) {

@@ -114,6 +114,7 @@ rumor_view rumor_control_look(rumor_control *control)
         .paused = control->paused,
         .was_removed = control->was_removed,
         .leads = control->leads,
+        .is_first = control->is_first,
         .is_visitor = control->standing.warming_up && control->standing.mixed_epoch == 0,
         .stop_requested = atomic_load(&control->stop_requested),
         .wants_save = control->wants_save,

@@ -166,7 +166,8 @@ typedef struct {
     uint32_t shares_gradients;  /* with other replicas: all of them, or those of its group */
     uint32_t runs_ahead;        /* of its rounds, so replicas' steps and weights drift apart */
     uint32_t overlaps_backward; /* rumor_worker_announce is worth calling */
-    uint32_t reserved;
+    /* The lowest rank that has trained and is alive. Unlike the leader, it stays so while away. */
+    uint32_t is_first;
 } rumor_worker_info;
 
 RUMOR_API void rumor_worker_get_info(const rumor_worker *worker, rumor_worker_info *info);
@@ -189,7 +190,9 @@ RUMOR_API void rumor_worker_compare_start(rumor_worker *worker, uint64_t batches
 
 /* Sum fp32 values in place, on this worker's device, over the live ranks along an axis, which all
  * call it at the same point of a step. `ranks` (may be NULL) gets how many took part. On
- * RUMOR_INTERRUPTED the values are undefined. */
+ * RUMOR_INTERRUPTED the values are undefined. With a NULL `axis` they are summed over the replicas
+ * that share this step's gradients, which may be this one alone, and `auto` stays free to choose.
+ */
 RUMOR_API rumor_status rumor_worker_allreduce(rumor_worker *worker, const char *axis, float *values,
                                               size_t count, void *stream, uint32_t *ranks,
                                               rumor_error *err);

@@ -6,11 +6,27 @@
 #include "worker/session/declared.h"
 #include "worker/session/internal.h"
 
+/* In place of an axis: the replicas that share gradients. */
+static const size_t SHARERS = SIZE_MAX;
+
+static const Rumor__V1__Team *team_along(const rumor_worker *worker, size_t axis)
+{
+    const Rumor__V1__Assignment *assignment = rumor_channel_assignment(worker->channel);
+    if (axis != SHARERS) {
+        return assignment->axes[axis];
+    }
+    return worker->sync.traits->lock_step ? assignment->replicas : assignment->group;
+}
+
 static rumor_status reduce_along(rumor_worker *worker, size_t axis, const rumor_reduce_part *part,
                                  void *stream, uint32_t *ranks, rumor_error *err)
 {
     const Rumor__V1__Assignment *assignment = rumor_channel_assignment(worker->channel);
-    rumor_stepper_stop_stepping_alone(worker->stepper, true);
+    if (axis == SHARERS && !worker->sync.shares_gradients) {
+        *ranks = 1;
+        return RUMOR_OK;
+    }
+    rumor_stepper_stop_stepping_alone(worker->stepper, axis != SHARERS);
     if (rumor_control_look(worker->control).is_visitor) {
         *ranks = 1;
         return RUMOR_OK;
@@ -18,22 +34,25 @@ static rumor_status reduce_along(rumor_worker *worker, size_t axis, const rumor_
     if (!rumor_channel_is_open(worker->channel) || !assignment->mixes) {
         return rumor_channel_interrupt(worker->channel, err);
     }
-    *ranks = assignment->axes[axis]->size;
+    const Rumor__V1__Team *team = team_along(worker, axis);
+    *ranks = team->size;
     if (*ranks > 1 && worker->phase == RUMOR_STEPPING && worker->call_depth == 1) {
         RUMOR_TRY(rumor_gradients_make_way(rumor_stepper_gradients(worker->stepper), stream, err));
     }
-    return rumor_channel_reduce(worker->channel, assignment->axes[axis], part, 1, stream, err);
+    return rumor_channel_reduce(worker->channel, team, part, 1, stream, err);
 }
 
 rumor_status rumor_worker_allreduce(rumor_worker *worker, const char *axis, float *values,
                                     size_t count, void *stream, uint32_t *ranks, rumor_error *err)
 {
     const Rumor__V1__GridSpec *grid = worker->seat->spec->grid;
-    size_t position = 0;
-    RUMOR_TRY(rumor_choose("all-reduce", "axis", axis ? axis : "", (const void *)grid->axes,
-                           grid->n_axes, sizeof(char *), &position, err));
+    size_t position = SHARERS;
+    if (axis) {
+        RUMOR_TRY(rumor_choose("all-reduce", "axis", axis, (const void *)grid->axes, grid->n_axes,
+                               sizeof(char *), &position, err));
+    }
     const Rumor__V1__Assignment *assignment = rumor_channel_assignment(worker->channel);
-    bool is_over_data = strcmp(grid->axes[position], "data") == 0;
+    bool is_over_data = axis && strcmp(grid->axes[position], "data") == 0;
     bool skips_steps = is_over_data && worker->sync.staleness > 1;
     if (skips_steps && !(assignment && assignment->sync_is_automatic)) {
         return rumor_fail(err, RUMOR_PRECONDITION,

@@ -113,6 +113,7 @@ void rumor_worker_get_info(const rumor_worker *worker, rumor_worker_info *info)
         .step = progress.step,
         .round = progress.round,
         .is_leader = origin->is_leader,
+        .is_first = rumor_control_look(worker->control).is_first,
         .heals = holding.heals,
         .host_workers = rumor_control_host_workers(worker->control),
         .resumes = holding.resumes,

@@ -145,7 +145,7 @@ class Info(Sized):
         ("lr_scale", c_double),
         ("batches", c_uint64),
         *_counts("resumes host_index lock_step uses_graph"),
-        *_counts("shares_gradients runs_ahead overlaps_backward reserved"),
+        *_counts("shares_gradients runs_ahead overlaps_backward is_first"),
     )
 
 

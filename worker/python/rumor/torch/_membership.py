@@ -207,10 +207,12 @@ class Membership:
             for tensor, gradient in gradients:
                 tensor.grad = gradient
 
-    def allreduce(self, values: torch.Tensor, axis: str) -> int:
+    def allreduce(self, values: torch.Tensor, axis: str | None) -> int:
         ranks = ctypes.c_uint32()
         place = (values.data_ptr(), values.numel(), self._engine.stream)
-        self._call("worker_allreduce", _abi.text(axis), *place, byref(ranks))
+        self._call(
+            "worker_allreduce", None if axis is None else _abi.text(axis), *place, byref(ranks)
+        )
         return ranks.value
 
     def step_out(self) -> None:

@@ -107,6 +107,11 @@ class Run:
         return bool(self._info.is_leader)
 
     @property
+    def is_first(self) -> bool:
+        """Like is_leader, but it does not pass on while that rank is away: for a logger."""
+        return bool(self._info.is_first) if self._membership and self._is_open else self.is_leader
+
+    @property
     def grid(self) -> Grid:
         if self._is_open and len(self._grid) != self._info.workers:
             self._read_grid()
@@ -190,11 +195,12 @@ class Run:
         for name, figure in logged:
             membership.worker.call("worker_log", _abi.text(name), float(figure))
 
-    def allreduce(self, values: torch.Tensor, axis: str = "data") -> int:
+    def allreduce(self, values: torch.Tensor, axis: str | None = "data") -> int:
         """Sum float32 values in place over the live ranks along an axis, and return their number.
 
         All of them call it at the same steps, before optimizer.step(). After rumor.Interrupted the
-        values are undefined: `continue` with the loop.
+        values are undefined: `continue` with the loop. With no axis, the ranks are those that share
+        this step's gradients, under any method.
         """
         if not self._membership:
             return 1

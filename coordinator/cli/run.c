@@ -51,6 +51,7 @@ typedef struct {
     const char *path;
     char **command;
     const char *values[RUMOR_COUNT(settings)];
+    const char *shards;
     rumor_supervision supervision;
 } run_request;
 
@@ -86,6 +87,31 @@ static rumor_status apply_flags(rumor_arena *arena, const run_request *asked,
     RUMOR_TRY(status);
     char **output = &(*spec)->output;
     return **output ? rumor_path_resolve(arena, NULL, *output, output, err) : RUMOR_OK;
+}
+
+/* The grid `data, model`, with as many replicas as the workers make. */
+static rumor_status split_replicas(rumor_arena *arena, const char *text, Rumor__V1__JobSpec *spec,
+                                   rumor_error *err)
+{
+    uint32_t shards = 0;
+    RUMOR_TRY(rumor_flags_count("--shards", text, &shards, err));
+    if (shards == 0 || spec->workers % shards != 0) {
+        return rumor_fail(err, RUMOR_INVALID, "--shards: %u does not divide the %u workers", shards,
+                          spec->workers);
+    }
+    for (size_t i = 0; spec->grid && i < spec->grid->n_axes; i++) {
+        const char *axis = spec->grid->axes[i];
+        if (strcmp(axis, "data") != 0 && strcmp(axis, "model") != 0) {
+            return rumor_fail(err, RUMOR_INVALID,
+                              "--shards: the job has the axis '%s', so change its `grid` instead",
+                              axis);
+        }
+    }
+    json_auto_t *grid = json_pack("{s:[s,s],s:[I,I]}", "axes", "data", "model", "dims",
+                                  (json_int_t)(spec->workers / shards), (json_int_t)shards);
+    return grid ? rumor_json_read(arena, &rumor__v1__grid_spec__descriptor, grid,
+                                  (void *)&spec->grid, err)
+                : rumor_fail_memory(err, "the job");
 }
 
 static rumor_status check_fits_here(const run_request *asked, Rumor__V1__JobSpec *spec,
@@ -127,6 +153,7 @@ static rumor_status make_job(rumor_arena *arena, const run_request *asked,
     if (!asked->path && (*spec)->workers == 0) {
         return rumor_fail(err, RUMOR_INVALID, "workers: say how many, as in -n 4");
     }
+    RUMOR_TRY(asked->shards ? split_replicas(arena, asked->shards, *spec, err) : RUMOR_OK);
     if ((*spec)->launch) {
         fputs("The job's `launch` is left out: its workers run on this machine\n", stderr);
         (*spec)->launch = NULL;
@@ -180,6 +207,8 @@ int rumor_command_run(int argc, char **argv)
     run_request asked = {.supervision = {.max_restarts = 3, .stop_seconds = 30}};
     rumor_supervision *how = &asked.supervision;
     const rumor_flag own[] = {
+        {"shards", "N", "Workers that share one copy of the model, as under FSDP",
+         .text = &asked.shards},
         {"max-restarts", "N", "Restarts of each worker that dies (3)", .count = &how->max_restarts},
         {"stop-seconds", "N", "Kill stopped workers once none has been saving for this long (30)",
          .count = &how->stop_seconds},

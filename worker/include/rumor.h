@@ -96,9 +96,14 @@ typedef struct {
     rumor_status (*restore_own)(void *context, const void *bytes, size_t size, uint32_t is_own,
                                 rumor_error *err);
     /* What model.safetensors holds, in place of the optimizer's tensors. They may share memory or
-     * be on the host, and stay valid until the next call of a hook. */
+     * be on the host, and stay valid until the next call of a hook. One with a split_id gives its
+     * own rows; any other has those of the optimizer's tensor of its name and shape. */
     rumor_status (*list_model)(void *context, const rumor_tensor **tensors, uint32_t *count,
                                rumor_error *err);
+    /* In place of `restore`, for a checkpoint whose replicas were split in another way: what `save`
+     * gave on each of its `count` shards, in order. Without it, `restore` gets the first one's. */
+    rumor_status (*restore_shards)(void *context, const void *const *bytes, const size_t *sizes,
+                                   uint32_t count, rumor_error *err);
 } rumor_hooks;
 
 /* Enter the job with the optimizer's tensors, and wait until they hold the job's state: the first
@@ -134,6 +139,10 @@ RUMOR_API rumor_status rumor_worker_finish(rumor_worker *worker, void *stream, r
 /* Step out for something long, so that nobody waits, and back in. */
 RUMOR_API rumor_status rumor_worker_away(rumor_worker *worker, rumor_error *err);
 RUMOR_API rumor_status rumor_worker_back(rumor_worker *worker, void *stream, rumor_error *err);
+
+/* Nonzero if the epoch that this worker last entered is over. An `evaluate` hook that waits for
+ * other ranks by its own means should then return RUMOR_INTERRUPTED, since they may never come. */
+RUMOR_API int rumor_worker_is_interrupted(const rumor_worker *worker);
 
 /* From any thread or a signal handler: leave at the end of this step, saving a checkpoint first if
  * this is among the last holders of the state. Calls then return RUMOR_CANCELLED. */

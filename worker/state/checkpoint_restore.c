@@ -45,7 +45,8 @@ static rumor_status open_source(const rumor_checkpoint *checkpoint, rumor_checkp
 {
     const char *outer = file->origin.outer;
     *source = (rumor_load_source){&file->header, &file->frozen, &file->reading,
-                                  outer && reader->outer && strcmp(outer, reader->outer) != 0};
+                                  outer && reader->outer && strcmp(outer, reader->outer) != 0,
+                                  !rumor_checkpoint_is_alike(checkpoint, reader)};
     if (!file->reading.destination) {
         RUMOR_TRY(
             rumor_reading_open(checkpoint->shelf->destination, file->path, &file->reading, err));

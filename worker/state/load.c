@@ -368,8 +368,35 @@ rumor_status rumor_load_own(rumor_state *state, const rumor_load_source *source,
     return status;
 }
 
-static rumor_status load_rest(rumor_state *state, const rumor_load_source *source, rumor_error *err)
+static rumor_status give_shards(const rumor_hooks *hooks, const rumor_load_source *sources,
+                                size_t count, rumor_error *err)
 {
+    rumor_arena arena = {0};
+    rumor_mapping *mappings = RUMOR_NEW(&arena, rumor_mapping, count);
+    const void **bytes = RUMOR_NEW(&arena, const void *, count);
+    size_t *sizes = RUMOR_NEW(&arena, size_t, count);
+    rumor_status status =
+        mappings && bytes && sizes ? RUMOR_OK : rumor_fail_memory(err, "a list of the shards");
+    for (size_t i = 0; status == RUMOR_OK && i < count; i++) {
+        rumor_blob extra;
+        status = open_blob(&sources[i], RUMOR_EXTRA_STATE, &extra, &mappings[i], err);
+        bytes[i] = extra.bytes;
+        sizes[i] = extra.size;
+    }
+    if (status == RUMOR_OK) {
+        status = hooks->restore_shards(hooks->context, bytes, sizes, (uint32_t)count, err);
+    }
+    for (size_t i = 0; mappings && i < count; i++) {
+        rumor_mapping_close(&mappings[i]);
+    }
+    rumor_arena_free(&arena);
+    return status;
+}
+
+static rumor_status load_rest(rumor_state *state, const rumor_load_source *sources, size_t count,
+                              rumor_error *err)
+{
+    const rumor_load_source *source = &sources[0];
     rumor_progress progress;
     RUMOR_TRY(rumor_image_progress(source->header, &progress, err));
     RUMOR_TRY(rumor_image_stretch(source->header, &state->stretch, err));
@@ -379,6 +406,11 @@ static rumor_status load_rest(rumor_state *state, const rumor_load_source *sourc
     rumor_status status = open_blob(source, RUMOR_OWN_STATE, &extras.own, &own, err);
     if (status == RUMOR_OK) {
         status = open_blob(source, RUMOR_EXTRA_STATE, &extras.extra, &extra, err);
+    }
+    if (status == RUMOR_OK && extras.extra.name && source->is_split_otherwise &&
+        state->hooks.restore_shards) {
+        extras.extra = (rumor_blob){0};
+        status = give_shards(&state->hooks, sources, count, err);
     }
     status = status == RUMOR_OK ? rumor_extras_give(state, &extras, progress.step, err) : status;
     rumor_mapping_close(&own);
@@ -398,7 +430,7 @@ rumor_status rumor_load(rumor_state *state, rumor_scope scope, const rumor_load_
     rumor_arena_free(&load.arena);
     free(load.chunk);
     RUMOR_TRY(status);
-    return rumor_scope_is_whole(scope) ? load_rest(state, &sources[0], err) : RUMOR_OK;
+    return rumor_scope_is_whole(scope) ? load_rest(state, sources, count, err) : RUMOR_OK;
 }
 
 rumor_status rumor_state_load(rumor_state *state, rumor_scope scope,

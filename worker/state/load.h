@@ -11,6 +11,7 @@ typedef struct {
     const rumor_frozen_list *frozen; /* may be NULL */
     const rumor_reading *reading;    /* NULL for an image */
     bool has_foreign_outer;          /* its outer state is that of another rule, and is not taken */
+    bool is_split_otherwise;         /* than the reader's replica */
 } rumor_load_source;
 
 /* As rumor_state_load. A frozen tensor that has the recorded hash is left as it is. Outer state

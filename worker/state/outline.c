@@ -107,6 +107,18 @@ static void spread_over_groups(rumor_outline *outline, const rumor_engine_tensor
                        if_mapped(grouped->values, grouped->groups * owner->count * sizeof(float))};
 }
 
+static void add_rows(rumor_outline *outline, const char *name, const rumor_tensor *tensor,
+                     uint32_t groups)
+{
+    if (name && (tensor->split_id || groups > 0)) {
+        unsigned long long first = tensor->split_id ? tensor->first_row : 0;
+        unsigned long long own_rows = tensor->dims ? tensor->shape[0] : 1;
+        add_metadata(outline, rumor_arena_printf(&outline->arena, "rows/%s", name),
+                     rumor_arena_printf(&outline->arena, "[%llu,%llu,%u]", first,
+                                        tensor->split_id ? tensor->total_rows : own_rows, groups));
+    }
+}
+
 /* `owner` is the number of the registered tensor that says how it is split and shared. */
 static void add_placed(rumor_outline *outline, const rumor_state *state,
                        const rumor_capture *capture, size_t owner, rumor_stored_tensor stored,
@@ -118,13 +130,7 @@ static void add_placed(rumor_outline *outline, const rumor_state *state,
         spread_over_groups(outline, &state->layout->tensors[owner], &capture->grouped[owner],
                            &stored, &source);
     }
-    if (stored.name && (tensor->split_id || groups > 0)) {
-        unsigned long long first = tensor->split_id ? tensor->first_row : 0;
-        unsigned long long own_rows = tensor->dims ? tensor->shape[0] : 1;
-        add_metadata(outline, rumor_arena_printf(&outline->arena, "rows/%s", stored.name),
-                     rumor_arena_printf(&outline->arena, "[%llu,%llu,%u]", first,
-                                        tensor->split_id ? tensor->total_rows : own_rows, groups));
-    }
+    add_rows(outline, stored.name, tensor, groups);
     add_stored(outline, stored, source);
 }
 
@@ -209,6 +215,7 @@ static rumor_status add_listed_tensor(rumor_outline *outline, const rumor_state 
     if (number && has_shape_of(&tensor, &state->layout->tensors[owner].tensor)) {
         add_placed(outline, state, capture, owner, stored, source);
     } else {
+        add_rows(outline, stored.name, &tensor, 0);
         add_stored(outline, stored, source);
     }
     return RUMOR_OK;

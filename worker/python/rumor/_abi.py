@@ -117,6 +117,7 @@ class Evaluation(ctypes.Structure):
 Save = CFUNCTYPE(c_int, c_void_p, POINTER(c_void_p), POINTER(c_size_t), c_void_p)
 Restore = CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t, c_void_p)
 RestoreOwn = CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t, c_uint32, c_void_p)
+RestoreShards = CFUNCTYPE(c_int, c_void_p, POINTER(c_void_p), POINTER(c_size_t), c_uint32, c_void_p)
 ListModel = CFUNCTYPE(c_int, c_void_p, POINTER(c_void_p), POINTER(c_uint32), c_void_p)
 Update = CFUNCTYPE(c_int, c_void_p, c_void_p)
 AddGradient = CFUNCTYPE(c_int, c_void_p, c_uint32, c_void_p)
@@ -135,6 +136,7 @@ class Hooks(Sized):
         ("save_own", Save),
         ("restore_own", RestoreOwn),
         ("list_model", ListModel),
+        ("restore_shards", RestoreShards),
     )
 
 
@@ -224,6 +226,8 @@ _SIGNATURES = {
     "worker_step": "s ppp",
     "worker_finish": "s ppp",
     "worker_away": "s pp",
+    "worker_back": "s ppp",
+    "worker_is_interrupted": "i p",
     "worker_request_stop": "- p",
     "worker_keep_lock_step": "- pt",
     "worker_fail": "- pt",

@@ -9,6 +9,7 @@ from torch.utils.hooks import RemovableHandle
 from rumor import _abi
 from rumor._worker import Worker
 from rumor.torch._engine import Engine
+from rumor.torch._shards import local
 
 
 class Announcer:
@@ -46,7 +47,7 @@ class Announcer:
         def hook(tensor: torch.Tensor) -> None:
             if is_compiling() or worker.is_in_call:
                 return
-            gradient = tensor.grad
+            gradient = None if tensor.grad is None else local(tensor.grad)
             # As in Engine.bind_gradients. A sparse gradient fails either test of its order.
             if (
                 gradient is not None

@@ -14,6 +14,7 @@ import torch
 from rumor import _abi
 from rumor.errors import Error
 from rumor.torch._entry import DTYPES, Entry, form, make_usable, refuse_thawed
+from rumor.torch._shards import distribute, is_sharded, local
 
 # Its address is 0.
 _NO_GRADIENT = torch.empty(0, device="cpu")
@@ -34,39 +35,45 @@ class Engine:
 
     def __init__(self, entries: list[Entry], description: Mapping[str, Any]) -> None:
         self.entries = entries
-        self.device = entries[0].tensor.device
+        self.device = entries[0].local.device
         for entry in entries:
-            if entry.tensor.device != self.device:
+            if entry.local.device != self.device:
                 raise Error(
-                    f"'{entry.name}' is on {entry.tensor.device}, but '{entries[0].name}' is on "
+                    f"'{entry.name}' is on {entry.local.device}, but '{entries[0].name}' is on "
                     f"{self.device}"
                 )
-        make_usable([entry.tensor for entry in entries])
+        self.tensors = [entry.local for entry in entries]
+        self._is_sharded = any(is_sharded(entry.tensor) for entry in entries)
+        make_usable(self.tensors)
+        # The ranks of a replica have the same entries, and so give the same numbers.
+        described = [entry.describe(split_id=number) for number, entry in enumerate(entries, 1)]
         options = _abi.OptimizerOptions(
-            tensors=(_abi.Tensor * len(entries))(*map(Entry.describe, entries)),
+            tensors=(_abi.Tensor * len(entries))(*described),
             tensor_count=len(entries),
             description=json.dumps(description).encode(),
             device=str(self.device).encode(),
             threads=torch.get_num_threads(),
+            split_tensors=max(tensor.split_id for tensor in described),
         )
         self.handle = c_void_p()
-        self._gpu = entries[0].tensor.get_device()
+        self._gpu = self.tensors[0].get_device()
         self.call_on_device("optimizer_create", byref(options), byref(self.handle))
         # At exit a worker may still be using it.
         weakref.finalize(self, _destroy, self.handle, self._gpu).atexit = False
 
-        self.tensors = [entry.tensor for entry in entries]
         # These keep the bound memory alive, so that no other tensor can take its address.
         self._bound = [tensor.detach() for tensor in self.tensors]
         self._addresses = [tensor.data_ptr() for tensor in self.tensors]
         self.updated = [entry.tensor for entry in entries if entry.is_updated]
         self.layouts = [
             (i, t.dtype, None if t.is_contiguous() else t.stride())
-            for i, t in enumerate(self.updated)
+            for i, t in enumerate(map(local, self.updated))
         ]
         self._not_updated = _table([0] * (len(entries) - len(self.updated)))
         self._no_gradients = _table([0] * len(entries))
         self._gradients: list[torch.Tensor] = []
+        # A shard without rows has no address, and must count its steps like the others.
+        self._empty_gradient = torch.empty(1, device=self.device)
         self._frozen = [e for e in entries if e.role == _abi.Role.FROZEN]
         self._tuned: dict[int, dict[str, float]] = {}
         self._scaler: tuple[torch.Tensor | None, ...] = ()
@@ -84,8 +91,8 @@ class Engine:
 
     def bind_weights(self, were_replaced: bool = False) -> None:
         """Follow tensors whose storage has moved."""
-        if were_replaced:
-            self.tensors = [entry.tensor for entry in self.entries]
+        if were_replaced or self._is_sharded:
+            self.tensors = [entry.local for entry in self.entries]
         addresses = list(map(torch.Tensor.data_ptr, self.tensors))
         if addresses == self._addresses:
             return
@@ -96,11 +103,11 @@ class Engine:
             )
             if now != before
         ]
-        make_usable([entry.tensor for entry, _ in moved])
+        make_usable([entry.local for entry, _ in moved])
         for entry, bound in moved:
-            if form(entry.tensor) != form(bound):
+            if form(entry.local) != form(bound):
                 raise Error(
-                    f"'{entry.name}' was {form(bound)} and is now {form(entry.tensor)}; convert "
+                    f"'{entry.name}' was {form(bound)} and is now {form(entry.local)}; convert "
                     "the model before its first step and before joining"
                 )
         addresses = list(map(torch.Tensor.data_ptr, self.tensors))
@@ -110,13 +117,22 @@ class Engine:
 
     def _in_order(self, index: int) -> torch.Tensor:
         """Give a tensor a dense gradient in its own order of elements."""
-        tensor = self.tensors[index]
+        tensor = self.updated[index]
         gradient = tensor.grad
         assert gradient is not None
         if gradient.dtype is not self._bound[index].dtype:
             raise Error(f"the gradient of '{self.entries[index].name}' has another type")
-        tensor.grad = torch.empty_like(tensor).copy_(gradient.detach().to_dense())
+        values = gradient.detach() if is_sharded(gradient) else gradient.detach().to_dense()
+        tensor.grad = torch.empty_like(tensor).copy_(values)
         return tensor.grad
+
+    def _own_rows(self, index: int, gradient: torch.Tensor) -> torch.Tensor:
+        """Of a DTensor's gradient."""
+        if not is_sharded(gradient):
+            return gradient
+        if not local(gradient).is_contiguous():
+            gradient = self._in_order(index)
+        return local(gradient) if local(gradient).numel() else self._empty_gradient
 
     def check_frozen(self) -> None:
         for entry in self._frozen:
@@ -134,6 +150,8 @@ class Engine:
             else self._in_order(index)
             for tensor, (index, dtype, strides) in zip(self.updated, self.layouts, strict=True)
         ]
+        if self._is_sharded:
+            self._gradients = list(itertools.starmap(self._own_rows, enumerate(self._gradients)))
         addresses = list(map(torch.Tensor.data_ptr, self._gradients))
         _abi.call("optimizer_bind", self.handle, None, _table(addresses) + self._not_updated)
 
@@ -182,7 +200,11 @@ class Engine:
             self._copy_slot("optimizer_read_slot", index, name, value)
         if not state.get("step"):
             return {}
-        return state | {"step": state["step"].float()}
+        step = state.pop("step").float()
+        parameter: Any = self.entries[index].tensor
+        if rows := self.entries[index].rows:
+            state = {k: distribute(v, parameter.device_mesh, rows.total) for k, v in state.items()}
+        return state | {"step": step}
 
     def write_state(self, index: int, state: Mapping[str, Any]) -> None:
         """An empty state is that of a tensor that has not been updated."""
@@ -193,7 +215,10 @@ class Engine:
                 if state:
                     continue
                 given = self._bound[index] if name == "master" else value.zero_()
-            given = torch.as_tensor(given)
+            given = local(torch.as_tensor(given))
+            rows = self.entries[index].rows
+            if rows and value.dim() and given.shape == self.entries[index].tensor.shape:
+                given = given[rows.first : rows.end]
             if given.shape != value.shape:
                 raise Error(
                     f"the '{name}' of '{self.entries[index].name}' has shape {list(given.shape)}, "

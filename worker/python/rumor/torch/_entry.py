@@ -9,6 +9,7 @@ import torch
 from rumor import _abi
 from rumor._abi import Flag, Role
 from rumor.errors import Error
+from rumor.torch._shards import Rows, local, rows_of
 
 # In the order of rumor_dtype.
 DTYPES = [
@@ -34,8 +35,18 @@ class Entry:
         """By the optimizer that has the entry."""
         return self.role == Role.TRAINABLE and not self.flags & Flag.EXTERNAL
 
-    def describe(self, dtypes: list[torch.dtype] = DTYPES) -> _abi.Tensor:
-        tensor = self.tensor
+    @property
+    def local(self) -> torch.Tensor:
+        """The memory that the library has: of a DTensor, this rank's rows."""
+        return local(self.tensor)
+
+    @property
+    def rows(self) -> Rows | None:
+        return rows_of(self.tensor, f"'{self.name}'")
+
+    def describe(self, dtypes: list[torch.dtype] = DTYPES, split_id: int = 1) -> _abi.Tensor:
+        """`split_id` counts only if the tensor is split."""
+        tensor, rows = self.local, self.rows
         if tensor.dtype not in dtypes or tensor.layout != torch.strided:
             raise Error(f"'{self.name}' is {tensor.dtype} {tensor.layout}, which Rumor cannot hold")
         numbers = c_uint64 * tensor.dim()
@@ -48,6 +59,9 @@ class Entry:
             shape=numbers(*tensor.shape),
             strides=None if tensor.is_contiguous() else numbers(*tensor.stride()),
             dims=tensor.dim(),
+            split_id=split_id if rows else 0,
+            first_row=rows.first if rows else 0,
+            total_rows=rows.total if rows else 0,
             group=self.group,
         )
 

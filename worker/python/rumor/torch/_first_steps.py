@@ -10,6 +10,8 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from rumor.torch._shards import local
+
 _HASHED_STEPS = 3
 # A gradient scaler may overflow for this long.
 _MOST_STEPS = 32
@@ -19,7 +21,7 @@ _MOST_WHOLE_ELEMENTS = 1 << 16
 
 def _condense(tensor: torch.Tensor) -> list[torch.Tensor]:
     """On the host. A large one's sums by row and by column tell batches apart as well."""
-    tensor = tensor.detach().to_dense()
+    tensor = local(tensor).detach().to_dense()
     parts = [tensor]
     if tensor.numel() > _MOST_WHOLE_ELEMENTS and tensor.dim() > 1:
         parts = [tensor.sum(0), tensor.sum(list(range(1, tensor.dim())))]

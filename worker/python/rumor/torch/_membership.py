@@ -25,6 +25,8 @@ from rumor.torch._extra import Extra
 from rumor.torch._first_steps import FirstSteps
 from rumor.torch._generators import Generators
 from rumor.torch._model_state import file_entries
+from rumor.torch._muster import Muster
+from rumor.torch._pieces import Assembly
 from rumor.torch.batches import Order
 from rumor.torch.optimizer import Optimizer
 from rumor.torch.wrapped import Wrapped
@@ -49,6 +51,10 @@ class Membership:
         self._order = order
         self._extra = Extra(model, optimizer, state, order)
         self._tensors = self._extra.tensors
+        sharding = self._tensors.sharding
+        # This rank's part of its replica's samples.
+        self.shard, self.shards = sharding.shard, sharding.shards
+        self.muster = Muster(worker, sharding.host_group if self.shards > 1 else None)
         self._buffers = Buffers(self._tensors.buffers)
         self._schedules = self._extra.schedules
         self._engine = optimizer._build_engine(self._tensors.entries)
@@ -68,10 +74,11 @@ class Membership:
             restore=_abi.Restore(worker.hook(self._restore)),
             update=_abi.Update(worker.hook(self._update)),
             add_gradient=_abi.AddGradient(worker.hook(self._add_gradient)),
-            evaluate=_abi.Evaluate(worker.hook(self._score)),
+            evaluate=_abi.Evaluate(self.muster.evaluate(worker.hook(self._score))),
             save_own=_abi.Save(worker.hook(self._save_own)),
             restore_own=_abi.RestoreOwn(worker.hook(self._restore_own)),
             list_model=_abi.ListModel(worker.hook(self._list_model)),
+            restore_shards=_abi.RestoreShards(worker.hook(self._restore_shards)),
         )
 
     def _call(self, name: str, *arguments: Any) -> None:
@@ -104,8 +111,12 @@ class Membership:
             _abi.function("worker_keep_lock_step")(self.worker.handle, _abi.text(doubt))
         # This also keeps the hooks and the tensors alive until then.
         self.worker.before_close = self._before_close
-        self._call_with_buffers(
-            "worker_join", self._engine.handle, byref(self._hooks), self._engine.stream
+        stream = self._engine.stream
+        self.muster.call(
+            lambda: self._call_with_buffers(
+                "worker_join", self._engine.handle, byref(self._hooks), stream
+            ),
+            lambda: self._call_with_buffers("worker_back", stream),
         )
         self.worker.note_joined()
         self._catch_up()
@@ -129,7 +140,7 @@ class Membership:
         self.is_in_step = False
         self._schedules.end_step()
         self._follow_model()
-        self._call_with_buffers("worker_next", self._engine.stream, None)
+        self.muster.call(lambda: self._call_with_buffers("worker_next", self._engine.stream, None))
         self._catch_up()
         self._generators.begin_step()
         if self.first_steps.is_watching:
@@ -230,7 +241,7 @@ class Membership:
         for tensor in self._engine.updated:
             tensor.grad = None
         self._optimizer._tune_engine(self._engine)
-        self._call_with_buffers("worker_finish", self._engine.stream)
+        self.muster.finish(lambda: self._call_with_buffers("worker_finish", self._engine.stream))
 
     def _before_close(self) -> None:
         """Closing may save the state, wherever in a step the script has stopped."""
@@ -247,12 +258,24 @@ class Membership:
         self._lent.pop("save", None)
         self._lend("save", _packing.pack(self._extra.state_dict()), data, size)
 
+    def _unpack(self, parts: list[tuple[int, int]], borrows: bool, like: Any = None) -> Any:
+        device = self._engine.device
+        states = [_packing.unpack(*part, device, borrows) for part in parts]
+        return Assembly(self._tensors.sharding, device, borrows).assemble(states, like)
+
     def _restore(self, data: int, size: int) -> None:
+        self._restore_from([(data, size)], borrows=False)
+
+    def _restore_shards(self, data: Any, sizes: Any, count: int) -> None:
+        self._restore_from(list(zip(data[:count], sizes[:count], strict=True)), borrows=True)
+
+    def _restore_from(self, parts: list[tuple[int, int]], borrows: bool) -> None:
         self.worker.look()
         is_resume, self._resumes = self.info.resumes != self._resumes, self.info.resumes
         self._buffers.update()
         self._extra.make_room()
-        self._extra.load_state_dict(_packing.unpack(data, size, self._engine.device), is_resume)
+        like = self._extra.state_dict() if self._tensors.sharding.mesh else None
+        self._extra.load_state_dict(self._unpack(parts, borrows, like), is_resume)
         # A module's own way of loading may have replaced a buffer.
         self._follow_storage()
 
@@ -268,7 +291,7 @@ class Membership:
 
     def _restore_own(self, data: int, size: int, is_own: int) -> None:
         self.worker.look()
-        own = _packing.unpack(data, size, self._engine.device)
+        own = self._unpack([(data, size)], borrows=False)
         if is_own:
             self._generators.restore(own["generators"])
             self._extra.other_optimizers.load_own_states(own["optimizers"])

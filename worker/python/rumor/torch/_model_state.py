@@ -7,6 +7,7 @@ from torch import nn
 
 from rumor.torch._buffers import can_hold
 from rumor.torch._entry import DTYPES, Entry
+from rumor.torch._shards import is_sharded, local
 from rumor.torch._tensors import ModelTensors, named_modules
 
 
@@ -15,11 +16,14 @@ def _name(key: str) -> str:
 
 
 def _address(value: Any) -> int | None:
-    return value.data_ptr() if isinstance(value, torch.Tensor) and can_hold(value) else None
+    is_held = isinstance(value, torch.Tensor) and can_hold(value)
+    return local(value).data_ptr() if is_held else None
 
 
 def _storable(tensor: torch.Tensor) -> torch.Tensor:
     """In a type that the file has, and that load_state_dict converts back."""
+    if is_sharded(tensor):
+        return tensor
     tensor = tensor.detach().to_dense()
     if tensor.is_quantized:
         tensor = tensor.dequantize()

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from rumor.errors import Error
+from rumor.torch._pieces import take_apart
 
 _MAPPINGS = (dict, collections.OrderedDict)
 _SEQUENCES = (list, tuple)
@@ -52,7 +53,7 @@ def _pack_in(folder: str | None, state: Any) -> memoryview:
 
 def pack(state: Any) -> memoryview:
     """A large state goes into a nameless file, whose pages the library lets go as it reads."""
-    state = plain(state)
+    state = plain(take_apart(state))
     # /tmp is often memory.
     for folder in (os.environ.get("TMPDIR") or "/var/tmp", None):
         with contextlib.suppress(OSError, RuntimeError):
@@ -78,6 +79,7 @@ class _Reader(io.RawIOBase):
         self._address, self._size, self._position = address, size, 0
         self._lets_go = size > _CHUNK_BYTES and _is_read_only_file(address, size)
         self._held_bytes = 0
+        self._last_read = (0, 0)
 
     def tell(self) -> int:
         return self._position
@@ -88,6 +90,7 @@ class _Reader(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         count = max(min(len(buffer), self._size - self._position), 0)
+        self._last_read = (self._position, count)
         for done in range(0, count, _CHUNK_BYTES):
             some = min(count - done, _CHUNK_BYTES)
             to = ctypes.byref(ctypes.c_char.from_buffer(buffer, done))
@@ -98,6 +101,14 @@ class _Reader(io.RawIOBase):
                 self._let_go()
         return count
 
+    def borrow(self, storage: Any, _location: str) -> Any:
+        """In place of a storage that has just been read: the bytes where they lie."""
+        position, count = self._last_read
+        if count != storage.nbytes() or count <= mmap.PAGESIZE:
+            return storage
+        in_place = (ctypes.c_char * count).from_address(self._address + position)
+        return torch.frombuffer(in_place, dtype=torch.uint8).untyped_storage()
+
     def _let_go(self) -> None:
         before = self._address % mmap.PAGESIZE
         span = ctypes.c_void_p(self._address - before), ctypes.c_size_t(before + self._size)
@@ -105,7 +116,7 @@ class _Reader(io.RawIOBase):
         self._held_bytes = 0
 
 
-def _load(file: Any, device: torch.device | None = None) -> Any:
+def _load(file: Any, device: torch.device | None = None, borrows: bool = False) -> Any:
     def place(storage: Any, location: str) -> Any:
         # A GPU's state goes there tensor by tensor, and never lies on the host as a whole.
         if device and device.type == "cuda" and location.startswith("cuda"):
@@ -113,12 +124,15 @@ def _load(file: Any, device: torch.device | None = None) -> Any:
         return storage
 
     # These bytes come from peers and files, so they may not run code.
-    return torch.load(file, map_location=place, weights_only=True)
+    return torch.load(file, map_location=file.borrow if borrows else place, weights_only=True)
 
 
-def unpack(address: int, size: int, device: torch.device | None = None) -> Any:
+def unpack(
+    address: int, size: int, device: torch.device | None = None, borrows: bool = False
+) -> Any:
+    """With `borrows`, its tensors take no memory, and may only be read while the bytes last."""
     try:
-        return _load(_Reader(address, size), device)
+        return _load(_Reader(address, size), device, borrows)
     except pickle.UnpicklingError as refusal:
         raise Error(
             "the job's state holds an object whose class this script has not allowed; pass the "
@@ -138,7 +152,8 @@ def _unusual_values(value: Any) -> Iterator[Any]:
 
 def check_loadable(state: Any, what: str) -> None:
     """Tries one value of each unusual type, and so copies no optimizer's moments."""
-    for kind, value in {type(value): value for value in _unusual_values(plain(state))}.items():
+    unusual = _unusual_values(plain(take_apart(state)))
+    for kind, value in {type(value): value for value in unusual}.items():
         try:
             _load(io.BytesIO(pack(value)))
         except (pickle.PickleError, TypeError, AttributeError) as refusal:

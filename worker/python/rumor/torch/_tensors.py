@@ -13,6 +13,7 @@ from rumor._abi import Flag, Role
 from rumor.errors import Error
 from rumor.torch._buffers import Buffer, can_hold
 from rumor.torch._entry import Entry, grouped_entries, refuse_thawed
+from rumor.torch._shards import Sharding
 
 
 def named_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -39,6 +40,7 @@ class ModelTensors:
         self.by_id: dict[int, Entry] = {}
         self.buffers: list[Buffer] = []
         self.models = [model]
+        self.sharding = Sharding([model, *(v for v in state.values() if isinstance(v, nn.Module))])
         self._device = parameters_of(optimizer)[0].device
         # Every (table, key) that leads to a parameter, and what it must go on holding.
         self._tables: list[dict[str, Any]] = []
@@ -63,6 +65,7 @@ class ModelTensors:
                 self._held.append(value)
 
     def _add_parameter(self, name: str, parameter: torch.Tensor, flags: Flag) -> Entry:
+        self.sharding.admit(name, parameter)
         entry = Entry(name, parameter, Role.FROZEN, flags)
         if parameter.requires_grad:
             entry.role, entry.flags = Role.TRAINABLE, flags | Flag.EXTERNAL
@@ -142,6 +145,7 @@ class ModelTensors:
             hook.remove()
 
     def check_parameters(self) -> None:
+        self.sharding.reshard()
         now = list(map(dict.get, self._tables, self._keys))
         if not all(map(operator.is_, now, self._held)):
             key = next(k for k, a, b in zip(self._keys, now, self._held, strict=True) if a is not b)

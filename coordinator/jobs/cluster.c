@@ -147,6 +147,7 @@ void rumor_cluster_destroy(rumor_cluster *cluster)
     if (!cluster) {
         return;
     }
+    rumor_meetings_free(cluster);
     rumor_roster_free(cluster);
     rumor_journal_free(&cluster->journal);
     rumor_arena_free(&cluster->epoch.arena);

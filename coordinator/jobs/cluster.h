@@ -77,6 +77,11 @@ size_t rumor_cluster_take_counts(rumor_cluster *cluster, rumor_arena *arena,
 rumor_status rumor_cluster_enter(rumor_cluster *cluster,
                                  const Rumor__V1__EnterEpochRequest *request, int64_t now_ms,
                                  uint32_t *rank, rumor_error *err);
+/* It renews no lease, and nothing of it is stored. `fresh_memory` is used by no earlier cluster of
+ * the job, and is not 0. */
+rumor_status rumor_cluster_meet(rumor_cluster *cluster, const Rumor__V1__MeetRequest *request,
+                                uint64_t fresh_memory, int64_t now_ms, uint32_t *rank,
+                                rumor_error *err);
 /* Succeeds for a worker that is already gone. */
 rumor_status rumor_cluster_leave(rumor_cluster *cluster, const Rumor__V1__LeaveRequest *request,
                                  int64_t now_ms, rumor_arena *arena, Rumor__V1__LeaveResponse **out,
@@ -93,6 +98,11 @@ rumor_status rumor_cluster_directive(const rumor_cluster *cluster, const char *w
 rumor_status rumor_cluster_assignment(const rumor_cluster *cluster, const char *worker_id,
                                       uint32_t epoch, rumor_arena *arena,
                                       Rumor__V1__Assignment **out, rumor_error *err);
+/* `*out` is NULL while a request that waits has no outcome, unless it `is_due`. */
+rumor_status rumor_cluster_meeting(const rumor_cluster *cluster,
+                                   const Rumor__V1__MeetRequest *request, bool is_due,
+                                   rumor_arena *arena, Rumor__V1__MeetResponse **out,
+                                   rumor_error *err);
 /* The workers on that one's host, itself included. */
 uint32_t rumor_cluster_host_workers(const rumor_cluster *cluster, const char *worker_id);
 /* The longest that a long poll may be held: a third of the lease. */

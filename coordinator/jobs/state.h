@@ -189,6 +189,8 @@ struct rumor_cluster {
     Rumor__V1__LayoutRecord **layouts; /* by shard */
     rumor_arena *layout_arenas;        /* by shard, since a layout can be replaced */
 
+    struct meetings *meetings; /* NULL until a worker opens its world */
+
     struct epoch epoch;
     char cause[REASON_BYTES]; /* the first change since the last epoch opened */
     struct failed_link failed_link;
@@ -328,6 +330,10 @@ uint32_t rumor_views_step(const rumor_cluster *cluster, uint32_t *live);
 
 /* Give the workers without a hint their final ranks. False when there were none. */
 bool rumor_join_settle_all(rumor_cluster *cluster);
+
+/* meetings.c */
+
+void rumor_meetings_free(rumor_cluster *cluster);
 
 /* layouts.c */
 

@@ -30,6 +30,7 @@ static const struct method {
     {"Heartbeat", rumor_handle_heartbeat, BY_IDENTITY, false},
     {"Report", rumor_handle_report, BY_IDENTITY, false},
     {"EnterEpoch", rumor_handle_enter_epoch, BY_IDENTITY, false},
+    {"Meet", rumor_handle_meet, BY_IDENTITY, false},
     {"Join", rumor_handle_join, BY_IDENTITY, false},
     {"GetTasks", rumor_handle_get_tasks, BY_IDENTITY, false},
     {"Declare", rumor_handle_declare, BY_IDENTITY, false},

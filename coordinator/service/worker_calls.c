@@ -1,6 +1,7 @@
 /* The methods that workers call. Each tells the cluster, and leaves the answering to polls.c. */
 #include <string.h>
 
+#include "common/clock.h"
 #include "coordinator/plan/plan.h"
 #include "coordinator/service/handlers.h"
 #include "coordinator/service/planning.h"
@@ -167,6 +168,24 @@ rumor_status rumor_handle_enter_epoch(rumor_service *service, rumor_job *job, ru
     RUMOR_TRY(rumor_cluster_enter(job->cluster, call->request, service->lease_ms, &call->poll.rank,
                                   &call->err));
     call->poll.answer = answer_entry;
+    rumor_polls_add(job, call);
+    return RUMOR_OK;
+}
+
+static void answer_meeting(const rumor_job *job, rumor_call *call, bool due)
+{
+    Rumor__V1__MeetResponse *response = NULL;
+    (void)rumor_cluster_meeting(job->cluster, call->request, due, &call->arena, &response,
+                                &call->err);
+    call->response = response;
+}
+
+rumor_status rumor_handle_meet(rumor_service *service, rumor_job *job, rumor_call *call)
+{
+    uint64_t microseconds = (uint64_t)(rumor_unix_seconds() * 1e6);
+    RUMOR_TRY(rumor_cluster_meet(job->cluster, call->request, microseconds, service->lease_ms,
+                                 &call->poll.rank, &call->err));
+    call->poll.answer = answer_meeting;
     rumor_polls_add(job, call);
     return RUMOR_OK;
 }

@@ -15,6 +15,7 @@ struct rumor_channel {
     const Rumor__V1__Assignment *assignment;
     rumor_progress progress;
     uint32_t expected_steps;
+    bool stops_short;
     double stop_seconds; /* when a move first found that the worker is to stop, or 0 */
 };
 
@@ -34,6 +35,16 @@ void rumor_channel_destroy(rumor_channel *channel)
         rumor_arena_free(&channel->arena);
         free(channel);
     }
+}
+
+void rumor_channel_stop_short_of_others(rumor_channel *channel)
+{
+    channel->stops_short = true;
+}
+
+uint32_t rumor_channel_jump_target(const rumor_channel *channel, uint32_t heard_step)
+{
+    return heard_step - (channel->stops_short && heard_step > 0);
 }
 
 rumor_status rumor_channel_interrupt(rumor_channel *channel, rumor_error *err)

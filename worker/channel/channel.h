@@ -75,6 +75,10 @@ rumor_progress rumor_channel_progress(const rumor_channel *channel);
 /* The step at which the caller says that it will finish; 0 until it does. */
 void rumor_channel_expect(rumor_channel *channel, uint32_t total_steps);
 uint32_t rumor_channel_expected_steps(const rumor_channel *channel);
+/* The step to which a slow worker jumps when it hears of this one. After the first call, that is
+ * the one before, since the others may be waiting for it at that step's end. */
+void rumor_channel_stop_short_of_others(rumor_channel *channel);
+uint32_t rumor_channel_jump_target(const rumor_channel *channel, uint32_t heard_step);
 /* Make progress official, before applying anything that came from peers. */
 rumor_status rumor_channel_commit(rumor_channel *channel, rumor_progress progress,
                                   rumor_error *err);

@@ -74,6 +74,12 @@ static rumor_status take_seat(rumor_control *control, const Rumor__V1__JoinRespo
         .changed = notice_link,
         .context = control,
     };
+    const Rumor__V1__JoinResponse *kept = rumor_message_copy(&control->arena, joined);
+    control->advertise = rumor_arena_strdup(&control->arena, link.advertise);
+    if (!kept || !control->advertise) {
+        return rumor_fail_memory(err, "the job");
+    }
+    control->link_secret = kept->link_secret;
     RUMOR_TRY(rumor_settings_pick_device(settings, joined, &seat->device, err));
     link.device = seat->device;
     return rumor_link_create(&link, &seat->link, err);

@@ -35,6 +35,23 @@ rumor_status rumor_control_open(const rumor_worker_options *options, rumor_contr
 void rumor_control_close(rumor_control *control);
 const rumor_seat *rumor_control_seat(const rumor_control *control);
 
+/* contact.c: for a part of the worker that has connections of its own. */
+
+typedef struct {
+    const char *coordinator;
+    const char *token; /* may be NULL */
+    const char *advertise;
+    ProtobufCBinaryData secret;
+    uint32_t workers;
+    int64_t lease_ms;
+    double join_seconds;
+} rumor_contact;
+
+rumor_status rumor_control_copy_contact(const rumor_control *control, rumor_arena *arena,
+                                        rumor_contact *contact, rumor_error *err);
+/* It changes when the worker joins again. NULL when memory runs out. */
+Rumor__V1__Identity *rumor_control_identity(rumor_control *control, rumor_arena *arena);
+
 /* Differs between any two jobs, whatever their names. */
 const char *rumor_control_job_id(const rumor_control *control);
 /* Whether the job was under way when this worker last joined. */

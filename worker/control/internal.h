@@ -20,6 +20,8 @@ struct rumor_control {
     rumor_arena arena;
     rumor_seat seat;
     char job_id[RUMOR_JOB_ID_BYTES];
+    const char *advertise;
+    ProtobufCBinaryData link_secret;
     rumor_client *client; /* the control thread's */
     rumor_meter *meter;
     pthread_t thread;

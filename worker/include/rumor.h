@@ -12,6 +12,7 @@
 #include <rumor/grid.h>
 #include <rumor/optimizer.h>
 #include <rumor/status.h>
+#include <rumor/world.h>
 
 #ifdef __cplusplus
 extern "C" {

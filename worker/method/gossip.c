@@ -177,7 +177,9 @@ static rumor_status before_step(rumor_turn *turn, rumor_progress *next, rumor_er
         RUMOR_TRY(rumor_fragment_collect(turn->exchange, index, turn->stream, err));
         next->round += ends_round(turn, number);
         if (turn->kit->sync->staleness > 1) {
-            next->step = RUMOR_MAX(next->step, rumor_fragment_heard_step(turn->exchange, index));
+            uint32_t heard_step = rumor_fragment_heard_step(turn->exchange, index);
+            next->step =
+                RUMOR_MAX(next->step, rumor_channel_jump_target(turn->kit->channel, heard_step));
         }
     }
     return RUMOR_OK;

@@ -208,6 +208,7 @@ static rumor_status before_step(rumor_turn *turn, rumor_progress *next, rumor_er
     RUMOR_TRY(
         rumor_stream_land_arrivals(turn, due_after(turn, staleness_of(kit)), &heard_step, err));
     *next = rumor_channel_progress(kit->channel);
+    heard_step = rumor_channel_jump_target(kit->channel, heard_step);
     bool jumps = !is_patient(kit) && heard_step > next->step;
     self->advances[slot] = jumps ? heard_step - next->step : 1;
     self->mean_advance += ADVANCE_GAIN * (self->advances[slot] - self->mean_advance);

@@ -4,11 +4,43 @@
 
 #include "worker/session/internal.h"
 
+void rumor_session_tell_world(rumor_worker *worker, rumor_world_event event)
+{
+    rumor_world_follow(worker->world, event, rumor_channel_epoch(worker->channel),
+                       rumor_channel_progress(worker->channel).step);
+}
+
+static rumor_world_event event_of(const rumor_worker *worker)
+{
+    switch (worker->phase) {
+    case RUMOR_CATCHING_UP:
+        return RUMOR_WORLD_CATCHES_UP;
+    case RUMOR_STEPPING:
+        return RUMOR_WORLD_BEGINS_STEP;
+    case RUMOR_WARMING_UP:
+        return RUMOR_WORLD_WARMS_UP;
+    case RUMOR_AWAY:
+        return RUMOR_WORLD_GOES_AWAY;
+    case RUMOR_DRAINING:
+    case RUMOR_SERVING:
+        return RUMOR_WORLD_FINISHES;
+    case RUMOR_DEPARTED:
+        return worker->end.code == RUMOR_OK && worker->recovery &&
+                       rumor_recovery_holds_final(worker->recovery) &&
+                       rumor_control_look(worker->control).verdict == RUMOR_ENDED
+                   ? RUMOR_WORLD_HAS_FINISHED
+                   : RUMOR_WORLD_HAS_LEFT;
+    default:
+        return RUMOR_WORLD_IS_READY;
+    }
+}
+
 void rumor_session_move(rumor_worker *worker, rumor_phase phase)
 {
     assert(rumor_phase_may_follow(worker->phase, phase));
     Rumor__V1__Activity before = rumor_phase_activity(worker->phase);
     worker->phase = phase;
+    rumor_session_tell_world(worker, event_of(worker));
     if (phase != RUMOR_DEPARTED && rumor_phase_activity(phase) != before) {
         rumor_control_set_activity(worker->control, rumor_phase_activity(phase));
     }

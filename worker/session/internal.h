@@ -10,6 +10,7 @@
 #include "worker/recovery/recovery.h"
 #include "worker/session/pace.h"
 #include "worker/session/phase.h"
+#include "worker/world/world.h"
 
 struct rumor_worker {
     /* lifecycle.c, when it opens */
@@ -20,6 +21,7 @@ struct rumor_worker {
     const rumor_seat *seat;
     rumor_device device;
     rumor_channel *channel;
+    rumor_world *world;
     char *job_json;
 
     /* calls.c */
@@ -74,6 +76,8 @@ rumor_status rumor_call_end(rumor_worker *worker, rumor_status status, const rum
                             rumor_error *err);
 /* The transition must be one that rumor_phase_may_follow allows. */
 void rumor_session_move(rumor_worker *worker, rumor_phase phase);
+/* Tell the world where the program is. Each move does that by itself. */
+void rumor_session_tell_world(rumor_worker *worker, rumor_world_event event);
 /* The one way out, for a worker that has ended or is closed: leave the job, after saving the state
  * if this may be its last copy. The end's message then says where it is. */
 void rumor_session_depart(rumor_worker *worker);

@@ -24,8 +24,9 @@ static rumor_status start(rumor_worker *worker, rumor_error *err)
     const rumor_seat *seat = worker->seat = rumor_control_seat(worker->control);
     worker->device = seat->device;
     worker->channel = rumor_channel_create(worker->control);
+    worker->world = rumor_world_create(worker->control, &worker->options);
     worker->job_json = rumor_json_print(seat->spec, false);
-    if (!worker->channel || !worker->job_json) {
+    if (!worker->channel || !worker->world || !worker->job_json) {
         return rumor_fail_memory(err, "a worker");
     }
     RUMOR_TRY(rumor_session_read_sync(worker, seat->spec->sync, err));
@@ -34,6 +35,7 @@ static rumor_status start(rumor_worker *worker, rumor_error *err)
 
 static void destroy(rumor_worker *worker)
 {
+    rumor_world_detach(worker->world);
     rumor_session_dismantle(worker);
     rumor_channel_destroy(worker->channel);
     rumor_session_free_grids(worker);
@@ -78,6 +80,15 @@ void rumor_worker_close(rumor_worker *worker)
     rumor_control_set_in_library(worker->control, true);
     rumor_session_depart(worker);
     destroy(worker);
+}
+
+rumor_status rumor_world_open(rumor_worker *worker, rumor_world **out, rumor_error *err)
+{
+    *out = NULL;
+    RUMOR_TRY(rumor_world_start(worker->world, err));
+    rumor_channel_stop_short_of_others(worker->channel);
+    *out = worker->world;
+    return RUMOR_OK;
 }
 
 const char *rumor_worker_device(const rumor_worker *worker)

@@ -70,6 +70,7 @@ static rumor_status take_step(rumor_worker *worker, void *stream, rumor_error *e
     if (!rumor_phase_is_in_step(worker->phase)) {
         RUMOR_TRY(begin_step(worker, stream, err));
     }
+    rumor_session_tell_world(worker, RUMOR_WORLD_UPDATES);
     /* A heal outdates the gradients. A step that is not taken is simply started again. */
     bool applies =
         worker->phase == RUMOR_STEPPING && rumor_recovery_look(worker->recovery).heals == heals;

@@ -151,6 +151,30 @@ class Info(Sized):
     )
 
 
+class Meeting(Sized):
+    _fields_ = (
+        *_counts("size rank_count"),
+        ("ranks", POINTER(c_uint32)),
+        ("name", c_char_p),
+        ("data", c_void_p),
+        ("bytes", c_size_t),
+        ("source", c_int32),
+        ("target", c_int32),
+        ("owners", POINTER(c_uint32)),
+        *_counts("owner_count needs_all"),
+        ("timeout_seconds", c_double),
+    )
+
+
+class Attendance(ctypes.Structure):
+    _fields_ = (
+        *_counts("count was_missed"),
+        ("ranks", POINTER(c_uint32)),
+        ("parts", POINTER(c_void_p)),
+        *_counts("is_before_training is_warming_up"),
+    )
+
+
 class Sampling(ctypes.Structure):
     _fields_ = (
         ("samples", c_uint64),
@@ -215,6 +239,12 @@ _SIGNATURES = {
     "optimizer_get_slot": "s piupp",
     "optimizer_read_slot": "s pitpzpp",
     "optimizer_write_slot": "s pitpzpp",
+    "world_open": "s ppp",
+    "world_close": "- p",
+    "world_host": "t p",
+    "world_meet": "s pppp",
+    "world_lost_companion": "i p",
+    "attendance_destroy": "- p",
     "worker_open": "s ppp",
     "worker_close": "- p",
     "worker_device": "t p",

@@ -30,6 +30,7 @@ class Worker:
     """An exception cannot cross the library, so one from within a call is raised after it."""
 
     current: "Worker | None" = None
+    _last: "Worker | None" = None
 
     def __init__(self, device: str | None) -> None:
         self.handle = c_void_p()
@@ -61,7 +62,16 @@ class Worker:
         self.device: str = _abi.function("worker_device")(self.handle).decode()
         self.look()
         self._variables.fill(self.info, self.device)
-        Worker.current = self
+        self._job = _job_named()
+        Worker.current = Worker._last = self
+
+    @classmethod
+    def latest(cls) -> "Worker | None":
+        """The current one, or else the one that has had its run in this job."""
+        last = cls._last
+        return cls.current or (
+            last if last and last.has_joined and last._job == _job_named() else None
+        )
 
     @property
     def is_leaving(self) -> bool:
@@ -91,6 +101,17 @@ class Worker:
         if not self.handle:
             raise Error("this run has ended", "precondition")
         self._call(name, self.handle, *arguments)
+
+    def call_beside(self, name: str, *arguments: Any) -> None:
+        """A call on something that may outlive the native worker, which signals still stop."""
+        if self.handle:
+            self._call(name, *arguments)
+            return
+        self._take_signals()
+        try:
+            self._call(name, *arguments)
+        finally:
+            self.release_signals()
 
     def _call(self, name: str, *arguments: Any) -> None:
         was_in_call, self.is_in_call = self.is_in_call, True
@@ -203,8 +224,12 @@ def _on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
+def _job_named() -> tuple[str | None, str | None]:
+    return os.environ.get("RUMOR_COORDINATOR"), os.environ.get("RUMOR_JOB")
+
+
 def is_in_job() -> bool:
-    return bool(os.environ.get("RUMOR_COORDINATOR") or os.environ.get("RUMOR_JOB"))
+    return any(_job_named())
 
 
 @atexit.register

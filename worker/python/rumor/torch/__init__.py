@@ -1,5 +1,7 @@
 """Rumor in a PyTorch training script: fused optimizers, gossip and recovery."""
 
+from rumor.torch import _backend  # noqa: F401
+from rumor.torch._group import absent_ranks
 from rumor.torch.batches import Sampler
 from rumor.torch.conversion import convert
 from rumor.torch.fused import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, Lamb, RMSprop
@@ -19,6 +21,7 @@ __all__ = [
     "RMSprop",
     "Run",
     "Sampler",
+    "absent_ranks",
     "convert",
     "device",
     "join",

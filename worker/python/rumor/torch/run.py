@@ -14,6 +14,8 @@ from rumor import _abi
 from rumor._worker import Worker, is_in_job
 from rumor.errors import Error
 from rumor.grid import Grid
+from rumor.torch._ddp import refuse_ddp
+from rumor.torch._group import check_missed_broadcasts
 from rumor.torch._membership import Evaluate, Membership
 from rumor.torch._tensors import parameters_of
 from rumor.torch.batches import Batch, Batches, Order, Position, Sampler
@@ -28,19 +30,10 @@ def device() -> torch.device:
     has_gpu = torch.cuda.is_available()
     if not is_in_job():
         return torch.device("cuda" if has_gpu else "cpu")
-    found = torch.device((Worker.current or Worker(None if has_gpu else "cpu")).device)
+    found = torch.device((Worker.latest() or Worker(None if has_gpu else "cpu")).device)
     if found.type == "cuda":
         torch.cuda.set_device(found)
     return found
-
-
-def _refuse_ddp(model: nn.Module) -> None:
-    if any(isinstance(each, nn.parallel.DistributedDataParallel) for each in model.modules()):
-        raise Error(
-            "the model is wrapped in DistributedDataParallel, whose work Rumor does; remove that "
-            "wrapper, and train and join with the model itself",
-            "precondition",
-        )
 
 
 def join(
@@ -57,7 +50,8 @@ def join(
         with heals and checkpoints.
     seed: of the order of samples, the same on all workers.
     """
-    _refuse_ddp(model)
+    refuse_ddp(model)
+    check_missed_broadcasts([model, *(state or {}).values()])
     optimizer = convert(optimizer)
     order = Order(seed)
     if not is_in_job():

@@ -5,6 +5,8 @@ from rumor.torch._group import absent_ranks
 from rumor.torch.batches import Sampler
 from rumor.torch.conversion import convert
 from rumor.torch.fused import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, Lamb, RMSprop
+from rumor.torch.loops import steps
+from rumor.torch.meshes import mesh
 from rumor.torch.optimizer import Optimizer
 from rumor.torch.run import Run, device, join
 from rumor.torch.wrapped import wrap
@@ -25,5 +27,7 @@ __all__ = [
     "convert",
     "device",
     "join",
+    "mesh",
+    "steps",
     "wrap",
 ]

@@ -14,7 +14,7 @@ import torch
 from rumor import _abi
 from rumor.errors import Error
 from rumor.torch._entry import DTYPES, Entry, form, make_usable, refuse_thawed
-from rumor.torch._shards import distribute, is_sharded, local
+from rumor.torch._shards import distribute, is_sharded, local, spans_ranks
 
 # Its address is 0.
 _NO_GRADIENT = torch.empty(0, device="cpu")
@@ -44,6 +44,7 @@ class Engine:
                 )
         self.tensors = [entry.local for entry in entries]
         self._is_sharded = any(is_sharded(entry.tensor) for entry in entries)
+        self._takes_norms = description.get("kind") == "lamb" or bool(description.get("clipNorm"))
         make_usable(self.tensors)
         # The ranks of a replica have the same entries, and so give the same numbers.
         described = [entry.describe(split_id=number) for number, entry in enumerate(entries, 1)]
@@ -133,6 +134,15 @@ class Engine:
         if not local(gradient).is_contiguous():
             gradient = self._in_order(index)
         return local(gradient) if local(gradient).numel() else self._empty_gradient
+
+    def step_alone(self) -> None:
+        if self._takes_norms and self._is_sharded and any(map(spans_ranks, self.updated)):
+            raise Error(
+                "max_grad_norm and Lamb take norms over all shards only within a job; join one "
+                "with a model that is sharded over rt.mesh()",
+                "precondition",
+            )
+        self.call_on_device("optimizer_step", self.handle, self.stream)
 
     def check_frozen(self) -> None:
         for entry in self._frozen:

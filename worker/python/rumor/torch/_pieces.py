@@ -62,15 +62,15 @@ class Assembly:
                 return self._join([{_ROWS: None, "values": first}])
             if is_sharded(like) or (in_optimizer and first.shape in self._shapes):
                 return self._join([{_ROWS: (0, len(first)), "values": first}])
-            return self._keep(first)
-        if isinstance(first, dict):
+        elif isinstance(first, dict):
             in_optimizer |= "state" in first and "param_groups" in first
             for key in first:
                 first[key] = self._assemble_child(states, like, key, in_optimizer)
+            return first
         elif type(first) in (list, tuple):
             indices = range(len(first))
             return type(first)(self._assemble_child(states, like, i, in_optimizer) for i in indices)
-        return first
+        return self._keep(first)
 
     def _assemble_child(
         self, states: Sequence[Any], like: Any, key: Any, in_optimizer: bool
@@ -78,12 +78,10 @@ class Assembly:
         children = [_child(state, key) for state in states]
         return self.assemble(children, _child(like, key), in_optimizer)
 
-    def _keep(self, tensor: torch.Tensor) -> torch.Tensor:
-        if self._is_borrowed:
-            tensor.data = tensor.detach().clone()
-        return tensor
+    def _keep(self, value: Any) -> Any:
+        return copy.deepcopy(value) if self._is_borrowed else value
 
-    def _join(self, pieces: list[dict[str, Any]]) -> torch.Tensor:
+    def _join(self, pieces: list[dict[str, Any]]) -> Any:
         if pieces[0][_ROWS] is None:
             values = self._keep(pieces[0]["values"])
             return distribute(values.to(self._device), self._mesh, None) if self._mesh else values

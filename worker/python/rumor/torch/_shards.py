@@ -28,6 +28,10 @@ def is_sharded(value: Any) -> bool:
     return module is not None and isinstance(value, module.DTensor)
 
 
+def spans_ranks(tensor: Any) -> bool:
+    return is_sharded(tensor) and tensor.device_mesh.size() > 1
+
+
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """The memory that this rank has of it."""
     return getattr(tensor, "_local_tensor", tensor)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from rumor.torch._shards import local
 from rumor.torch._tensors import parameters_of
 
 _WATCHED_UPDATES = 16
@@ -17,7 +18,7 @@ def _held_tensors(value: Any, seen: set[int], depth: int = 0) -> Iterator[torch.
         return
     seen.add(id(value))
     if isinstance(value, torch.Tensor):
-        yield value
+        yield local(value)
         return
     if isinstance(value, torch.optim.Optimizer):
         value = vars(value)
@@ -48,14 +49,14 @@ class WeightCopies:
         """After an update, and before the mix."""
         self.updates_left -= 1
         parameters = parameters_of(self._optimizer)
-        places = {parameter.data_ptr() for parameter in parameters}
+        places = {local(parameter).data_ptr() for parameter in parameters}
         held: dict[int, list[torch.Tensor]] = {}
         for tensor in _held_tensors(self._optimizer, set()):
             is_plain = tensor.is_floating_point() and tensor.layout == torch.strided
             if is_plain and tensor.data_ptr() not in places:
                 held.setdefault(tensor.numel(), []).append(tensor)
         # The largest weight of each type stands for the rest.
-        updated = sorted((p for p in parameters if p.grad is not None), key=torch.numel)
+        updated = sorted((local(p) for p in parameters if p.grad is not None), key=torch.numel)
         before, self._copies = self._copies, {}
         for parameter in {parameter.dtype: parameter for parameter in updated}.values():
             weights, rounding = _sample(parameter), torch.finfo(parameter.dtype)

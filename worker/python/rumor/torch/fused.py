@@ -98,7 +98,7 @@ class Fused(Optimizer):
 
     def _step_alone(self) -> None:
         self._need_engine().bind_weights()
-        self._take_step(lambda e: e.call_on_device("optimizer_step", e.handle, e.stream))
+        self._take_step(Engine.step_alone)
 
     def grad_norm(self) -> torch.Tensor:
         if not (engine := self._engine):

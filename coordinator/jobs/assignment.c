@@ -262,6 +262,21 @@ static void add_copies(struct builder *builder, Rumor__V1__Assignment *out)
     }
 }
 
+static void add_loans(struct builder *builder, Rumor__V1__Assignment *out)
+{
+    const Rumor__V1__EpochRecord *record = builder->epoch->record;
+    out->borrowing = record->seats[out->index]->borrowing;
+    out->loans = checked(builder, RUMOR_NEW(builder->arena, Rumor__V1__Loan *, record->n_loans));
+    for (size_t i = 0; out->loans && i < record->n_loans; i++) {
+        const Rumor__V1__Loan *loan = record->loans[i];
+        if (loan->lender == builder->rank || loan->borrower == builder->rank) {
+            out->loans[out->n_loans++] = checked(builder, rumor_message_copy(builder->arena, loan));
+            add_peer(builder, loan->lender);
+            add_peer(builder, loan->borrower);
+        }
+    }
+}
+
 static void list_peers(struct builder *builder, Rumor__V1__Assignment *out)
 {
     if (builder->peer_count == 0) {
@@ -344,6 +359,7 @@ static rumor_status build(const rumor_cluster *cluster, uint32_t rank, rumor_are
     }
     add_facts(&builder, assignment);
     add_copies(&builder, assignment);
+    add_loans(&builder, assignment);
     if (assignment->mixes) {
         add_teams(&builder, assignment);
     }

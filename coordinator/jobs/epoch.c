@@ -110,6 +110,9 @@ void rumor_epoch_restore(rumor_cluster *cluster, const Rumor__V1__EpochRecord *s
 
 enum role rumor_role_of(const Rumor__V1__Seat *seat)
 {
+    if (seat->borrowing) {
+        return BORROWS;
+    }
     if (seat->feed != FEED(NONE)) {
         return seat->feed == FEED(PIECES) ? GETS_PIECES : GETS_CHANGES;
     }
@@ -130,6 +133,10 @@ static bool list_seats(const rumor_cluster *cluster, const enum role *roles, str
             if (roles[rank] == GETS_PIECES || roles[rank] == GETS_CHANGES) {
                 record->seats[seat]->feed =
                     roles[rank] == GETS_PIECES ? FEED(PIECES) : FEED(CHANGES);
+            }
+            if (roles[rank] == BORROWS) {
+                record->seats[seat]->feed = FEED(LOANS);
+                record->seats[seat]->borrowing = cluster->members[rank]->standing.borrowing;
             }
             record->seats[seat++]->mixes = roles[rank] == MIXES;
         }
@@ -188,14 +195,19 @@ static void warn_of_shared_hosts(rumor_cluster *cluster)
 
 static void announce(rumor_cluster *cluster)
 {
-    static const char *const purposes[] = {
-        [TRAIN] = "trains", [MEAN] = "takes the final mean", [PUBLISH] = "saves the model"};
+    static const char *const purposes[] = {[TRAIN] = "trains",
+                                           [MEAN] = "takes the final mean",
+                                           [PUBLISH] = "saves the model",
+                                           [BORROW] = "takes a mean"};
     const struct epoch *epoch = &cluster->epoch;
+    size_t workers = epoch->record->purpose == BORROW
+                         ? epoch->record->n_seats
+                         : (size_t)epoch->replica_count * cluster->shard_count;
     bool has_cause = cluster->cause[0] && epoch->record->number > 1;
     rumor_journal_event(cluster, "epoch", NO_RANK, NO_RANK, "epoch %u %s on %u of %u workers%s%s",
-                        epoch->record->number, purposes[epoch->record->purpose],
-                        epoch->replica_count * cluster->shard_count, cluster->spec->workers,
-                        has_cause ? ": " : "", has_cause ? cluster->cause : "");
+                        epoch->record->number, purposes[epoch->record->purpose], (uint32_t)workers,
+                        cluster->spec->workers, has_cause ? ": " : "",
+                        has_cause ? cluster->cause : "");
     if (epoch->schedule && rumor_schedule_adaptation(epoch->schedule)) {
         rumor_journal_event(cluster, "topology", NO_RANK, NO_RANK, "%s",
                             rumor_schedule_adaptation(epoch->schedule));
@@ -371,15 +383,21 @@ static void assign(rumor_cluster *cluster)
     }
     if (record->purpose == TRAIN) {
         plan_training(cluster);
-    } else {
+    } else if (record->purpose != BORROW) {
         plan_ending(cluster);
     }
+    rumor_loans_plan(cluster);
     cluster->out_of_memory |= !index_copies(&cluster->epoch);
     record->assigned = true;
     count_done(cluster);
-    cluster->record.holder_lost = false;
-    cluster->record.sync_before = NULL;
-    rumor_deadlines_end_grace(cluster->deadlines);
+    if (record->purpose == BORROW) {
+        /* No report of work done will bring the review that arrivals have waited for. */
+        rumor_review_soon(cluster, "%s", "");
+    } else {
+        cluster->record.holder_lost = false;
+        cluster->record.sync_before = NULL;
+        rumor_deadlines_end_grace(cluster->deadlines);
+    }
     cluster->journal.cluster = true;
     cluster->journal.epoch = true;
     rumor_journal_wake_all(cluster);

@@ -151,7 +151,7 @@ void rumor_feeds_plan(rumor_cluster *cluster)
             continue;
         }
         const Rumor__V1__Seat *seat = seat_of(cluster, member);
-        if (seat && seat->feed != FEED(NONE)) {
+        if (seat && seat->feed != FEED(NONE) && !seat->borrowing) {
             plan_feeds(cluster, member, seat->feed, urgency);
             continue;
         }

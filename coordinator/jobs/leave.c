@@ -26,9 +26,11 @@ static bool is_live_holder(const struct member *member, int64_t heard_after_ms)
     return rumor_holding_of(member).exists && member->heard_ms > heard_after_ms;
 }
 
+/* One that is away may be killed before it comes back to save. */
 static bool stays_with_state(const struct member *member, int64_t heard_after_ms)
 {
-    return is_live_holder(member, heard_after_ms) && !member->record.leaving;
+    return is_live_holder(member, heard_after_ms) && !member->record.leaving &&
+           member->standing.activity != AWAY;
 }
 
 /* Whether a whole replica stays behind with state as recent as the leaver's. */

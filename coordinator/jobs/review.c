@@ -295,22 +295,6 @@ static const struct member *seat_donor(const struct review *review, uint32_t sha
     return NULL;
 }
 
-static bool seat_donors(const struct review *review)
-{
-    rumor_cluster *cluster = review->cluster;
-    for (uint32_t shard = 0; shard < cluster->shard_count; shard++) {
-        const struct member *awaited = seat_donor(review, shard);
-        if (awaited) {
-            char reason[REASON_BYTES];
-            rumor_wording_format(reason, "waiting for rank %u, which has the state but is %s",
-                                 awaited->record.rank, rumor_wording_obstacle(cluster, awaited));
-            hold(cluster, awaited->standing.activity == AWAY ? RUNNING : PAUSED, reason);
-            return false;
-        }
-    }
-    return true;
-}
-
 static bool epoch_still_serves(const struct review *review)
 {
     const rumor_cluster *cluster = review->cluster;
@@ -326,8 +310,55 @@ static bool epoch_still_serves(const struct review *review)
         const struct member *member = cluster->members[rank];
         bool is_spent =
             has == VISITS || (has == GETS_PIECES && !member->donor_count) ||
-            (has == GETS_CHANGES && member->standing.holding && member->standing.warming_up);
+            (has == GETS_CHANGES && member->standing.holding && member->standing.warming_up) ||
+            (has == BORROWS && rumor_loans_are_settled(cluster, member));
         if (needs == VISITS || needs != (is_spent ? SITS_OUT : has)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool seat_borrowers(const struct review *review)
+{
+    bool any = false;
+    for (uint32_t rank = 0; rank < review->cluster->spec->workers; rank++) {
+        if (rumor_loans_are_wanted(review->cluster->members[rank])) {
+            review->roles[rank] = BORROWS;
+            any = true;
+        }
+    }
+    return any;
+}
+
+/* While nobody can train. False if nobody wants the mean either. */
+static bool lend_among_borrowers(const struct review *review)
+{
+    rumor_cluster *cluster = review->cluster;
+    for (uint32_t rank = 0; rank < cluster->spec->workers; rank++) {
+        review->roles[rank] = SITS_OUT;
+    }
+    if (!seat_borrowers(review)) {
+        return false;
+    }
+    if (!epoch_still_serves(review)) {
+        rumor_epoch_open(cluster, BORROW, review->roles, false);
+    }
+    return true;
+}
+
+static bool seat_donors(const struct review *review)
+{
+    rumor_cluster *cluster = review->cluster;
+    for (uint32_t shard = 0; shard < cluster->shard_count; shard++) {
+        const struct member *awaited = seat_donor(review, shard);
+        if (awaited) {
+            char reason[REASON_BYTES];
+            rumor_wording_format(reason, "waiting for rank %u, which has the state but is %s",
+                                 awaited->record.rank, rumor_wording_obstacle(cluster, awaited));
+            if (!lend_among_borrowers(review)) {
+                hold(cluster, awaited->standing.activity == AWAY ? RUNNING : PAUSED, reason);
+            }
             return false;
         }
     }
@@ -340,10 +371,13 @@ static void go_on_training(struct review *review)
     bool from_checkpoint = rumor_holders_need_checkpoint(cluster);
     rumor_admission_survey(review);
     bool allows_visitors = !from_checkpoint && others_train(review);
+    seat_borrowers(review);
     if (!seat_nodes(review, allows_visitors)) {
         char absentees[REASON_BYTES];
         rumor_wording_absentees(cluster, absentees);
-        hold(cluster, RUNNING, absentees);
+        if (!lend_among_borrowers(review)) {
+            hold(cluster, RUNNING, absentees);
+        }
     } else if ((from_checkpoint || seat_donors(review)) && !epoch_still_serves(review)) {
         review->awaits_rest = !rumor_rest_is_taken(cluster);
         if (!review->awaits_rest) {
@@ -393,7 +427,11 @@ void rumor_review(rumor_cluster *cluster)
     /* Arrivals wait until the epoch has done its copies, or a stream of them would heal nobody.
      * Its last report brings the next review. */
     const struct epoch *epoch = &cluster->epoch;
-    if (!epoch_is_open(cluster) || epoch->done == epoch->record->n_seats) {
+    bool is_kept = rumor_lingering_review(cluster);
+    if (is_kept) {
+        rumor_rest_call_off(cluster);
+        cluster->cause[0] = '\0';
+    } else if (!epoch_is_open(cluster) || epoch->done == epoch->record->n_seats) {
         rumor_arena scratch = {0};
         bool awaits_rest = !rumor_steering_review(cluster);
         uint32_t group_size = cluster->spec->sync->group->size;
@@ -414,7 +452,9 @@ void rumor_review(rumor_cluster *cluster)
         }
     }
     rumor_deadlines_end_review(cluster->deadlines);
-    if (epoch_is_open(cluster) && epoch->rest) {
+    if (is_kept && epoch->linger_until_ms) {
+        rumor_deadlines_review_by(cluster->deadlines, epoch->linger_until_ms);
+    } else if (!is_kept && epoch_is_open(cluster) && epoch->rest) {
         rumor_deadlines_review_by(cluster->deadlines, epoch->rest_until_ms);
     }
 }

@@ -49,6 +49,13 @@ static bool has_lost_state(const rumor_cluster *cluster, const struct member *me
 static void follow_seat(rumor_cluster *cluster, struct member *member, const char *model)
 {
     uint32_t rank = member->record.rank;
+    if (rumor_loans_keep_seat(cluster, member)) {
+        return;
+    }
+    if (seat_of(cluster, member)->borrowing) {
+        rumor_epoch_close(cluster, "rank %u no longer wants that mean", rank);
+        return;
+    }
     if (is_stalled(cluster, member)) {
         const Rumor__V1__Seat *seat = cluster->epoch.record->seats[cluster->epoch.seat_of[rank]];
         /* A visitor that has healed holds nobody up. */
@@ -58,7 +65,7 @@ static void follow_seat(rumor_cluster *cluster, struct member *member, const cha
                               cluster->spec->timeouts->stall_seconds);
             return;
         }
-    } else if (!is_available(cluster, member)) {
+    } else if (!is_available(cluster, member) && !rumor_lingering_is_allowed(cluster, member)) {
         rumor_epoch_close(cluster, "rank %u is %s", rank, rumor_wording_obstacle(cluster, member));
         return;
     }
@@ -72,6 +79,9 @@ static const char *change_in_words(const Rumor__V1__Standing *before,
 {
     if (now->activity == FINISHED) {
         return "finished";
+    }
+    if (now->activity == AWAY) {
+        return "is away";
     }
     return before->activity == AWAY ? "came back" : "is ready";
 }
@@ -98,6 +108,7 @@ void rumor_standing_absorb(rumor_cluster *cluster, struct member *member,
     bool changed = before.activity != standing->activity || before.holding != standing->holding ||
                    before.warming_up != standing->warming_up ||
                    before.current_epoch != standing->current_epoch ||
+                   before.borrowing != standing->borrowing ||
                    blurred_epoch_before < member->progress.blurred_epoch ||
                    was_stalled != is_stalled(cluster, member);
     if (changed || before.done_epoch != standing->done_epoch ||

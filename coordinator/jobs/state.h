@@ -34,6 +34,7 @@
 #define TRAIN RUMOR__V1__PURPOSE__PURPOSE_TRAIN
 #define MEAN RUMOR__V1__PURPOSE__PURPOSE_MEAN
 #define PUBLISH RUMOR__V1__PURPOSE__PURPOSE_PUBLISH
+#define BORROW RUMOR__V1__PURPOSE__PURPOSE_BORROW
 #define SCOPE(name) RUMOR__V1__SCOPE__SCOPE_##name
 #define FEED(name) RUMOR__V1__FEED__FEED_##name
 
@@ -100,8 +101,9 @@ struct epoch {
     int64_t opened_ms;
     uint32_t rest; /* see Directive */
     int64_t rest_until_ms;
-    uint32_t probed; /* members */
-    bool has_choice; /* their figures have been acted on */
+    int64_t linger_until_ms; /* 0 while nobody waits for a member that lingers */
+    uint32_t probed;         /* members */
+    bool has_choice;         /* their figures have been acted on */
 };
 
 struct rank_set {
@@ -399,6 +401,25 @@ bool rumor_admission_was_hasty(rumor_cluster *cluster);
 bool rumor_rest_is_taken(rumor_cluster *cluster);
 void rumor_rest_call_off(rumor_cluster *cluster);
 
+/* lingering.c */
+
+/* Whether a member that is away still has its seat. */
+bool rumor_lingering_is_allowed(const rumor_cluster *cluster, const struct member *member);
+/* Whether the epoch is kept as it is, for members that linger. It ends one that has waited enough.
+ */
+bool rumor_lingering_review(rumor_cluster *cluster);
+
+/* loans.c */
+
+/* Accepts NULL. */
+bool rumor_loans_are_wanted(const struct member *member);
+/* Whether it has got what it was seated for in this epoch. */
+bool rumor_loans_are_settled(const rumor_cluster *cluster, const struct member *member);
+/* Whether it is seated as a borrower, and may stay. Others may still be taking its last pieces. */
+bool rumor_loans_keep_seat(const rumor_cluster *cluster, const struct member *member);
+/* For an epoch that all have entered. */
+void rumor_loans_plan(rumor_cluster *cluster);
+
 /* phase.c */
 
 /* Setting the same phase and reason again changes nothing. */
@@ -407,7 +428,7 @@ void rumor_phase_set(rumor_cluster *cluster, Rumor__V1__JobPhase phase, const ch
 
 /* epoch.c */
 
-enum role { SITS_OUT, VISITS, GETS_PIECES, GETS_CHANGES, MIXES };
+enum role { SITS_OUT, VISITS, GETS_PIECES, GETS_CHANGES, BORROWS, MIXES };
 
 /* The role for which a rank has been given this seat. */
 enum role rumor_role_of(const Rumor__V1__Seat *seat);

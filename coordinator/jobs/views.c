@@ -17,7 +17,8 @@ static void describe_member(const rumor_cluster *cluster, const struct member *m
         /* The obstacle says it all. */
     } else if (!epoch_is_open(cluster)) {
         words = "waiting for an epoch";
-    } else if (!is_seated(cluster, member) && epoch->record->purpose != TRAIN) {
+    } else if (!is_seated(cluster, member) && epoch->record->purpose != TRAIN &&
+               epoch->record->purpose != BORROW) {
         words = "waiting for the job to end";
     } else if (!is_seated(cluster, member)) {
         words = member->standing.warming_up && member->standing.holding

@@ -310,6 +310,7 @@ static Rumor__V1__Epoch *summarize(const rumor_job *job, const Rumor__V1__EpochR
         [RUMOR__V1__PURPOSE__PURPOSE_TRAIN] = "train",
         [RUMOR__V1__PURPOSE__PURPOSE_MEAN] = "mean",
         [RUMOR__V1__PURPOSE__PURPOSE_PUBLISH] = "publish",
+        [RUMOR__V1__PURPOSE__PURPOSE_BORROW] = "borrow",
     };
     Rumor__V1__Epoch *epoch = rumor_message_new(arena, &rumor__v1__epoch__descriptor);
     if (!epoch) {

@@ -142,6 +142,11 @@ void rumor_control_set_copying(rumor_control *control, rumor_copying copying);
 void rumor_control_note_traffic(rumor_control *control);
 
 void rumor_control_set_activity(rumor_control *control, Rumor__V1__Activity activity);
+/* Be away, in the two ways that Standing has. Setting an activity ends either. The second returns
+ * the number that this borrowing goes by. */
+void rumor_control_linger(rumor_control *control);
+uint32_t rumor_control_begin_borrowing(rumor_control *control);
+void rumor_control_end_borrowing(rumor_control *control, uint32_t epoch);
 void rumor_control_set_large_state(rumor_control *control, bool is_large);
 void rumor_control_set_current(rumor_control *control, uint32_t epoch);
 /* Stop between two steps until the epoch ends, or for a moment if it does not. */

@@ -249,11 +249,40 @@ void rumor_control_set_activity(rumor_control *control, Rumor__V1__Activity acti
 {
     pthread_mutex_lock(&control->mutex);
     control->standing.activity = activity;
+    control->standing.lingers = false;
+    control->standing.borrowing = 0;
     if (activity == RUMOR__V1__ACTIVITY__ACTIVITY_FINISHED) {
         control->standing.finish_round = control->progress.round;
         control->standing.warming_up = false;
         control->flushes_meter = true;
     }
+    report_and_unlock(control);
+}
+
+void rumor_control_linger(rumor_control *control)
+{
+    pthread_mutex_lock(&control->mutex);
+    control->standing.activity = RUMOR__V1__ACTIVITY__ACTIVITY_AWAY;
+    control->standing.lingers = true;
+    report_and_unlock(control);
+}
+
+uint32_t rumor_control_begin_borrowing(rumor_control *control)
+{
+    pthread_mutex_lock(&control->mutex);
+    control->standing.activity = RUMOR__V1__ACTIVITY__ACTIVITY_AWAY;
+    control->standing.lingers = false;
+    uint32_t number = control->standing.borrowing = ++control->standing.sequence;
+    control->standing.borrowed_epoch = 0;
+    report_and_unlock(control);
+    return number;
+}
+
+void rumor_control_end_borrowing(rumor_control *control, uint32_t epoch)
+{
+    pthread_mutex_lock(&control->mutex);
+    control->standing.borrowing = 0;
+    control->standing.borrowed_epoch = epoch;
     report_and_unlock(control);
 }
 

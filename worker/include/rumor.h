@@ -145,6 +145,19 @@ RUMOR_API rumor_status rumor_worker_back(rumor_worker *worker, void *stream, rum
  * other ranks by its own means should then return RUMOR_INTERRUPTED, since they may never come. */
 RUMOR_API int rumor_worker_is_interrupted(const rumor_worker *worker);
 
+/* Put the mean of the replicas' trainable weights in the tensors, for an evaluation or a save, and
+ * this worker's own back, bit for bit. No other worker need call them, and none is kept waiting for
+ * more than a moment: docs/algorithms.md says which mean it is. The ranks of one replica call them
+ * at the same step.
+ *
+ * They may come between steps or within one. Between the two a worker cannot step or finish, and
+ * should not count on its peers for an all-reduce. Closing it puts its weights back first. In a
+ * hook they do nothing, and so does the second without the first. */
+RUMOR_API rumor_status rumor_worker_begin_averaged(rumor_worker *worker, void *stream,
+                                                   rumor_error *err);
+RUMOR_API rumor_status rumor_worker_end_averaged(rumor_worker *worker, void *stream,
+                                                 rumor_error *err);
+
 /* From any thread or a signal handler: leave at the end of this step, saving a checkpoint first if
  * this is among the last holders of the state. Calls then return RUMOR_CANCELLED. */
 RUMOR_API void rumor_worker_request_stop(rumor_worker *worker);

@@ -171,6 +171,12 @@ rumor_status rumor_engine_average(rumor_optimizer *optimizer, const rumor_range 
                                   const float *flat, uint32_t ranks, void *stream,
                                   rumor_error *err);
 
+/* The first two at a scale of 1, with floats that start with the range. */
+rumor_status rumor_engine_export_range(rumor_optimizer *optimizer, const rumor_range *range,
+                                       float *to, void *stream, rumor_error *err);
+rumor_status rumor_engine_import_range(rumor_optimizer *optimizer, const rumor_range *range,
+                                       const float *from, void *stream, rumor_error *err);
+
 /* Add an outer anchor and momentum to the state. They start at zero. */
 rumor_status rumor_engine_add_outer(rumor_optimizer *optimizer, rumor_error *err);
 /* Free them, if there are any. No queued work may use them. */

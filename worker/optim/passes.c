@@ -97,6 +97,24 @@ rumor_status rumor_engine_import(rumor_optimizer *optimizer, const rumor_range *
     return rumor_pass_run(optimizer, &pass, stream, err);
 }
 
+rumor_status rumor_engine_export_range(rumor_optimizer *optimizer, const rumor_range *range,
+                                       float *to, void *stream, rumor_error *err)
+{
+    rumor_pass pass = rumor_pass_over(optimizer, range, RUMOR_PASS_EXPORT);
+    pass.to = to;
+    pass.to_begin = pass.range.begin;
+    return rumor_pass_run(optimizer, &pass, stream, err);
+}
+
+rumor_status rumor_engine_import_range(rumor_optimizer *optimizer, const rumor_range *range,
+                                       const float *from, void *stream, rumor_error *err)
+{
+    rumor_pass pass = rumor_pass_over(optimizer, range, RUMOR_PASS_IMPORT);
+    pass.from = from;
+    pass.from_begin = pass.range.begin;
+    return rumor_pass_run(optimizer, &pass, stream, err);
+}
+
 rumor_status rumor_engine_average(rumor_optimizer *optimizer, const rumor_range *range,
                                   const float *flat, uint32_t ranks, void *stream, rumor_error *err)
 {

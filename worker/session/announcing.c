@@ -8,6 +8,7 @@
 static rumor_status advance(rumor_worker *worker, void *stream, rumor_error *err)
 {
     RUMOR_TRY(rumor_call_begin(worker, RUMOR_OUTSIDE_HOOKS, err));
+    worker->averaging.has_sent_early = true;
     rumor_error problem = {0};
     rumor_status status =
         rumor_gradients_advance(rumor_stepper_gradients(worker->stepper), stream, &problem);

@@ -75,9 +75,11 @@ void rumor_session_depart(rumor_worker *worker)
     rumor_session_move(worker, RUMOR_DEPARTED);
     const char *reason = reason_to_leave(worker);
     /* A device that has failed or hangs would not give the state up. */
-    rumor_worth worth = worker->end.code == RUMOR_DEVICE
-                            ? RUMOR_WORTHLESS
-                            : rumor_recovery_appraise(worker->recovery, worker->stream);
+    bool is_sound = worker->end.code != RUMOR_DEVICE &&
+                    rumor_session_put_weights_back(worker, worker->stream, NULL) == RUMOR_OK;
+    worker->averaging.is_on = false;
+    rumor_worth worth =
+        is_sound ? rumor_recovery_appraise(worker->recovery, worker->stream) : RUMOR_WORTHLESS;
     /* Suspect weights are not to be chosen over a peer's, but may be all there is. */
     uint32_t step = 0;
     if (!rumor_control_leave(worker->control, reason, worth == RUMOR_SOUND, &step) &&
@@ -124,6 +126,11 @@ rumor_status rumor_call_begin(rumor_worker *worker, rumor_moment when, rumor_err
     }
     if (when == RUMOR_OUTSIDE_HOOKS && worker->call_depth > 0) {
         return rumor_fail(err, RUMOR_PRECONDITION, "a hook cannot take a step or finish");
+    }
+    if (when == RUMOR_OUTSIDE_HOOKS && worker->averaging.is_on) {
+        return rumor_fail(err, RUMOR_PRECONDITION,
+                          "a worker cannot take a step or finish while it holds the mean model; "
+                          "end the averaged block first");
     }
     worker->call_depth++;
     rumor_control_set_in_library(worker->control, true);

@@ -71,6 +71,12 @@ static rumor_status enter(rumor_worker *worker, uint32_t epoch, void *stream, ru
 {
     RUMOR_TRY(rumor_channel_enter(worker->channel, epoch, err));
     const Rumor__V1__Assignment *assignment = rumor_channel_assignment(worker->channel);
+    if (assignment->borrowing) {
+        /* It has got the mean in an earlier epoch, as the coordinator is about to hear. */
+        return rumor_channel_interrupt(worker->channel, err);
+    }
+    worker->averaging.ended_round = false;
+    RUMOR_TRY(rumor_session_open_loans(worker, err));
     worker->origin.live = assignment->live;
     worker->origin.is_leader = assignment->mixes && assignment->leader == worker->seat->rank;
     RUMOR_TRY(adopt_grid(worker, assignment->grid, err));
@@ -130,6 +136,10 @@ rumor_status rumor_session_follow(rumor_worker *worker, void *stream, rumor_erro
             return rumor_fail(err, RUMOR_CANCELLED, "stopped on request at step %u",
                               rumor_channel_progress(worker->channel).step);
         }
+        rumor_status lent = rumor_channel_is_open(worker->channel)
+                                ? rumor_session_lend(worker, stream, err)
+                                : RUMOR_OK;
+        RUMOR_TRY(lent == RUMOR_INTERRUPTED ? RUMOR_OK : lent);
         if (view.up_epoch != 0 && view.up_epoch != rumor_channel_epoch(worker->channel)) {
             rumor_status status = enter(worker, view.up_epoch, stream, err);
             RUMOR_TRY(status == RUMOR_INTERRUPTED ? RUMOR_OK : status);

@@ -6,11 +6,23 @@
 #include <sys/types.h>
 
 #include "worker/control/meter.h"
+#include "worker/feed/borrower.h"
+#include "worker/feed/lender.h"
 #include "worker/method/stepper.h"
 #include "worker/recovery/recovery.h"
 #include "worker/session/pace.h"
 #include "worker/session/phase.h"
 #include "worker/world/world.h"
+
+typedef struct {
+    bool is_on; /* between rumor_worker_begin_averaged and its end */
+    rumor_phase phase_before;
+    float *aside; /* the worker's own weights, while the tensors do not hold them */
+    float *room;  /* for those, where the kit's `flat` is taken */
+    /* Written by those who take the steps. */
+    bool has_sent_early; /* some of this step's gradients, through `flat` */
+    bool ended_round;    /* the last step did, and no epoch has begun since */
+} rumor_averaging;
 
 struct rumor_worker {
     /* lifecycle.c, when it opens */
@@ -41,6 +53,13 @@ struct rumor_worker {
     rumor_buffers *buffers;
     rumor_stepper *stepper;
 
+    /* averaging.c */
+    rumor_averaging averaging;
+
+    /* loans.c */
+    rumor_lender lender;
+    rumor_borrower borrower;
+
     /* following.c */
     rumor_origin origin;
     struct rumor_grid_version *grids;
@@ -63,7 +82,7 @@ struct rumor_worker {
 typedef enum {
     RUMOR_BEFORE_JOINING,
     RUMOR_ONCE_JOINED,
-    RUMOR_OUTSIDE_HOOKS, /* once joined, and not from a hook */
+    RUMOR_OUTSIDE_HOOKS, /* once joined, not from a hook, and with its own weights */
 } rumor_moment;
 
 /* It stops the stall clock. */
@@ -81,6 +100,23 @@ void rumor_session_tell_world(rumor_worker *worker, rumor_world_event event);
 /* The one way out, for a worker that has ended or is closed: leave the job, after saving the state
  * if this may be its last copy. The end's message then says where it is. */
 void rumor_session_depart(rumor_worker *worker);
+
+/* aside.c: the worker's own weights, while the tensors hold a mean. */
+
+/* `room` is a flat buffer. */
+rumor_status rumor_session_set_weights_aside(rumor_worker *worker, float *room, void *stream,
+                                             rumor_error *err);
+/* If they are aside. */
+rumor_status rumor_session_put_weights_back(rumor_worker *worker, void *stream, rumor_error *err);
+
+/* loans.c */
+
+/* Take up what it has to lend in the channel's epoch. */
+rumor_status rumor_session_open_loans(rumor_worker *worker, rumor_error *err);
+/* Between steps. It never waits for a peer. */
+rumor_status rumor_session_lend(rumor_worker *worker, void *stream, rumor_error *err);
+/* Step out, set the weights aside, and put the mean of its own and the lenders' in the tensors. */
+rumor_status rumor_session_borrow(rumor_worker *worker, void *stream, rumor_error *err);
 
 /* facts.c */
 

@@ -115,6 +115,11 @@ void rumor_session_dismantle(rumor_worker *worker)
     rumor_control_close(worker->control);
     rumor_recovery_destroy(worker->recovery);
     rumor_donor_destroy(worker->kit.donor);
+    rumor_lender_close(&worker->lender);
+    rumor_borrower_close(&worker->borrower);
+    if (worker->averaging.room) {
+        worker->device.ops->release(&worker->device, worker->averaging.room);
+    }
     rumor_session_free_stepper(worker);
     rumor_arena_free(&worker->sync_arena);
     if (worker->kit.flat) {

@@ -144,7 +144,8 @@ void rumor_worker_get_info(const rumor_worker *worker, rumor_worker_info *info)
 
 int rumor_worker_is_interrupted(const rumor_worker *worker)
 {
-    return rumor_control_look(worker->control).up_epoch != rumor_channel_epoch(worker->channel);
+    return worker->phase == RUMOR_AWAY ||
+           rumor_control_look(worker->control).up_epoch != rumor_channel_epoch(worker->channel);
 }
 
 void rumor_worker_request_stop(rumor_worker *worker)

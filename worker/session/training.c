@@ -75,8 +75,11 @@ static rumor_status take_step(rumor_worker *worker, void *stream, rumor_error *e
     bool applies =
         worker->phase == RUMOR_STEPPING && rumor_recovery_look(worker->recovery).heals == heals;
     rumor_step_report report = {0};
+    uint32_t round = rumor_channel_progress(worker->channel).round;
     rumor_status status =
         applies ? rumor_stepper_step(worker->stepper, stream, &report, err) : RUMOR_OK;
+    worker->averaging.has_sent_early &= !applies;
+    worker->averaging.ended_round = rumor_channel_progress(worker->channel).round != round;
     if (report.is_taken) {
         rumor_meter_add_step(rumor_control_meter(worker->control), report.rate,
                              report.disagreement);
@@ -133,6 +136,7 @@ rumor_status rumor_worker_back(rumor_worker *worker, void *stream, rumor_error *
 {
     RUMOR_TRY(rumor_call_begin_on(worker, RUMOR_ONCE_JOINED, stream, err));
     rumor_error problem = {0};
-    rumor_status status = is_in_hook(worker) ? RUMOR_OK : come_back(worker, stream, &problem);
+    bool stays = is_in_hook(worker) || worker->averaging.is_on;
+    rumor_status status = stays ? RUMOR_OK : come_back(worker, stream, &problem);
     return rumor_call_end(worker, status, &problem, err);
 }

@@ -153,7 +153,8 @@ static void check_epoch(sim *self, const sim_epoch *epoch, const Rumor__V1__Assi
         }
         restores |= own->has_restore_case != 0;
     }
-    fake_require(members == any->members && epoch->assignments[any->leader]->mixes);
+    fake_require(members == any->members);
+    fake_require(any->purpose == SIM_PURPOSE(BORROW) || epoch->assignments[any->leader]->mixes);
     /* The last copy of the state is never discarded. */
     uint32_t since = RUMOR_MAX(self->last_mixed_epoch, 1);
     if (any->purpose == SIM_PURPOSE(TRAIN)) {

@@ -1,4 +1,5 @@
 /* The training program of every simulated process. It knows only rumor.h. */
+#include <math.h>
 #include <stdio.h>
 
 #include "tests/unit/sim/sim.h"
@@ -125,6 +126,21 @@ static rumor_status pass_activations(sim_process *self, rumor_error *err)
     return RUMOR_OK;
 }
 
+static rumor_status hold_mean(sim_process *self, rumor_error *err)
+{
+    float own[SIM_TENSORS][SIM_WIDTH];
+    memcpy(own, self->weights, sizeof own);
+    RUMOR_TRY(rumor_worker_begin_averaged(self->worker, NULL, err));
+    memcpy(self->mean, self->weights, sizeof self->mean);
+    self->means++;
+    self->weights[SIM_COMMON][0] = NAN;
+    sleep_until(&self->averaged_ms);
+    self->averaged_ms = 0;
+    RUMOR_TRY(rumor_worker_end_averaged(self->worker, NULL, err));
+    fake_require(memcmp((const void *)own, (const void *)self->weights, sizeof own) == 0);
+    return RUMOR_OK;
+}
+
 static rumor_status take_step(sim_process *self, rumor_error *err)
 {
     sim *job = sim_current();
@@ -176,7 +192,10 @@ static rumor_status train(sim_process *self, rumor_error *err)
             self->final_mean = self->directive.mean_epoch;
             return RUMOR_OK;
         }
+        /* Within a step, or after it. */
+        RUMOR_TRY(self->averaged_ms && step % 2 == 1 ? hold_mean(self, err) : RUMOR_OK);
         RUMOR_TRY(take_step(self, err));
+        RUMOR_TRY(self->averaged_ms && step % 2 == 0 ? hold_mean(self, err) : RUMOR_OK);
     }
 }
 

@@ -52,6 +52,7 @@ typedef struct {
     int64_t cut_off_ms;
     int64_t loading_ms;
     int64_t away_ms;
+    int64_t averaged_ms; /* from its next step on, it holds the mean model */
     int64_t warming_ms;
     int64_t stuck_ms;
     int64_t aborting_ms;
@@ -71,6 +72,8 @@ typedef struct {
     uint32_t lowest_step; /* that it has begun, or UINT32_MAX */
     uint32_t last_step;   /* that it has begun */
     uint32_t repeated_steps;
+    float mean[SIM_TENSORS][SIM_WIDTH]; /* that it last held */
+    uint32_t means;
     uint32_t pieces; /* that feeds have brought */
 
     uint64_t copied_at_once; /* bytes, for which its donors waited */

@@ -76,6 +76,7 @@ typedef enum {
     FREEZE,
     CUT_OFF,
     GO_AWAY,
+    HOLD_MEAN,
     SLOW_ABORT,
     NON_FINITE,
     RUN_AWAY,
@@ -128,6 +129,9 @@ static void harm_worker(sim_process *victim, fault kind)
     case GO_AWAY:
         victim->away_ms = sim_after(fake_below(1000));
         break;
+    case HOLD_MEAN:
+        victim->averaged_ms = sim_after(1 + fake_below(fake_chance(0.5) ? 200 : 3000));
+        break;
     case SLOW_ABORT:
         victim->aborting_ms = sim_after(fake_below(1000));
         break;
@@ -164,7 +168,7 @@ static void inject_fault(sim *job, const struct shape *shape)
     fault kind = fake_below(KINDS + 2);
     uint32_t rank = fake_below(workers);
     if (kind < HARMS) {
-        bool strikes_all = fake_chance(0.1);
+        bool strikes_all = fake_chance(kind == HOLD_MEAN ? 0.4 : 0.1);
         for (uint32_t i = 0; i < workers; i++) {
             if (sim_at(job, i) && (strikes_all || i == rank)) {
                 harm_worker(sim_at(job, i), kind);

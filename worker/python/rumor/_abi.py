@@ -258,6 +258,8 @@ _SIGNATURES = {
     "worker_away": "s pp",
     "worker_back": "s ppp",
     "worker_is_interrupted": "i p",
+    "worker_begin_averaged": "s ppp",
+    "worker_end_averaged": "s ppp",
     "worker_request_stop": "- p",
     "worker_keep_lock_step": "- pt",
     "worker_fail": "- pt",

@@ -46,6 +46,7 @@ class Membership:
         self.worker = worker
         self.info = worker.info
         self.is_in_step = False
+        self.is_averaged = False
         self._model = model
         self._optimizer = optimizer
         self._order = order

@@ -14,6 +14,7 @@ from rumor import _abi
 from rumor._worker import Worker, is_in_job
 from rumor.errors import Error
 from rumor.grid import Grid
+from rumor.torch._averaged import averaged, end_averaged
 from rumor.torch._ddp import refuse_ddp
 from rumor.torch._group import check_missed_broadcasts
 from rumor.torch._membership import Evaluate, Membership
@@ -210,6 +211,13 @@ class Run:
             self._membership.step_out()
         yield
 
+    def averaged(self) -> contextlib.AbstractContextManager[None]:
+        """Hold the replicas' mean model, for an evaluation or a save, while the others train on.
+        Afterwards this worker has its own weights back."""
+        if self._membership and self._is_open:
+            return averaged(self._membership)
+        return contextlib.nullcontext()
+
     def finish(self, evaluate: Evaluate | None = None) -> None:
         """Wait for the others. The weights are then their exact mean, and all have one model.
 
@@ -219,6 +227,7 @@ class Run:
             return
         try:
             if self._membership:
+                end_averaged(self._membership)
                 self._flush_log(self._membership)
                 self._membership.finish(evaluate)
             elif evaluate:

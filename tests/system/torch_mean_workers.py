@@ -1,0 +1,139 @@
+"""Training scripts for test_torch_mean.py. Each runs in a process of its own."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import rumor
+import rumor.torch as rt
+from rumor.torch import _averaged
+from support.processes import wait_until
+
+FOR_EVER = 10**8
+
+
+def make_model():
+    """Of several pieces and two types, and too large to be copied while others wait."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 300), nn.Linear(300, 300), nn.Linear(300, 2))
+    model[2].bfloat16()
+    return model.to(rt.device())
+
+
+def train(model, optimizer, run, step):
+    x = torch.rand(4, 4, generator=torch.Generator().manual_seed(step * 8 + run.rank))
+    hidden = model[1](model[0](x.to(rt.device())))
+    model[2](hidden.bfloat16()).float().sub(1).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def weights_of(model):
+    return {name: tensor.detach().cpu().clone() for name, tensor in model.state_dict().items()}
+
+
+def masters_of(optimizer):
+    return [
+        state["master"].cpu()
+        for state in optimizer.state_dict()["state"].values()
+        if "master" in state
+    ]
+
+
+def look(run, model, optimizer, inside=lambda: None):
+    """The mean. Whatever is done to it, the worker's own weights come back."""
+    own, masters = weights_of(model), masters_of(optimizer)
+    with pytest.raises(KeyError), run.averaged():
+        with run.averaged():
+            mean = weights_of(model)
+        inside()
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.fill_(float("nan"))
+        raise KeyError
+    torch.testing.assert_close(weights_of(model), own, rtol=0, atol=0)
+    torch.testing.assert_close(masters_of(optimizer), masters, rtol=0, atol=0)
+    return mean
+
+
+def stay():
+    Path("inside").touch()
+    wait_until(Path("release").exists, "the file 'release'")
+
+
+def apart(offsets):
+    """Workers that never mix. The first looks for long, and at the end all look together."""
+    model = make_model()
+    optimizer = rt.SGD(model.parameters(), 0)
+    means = []
+    with rt.join(model, optimizer) as run:
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.fill_(offsets[run.rank])
+        for step in run.steps(FOR_EVER):
+            run.indices(64, 4)
+            train(model, optimizer, run, step)
+            if run.rank == 0 and not means:
+                means.append(look(run, model, optimizer, stay))
+            if Path("release").exists():
+                break
+            time.sleep(0.002)
+    return means
+
+
+def briefly(last_step):
+    """The first looks before and after its update, and all look at the end."""
+    model = make_model()
+    optimizer = rt.AdamW(model.parameters(), 1e-3)
+    seen = {"steps": [], "first": weights_of(model)}
+    with rt.join(model, optimizer) as run:
+        for step in run.steps(last_step + 1):
+            run.indices(64, 4)
+            if (step, run.rank) == (3, 0):
+                look(run, model, optimizer)
+            train(model, optimizer, run, step)
+            if (step, run.rank) == (5, 0):
+                with run.averaged(), pytest.raises(rumor.Error, match="holds the mean"):
+                    next(run.steps(FOR_EVER))
+            seen["steps"].append(step)
+        seen["own"] = weights_of(model)
+        seen["mean"] = look(run, model, optimizer)
+        seen["heals"] = run._info.heals
+    return seen
+
+
+def for_long():
+    """The first stays until it is released, and then all train on until they are told to stop."""
+    model = make_model()
+    optimizer = rt.AdamW(model.parameters(), 1e-3)
+    with rt.join(model, optimizer) as run:
+        for step in run.steps(FOR_EVER):
+            run.indices(64, 4)
+            train(model, optimizer, run, step)
+            if run.rank == 0 and step >= 3 and not Path("inside").exists():
+                look(run, model, optimizer, stay)
+            if Path("stop").exists():
+                break
+            time.sleep(0.002)
+    return weights_of(model)
+
+
+def stopped_inside():
+    """It never leaves the block by itself."""
+    _averaged._STOP_SECONDS = 0.05
+    model = make_model()
+    optimizer = rt.AdamW(model.parameters(), 1e-3)
+    with pytest.raises(rumor.Stopped, match="saved"), rt.join(model, optimizer) as run:
+        for step in run.steps(3):
+            train(model, optimizer, run, step)
+        own = weights_of(model)
+        with run.averaged(), torch.no_grad():
+            model[1].weight.zero_()
+            os.kill(os.getpid(), signal.SIGTERM)
+            wait_until(lambda: False, "the stop")
+    return own

@@ -58,6 +58,7 @@ static rumor_status bind_socket(const char *address, const struct addrinfo *info
 {
     int fd = socket(info->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     int on = 1;
+    int off = 0;
     union {
         struct sockaddr any;
         struct sockaddr_in v4;
@@ -66,6 +67,9 @@ static rumor_status bind_socket(const char *address, const struct addrinfo *info
     socklen_t size = sizeof bound;
     if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0 ||
         setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on) != 0 ||
+        /* So that [::] takes IPv4 too, whatever the system's default is. */
+        (info->ai_family == AF_INET6 &&
+         setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off) != 0) ||
         bind(fd, info->ai_addr, info->ai_addrlen) != 0 || listen(fd, BACKLOG) != 0 ||
         getsockname(fd, &bound.any, &size) != 0) {
         rumor_error_set(err, RUMOR_IO, "cannot listen on %s: %s", address, strerror(errno));
@@ -90,6 +94,16 @@ static const struct addrinfo *choose_address(const struct addrinfo *found)
     return found;
 }
 
+static bool lacks_ipv6(void)
+{
+    int fd = socket(AF_INET6, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (fd < 0) {
+        return errno == EAFNOSUPPORT;
+    }
+    close(fd);
+    return false;
+}
+
 rumor_status rumor_listener_open(const char *address, bool loopback_only, rumor_listener *out,
                                  rumor_error *err)
 {
@@ -103,6 +117,11 @@ rumor_status rumor_listener_open(const char *address, bool loopback_only, rumor_
                           address);
     }
     snprintf(out->host, sizeof out->host, "%.*s", (int)(port - address), address);
+    /* [::] means every address, also under a kernel that has only IPv4. */
+    if (strcmp(host, "::") == 0 && lacks_ipv6()) {
+        snprintf(host, sizeof host, "0.0.0.0");
+        snprintf(out->host, sizeof out->host, "%s", host);
+    }
 
     struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
     struct addrinfo *found = NULL;

@@ -212,7 +212,8 @@ static rumor_status build(rumor_server *server, const rumor_server_options *opti
                                    options->max_jobs ? options->max_jobs : DEFAULT_MAX_JOBS,
                                    plan_mib << 20, site->clerks, &site->service, err));
     rumor_launching_options launching = {options->advertise ? options->advertise : server->url,
-                                         options->kubernetes, options->kubernetes_account};
+                                         options->kubernetes, options->kubernetes_account,
+                                         options->kubernetes_allow};
     RUMOR_TRY(rumor_service_set_up_launching(site->service, &launching, err));
     site->gate = (rumor_gate){&server->listener, site->service, server->admin_token};
     site->openapi = rumor_openapi_print();

@@ -17,6 +17,7 @@ typedef struct {
     const char *advertise;          /* its URL as pods reach it; NULL: where it listens */
     const char *kubernetes;         /* an API server's URL; NULL: it starts no pods */
     const char *kubernetes_account; /* a folder with `token`, `ca.crt` and `namespace` */
+    const char *kubernetes_allow;   /* what jobs' pods may have, as in launch/kubernetes_grants.h */
     uint32_t idle_seconds;          /* 0: the default */
     uint32_t max_jobs;              /* 0: the default */
     uint32_t max_connections;       /* 0: as many as the limit on open files allows */

@@ -5,11 +5,13 @@
 
 #include "common/clock.h"
 #include "common/log.h"
+#include "coordinator/launch/kubernetes_grants.h"
 #include "coordinator/launch/kubernetes_pods.h"
 
 /* One job's part of a pass. */
 typedef struct {
     rumor_kube *api;
+    const char *grants;
     rumor_arena *arena;
     rumor_launch *launch;
     char name[RUMOR_OBJECT_NAME_SIZE];
@@ -39,6 +41,10 @@ static bool note(job_turn *turn, const char *kind, const char *message)
 /* One event for as long as a trouble lasts. One that finds no room is told by a later pass. */
 static void note_trouble(job_turn *turn, const char *key, const char *kind, const char *message)
 {
+    bool holds_up = strcmp(kind, "pod-waiting") == 0 || strcmp(kind, "launch-error") == 0;
+    if (holds_up && message && !turn->launch->holdup) {
+        turn->launch->holdup = rumor_arena_strdup(turn->arena, message);
+    }
     if (json_object_get(turn->troubles, key) ||
         json_object_get(json_object_get(turn->memory, "troubles"), key) ||
         note(turn, kind, message)) {
@@ -64,13 +70,42 @@ static rumor_status list_pods(const job_turn *turn, const char *fields, json_t *
     return rumor_kube_list(turn->api, RUMOR_KUBE_PODS, labels, fields, pods, err);
 }
 
+static bool is_from_pod_security(const char *refusal)
+{
+    return strstr(refusal, "violates PodSecurity") != NULL;
+}
+
+/* An image may need its own user, so that is taken from it only where the namespace insists. The
+ * standard may be the whole cluster's, and only a trial shows it. Other refusals, such as a
+ * quota's, come after Pod Security's, and are told when real pods meet them. */
+static rumor_status learn_standard(job_turn *turn, rumor_error *err)
+{
+    rumor_manifest *manifest = &turn->launch->manifest;
+    if (*manifest->spec->launch->kubernetes->pod_security) {
+        return RUMOR_OK;
+    }
+    rumor_status status =
+        rumor_kube_dry_run(turn->api, RUMOR_KUBE_PODS, rumor_manifest_probe(manifest), err);
+    manifest->admits_baseline = status != RUMOR_DENIED || !is_from_pod_security(err->message);
+    return status == RUMOR_DENIED || status == RUMOR_INVALID ? RUMOR_OK : status;
+}
+
 static rumor_status create_job(job_turn *turn, uint32_t pods, rumor_error *err)
 {
     rumor_launch *launch = turn->launch;
+    /* The job may have been accepted by a coordinator with other flags. */
+    RUMOR_TRY(rumor_grants_check(turn->grants, launch->manifest.spec->launch->kubernetes, err));
+    RUMOR_TRY(learn_standard(turn, err));
     rumor_status status = rumor_kube_create(
         turn->api, RUMOR_KUBE_JOBS, rumor_manifest_job(&launch->manifest, pods), &turn->job, err);
     if (status == RUMOR_OK) {
-        NOTE(turn, "created the Kubernetes Job %s of size %u", turn->name, pods);
+        const json_t *user =
+            rumor_kube_field(turn->job, "spec.template.spec.securityContext.runAsUser");
+        char who[32] = "the image's user";
+        if (user) {
+            snprintf(who, sizeof who, "user %lld", (long long)json_integer_value(user));
+        }
+        NOTE(turn, "created the Kubernetes Job %s of size %u, to run as %s", turn->name, pods, who);
     } else if (status == RUMOR_INVALID) {
         launch->failure = rumor_arena_strdup(turn->arena, err->message);
     }
@@ -132,19 +167,42 @@ static rumor_status resize(job_turn *turn, uint32_t size, rumor_error *err)
     return RUMOR_OK;
 }
 
+/* Asks for events only while some pod is being created. */
+static rumor_status find_holdups(const job_turn *turn, const json_t *pods, json_t **holdups,
+                                 rumor_error *err)
+{
+    *holdups = NULL;
+    for (size_t i = 0; i < json_array_size(pods); i++) {
+        if (rumor_pod_is_being_created(json_array_get(pods, i))) {
+            json_t *events;
+            RUMOR_TRY(rumor_kube_list(turn->api, RUMOR_KUBE_EVENTS, "",
+                                      "involvedObject.kind=Pod,reason!=FailedScheduling,"
+                                      "reason!=Scheduled,reason!=Created,reason!=Started",
+                                      &events, err));
+            *holdups = rumor_pods_find_holdups(events);
+            json_decref(events);
+            break;
+        }
+    }
+    return RUMOR_OK;
+}
+
 static rumor_status inspect_pods(job_turn *turn, rumor_error *err)
 {
     json_t *pods;
     RUMOR_TRY(list_pods(turn, "status.phase!=Running,status.phase!=Succeeded", &pods, err));
+    json_t *holdups;
+    rumor_status status = find_holdups(turn, pods, &holdups, err);
     for (size_t i = 0; i < json_array_size(pods); i++) {
         rumor_pod_trouble trouble;
-        if (rumor_pod_diagnose(json_array_get(pods, i), &trouble)) {
+        if (rumor_pod_diagnose(json_array_get(pods, i), holdups, &trouble)) {
             note_trouble(turn, trouble.key, trouble.kind, trouble.message);
         }
         if (trouble.may_lack_secret) {
             json_object_del(turn->memory, "owner");
         }
     }
+    json_decref(holdups);
     json_decref(pods);
     const char *spent = rumor_kube_text(turn->job, "status.failedIndexes");
     if (*spent) {
@@ -152,13 +210,14 @@ static rumor_status inspect_pods(job_turn *turn, rumor_error *err)
                      rumor_arena_printf(turn->arena,
                                         "pods with index %s have used up their retries", spent));
     }
-    return RUMOR_OK;
+    return status;
 }
 
 /* A quota or an admission rule refuses the Job's controller, and not us. */
 static rumor_status inspect_refusals(job_turn *turn, rumor_error *err)
 {
-    if (count_of(turn, "status.active") >= count_of(turn, "spec.completions")) {
+    if (count_of(turn, "status.active") + count_of(turn, "status.succeeded") >=
+        count_of(turn, "spec.completions")) {
         return RUMOR_OK;
     }
     char fields[128];
@@ -167,9 +226,12 @@ static rumor_status inspect_refusals(job_turn *turn, rumor_error *err)
     RUMOR_TRY(rumor_kube_list(turn->api, RUMOR_KUBE_EVENTS, "", fields, &events, err));
     if (json_array_size(events) > 0) {
         const json_t *newest = json_array_get(events, json_array_size(events) - 1);
-        note_trouble(turn, "pods refused", "launch-error",
-                     rumor_arena_printf(turn->arena, "Kubernetes refused a pod: %s",
-                                        rumor_kube_text(newest, "message")));
+        const char *refusal = rumor_kube_text(newest, "message");
+        const char *remedy =
+            is_from_pod_security(refusal) ? " (submit the job with `podSecurity: restricted`)" : "";
+        note_trouble(
+            turn, "pods refused", "launch-error",
+            rumor_arena_printf(turn->arena, "Kubernetes refused a pod%s: %s", remedy, refusal));
     }
     json_decref(events);
     return RUMOR_OK;
@@ -323,7 +385,8 @@ void rumor_launcher_reconcile(rumor_launcher *launcher, rumor_launch_pass *pass)
     rumor_error outage = {0};
     outage.code = list_jobs(launcher->api, pass->coordinator_id, jobs, &outage);
     for (size_t i = 0; i < pass->count; i++) {
-        job_turn turn = {launcher->api, &pass->arena, .launch = &pass->launches[i]};
+        job_turn turn = {launcher->api, launcher->grants, &pass->arena,
+                         .launch = &pass->launches[i]};
         rumor_manifest_name(&turn.launch->manifest, turn.name);
         turn.job = json_incref(json_object_get(jobs, turn.name));
         json_object_del(jobs, turn.name);

@@ -36,6 +36,7 @@ typedef struct {
     rumor_launch_note *notes; /* events that the job has not had */
     size_t note_count;
     const char *failure; /* why no pod will ever run again, or NULL */
+    const char *holdup;  /* why some pod does not run for now, or NULL */
     bool has_shrunk;
 } rumor_launch;
 
@@ -48,10 +49,12 @@ typedef struct {
     bool is_busy; /* the next pass should come soon */
 } rumor_launch_pass;
 
-/* Zero but for `api` at first. The owner closes that, and drops the reference to `memory`. */
+/* Zero but for `api` and `grants` at first. The owner closes `api`, and drops the reference to
+ * `memory`. */
 typedef struct {
     rumor_kube *api;
-    json_t *memory; /* by object name */
+    const char *grants; /* as in kubernetes_grants.h */
+    json_t *memory;     /* by object name */
     bool is_failing;
 } rumor_launcher;
 

@@ -309,6 +309,13 @@ rumor_status rumor_kube_create(rumor_kube *api, rumor_kube_kind kind, json_t *ob
     return object ? send_request(api, request, created, err) : rumor_fail_memory(err, "an object");
 }
 
+rumor_status rumor_kube_dry_run(rumor_kube *api, rumor_kube_kind kind, json_t *object,
+                                rumor_error *err)
+{
+    api_request request = {"POST", "create", kind, NULL, "?dryRun=All", object};
+    return object ? send_request(api, request, NULL, err) : rumor_fail_memory(err, "an object");
+}
+
 rumor_status rumor_kube_patch(rumor_kube *api, rumor_kube_kind kind, const char *name,
                               json_t *changes, rumor_error *err)
 {

@@ -34,6 +34,9 @@ rumor_status rumor_kube_list(rumor_kube *api, rumor_kube_kind kind, const char *
 /* *created is a new reference. `created` may be NULL. */
 rumor_status rumor_kube_create(rumor_kube *api, rumor_kube_kind kind, json_t *object,
                                json_t **created, rumor_error *err);
+/* Whether it would be created. It is not. */
+rumor_status rumor_kube_dry_run(rumor_kube *api, rumor_kube_kind kind, json_t *object,
+                                rumor_error *err);
 rumor_status rumor_kube_patch(rumor_kube *api, rumor_kube_kind kind, const char *name,
                               json_t *changes, rumor_error *err);
 /* With all that it owns. One that is not there is no error. */

@@ -13,6 +13,9 @@
 #define INDEX_KEY "batch.kubernetes.io/job-completion-index"
 #define FAILURES_KEY "batch.kubernetes.io/job-index-failure-count"
 
+/* The user and the group of Rumor's own images. */
+enum { POD_USER = 65532 };
+
 /* These take over both values, and give NULL if either is NULL, so that one check will do. */
 static json_t *with_item(json_t *array, json_t *item)
 {
@@ -87,6 +90,38 @@ static json_t *metadata(const rumor_manifest *manifest)
     return json_pack("{s:o, s:o}", "name", object_name(manifest), "labels", labels(manifest));
 }
 
+/* The job's own labels and annotations go on the Job, where queues read them, and on its pods. */
+static json_t *with_job_metadata(json_t *about, const rumor_manifest *manifest)
+{
+    const Rumor__V1__KubernetesSpec *pod = manifest->spec->launch->kubernetes;
+    json_t *all = labels(manifest);
+    for (size_t i = 0; i < pod->n_labels; i++) {
+        all = with_field(all, pod->labels[i]->key, json_string(pod->labels[i]->value));
+    }
+    about = with_field(about, "labels", all);
+    if (pod->n_annotations == 0) {
+        return about;
+    }
+    all = json_object();
+    for (size_t i = 0; i < pod->n_annotations; i++) {
+        all = with_field(all, pod->annotations[i]->key, json_string(pod->annotations[i]->value));
+    }
+    return with_field(about, "annotations", all);
+}
+
+static bool is_restricted(const rumor_manifest *manifest)
+{
+    const char *asked = manifest->spec->launch->kubernetes->pod_security;
+    return *asked ? strcmp(asked, "restricted") == 0 : !manifest->admits_baseline;
+}
+
+/* An image's own user may be root, or a name, and `restricted` runs neither. The image may not know
+ * the user that it gets instead, who therefore needs a name and a home. */
+static bool is_given_a_user(const rumor_manifest *manifest)
+{
+    return is_restricted(manifest) && !manifest->spec->launch->kubernetes->has_run_as_user_case;
+}
+
 static json_t *command(const Rumor__V1__KubernetesSpec *pod)
 {
     json_t *words = pod->gpus > 1 ? json_pack("[s, s, s, o, s]", "rumor", "pod", "--workers",
@@ -114,12 +149,7 @@ static const char *cpu_allowance(const json_t *resources)
 
 static bool job_sets(const Rumor__V1__KubernetesSpec *pod, const char *name)
 {
-    for (size_t i = 0; i < pod->n_env; i++) {
-        if (strcmp(pod->env[i]->key, name) == 0) {
-            return true;
-        }
-    }
-    return false;
+    return rumor_spec_count_variable(pod, name) > 0;
 }
 
 static json_t *fixed(json_t *text)
@@ -180,20 +210,49 @@ static json_t *with_torchrun_variables(json_t *list, const rumor_manifest *manif
     return list;
 }
 
+static json_t *secret_variable(const char *name, json_t *secret, const char *key)
+{
+    return json_pack("{s:s, s:{s:{s:o, s:s}}}", "name", name, "valueFrom", "secretKeyRef", "name",
+                     secret, "key", key);
+}
+
 static json_t *environment(const rumor_manifest *manifest, const json_t *resources)
 {
     const Rumor__V1__KubernetesSpec *pod = manifest->spec->launch->kubernetes;
-    json_t *list = json_pack(
-        "[o, o, {s:s, s:{s:{s:o, s:s}}}]", variable("RUMOR_COORDINATOR", manifest->coordinator_url),
-        variable("RUMOR_JOB", manifest->spec->name), "name", "RUMOR_TOKEN", "valueFrom",
-        "secretKeyRef", "name", object_name(manifest), "key", "token");
+    json_t *list = json_pack("[o, o, o]", variable("RUMOR_COORDINATOR", manifest->coordinator_url),
+                             variable("RUMOR_JOB", manifest->spec->name),
+                             secret_variable("RUMOR_TOKEN", object_name(manifest), "token"));
     list = with_torchrun_variables(list, manifest);
+    if (is_given_a_user(manifest)) {
+        list = job_sets(pod, "HOME") ? list : with_item(list, variable("HOME", RUMOR_POD_HOME));
+        list = job_sets(pod, "USER") ? list : with_item(list, variable("USER", "rumor"));
+    }
+    for (size_t i = 0; i < pod->n_secrets; i++) {
+        const Rumor__V1__SecretSpec *secret = pod->secrets[i];
+        if (*secret->env) {
+            list = with_item(list,
+                             secret_variable(secret->env, json_string(secret->name), secret->key));
+        }
+    }
     for (size_t i = 0; i < pod->n_env; i++) {
         list = with_item(list, variable(pod->env[i]->key, pod->env[i]->value));
     }
     if (!job_sets(pod, "RUMOR_THREADS") && pod->gpus == 0 && cpu_allowance(resources)) {
         list = with_item(list, json_pack("{s:s, s:{s:{s:s}}}", "name", "RUMOR_THREADS", "valueFrom",
                                          "resourceFieldRef", "resource", cpu_allowance(resources)));
+    }
+    return list;
+}
+
+/* Variables that are set by name win over these. */
+static json_t *whole_secrets(const Rumor__V1__KubernetesSpec *pod)
+{
+    json_t *list = json_array();
+    for (size_t i = 0; i < pod->n_secrets; i++) {
+        const Rumor__V1__SecretSpec *secret = pod->secrets[i];
+        if (!*secret->env && !*secret->path) {
+            list = with_item(list, json_pack("{s:{s:s}}", "secretRef", "name", secret->name));
+        }
     }
     return list;
 }
@@ -220,30 +279,75 @@ static size_t first_use_of_claim(const Rumor__V1__KubernetesSpec *pod, size_t in
     return first;
 }
 
+static bool is_claim_read_only(const Rumor__V1__KubernetesSpec *pod, const char *claim)
+{
+    for (size_t i = 0; i < pod->n_volumes; i++) {
+        if (strcmp(pod->volumes[i]->claim, claim) == 0 && !pod->volumes[i]->read_only) {
+            return false;
+        }
+    }
+    return true;
+}
+
 static json_t *volume_name(size_t index)
 {
     return json_sprintf("volume-%zu", index);
 }
 
-static json_t *mounts(const Rumor__V1__KubernetesSpec *pod)
+static json_t *secret_volume_name(size_t index)
 {
-    json_t *list = json_pack("[{s:s, s:s}]", "name", "shm", "mountPath", "/dev/shm");
+    return json_sprintf("secret-%zu", index);
+}
+
+static json_t *with_read_only(json_t *object, bool read_only)
+{
+    return read_only ? with_field(object, "readOnly", json_true()) : object;
+}
+
+static json_t *mount(json_t *name, const char *path, bool read_only)
+{
+    return with_read_only(json_pack("{s:o, s:s}", "name", name, "mountPath", path), read_only);
+}
+
+static json_t *mounts(const rumor_manifest *manifest)
+{
+    const Rumor__V1__KubernetesSpec *pod = manifest->spec->launch->kubernetes;
+    json_t *list = json_pack("[o]", mount(json_string("shm"), "/dev/shm", false));
+    if (is_given_a_user(manifest)) {
+        list = with_item(list, mount(json_string("home"), RUMOR_POD_HOME, false));
+    }
     for (size_t i = 0; i < pod->n_volumes; i++) {
-        list =
-            with_item(list, json_pack("{s:o, s:s}", "name", volume_name(first_use_of_claim(pod, i)),
-                                      "mountPath", pod->volumes[i]->path));
+        list = with_item(list, mount(volume_name(first_use_of_claim(pod, i)), pod->volumes[i]->path,
+                                     pod->volumes[i]->read_only));
+    }
+    for (size_t i = 0; i < pod->n_secrets; i++) {
+        if (*pod->secrets[i]->path) {
+            list = with_item(list, mount(secret_volume_name(i), pod->secrets[i]->path, true));
+        }
     }
     return list;
 }
 
-static json_t *volumes(const Rumor__V1__KubernetesSpec *pod)
+static json_t *volumes(const rumor_manifest *manifest)
 {
+    const Rumor__V1__KubernetesSpec *pod = manifest->spec->launch->kubernetes;
     json_t *list = json_pack("[{s:s, s:{s:s}}]", "name", "shm", "emptyDir", "medium", "Memory");
+    if (is_given_a_user(manifest)) {
+        list = with_item(list, json_pack("{s:s, s:{}}", "name", "home", "emptyDir"));
+    }
     for (size_t i = 0; i < pod->n_volumes; i++) {
+        const char *claim = pod->volumes[i]->claim;
         if (first_use_of_claim(pod, i) == i) {
-            list = with_item(list, json_pack("{s:o, s:{s:s}}", "name", volume_name(i),
-                                             "persistentVolumeClaim", "claimName",
-                                             pod->volumes[i]->claim));
+            json_t *source = with_read_only(json_pack("{s:s}", "claimName", claim),
+                                            is_claim_read_only(pod, claim));
+            list = with_item(list, json_pack("{s:o, s:o}", "name", volume_name(i),
+                                             "persistentVolumeClaim", source));
+        }
+    }
+    for (size_t i = 0; i < pod->n_secrets; i++) {
+        if (*pod->secrets[i]->path) {
+            list = with_item(list, json_pack("{s:o, s:{s:s}}", "name", secret_volume_name(i),
+                                             "secret", "secretName", pod->secrets[i]->name));
         }
     }
     return list;
@@ -256,19 +360,78 @@ static json_t *container(const rumor_manifest *manifest)
     json_t *all = json_pack("{s:s, s:s}", "name", "worker", "image", pod->image);
     all = with_field(all, "command", command(pod));
     all = with_field(all, "env", environment(manifest, allowance));
+    all = with_field(all, "envFrom", whole_secrets(pod));
     all = with_field(all, "resources", allowance);
-    all = with_field(all, "volumeMounts", mounts(pod));
+    all = with_field(all, "volumeMounts", mounts(manifest));
+    if (is_restricted(manifest)) {
+        all = with_field(all, "securityContext",
+                         json_pack("{s:b, s:{s:[s]}}", "allowPrivilegeEscalation", false,
+                                   "capabilities", "drop", "ALL"));
+    }
     /* So that a failed pod's last words reach the job's events. */
     return with_field(all, "terminationMessagePolicy", json_string("FallbackToLogsOnError"));
+}
+
+/* Without a group of its own on them, only root could write to new volumes. */
+static uint32_t volume_group(const rumor_manifest *manifest)
+{
+    const Rumor__V1__KubernetesSpec *pod = manifest->spec->launch->kubernetes;
+    if (pod->has_fs_group_case) {
+        return pod->fs_group;
+    }
+    bool writes = false;
+    for (size_t i = 0; i < pod->n_volumes; i++) {
+        writes |= !pod->volumes[i]->read_only;
+    }
+    if (!writes || !(is_restricted(manifest) || pod->run_as_user > 0)) {
+        return 0;
+    }
+    return pod->run_as_group > 0 ? pod->run_as_group : POD_USER;
+}
+
+static json_t *security_context(const rumor_manifest *manifest)
+{
+    const Rumor__V1__KubernetesSpec *pod = manifest->spec->launch->kubernetes;
+    json_t *all = is_restricted(manifest) ? json_pack("{s:b, s:{s:s}}", "runAsNonRoot", true,
+                                                      "seccompProfile", "type", "RuntimeDefault")
+                                          : json_object();
+    bool is_given = is_given_a_user(manifest);
+    if (is_given || pod->has_run_as_user_case) {
+        all = with_field(all, "runAsUser", json_integer(is_given ? POD_USER : pod->run_as_user));
+    }
+    if (is_given || pod->has_run_as_group_case) {
+        all = with_field(all, "runAsGroup", json_integer(is_given ? POD_USER : pod->run_as_group));
+    }
+    if (volume_group(manifest) > 0) {
+        all = with_field(all, "fsGroup", json_integer(volume_group(manifest)));
+        all = with_field(all, "fsGroupChangePolicy", json_string("OnRootMismatch"));
+    }
+    return all;
+}
+
+static json_t *with_grants(json_t *spec, const Rumor__V1__KubernetesSpec *pod)
+{
+    /* An account that is named decides for itself whether its token is mounted. */
+    spec = *pod->service_account
+               ? with_field(spec, "serviceAccountName", json_string(pod->service_account))
+               : with_field(spec, "automountServiceAccountToken", json_false());
+    if (*pod->runtime_class) {
+        spec = with_field(spec, "runtimeClassName", json_string(pod->runtime_class));
+    }
+    json_t *secrets = json_array();
+    for (size_t i = 0; i < pod->n_image_pull_secrets; i++) {
+        secrets = with_item(secrets, json_pack("{s:s}", "name", pod->image_pull_secrets[i]));
+    }
+    return with_field(spec, "imagePullSecrets", secrets);
 }
 
 static json_t *pod_spec(const rumor_manifest *manifest)
 {
     const Rumor__V1__KubernetesSpec *pod = manifest->spec->launch->kubernetes;
     /* Service links would set variables such as RUMOR_PORT for a Service named rumor. */
-    json_t *all = json_pack("{s:s, s:b, s:b, s:[o], s:o}", "restartPolicy", "Never",
-                            "automountServiceAccountToken", false, "enableServiceLinks", false,
-                            "containers", container(manifest), "volumes", volumes(pod));
+    json_t *all =
+        json_pack("{s:s, s:b, s:[o], s:o}", "restartPolicy", "Never", "enableServiceLinks", false,
+                  "containers", container(manifest), "volumes", volumes(manifest));
     uint32_t stop_seconds = pod->has_stop_seconds_case ? pod->stop_seconds : RUMOR_POD_STOP_SECONDS;
     all = with_field(all, "terminationGracePeriodSeconds", json_integer(stop_seconds));
     all = with_field(all, "subdomain", service_name(manifest));
@@ -282,12 +445,7 @@ static json_t *pod_spec(const rumor_manifest *manifest)
         tolerations = with_item(tolerations, rumor_json_write(pod->tolerations[i]));
     }
     all = with_field(with_field(all, "nodeSelector", selector), "tolerations", tolerations);
-    if (pod->fs_group == 0) {
-        return all;
-    }
-    return with_field(all, "securityContext",
-                      json_pack("{s:I, s:s}", "fsGroup", (json_int_t)pod->fs_group,
-                                "fsGroupChangePolicy", "OnRootMismatch"));
+    return with_grants(with_field(all, "securityContext", security_context(manifest)), pod);
 }
 
 json_t *rumor_manifest_job(const rumor_manifest *manifest, uint32_t pods)
@@ -299,11 +457,19 @@ json_t *rumor_manifest_job(const rumor_manifest *manifest, uint32_t pods)
     spec = with_field(spec, "podFailurePolicy",
                       json_pack("{s:[{s:s, s:[{s:s, s:s}]}]}", "rules", "action", "Ignore",
                                 "onPodConditions", "type", "DisruptionTarget", "status", "True"));
-    spec = with_field(spec, "template",
-                      json_pack("{s:{s:o}, s:o}", "metadata", "labels", labels(manifest), "spec",
-                                pod_spec(manifest)));
+    spec =
+        with_field(spec, "template",
+                   json_pack("{s:o, s:o}", "metadata", with_job_metadata(json_object(), manifest),
+                             "spec", pod_spec(manifest)));
     return json_pack("{s:s, s:s, s:o, s:o}", "apiVersion", "batch/v1", "kind", "Job", "metadata",
-                     metadata(manifest), "spec", spec);
+                     with_job_metadata(metadata(manifest), manifest), "spec", spec);
+}
+
+json_t *rumor_manifest_probe(const rumor_manifest *manifest)
+{
+    return json_pack("{s:s, s:s, s:o, s:{s:[{s:s, s:s}]}}", "apiVersion", "v1", "kind", "Pod",
+                     "metadata", metadata(manifest), "spec", "containers", "name", "worker",
+                     "image", manifest->spec->launch->kubernetes->image);
 }
 
 static json_t *owned_metadata(const rumor_manifest *manifest, const char *owner_uid)

@@ -5,6 +5,7 @@
 
 #include <jansson.h>
 #include <rumor/v1/job.pb-c.h>
+#include <stdbool.h>
 
 #define RUMOR_COORDINATOR_LABEL "rumor/coordinator"
 
@@ -16,6 +17,7 @@ typedef struct {
     const char *job_id;
     const char *token;
     const Rumor__V1__JobSpec *spec; /* normalised, with `launch` */
+    bool admits_baseline;           /* the namespace is known to */
 } rumor_manifest;
 
 /* Of all but the Service. A job that is deleted and created again gets another. */
@@ -28,6 +30,8 @@ json_t *rumor_manifest_job(const rumor_manifest *manifest, uint32_t pods);
 json_t *rumor_manifest_secret(const rumor_manifest *manifest, const char *owner_uid);
 json_t *rumor_manifest_size(const rumor_manifest *manifest, const char *owner_uid);
 json_t *rumor_manifest_service(const rumor_manifest *manifest, const char *owner_uid);
+/* The plainest pod of the job's image, which meets `baseline` and not `restricted`. */
+json_t *rumor_manifest_probe(const rumor_manifest *manifest);
 /* All of them, for kubectl. */
 json_t *rumor_manifest_list(const rumor_manifest *manifest);
 

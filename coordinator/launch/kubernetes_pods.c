@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/macros.h"
 #include "coordinator/launch/kubernetes_api.h"
 
 static const json_t *container_state(const json_t *pod, const char *state)
@@ -48,7 +49,51 @@ static void describe_failure(const json_t *pod, const char *name, rumor_pod_trou
     }
 }
 
-bool rumor_pod_diagnose(const json_t *pod, rumor_pod_trouble *out)
+bool rumor_pod_is_being_created(const json_t *pod)
+{
+    const char *reason = rumor_kube_text(container_state(pod, "waiting"), "reason");
+    return strcmp(reason, "ContainerCreating") == 0 || strcmp(reason, "PodInitializing") == 0;
+}
+
+/* A node goes through these in order, and says nothing when a failure is over. So the event of the
+ * latest stage counts. */
+static const struct stage {
+    const char *reason;
+    const char *failure; /* NULL: it went well */
+} stages[] = {
+    {"FailedAttachVolume", "cannot attach a volume"},
+    {"FailedMount", "cannot mount a volume"},
+    {"FailedCreatePodSandBox", "cannot be set up"},
+    {"Pulling", NULL},
+    {"Pulled", NULL},
+};
+
+static const struct stage *stage_of(const json_t *event)
+{
+    for (size_t i = 0; i < RUMOR_COUNT(stages); i++) {
+        if (strcmp(rumor_kube_text(event, "reason"), stages[i].reason) == 0) {
+            return &stages[i];
+        }
+    }
+    return NULL;
+}
+
+json_t *rumor_pods_find_holdups(const json_t *events)
+{
+    json_t *holdups = json_object();
+    for (size_t i = 0; i < json_array_size(events); i++) {
+        json_t *event = json_array_get(events, i);
+        const char *uid = rumor_kube_text(event, "involvedObject.uid");
+        const struct stage *stage = stage_of(event);
+        const struct stage *reached = stage_of(json_object_get(holdups, uid));
+        if (stage && (!reached || stage >= reached)) {
+            json_object_set(holdups, uid, event);
+        }
+    }
+    return holdups;
+}
+
+bool rumor_pod_diagnose(const json_t *pod, const json_t *holdups, rumor_pod_trouble *out)
 {
     *out = (rumor_pod_trouble){.kind = "pod-waiting"};
     const char *name = rumor_kube_text(pod, "metadata.name");
@@ -59,11 +104,17 @@ bool rumor_pod_diagnose(const json_t *pod, rumor_pod_trouble *out)
     const json_t *cause = rumor_kube_condition(pod, "PodScheduled", "False");
     if (cause) {
         out->key = "cannot be scheduled";
+    } else if (rumor_pod_is_being_created(pod)) {
+        cause = json_object_get(holdups, rumor_kube_text(pod, "metadata.uid"));
+        const struct stage *stage = stage_of(cause);
+        if (!stage || !stage->failure) {
+            return false;
+        }
+        out->key = stage->failure;
     } else {
         cause = container_state(pod, "waiting");
         const char *reason = rumor_kube_text(cause, "reason");
-        if (!*reason || strcmp(reason, "ContainerCreating") == 0 ||
-            strcmp(reason, "PodInitializing") == 0) {
+        if (!*reason) {
             return false;
         }
         /* ErrImagePull, ImagePullBackOff, InvalidImageName and more. */

@@ -14,8 +14,15 @@ typedef struct {
     bool may_lack_secret;
 } rumor_pod_trouble;
 
-/* False for a pod that is well. `key` may point into the pod. */
-bool rumor_pod_diagnose(const json_t *pod, rumor_pod_trouble *out);
+/* Its node is setting it up. Only events tell whether that has got stuck. */
+bool rumor_pod_is_being_created(const json_t *pod);
+
+/* A new object with, by a pod's uid, the event that says what holds it up, given events about pods
+ * in the order of their creation. */
+json_t *rumor_pods_find_holdups(const json_t *events);
+
+/* False for a pod that is well. `holdups` may be NULL. `key` may point into the pod. */
+bool rumor_pod_diagnose(const json_t *pod, const json_t *holdups, rumor_pod_trouble *out);
 
 /* Whether the Job has forgotten every index from `size` on, given all of its pods. Until then,
  * growing it would count a pod that was told to go as complete, and never start it again. */

@@ -18,6 +18,8 @@ enum {
 
 /* The default of launch.kubernetes.stopSeconds. A large model takes minutes to save. */
 enum { RUMOR_POD_STOP_SECONDS = 600 };
+/* The home of the user that a restricted pod is given. */
+#define RUMOR_POD_HOME "/run/rumor/home"
 
 /* The `sync.algorithm` that is no method, but chooses one. Its normalised sync has only a group. */
 #define RUMOR_AUTO "auto"
@@ -25,6 +27,9 @@ bool rumor_sync_is_auto(const Rumor__V1__SyncSpec *sync);
 
 /* How many replicas each machine of so many ranks holds, if all hold the same number; else 1. */
 uint32_t rumor_spec_replicas_together(const Rumor__V1__JobSpec *spec, uint32_t ranks);
+
+/* How often the job sets a variable by name, in `env` and from `secrets`. */
+size_t rumor_spec_count_variable(const Rumor__V1__KubernetesSpec *pod, const char *name);
 
 /* Fill in every default, in place, and refuse what cannot work: RUMOR_INVALID starts with the
  * field's path. Idempotent. It leaves the operator graph to rumor_plan_create. */

@@ -1,15 +1,20 @@
 /* A job's `launch`: what Kubernetes would refuse later is refused here. */
+#include <fnmatch.h>
 #include <stdio.h>
 #include <string.h>
 
 #include "common/defaults.h"
 #include "common/macros.h"
+#include "common/suggest.h"
 #include "coordinator/plan/spec.h"
 #include "coordinator/plan/spec_parts.h"
 
-enum { MOST_GPUS = 64, MOST_VARIABLES = 1024, MOST_VOLUMES = 64, LONGEST_CLAIM = 253 };
+enum { MOST_GPUS = 64, MOST_VARIABLES = 1024, MOST_VOLUMES = 64, MOST_SECRETS = 64 };
+enum { LONGEST_OBJECT_NAME = 253, LONGEST_LABEL = 63 };
 enum { DEFAULT_RETRIES = 6, MOST_RETRIES = 1000000, LARGEST_POD_BYTES = 256 << 10 };
 enum { DAY_SECONDS = 24 * 3600 };
+
+#define NAME_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_.-"
 
 static bool is_reserved(const char *variable)
 {
@@ -26,26 +31,44 @@ static bool is_reserved(const char *variable)
     return false;
 }
 
+static rumor_status check_variable(const char *field, const char *name, rumor_error *err)
+{
+    size_t length = strspn(name, NAME_CHARACTERS);
+    if (length == 0 || name[length] || (*name >= '0' && *name <= '9')) {
+        return rumor_fail(err, RUMOR_INVALID,
+                          "%s: '%s' is no variable's name; use letters, digits and '_'", field,
+                          name);
+    }
+    if (is_reserved(name)) {
+        return rumor_fail(err, RUMOR_INVALID,
+                          "%s: %s tells a worker its job or rank, which the launch does itself",
+                          field, name);
+    }
+    return RUMOR_OK;
+}
+
 static rumor_status check_environment(const Rumor__V1__KubernetesSpec *pod, rumor_error *err)
 {
     if (pod->n_env > MOST_VARIABLES) {
         return rumor_fail(err, RUMOR_INVALID, "env: more than %d variables", MOST_VARIABLES);
     }
     for (size_t i = 0; i < pod->n_env; i++) {
-        const char *name = pod->env[i]->key;
-        size_t length =
-            strspn(name, "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_.-");
-        if (length == 0 || name[length] || (*name >= '0' && *name <= '9')) {
-            return rumor_fail(err, RUMOR_INVALID,
-                              "env: '%s' is no variable's name; use letters, digits and '_'", name);
-        }
-        if (is_reserved(name)) {
-            return rumor_fail(
-                err, RUMOR_INVALID,
-                "env: %s tells a worker its job or rank, which the launch does itself", name);
-        }
+        RUMOR_TRY(check_variable("env", pod->env[i]->key, err));
     }
     return RUMOR_OK;
+}
+
+static bool is_object_name(const char *name)
+{
+    return rumor_spec_is_dns_name(name, true) && strlen(name) <= LONGEST_OBJECT_NAME;
+}
+
+static rumor_status check_name(const char *field, const char *name, const char *kind,
+                               rumor_error *err)
+{
+    return is_object_name(name)
+               ? RUMOR_OK
+               : rumor_fail(err, RUMOR_INVALID, "%s: '%s' is no name of a %s", field, name, kind);
 }
 
 static rumor_status check_volumes(const Rumor__V1__KubernetesSpec *pod, rumor_error *err)
@@ -54,22 +77,98 @@ static rumor_status check_volumes(const Rumor__V1__KubernetesSpec *pod, rumor_er
         return rumor_fail(err, RUMOR_INVALID, "volumes: more than %d", MOST_VOLUMES);
     }
     for (size_t i = 0; i < pod->n_volumes; i++) {
-        const Rumor__V1__VolumeSpec *volume = pod->volumes[i];
-        if (!rumor_spec_is_dns_name(volume->claim, true) || strlen(volume->claim) > LONGEST_CLAIM) {
-            return rumor_fail(err, RUMOR_INVALID,
-                              "volumes[%zu].claim: '%s' is no name of a PersistentVolumeClaim", i,
-                              volume->claim);
+        char field[48];
+        snprintf(field, sizeof field, "volumes[%zu].claim", i);
+        RUMOR_TRY(check_name(field, pod->volumes[i]->claim, "PersistentVolumeClaim", err));
+    }
+    return RUMOR_OK;
+}
+
+size_t rumor_spec_count_variable(const Rumor__V1__KubernetesSpec *pod, const char *name)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < pod->n_env; i++) {
+        count += strcmp(pod->env[i]->key, name) == 0;
+    }
+    for (size_t i = 0; i < pod->n_secrets; i++) {
+        count += strcmp(pod->secrets[i]->env, name) == 0;
+    }
+    return count;
+}
+
+static rumor_status check_secret(const Rumor__V1__KubernetesSpec *pod,
+                                 const Rumor__V1__SecretSpec *secret, rumor_error *err)
+{
+    RUMOR_TRY(check_name("name", secret->name, "Secret", err));
+    if (!*secret->env) {
+        return *secret->key ? rumor_fail(err, RUMOR_INVALID,
+                                         "key: needs `env`, the variable that gets its value")
+                            : RUMOR_OK;
+    }
+    if (*secret->path) {
+        return rumor_fail(err, RUMOR_INVALID, "path: not with `env`; list the Secret twice");
+    }
+    if (!*secret->key || secret->key[strspn(secret->key, NAME_CHARACTERS)]) {
+        return rumor_fail(err, RUMOR_INVALID,
+                          "key: required with `env`, in letters, digits, '-', '_' and '.'");
+    }
+    RUMOR_TRY(check_variable("env", secret->env, err));
+    return rumor_spec_count_variable(pod, secret->env) > 1
+               ? rumor_fail(err, RUMOR_INVALID, "env: %s is set twice", secret->env)
+               : RUMOR_OK;
+}
+
+static rumor_status check_secrets(const Rumor__V1__KubernetesSpec *pod, rumor_error *err)
+{
+    if (pod->n_secrets + pod->n_image_pull_secrets > MOST_SECRETS) {
+        return rumor_fail(err, RUMOR_INVALID, "secrets: more than %d with imagePullSecrets",
+                          MOST_SECRETS);
+    }
+    for (size_t i = 0; i < pod->n_secrets; i++) {
+        rumor_error problem;
+        if (check_secret(pod, pod->secrets[i], &problem) != RUMOR_OK) {
+            return rumor_fail(err, RUMOR_INVALID, "secrets[%zu].%s", i, problem.message);
         }
-        char path[48];
-        snprintf(path, sizeof path, "volumes[%zu].path", i);
-        RUMOR_TRY(rumor_spec_absolute(path, volume->path, err));
-        if (strcmp(volume->path, "/dev/shm") == 0) {
-            return rumor_fail(err, RUMOR_INVALID, "%s: every pod has memory mounted there", path);
+    }
+    for (size_t i = 0; i < pod->n_image_pull_secrets; i++) {
+        RUMOR_TRY(check_name("imagePullSecrets", pod->image_pull_secrets[i], "Secret", err));
+    }
+    return RUMOR_OK;
+}
+
+/* Mounts count through the volumes and then the secrets, of which some have no path. */
+static const char *mount_path(const Rumor__V1__KubernetesSpec *pod, size_t mount)
+{
+    return mount < pod->n_volumes ? pod->volumes[mount]->path
+                                  : pod->secrets[mount - pod->n_volumes]->path;
+}
+
+#define MOUNT_FIELD(pod, mount)                                                                    \
+    (mount) < (pod)->n_volumes ? "volumes" : "secrets",                                            \
+        (mount) < (pod)->n_volumes ? (mount) : (mount) - (pod)->n_volumes
+
+static rumor_status check_mounts(const Rumor__V1__KubernetesSpec *pod, rumor_error *err)
+{
+    for (size_t i = 0; i < pod->n_volumes + pod->n_secrets; i++) {
+        const char *path = mount_path(pod, i);
+        if (i >= pod->n_volumes && !*path) {
+            continue;
+        }
+        char field[48];
+        snprintf(field, sizeof field, "%s[%zu].path", MOUNT_FIELD(pod, i));
+        RUMOR_TRY(rumor_spec_absolute(field, path, err));
+        if (strcmp(path, "/dev/shm") == 0) {
+            return rumor_fail(err, RUMOR_INVALID, "%s: every pod has memory mounted there", field);
+        }
+        if (strcmp(path, RUMOR_POD_HOME) == 0) {
+            return rumor_fail(err, RUMOR_INVALID,
+                              "%s: that is the pod's own; choose another, and set HOME in `env`",
+                              field);
         }
         for (size_t j = 0; j < i; j++) {
-            if (strcmp(volume->path, pod->volumes[j]->path) == 0) {
-                return rumor_fail(err, RUMOR_INVALID, "%s: volumes[%zu] is mounted there too", path,
-                                  j);
+            if (strcmp(path, mount_path(pod, j)) == 0) {
+                return rumor_fail(err, RUMOR_INVALID, "%s: %s[%zu] is mounted there too", field,
+                                  MOUNT_FIELD(pod, j));
             }
         }
     }
@@ -91,6 +190,78 @@ static rumor_status check_resources(const Rumor__V1__ResourcesSpec *resources, r
     return RUMOR_OK;
 }
 
+static rumor_status check_identity(const Rumor__V1__KubernetesSpec *pod, rumor_error *err)
+{
+    static const char *const standards[] = {"restricted", "baseline"};
+    size_t standard;
+    if (*pod->pod_security) {
+        RUMOR_TRY(
+            RUMOR_CHOOSE("podSecurity", "standard", pod->pod_security, standards, &standard, err));
+    }
+    if (pod->has_run_as_user_case) {
+        if (pod->run_as_user == 0 && strcmp(pod->pod_security, "baseline") != 0) {
+            return rumor_fail(err, RUMOR_INVALID, "runAsUser: root needs `podSecurity: baseline`");
+        }
+        RUMOR_TRY(rumor_spec_range("runAsUser", pod->run_as_user, 0, INT32_MAX, err));
+    } else if (pod->has_run_as_group_case) {
+        return rumor_fail(err, RUMOR_INVALID, "runAsGroup: needs `runAsUser`");
+    }
+    RUMOR_TRY(rumor_spec_range("runAsGroup", pod->run_as_group, 0, INT32_MAX, err));
+    RUMOR_TRY(rumor_spec_range("fsGroup", pod->fs_group, 0, INT32_MAX, err));
+    if (*pod->service_account) {
+        RUMOR_TRY(check_name("serviceAccount", pod->service_account, "ServiceAccount", err));
+    }
+    return *pod->runtime_class ? check_name("runtimeClass", pod->runtime_class, "RuntimeClass", err)
+                               : RUMOR_OK;
+}
+
+/* A label's value, or a key without its prefix. */
+static bool is_label_word(const char *word)
+{
+    size_t length = strspn(word, NAME_CHARACTERS);
+    return length > 0 && length <= LONGEST_LABEL && !word[length] && !strchr("_.-", word[0]) &&
+           !strchr("_.-", word[length - 1]);
+}
+
+static rumor_status check_key(const char *field, const char *key, rumor_error *err)
+{
+    /* The coordinator, the Job's controller and the Services find their pods by these. */
+    static const char *const taken[] = {"rumor/*", "batch.kubernetes.io/*",
+                                        "app.kubernetes.io/name", "job-name", "controller-uid"};
+    const char *slash = strchr(key, '/');
+    char prefix[LONGEST_OBJECT_NAME + 2];
+    snprintf(prefix, sizeof prefix, "%.*s", slash ? (int)(slash - key) : 0, key);
+    if ((slash && !is_object_name(prefix)) || !is_label_word(slash ? slash + 1 : key)) {
+        return rumor_fail(err, RUMOR_INVALID,
+                          "%s: '%s' is no key, such as team or example.com/team", field, key);
+    }
+    for (size_t i = 0; i < RUMOR_COUNT(taken); i++) {
+        if (fnmatch(taken[i], key, 0) == 0) {
+            return rumor_fail(err, RUMOR_INVALID, "%s: %s belongs to the launch itself", field,
+                              key);
+        }
+    }
+    return RUMOR_OK;
+}
+
+static rumor_status check_metadata(const Rumor__V1__KubernetesSpec *pod, rumor_error *err)
+{
+    for (size_t i = 0; i < pod->n_labels; i++) {
+        const char *value = pod->labels[i]->value;
+        RUMOR_TRY(check_key("labels", pod->labels[i]->key, err));
+        if (*value && !is_label_word(value)) {
+            return rumor_fail(err, RUMOR_INVALID,
+                              "labels.%s: takes up to %d letters and digits, with '-', '_' or '.' "
+                              "between them; other text fits in `annotations`",
+                              pod->labels[i]->key, LONGEST_LABEL);
+        }
+    }
+    for (size_t i = 0; i < pod->n_annotations; i++) {
+        RUMOR_TRY(check_key("annotations", pod->annotations[i]->key, err));
+    }
+    return RUMOR_OK;
+}
+
 static rumor_status check_pod(const Rumor__V1__JobSpec *spec, rumor_error *err)
 {
     Rumor__V1__KubernetesSpec *pod = spec->launch->kubernetes;
@@ -108,10 +279,13 @@ static rumor_status check_pod(const Rumor__V1__JobSpec *spec, rumor_error *err)
     }
     RUMOR_TRY(check_environment(pod, err));
     RUMOR_TRY(check_volumes(pod, err));
+    RUMOR_TRY(check_secrets(pod, err));
+    RUMOR_TRY(check_mounts(pod, err));
     RUMOR_TRY(check_resources(pod->resources, err));
+    RUMOR_TRY(check_identity(pod, err));
+    RUMOR_TRY(check_metadata(pod, err));
     RUMOR_TRY(rumor_spec_range("retries", pod->retries, 0, MOST_RETRIES, err));
     RUMOR_TRY(rumor_spec_range("stopSeconds", pod->stop_seconds, 1, DAY_SECONDS, err));
-    RUMOR_TRY(rumor_spec_range("fsGroup", pod->fs_group, 0, INT32_MAX, err));
     if (pod->n_command == 0 && !spec->model) {
         return rumor_fail(err, RUMOR_INVALID,
                           "command: required, since rumor-worker trains only a job with a `model`");
@@ -175,19 +349,29 @@ rumor_status rumor_spec_check_output_volume(rumor_arena *arena, const Rumor__V1_
     }
     const Rumor__V1__KubernetesSpec *pod = spec->launch->kubernetes;
     const char *output = tidy_folder(arena, spec->output);
-    /* The memory at /dev/shm hides whatever volume is mounted above it. */
-    bool is_in_memory = output && is_within(output, "/dev/shm/");
-    for (size_t i = 0; i < pod->n_volumes; i++) {
-        const char *mount = tidy_folder(arena, pod->volumes[i]->path);
+    /* The innermost mount hides the others, and the memory at /dev/shm is one. */
+    size_t depth = output && is_within(output, "/dev/shm/") ? strlen("/dev/shm") : 0;
+    size_t holder = SIZE_MAX;
+    for (size_t i = 0; i < pod->n_volumes + pod->n_secrets; i++) {
+        const char *mount = tidy_folder(arena, mount_path(pod, i));
         if (!output || !mount) {
             return rumor_fail_memory(err, "a path");
         }
-        if (is_within(output, mount) && (!is_in_memory || is_within(mount, "/dev/shm/"))) {
-            return RUMOR_OK;
+        if (*mount_path(pod, i) && is_within(output, mount) && strlen(mount) > depth) {
+            depth = strlen(mount);
+            holder = i;
         }
     }
-    return rumor_fail(err, RUMOR_INVALID,
-                      "output: %s is on no volume, so the model and checkpoints would vanish with "
-                      "the pods; mount a claim there with launch.kubernetes.volumes",
-                      spec->output);
+    if (holder == SIZE_MAX) {
+        return rumor_fail(err, RUMOR_INVALID,
+                          "output: %s is on no volume, so the model and checkpoints would vanish "
+                          "with the pods; mount a claim there with launch.kubernetes.volumes",
+                          spec->output);
+    }
+    if (holder >= pod->n_volumes || pod->volumes[holder]->read_only) {
+        return rumor_fail(err, RUMOR_INVALID,
+                          "output: %s is on launch.kubernetes.%s[%zu], which is read-only",
+                          spec->output, MOUNT_FIELD(pod, holder));
+    }
+    return RUMOR_OK;
 }

@@ -104,6 +104,7 @@ void rumor_job_remove(rumor_job *job)
     free(job->gauges);
     free((void *)job->parked_by_rank);
     free(job->series.points);
+    free(job->holdup);
     rumor_arena_free(&job->outline_arena);
     rumor_cluster_destroy(job->cluster);
     rumor_blueprint_release(job->blueprint);
@@ -416,11 +417,7 @@ rumor_status rumor_job_describe(const rumor_job *job, rumor_arena *arena, Rumor_
     view->name = spec->name;
     view->spec = spec;
     view->create_time = job->create_time;
-    /* The first worker to join fixes the backend. */
-    if (!*view->backend && !rumor_cluster_has_ended(job->cluster) &&
-        rumor_launching_obstacle(job)) {
-        view->reason = (char *)rumor_launching_obstacle(job);
-    }
+    RUMOR_TRY(rumor_launching_explain(job, arena, view, err));
     view->progress->total_steps = spec->train ? spec->train->steps : 0;
     rumor_gauges_sum(job->gauges, job->ranks, view->progress);
     *out = view;

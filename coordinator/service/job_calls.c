@@ -66,6 +66,7 @@ static rumor_status create_planned(rumor_service *service, rumor_job *job, rumor
         return answer(service, call, NULL, namesake->changeset);
     }
     RUMOR_TRY(check_room(service, &call->err));
+    RUMOR_TRY(rumor_launching_admit(service, blueprint->spec, &call->err));
     RUMOR_TRY(rumor_job_create(service, blueprint, &job, &call->err));
     if (rumor_launching_obstacle(job)) {
         rumor_cluster_note(job->cluster, "warning", rumor_launching_obstacle(job));

@@ -4,6 +4,8 @@
 #include <string.h>
 
 #include "common/macros.h"
+#include "common/utf8.h"
+#include "coordinator/launch/kubernetes_grants.h"
 #include "coordinator/service/commit.h"
 #include "coordinator/service/handlers.h"
 #include "coordinator/service/job.h"
@@ -11,6 +13,7 @@
 
 /* Between passes: once a change has had time to be committed, with work in hand, and with none. */
 enum { SOON_MS = 50, BUSY_MS = 2000, IDLE_MS = 30000 };
+enum { LONGEST_HOLDUP_BYTES = 1000 };
 
 typedef struct {
     rumor_task task;
@@ -26,9 +29,15 @@ rumor_status rumor_service_set_up_launching(rumor_service *service,
     rumor_launching *launching = &service->launching;
     RUMOR_TRY(rumor_store_read_id(service->store, &launching->arena, &launching->id, err));
     launching->url = rumor_arena_strdup(&launching->arena, options->advertise);
-    if (!launching->url) {
-        return rumor_fail_memory(err, "the coordinator's URL");
+    const char *grants =
+        rumor_arena_strdup(&launching->arena, options->grants ? options->grants : "");
+    if (!launching->url || !grants) {
+        return rumor_fail_memory(err, "the coordinator's flags");
     }
+    if (rumor_grants_validate(grants, err) != RUMOR_OK) {
+        return rumor_fail_within(err, RUMOR_INVALID, "--kubernetes-allow");
+    }
+    launching->launcher.grants = grants;
     return options->kubernetes ? rumor_kube_open(options->kubernetes, options->account,
                                                  &launching->launcher.api, err)
                                : RUMOR_OK;
@@ -46,6 +55,16 @@ void rumor_launching_destroy(rumor_launching *launching)
     rumor_kube_close(launching->launcher.api);
     json_decref(launching->launcher.memory);
     rumor_arena_free(&launching->arena);
+}
+
+rumor_status rumor_launching_admit(const rumor_service *service, const Rumor__V1__JobSpec *spec,
+                                   rumor_error *err)
+{
+    /* Whoever applies a manifest does so with their own rights. */
+    const rumor_launcher *launcher = &service->launching.launcher;
+    return launcher->api && spec->launch
+               ? rumor_grants_check(launcher->grants, spec->launch->kubernetes, err)
+               : RUMOR_OK;
 }
 
 void rumor_launching_hasten(const rumor_job *job)
@@ -73,11 +92,25 @@ const char *rumor_launching_obstacle(const rumor_job *job)
            "of `rumor manifest` to `kubectl apply -f -`";
 }
 
+rumor_status rumor_launching_explain(const rumor_job *job, rumor_arena *arena, Rumor__V1__Job *view,
+                                     rumor_error *err)
+{
+    bool has_ended = rumor_cluster_has_ended(job->cluster);
+    /* The first worker to join fixes the backend. */
+    if (!*view->backend && !has_ended && rumor_launching_obstacle(job)) {
+        view->reason = (char *)rumor_launching_obstacle(job);
+    } else if (job->holdup && (!has_ended || strcmp(view->state, "failed") == 0)) {
+        view->reason = rumor_arena_printf(arena, "%s%s%s", view->reason, *view->reason ? "; " : "",
+                                          job->holdup);
+    }
+    return view->reason ? RUMOR_OK : rumor_fail_memory(err, "a job");
+}
+
 static rumor_manifest manifest_of(const rumor_job *job)
 {
     const rumor_launching *launching = &job->service->launching;
     return (rumor_manifest){launching->id, launching->url, job->id, job->token,
-                            job->blueprint->spec};
+                            .spec = job->blueprint->spec};
 }
 
 rumor_status rumor_handle_get_manifest(rumor_service *service, rumor_job *job, rumor_call *call)
@@ -179,6 +212,20 @@ static void apply_findings(rumor_job *job, const rumor_launch *launch)
     rumor_job_touch(job);
 }
 
+/* A job that has failed keeps its last one, which may be why. */
+static void keep_holdup(rumor_job *job, const rumor_launch *launch)
+{
+    if (launch->goal == RUMOR_LAUNCH_RUN) {
+        const char *holdup = launch->failure ? NULL : launch->holdup;
+        free(job->holdup);
+        job->holdup =
+            holdup ? strndup(holdup, strlen(holdup) > LONGEST_HOLDUP_BYTES
+                                         ? rumor_utf8_character_start(holdup, LONGEST_HOLDUP_BYTES)
+                                         : LONGEST_HOLDUP_BYTES)
+                   : NULL;
+    }
+}
+
 static void finish(void *context)
 {
     service_pass *work = context;
@@ -192,8 +239,12 @@ static void finish(void *context)
         const rumor_launch *launch = &work->pass.launches[i];
         rumor_job *job = rumor_job_find(service, launch->manifest.spec->name);
         bool has_news = launch->note_count > 0 || launch->failure || launch->has_shrunk;
-        if (has_news && job && job->condition == RUMOR_JOB_READY &&
-            strcmp(job->id, launch->manifest.job_id) == 0) {
+        if (!job || job->condition != RUMOR_JOB_READY ||
+            strcmp(job->id, launch->manifest.job_id) != 0) {
+            continue;
+        }
+        keep_holdup(job, launch);
+        if (has_news) {
             apply_findings(job, launch);
         }
     }

@@ -49,6 +49,7 @@ typedef struct {
     const char *advertise;  /* the coordinator's URL, as pods reach it */
     const char *kubernetes; /* the API server's URL; NULL: it starts no pods */
     const char *account;    /* see rumor_kube_open */
+    const char *grants;     /* as in launch/kubernetes_grants.h; NULL: none */
 } rumor_launching_options;
 
 /* Once, before the first call. */

@@ -39,6 +39,7 @@ typedef struct rumor_job {
     char link_secret[RUMOR_SECRET_LENGTH + 1];
     double create_time;
     uint32_t shrunk_to; /* as in rumor_launch */
+    char *holdup;       /* the same; owned */
 
     rumor_job_condition condition;
     rumor_blueprint *blueprint;

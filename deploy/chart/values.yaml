@@ -11,6 +11,17 @@ launch:
   # run any image here, with any of the namespace's volume claims.
   enabled: false
   apiServer: https://kubernetes.default.svc
+  # What jobs may ask for; anything else is refused. Of labels and annotations, list the keys.
+  allow:
+    # Whole names. An account that may read Secrets or create pods can get at every job's token.
+    secret: []
+    imagePullSecret: []
+    serviceAccount: []
+    # These may end in *, as in "prometheus.io/*". Services, network policies and webhooks act on
+    # labels and annotations, so "*" can give a job more than it seems to.
+    runtimeClass: []
+    label: []
+    annotation: []
 
 # Where pods reach the coordinator. Empty: its Service.
 advertise: ""

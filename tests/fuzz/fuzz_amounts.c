@@ -1,4 +1,5 @@
-/* Any text as a rate, a time and a count. What is accepted is a number that can be planned with. */
+/* Any text as the value of a flag. A rate, a time or a count that is accepted can be planned with,
+ * and grants that are accepted allow a Secret only by its name. */
 #include <assert.h>
 #include <math.h>
 #include <stdint.h>
@@ -6,6 +7,7 @@
 #include <string.h>
 
 #include "common/macros.h"
+#include "coordinator/launch/kubernetes_grants.h"
 #include "coordinator/plan/amounts.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size);
@@ -24,6 +26,14 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
     double delay = 0;
     if (text && rumor_read_delay("--flag", text, &delay, NULL) == RUMOR_OK) {
         assert(delay >= 0 && isfinite(delay));
+    }
+    if (text && rumor_grants_validate(text, NULL) == RUMOR_OK) {
+        Rumor__V1__SecretSpec secret = RUMOR__V1__SECRET_SPEC__INIT;
+        Rumor__V1__KubernetesSpec pod = RUMOR__V1__KUBERNETES_SPEC__INIT;
+        secret.name = "hf";
+        pod.secrets = &(Rumor__V1__SecretSpec *){&secret};
+        pod.n_secrets = 1;
+        assert(rumor_grants_check(text, &pod, NULL) != RUMOR_OK || strstr(text, "secret=hf"));
     }
     free(text);
     return 0;

@@ -10,6 +10,9 @@ from kubelet import Kubelet
 from support.cluster import Coordinator
 from support.processes import Processes
 
+GRANTS = "secret=hub,imagePullSecret=registry,serviceAccount=trainer,runtimeClass=*"
+GRANTS += ",label=team,annotation=example.com/*"
+
 
 class Launcher(Coordinator):
     """A coordinator that launches, with nothing but the chart's service account."""
@@ -18,7 +21,7 @@ class Launcher(Coordinator):
         port = processes.port()
         self.account = namespace.write_account(processes.folder / "account")
         flags = ["--kubernetes", namespace.plane.url, "--kubernetes-account", self.account]
-        flags += ["--advertise", f"http://127.0.0.1:{port}"]
+        flags += ["--advertise", f"http://127.0.0.1:{port}", "--kubernetes-allow", GRANTS]
         super().__init__(processes, *flags, token="admin", port=port)
 
 

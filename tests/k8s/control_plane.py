@@ -137,13 +137,29 @@ class ControlPlane:
 
 
 class Namespace:
-    """A new namespace. Paths are like "pods" or "pods/NAME/status"."""
+    """A new namespace that enforces `restricted`. Paths are like "pods" or "pods/NAME/status"."""
 
     def __init__(self, plane):
         self.plane = plane
         self.name = f"test-{secrets.token_hex(4)}"
         plane.request("POST", "/api/v1/namespaces", {"metadata": {"name": self.name}})
-        wait_until(lambda: self.list("serviceaccounts"), "the default service account")
+        self.enforce("restricted")
+
+    def enforce(self, standard):
+        labels = {"pod-security.kubernetes.io/enforce": standard}
+        path = f"/api/v1/namespaces/{self.name}"
+        self.plane.request("PATCH", path, {"metadata": {"labels": labels}})
+
+        # Admission reads namespaces from a cache.
+        def is_enforced():
+            pod = {"metadata": {"name": "p"}, "spec": {"containers": [{"name": "c", "image": "i"}]}}
+            try:
+                self.call("POST", "pods?dryRun=All", pod)
+            except ApiError as refusal:
+                return standard == "restricted" and "violates PodSecurity" in str(refusal)
+            return standard != "restricted"
+
+        wait_until(is_enforced, f"the standard {standard}")
 
     def call(self, method, path, body=None):
         group = GROUPS.get(path.split("/")[0].split("?")[0], "api/v1")

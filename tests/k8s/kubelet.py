@@ -1,9 +1,10 @@
 """A stand-in for the scheduler and the kubelet, which runs each pod's command as a local process.
 
-It mounts nothing and limits nothing. Its one node has no labels, and the only image it can pull is
-IMAGE, which stands for the programs under test.
+It mounts nothing, limits nothing and keeps its own user. Its one node has no labels, and the only
+image it can pull is IMAGE, which stands for the programs under test.
 """
 
+import base64
 import contextlib
 import http.client
 import os
@@ -87,6 +88,9 @@ class Kubelet(contextlib.AbstractContextManager):
 
     def _environment(self, pod):
         variables = {}
+        for source in pod["spec"]["containers"][0].get("envFrom", []):
+            data = self.namespace.call("GET", f"secrets/{source['secretRef']['name']}")["data"]
+            variables |= {key: base64.b64decode(value).decode() for key, value in data.items()}
         for entry in pod["spec"]["containers"][0]["env"]:
             source = entry.get("valueFrom", {})
             if reference := source.get("secretKeyRef"):
@@ -104,8 +108,27 @@ class Kubelet(contextlib.AbstractContextManager):
             variables[entry["name"]] = value
         return variables
 
+    def _finds_secret_volumes(self, pod):
+        """A kubelet tells of one that is missing only in an event."""
+        present = {secret["metadata"]["name"] for secret in self.namespace.list("secrets")}
+        wanted = {v["secret"]["secretName"] for v in pod["spec"]["volumes"] if "secret" in v}
+        if (missing := wanted - present) and "containerStatuses" not in pod["status"]:
+            about = {key: pod["metadata"][key] for key in ("name", "namespace", "uid")}
+            event = {
+                "metadata": {"generateName": "mount-"},
+                "involvedObject": about | {"kind": "Pod"},
+                "type": "Warning",
+                "reason": "FailedMount",
+                "message": f'MountVolume.SetUp failed: secret "{min(missing)}" not found',
+            }
+            self.namespace.call("POST", "events", event)
+            self._set_status(pod, {"waiting": {"reason": "ContainerCreating"}})
+        return not missing
+
     def _start(self, pod):
         container = pod["spec"]["containers"][0]
+        if not self._finds_secret_volumes(pod):
+            return
         if container["image"] != IMAGE:
             waiting = {"reason": "ErrImagePull", "message": f"{container['image']}: not found"}
             self._set_status(pod, {"waiting": waiting})
@@ -120,6 +143,7 @@ class Kubelet(contextlib.AbstractContextManager):
         name, index = pod["metadata"]["name"], int(pod["metadata"]["annotations"][INDEX])
         command = [expand(word, variables) for word in container["command"]]
         variables |= {"PATH": f"{BUILD}/bin:{os.environ['PATH']}"}
+        variables |= {"HOME": self.processes.folder}
         self._started[name] = index, self.processes.start(command, name, variables)
 
     def _follow(self, pod, is_deleted):

@@ -12,6 +12,7 @@ EVERYTHING = [
     "--set=launch.enabled=true,tls.existingSecret=tls,token.existingSecret=123",
     "--set=storage.className=fast,nodeSelector.pool=system,extraArgs={--verbose}",
     "--set=tolerations[0].operator=Exists,image.pullSecrets[0].name=registry",
+    "--set=launch.allow.secret={hub,7},launch.allow.label={example.com/*}",
 ]
 COLLECTIONS = {
     "StatefulSet": "apis/apps/v1",
@@ -34,10 +35,9 @@ def test_it_passes_lint_and_a_server_side_dry_run(plane, namespace, values):
         assert json.loads(reply)["kind"] == kind
 
 
-def test_its_pod_meets_the_restricted_standard(plane, namespace):
-    label = {"pod-security.kubernetes.io/enforce": "restricted"}
-    plane.request("PATCH", f"/api/v1/namespaces/{namespace.name}", {"metadata": {"labels": label}})
-    spec = render(namespace)["StatefulSet"]["spec"]["template"]["spec"]
+@pytest.mark.parametrize("values", [[], EVERYTHING], ids=["defaults", "everything"])
+def test_its_pod_meets_the_restricted_standard(namespace, values):
+    spec = render(namespace, *values)["StatefulSet"]["spec"]["template"]["spec"]
     spec["serviceAccountName"] = "default"
     spec["volumes"].append({"name": "data", "persistentVolumeClaim": {"claimName": "data"}})
     pod = namespace.call("POST", "pods?dryRun=All", {"metadata": {"name": "p"}, "spec": spec})
@@ -48,8 +48,22 @@ def test_rumor_knows_its_flags(processes, namespace):
     pod = render(namespace, *EVERYTHING)["StatefulSet"]["spec"]["template"]["spec"]
     container = pod["containers"][0]
     assert f"--advertise=https://rumor.{namespace.name}.svc:7460" in container["args"]
+    assert "--kubernetes-allow=label=example.com/*,secret=hub,secret=7" in container["args"]
     usage = processes.run([RUMOR, *container["command"][1:], "--help"]).stdout
     assert all(f"{word.split('=')[0]} " in usage for word in container["args"])
+
+
+def test_it_listens_on_both_kinds_of_address(namespace):
+    objects = render(namespace)
+    [container] = objects["StatefulSet"]["spec"]["template"]["spec"]["containers"]
+    assert "--listen=[::]:7460" in container["args"]
+    assert objects["Service"]["spec"]["ipFamilyPolicy"] == "PreferDualStack"
+
+
+@pytest.mark.parametrize("grant", ["secret={123}", "secret={tls}", "serviceAccount={rumor}"])
+def test_it_gives_jobs_nothing_of_the_coordinators_own(namespace, grant):
+    with pytest.raises(AssertionError, match="is the coordinator's own"):
+        render(namespace, *EVERYTHING, f"--set=launch.allow.{grant}")
 
 
 def test_it_has_no_rights_until_launching_is_turned_on(namespace):

@@ -182,11 +182,82 @@ def test_an_invalid_job_fails_with_the_servers_words(launcher, namespace):
     wait_for_nothing(namespace)
 
 
-def test_a_refused_pod_is_an_event(launcher, namespace, plane):
-    label = {"pod-security.kubernetes.io/enforce": "restricted"}
-    plane.request("PATCH", f"/api/v1/namespaces/{namespace.name}", {"metadata": {"labels": label}})
-    launcher.create(pods_job())
-    wait_for_event(launcher, "pods", "launch-error", "violates PodSecurity")
+def test_a_refused_pod_is_an_event(launcher, namespace):
+    launcher.create(pods_job(podSecurity="baseline"))
+    [event] = wait_for_event(launcher, "pods", "launch-error", "violates PodSecurity")
+    assert "`podSecurity: restricted`" in event
+    assert "violates PodSecurity" in launcher.job("pods")["reason"]
+
+
+def test_an_image_keeps_its_user_where_the_namespace_admits_that(launcher, namespace):
+    def pod_of(name, **asked):
+        launcher.create(pods_job(name, volumes=[{"claim": "runs", "path": "/runs"}], **asked))
+        [pod] = wait_until(lambda: namespace.list(f"pods?labelSelector=rumor/job={name}"), "a pod")
+        assert not events(launcher, name, "launch-error")
+        return pod["spec"]
+
+    context = pod_of("given")["securityContext"]
+    assert (context["runAsUser"], context["fsGroup"]) == (65532, 65532)
+    wait_for_event(launcher, "given", "launch", "as user 65532")
+    assert pod_of("named", runAsUser=1000)["securityContext"]["runAsUser"] == 1000
+
+    namespace.enforce("baseline")
+    pod = pod_of("own")
+    assert pod["securityContext"] == {}
+    assert "securityContext" not in pod["containers"][0]
+    assert "HOME" not in [entry["name"] for entry in pod["containers"][0]["env"]]
+    assert pod_of("asked", podSecurity="restricted")["securityContext"]["runAsNonRoot"]
+
+
+def test_a_pod_gets_what_was_allowed_once_its_volumes_mount(
+    launcher, namespace, kubelet, plane, rumor
+):
+    namespace.call("POST", "serviceaccounts", {"metadata": {"name": "trainer"}})
+    runtime = {"metadata": {"name": namespace.name}, "handler": "runc"}
+    plane.request("POST", "/apis/node.k8s.io/v1/runtimeclasses", runtime)
+    note = {"example.com/note": '$(RUMOR_TOKEN) "}\n- {{ é }}'}
+    asked = {
+        "command": ["sh", "-c", "echo $HF_TOKEN $token $USER; exec sleep 600"],
+        "serviceAccount": "trainer",
+        "runtimeClass": namespace.name,
+        "labels": {"team": "vision"},
+        "annotations": note,
+        "imagePullSecrets": ["registry"],
+        "volumes": [{"claim": "data", "path": "/data", "readOnly": True}],
+        "secrets": [
+            {"name": "hub", "key": "token", "env": "HF_TOKEN"},
+            {"name": "hub"},
+            {"name": "hub", "path": "/etc/hub"},
+        ],
+        "stopSeconds": 7,
+    }
+    launcher.create(pods_job(workers=2, **asked))
+    words = 'cannot mount a volume (FailedMount): MountVolume.SetUp failed: secret "hub" not found'
+    wait_for_event(launcher, "pods", "pod-waiting", words)
+    status = rumor("status", "pods", "--coordinator", launcher.url, env={"RUMOR_TOKEN": "admin"})
+    assert words in status.stdout
+
+    namespace.call("POST", "secrets", {"metadata": {"name": "hub"}, "stringData": {"token": "abc"}})
+    [(name, process)] = wait_until(lambda: kubelet.started(0), "a pod")
+    assert wait_until(lambda: process.stdout, "its variables") == "abc abc rumor\n"
+    launcher.wait_for("pods", lambda job: "mount" not in job["reason"], "the holdup to pass")
+    assert len(events(launcher, "pods", "pod-waiting")) == 1
+    pod = namespace.call("GET", f"pods/{name}")
+    assert pod["metadata"]["labels"]["team"] == "vision"
+    assert note.items() <= pod["metadata"]["annotations"].items()
+    assert pod["spec"]["serviceAccountName"] == "trainer"
+    assert pod["spec"]["runtimeClassName"] == namespace.name
+    assert pod["spec"]["terminationGracePeriodSeconds"] == 7
+
+
+def test_a_stored_job_gets_no_more_than_is_allowed_now(launcher, namespace, processes):
+    launcher.process.kill()
+    offline = Coordinator(processes, db=launcher.db)
+    offline.create(pods_job(secrets=[{"name": "rumor"}]))
+    offline.process.kill()
+    launcher.start()
+    wait_for_event(launcher, "pods", "launch-error", "does not allow 'rumor'")
+    assert not namespace.names("jobs")
 
 
 def test_a_refusal_is_an_event_until_the_token_is_renewed(launcher, namespace):
@@ -234,6 +305,7 @@ def test_another_coordinators_manifest_is_accepted_and_left_alone(
     for item in json.loads(rumor("manifest", "pods", "--coordinator", other.url).stdout)["items"]:
         namespace.call("POST", f"{item['kind'].lower()}s?fieldValidation=Strict", item)
     theirs = wait_for_objects(namespace)
+    wait_until(lambda: namespace.names("pods"), "its pod to be admitted")
 
     launcher.create(pods_job(resources={"limits": {"cpu": "2"}}))
     wait_for_event(launcher, "pods", "launch", "created")

@@ -78,9 +78,10 @@ def test_a_pod_has_what_the_job_asks_for(coordinator):
     }
     volumes = {volume.pop("name"): volume for volume in pod["volumes"]}
     claim = {"persistentVolumeClaim": {"claimName": "data"}}
-    assert len(volumes) == 2
+    assert len(volumes) == 3
     assert {m["mountPath"]: volumes[m["name"]] for m in container["volumeMounts"]} == {
         "/dev/shm": {"emptyDir": {"medium": "Memory"}},
+        "/run/rumor/home": {"emptyDir": {}},
         "/in": claim,
         "/out": claim,
     }
@@ -88,6 +89,68 @@ def test_a_pod_has_what_the_job_asks_for(coordinator):
     assert pod["terminationGracePeriodSeconds"] == 45
     assert pod["securityContext"]["fsGroup"] == 100
     assert coordinator.request("PATCH", "/v1/jobs/pods", {"workers": 5}).status == 400
+
+
+def test_a_manifest_is_restricted_unless_the_job_says_otherwise(coordinator):
+    data = {"claim": "data", "path": "/data"}
+    restricted = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
+    given = restricted | {"runAsUser": 65532, "runAsGroup": 65532}
+    named = {"runAsUser": 1000, "runAsGroup": 50}
+
+    def group(number):
+        return {"fsGroup": number, "fsGroupChangePolicy": "OnRootMismatch"}
+
+    cases = [
+        ({}, given, "/run/rumor/home"),
+        ({"env": {"HOME": "/data"}, "volumes": [data]}, given | group(65532), "/data"),
+        ({"volumes": [data], "fsGroup": 0}, given, "/run/rumor/home"),
+        ({"volumes": [data | {"readOnly": True}]}, given, "/run/rumor/home"),
+        (named | {"volumes": [data]}, restricted | named | group(50), None),
+        ({"podSecurity": "baseline", "volumes": [data]}, {}, None),
+        ({"podSecurity": "baseline", "runAsUser": 0, "volumes": [data]}, {"runAsUser": 0}, None),
+    ]
+    for number, (asked, context, home) in enumerate(cases):
+        coordinator.create(pods_job(f"job{number}", **asked))
+        pod = objects(coordinator, f"job{number}")[2]
+        [container] = pod["containers"]
+        assert pod["securityContext"] == context, asked
+        homes = [entry["value"] for entry in container["env"] if entry["name"] == "HOME"]
+        assert homes == ([home] if home else [])
+        confined = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+        assert container.get("securityContext") == (None if "podSecurity" in asked else confined)
+        assert pod["automountServiceAccountToken"] is False
+
+
+GRANTED = {
+    "serviceAccount": "trainer",
+    "runtimeClass": "nvidia",
+    "labels": {"team": "vision"},
+    "annotations": {"example.com/note": '$(RUMOR_TOKEN) "}\n{{ é }}'},
+    "secrets": [
+        {"name": "hub", "key": "token", "env": "HF_TOKEN"},
+        {"name": "hub"},
+        {"name": "hub", "path": "/etc/hub"},
+    ],
+    "imagePullSecrets": ["registry"],
+}
+
+
+def test_a_pod_has_its_account_metadata_and_secrets(coordinator):
+    coordinator.create(pods_job(**GRANTED))
+    _, job, pod = objects(coordinator)
+    [container] = pod["containers"]
+    for about in (job["metadata"], job["spec"]["template"]["metadata"]):
+        assert (about["labels"]["team"], about["labels"]["rumor/job"]) == ("vision", "pods")
+        assert about["annotations"] == GRANTED["annotations"]
+    assert (pod["serviceAccountName"], pod["runtimeClassName"]) == ("trainer", "nvidia")
+    assert "automountServiceAccountToken" not in pod
+    assert pod["imagePullSecrets"] == [{"name": "registry"}]
+    source = {"secretKeyRef": {"name": "hub", "key": "token"}}
+    assert {"name": "HF_TOKEN", "valueFrom": source} in container["env"]
+    assert container["envFrom"] == [{"secretRef": {"name": "hub"}}]
+    mount = container["volumeMounts"][-1]
+    assert (mount["mountPath"], mount["readOnly"]) == ("/etc/hub", True)
+    assert {"name": mount["name"], "secret": {"secretName": "hub"}} in pod["volumes"]
 
 
 def test_master_addr_names_the_first_pod_and_the_size_follows_a_resize(coordinator):
@@ -175,10 +238,38 @@ def test_launching_is_refused_when_it_is_set_up_wrongly(rumor, silent_server, tm
     assert "needs --advertise" in rumor(*serve, *flags, expect=2).stderr
     assert "--advertise: 'ftp://x'" in rumor(*serve, "--advertise=ftp://x", expect=2).stderr
     serve += ["--advertise", "http://rumor.test"]
+    for grant, words in [
+        ("secret=*", "one whole name"),
+        ("serviceAccount=a*", "one whole name"),
+        ("label=a*b", "its start and then *"),
+        ("label=a,secrets=b", "did you mean 'secret'?"),
+        ("secret=", "is not like secret=NAME"),
+    ]:
+        assert words in rumor(*serve, *flags, "--kubernetes-allow", grant, expect=2).stderr
     plain = [str(word).replace("https", "http") for word in flags]
     assert "must be like https://" in rumor(*serve, *plain, expect=2).stderr
     (tmp_path / "token").unlink()
     assert f"{tmp_path}/token" in rumor(*serve, *flags, expect=1).stderr
+
+
+def test_a_launched_job_gets_only_what_the_operator_allows(processes, silent_server):
+    flags = [*silent_server[0], "--advertise", "http://rumor.test"]
+    strict = Coordinator(processes, *flags)
+    for field, value in GRANTED.items():
+        reply = strict.request("POST", "/v1/jobs", pods_job(**{field: value}))
+        assert reply.status == 400
+        assert reply.json["message"].startswith(f"launch.kubernetes.{field}: this coordinator does")
+
+    grants = "secret=hub,imagePullSecret=registry,serviceAccount=trainer,runtimeClass=*"
+    grants += ",label=team,annotation=example.com/*"
+    coordinator = Coordinator(processes, *flags, "--kubernetes-allow", grants)
+    coordinator.create(pods_job(**GRANTED))
+    others_token = objects(coordinator)[0]["metadata"]["name"]
+    refused = [{"secrets": [{"name": name}]} for name in (others_token, "registry", "hu", "hubs")]
+    refused += [{"labels": {"example.com/note": ""}}, {"annotations": {"example.org/note": ""}}]
+    for asked in refused:
+        reply = coordinator.request("POST", "/v1/jobs", pods_job("more", **asked))
+        assert "does not allow" in reply.json["message"], asked
 
 
 def test_a_silent_api_server_holds_nothing_up(processes, silent_server, tmp_path):

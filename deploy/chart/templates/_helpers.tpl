@@ -25,3 +25,19 @@ labels:
 {{- define "rumor.tokenSecret" -}}
 {{- .Values.token.existingSecret | default (include "rumor.name" .) -}}
 {{- end -}}
+
+{{/* launch.allow, as --kubernetes-allow reads it. */}}
+{{- define "rumor.grants" -}}
+{{- $own := list (print "serviceAccount=" (include "rumor.name" .)) (print "secret=" (include "rumor.tokenSecret" .)) (print "secret=" (toString .Values.tls.existingSecret)) -}}
+{{- $grants := list -}}
+{{- range $kind, $names := .Values.launch.allow -}}
+{{- range $names -}}
+{{- $grant := print $kind "=" (toString .) -}}
+{{- if has $grant $own -}}
+{{- fail (print "launch.allow: " $grant " is the coordinator's own, and would give a job its powers") -}}
+{{- end -}}
+{{- $grants = append $grants $grant -}}
+{{- end -}}
+{{- end -}}
+{{- join "," $grants -}}
+{{- end -}}

@@ -20,6 +20,10 @@ rules:
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [create, patch]
+  # Only for a dry run, which shows whether the namespace enforces `restricted`.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [create]
   # To tell why a pod does not run.
   - apiGroups: [""]
     resources: [pods, events]

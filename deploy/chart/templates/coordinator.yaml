@@ -35,7 +35,7 @@ spec:
           imagePullPolicy: {{ .Values.image.pullPolicy | quote }}
           command: [rumor, serve]
           args:
-            - --listen=0.0.0.0:7460
+            - --listen=[::]:7460
             - --db=/var/lib/rumor/rumor.db
             - --token-file=/etc/rumor/token/token
             - {{ print "--advertise=" (.Values.advertise | default $service) | quote }}
@@ -43,6 +43,7 @@ spec:
             - --plan-mib={{ int .Values.planMiB }}
             {{- if .Values.launch.enabled }}
             - {{ print "--kubernetes=" .Values.launch.apiServer | quote }}
+            - {{ print "--kubernetes-allow=" (include "rumor.grants" .) | quote }}
             {{- end }}
             {{- if .Values.tls.existingSecret }}
             - --tls-cert=/etc/rumor/tls/tls.crt

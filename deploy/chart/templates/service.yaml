@@ -4,6 +4,7 @@ metadata:
   {{- include "rumor.metadata" . | nindent 2 }}
 spec:
   type: {{ .Values.service.type | quote }}
+  ipFamilyPolicy: PreferDualStack
   selector:
     {{- include "rumor.selector" . | nindent 4 }}
   ports:

@@ -50,10 +50,44 @@ static void a_pods_trouble_is_put_in_words(void **state)
     for (size_t i = 0; i < RUMOR_COUNT(cases); i++) {
         json_t *pod = parse(cases[i].pod);
         rumor_pod_trouble trouble;
-        assert_int_equal(rumor_pod_diagnose(pod, &trouble), cases[i].want != NULL);
+        assert_int_equal(rumor_pod_diagnose(pod, NULL, &trouble), cases[i].want != NULL);
         assert_string_equal(trouble.message, cases[i].want ? cases[i].want : "");
         json_decref(pod);
     }
+}
+
+#define EVENT(uid, reason)                                                                         \
+    "{'involvedObject': {'uid': '" uid "'}, 'reason': '" reason "', 'message': 'why'}"
+
+static void events_tell_what_holds_up_a_pod_that_is_being_created(void **state)
+{
+    (void)state;
+    static const struct {
+        const char *events;
+        const char *want;
+    } cases[] = {
+        {"[]", ""},
+        {"[" EVENT("u", "FailedMount") "]", "pod p cannot mount a volume (FailedMount): why"},
+        {"[" EVENT("another", "FailedMount") "]", ""},
+        {"[" EVENT("u", "FailedAttachVolume") "," EVENT("u", "SuccessfulAttachVolume") "]",
+         "pod p cannot attach a volume (FailedAttachVolume): why"},
+        {"[" EVENT("u", "FailedMount") "," EVENT("u", "FailedCreatePodSandBox") "]",
+         "pod p cannot be set up (FailedCreatePodSandBox): why"},
+        {"[" EVENT("u", "FailedMount") "," EVENT("u", "Pulling") "]", ""},
+        {"[" EVENT("u", "Pulled") "," EVENT("u", "FailedMount") "]", ""},
+    };
+    json_t *pod = parse("{'metadata': {'name': 'p', 'uid': 'u'}, 'status': {" STATE(
+        "'waiting': {'reason': 'ContainerCreating'}") "}}");
+    for (size_t i = 0; i < RUMOR_COUNT(cases); i++) {
+        json_t *events = parse(cases[i].events);
+        json_t *holdups = rumor_pods_find_holdups(events);
+        rumor_pod_trouble trouble;
+        assert_int_equal(rumor_pod_diagnose(pod, holdups, &trouble), *cases[i].want != '\0');
+        assert_string_equal(trouble.message, cases[i].want);
+        json_decref(holdups);
+        json_decref(events);
+    }
+    json_decref(pod);
 }
 
 static void a_job_has_shrunk_once_it_has_forgotten_the_higher_indexes(void **state)
@@ -88,6 +122,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_pods_trouble_is_put_in_words),
+        cmocka_unit_test(events_tell_what_holds_up_a_pod_that_is_being_created),
         cmocka_unit_test(a_job_has_shrunk_once_it_has_forgotten_the_higher_indexes),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -13,6 +13,7 @@
 #define DATA "data: {train: {x: /x, y: /y}}\n"
 #define TRAIN "train: {steps: 1, batch: 4}\n"
 #define MODEL "model: {}\n" DATA TRAIN
+#define POD(fields) "launch: {kubernetes: {image: i, command: [c], " fields "}}\n"
 #define PODS(gpus) "launch: {kubernetes: {image: i, command: [c], gpus: " #gpus "}}\n"
 
 static rumor_status normalize(rumor_arena *arena, const char *text, Rumor__V1__JobSpec **out,
@@ -170,6 +171,33 @@ static void what_cannot_work_is_refused(void **state)
         {JOB "launch: {kubernetes: {image: i, resources: {limits: {nvidia.com/gpu: 1}}}}",
          "resources: ask for nvidia.com/gpu with `gpus`"},
         {JOB "launch: {kubernetes: {image: i, retries: 1000001}}", "retries: must be from 0"},
+        {JOB POD("podSecurity: privileged"), "podSecurity: unknown standard"},
+        {JOB POD("runAsUser: 0"), "runAsUser: root needs `podSecurity: baseline`"},
+        {JOB POD("runAsGroup: 5"), "runAsGroup: needs `runAsUser`"},
+        {JOB POD("serviceAccount: a/b"), "serviceAccount: 'a/b' is no name"},
+        {JOB POD("runtimeClass: Kata"), "runtimeClass: 'Kata' is no name"},
+        {JOB POD("imagePullSecrets: ['']"), "imagePullSecrets: '' is no name"},
+        {JOB POD("labels: {a/b/c: d}"), "labels: 'a/b/c' is no key"},
+        {JOB POD("labels: {/b: d}"), "labels: '/b' is no key"},
+        {JOB POD("labels: {a: b c}"), "labels.a: takes up to 63"},
+        {JOB POD("labels: {rumor/job-id: a}"), "rumor/job-id belongs to the launch"},
+        {JOB POD("labels: {app.kubernetes.io/name: rumor}"), "belongs to the launch"},
+        {JOB POD("annotations: {batch.kubernetes.io/job-completion-index: 0}"),
+         "belongs to the launch"},
+        {JOB POD("secrets: [{env: A}]"), "secrets[0].name: '' is no name"},
+        {JOB POD("secrets: [{name: s, key: k}]"), "secrets[0].key: needs `env`"},
+        {JOB POD("secrets: [{name: s, env: A}]"), "secrets[0].key: required"},
+        {JOB POD("secrets: [{name: s, key: k, env: A, path: /s}]"), "secrets[0].path: not with"},
+        {JOB POD("secrets: [{name: s, key: k, env: RUMOR_TOKEN}]"), "RUMOR_TOKEN tells a worker"},
+        {JOB POD("secrets: [{name: s, key: k, env: A}], env: {A: b}"), "A is set twice"},
+        {JOB POD("secrets: [{name: s, path: /a}], volumes: [{claim: c, path: /a}]"),
+         "secrets[0].path: volumes[0] is mounted there too"},
+        {JOB POD("volumes: [{claim: c, path: /run/rumor/home}]"), "that is the pod's own"},
+        {JOB "output: /a/b\n" POD("volumes: [{claim: c, path: /a, readOnly: true}]"),
+         "volumes[0], which is read-only"},
+        {JOB
+         "output: /a/b\n" POD("volumes: [{claim: c, path: /a}], secrets: [{name: s, path: /a/b}]"),
+         "secrets[0], which is read-only"},
     };
     expect_refusals(normalize, rows, RUMOR_COUNT(rows));
 }

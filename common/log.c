@@ -5,6 +5,8 @@
 #include <stdio.h>
 #include <time.h>
 
+#include "common/utf8.h"
+
 static _Atomic rumor_log_level lowest_level = RUMOR_LOG_INFO;
 
 void rumor_log_set_level(rumor_log_level level)
@@ -17,6 +19,8 @@ void rumor_log_scrub(char *text)
     for (; *text; text++) {
         if ((unsigned char)*text < ' ' || *text == '\x7F') {
             *text = '?';
+        } else if (rumor_utf8_starts_with_c1(text)) {
+            text[0] = text[1] = '?';
         }
     }
 }

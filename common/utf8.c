@@ -31,3 +31,9 @@ void rumor_utf8_keep_ascii(char *text)
         }
     }
 }
+
+bool rumor_utf8_starts_with_c1(const char *text)
+{
+    const unsigned char *bytes = (const unsigned char *)text;
+    return bytes[0] == 0xC2 && bytes[1] >= 0x80 && bytes[1] <= 0x9F;
+}

@@ -14,6 +14,10 @@ size_t rumor_utf8_character_start(const char *text, size_t offset);
 /* The size of the byte order mark that the text starts with, or 0. */
 size_t rumor_utf8_mark_size(const char *text, size_t size);
 
+/* Whether the text starts with one of U+0080 to U+009F, which terminals obey as they do escapes.
+ * They are two bytes long. */
+bool rumor_utf8_starts_with_c1(const char *text);
+
 /* Turn every byte outside ASCII into '?', for text that may not be valid. */
 void rumor_utf8_keep_ascii(char *text);
 

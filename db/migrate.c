@@ -2,8 +2,6 @@
 
 #include <stdio.h>
 
-enum { APPLICATION_ID = 0x524D4F52 /* "RMOR" */ };
-
 static rumor_status read_version(rumor_sql *sql, int64_t known, int64_t *version, rumor_error *err)
 {
     int64_t application;
@@ -13,7 +11,7 @@ static rumor_status read_version(rumor_sql *sql, int64_t known, int64_t *version
     RUMOR_TRY(
         rumor_sql_integer(sql, RUMOR_SQL("SELECT count(*) FROM sqlite_schema"), &objects, err));
     bool empty = application == 0 && *version == 0 && objects == 0;
-    if (!empty && (application != APPLICATION_ID || *version < 1)) {
+    if (!empty && (application != RUMOR_APPLICATION_ID || *version < 1)) {
         return rumor_fail(err, RUMOR_PRECONDITION,
                           "%s is another program's SQLite database; name a new file", sql->path);
     }
@@ -38,7 +36,7 @@ static rumor_status apply(rumor_sql *sql, const char *const *migrations, int64_t
     }
     char stamp[96];
     snprintf(stamp, sizeof stamp, "PRAGMA application_id = %d; PRAGMA user_version = %lld",
-             APPLICATION_ID, (long long)version);
+             RUMOR_APPLICATION_ID, (long long)version);
     return rumor_sql_script(sql, stamp, err);
 }
 

@@ -4,6 +4,8 @@
 
 #include "db/sql.h"
 
+enum { RUMOR_APPLICATION_ID = 0x524D4F52 /* "RMOR" */ };
+
 /* db/migrations/ in order, embedded by mk/web.mk and ending with NULL. A file's `user_version` is
  * how many of them it has had. */
 extern const char *const rumor_migrations[];

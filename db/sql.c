@@ -44,17 +44,20 @@ static rumor_status lock_file(rumor_sql *sql, rumor_error *err)
     return rumor_fail(err, RUMOR_IO, "cannot open the database %s: %s", sql->path, strerror(errno));
 }
 
-rumor_status rumor_sql_open(rumor_sql *sql, const char *path, rumor_error *err)
+static rumor_status open_database(rumor_sql *sql, const char *path, bool locks, rumor_error *err)
 {
     *sql = (rumor_sql){.path = strdup(path ? path : ":memory:"), .lock_fd = -1};
     if (!sql->path) {
         return rumor_fail_memory(err, "the database");
     }
-    if (path) {
+    if (locks) {
         RUMOR_TRY(lock_file(sql, err));
     }
     /* The absolute path, so that a file named ":memory:" or "file:x" is a file like any other. */
     char *absolute = path ? realpath(path, NULL) : NULL;
+    if (path && !absolute) {
+        return rumor_fail(err, RUMOR_IO, "cannot open the database %s: %s", path, strerror(errno));
+    }
     int code = sqlite3_open_v2(absolute ? absolute : sql->path, &sql->db,
                                SQLITE_OPEN_READWRITE | SQLITE_OPEN_NOMUTEX, NULL);
     free(absolute);
@@ -63,6 +66,16 @@ rumor_status rumor_sql_open(rumor_sql *sql, const char *path, rumor_error *err)
     }
     sqlite3_busy_timeout(sql->db, BUSY_TIMEOUT_MS);
     return RUMOR_OK;
+}
+
+rumor_status rumor_sql_open(rumor_sql *sql, const char *path, rumor_error *err)
+{
+    return open_database(sql, path, path != NULL, err);
+}
+
+rumor_status rumor_sql_open_shared(rumor_sql *sql, const char *path, rumor_error *err)
+{
+    return open_database(sql, path, false, err);
 }
 
 void rumor_sql_close(rumor_sql *sql)

@@ -53,6 +53,8 @@ typedef struct {
 /* NULL is a database in memory. A file is made for its owner alone, and locked against a second
  * rumor_sql_open. Close it also after a failure. */
 rumor_status rumor_sql_open(rumor_sql *sql, const char *path, rumor_error *err);
+/* A file that is there, beside whoever else has it open. */
+rumor_status rumor_sql_open_shared(rumor_sql *sql, const char *path, rumor_error *err);
 void rumor_sql_close(rumor_sql *sql);
 
 rumor_status rumor_sql_script(rumor_sql *sql, const char *statements, rumor_error *err);

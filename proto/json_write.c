@@ -123,6 +123,15 @@ json_t *rumor_json_write(const void *message)
     return object;
 }
 
+/* JSON may hold these as they are, but a terminal that is shown it would obey them. */
+static bool has_c1_control(const char *text)
+{
+    while (*text && !rumor_utf8_starts_with_c1(text)) {
+        text++;
+    }
+    return *text != '\0';
+}
+
 /* Jansson has one precision for a whole document, which prints 0.004 as 0.0040000000000000001. So
  * it is handed one scalar at a time. */
 static bool dump_scalar(FILE *stream, const json_t *json)
@@ -135,7 +144,10 @@ static bool dump_scalar(FILE *stream, const json_t *json)
             break;
         }
     }
-    return json_dumpf(json, stream, JSON_ENCODE_ANY | JSON_REAL_PRECISION((size_t)digits)) == 0;
+    bool escapes = json_is_string(json) && has_c1_control(json_string_value(json));
+    return json_dumpf(json, stream,
+                      JSON_ENCODE_ANY | (escapes ? JSON_ENSURE_ASCII : 0) |
+                          JSON_REAL_PRECISION((size_t)digits)) == 0;
 }
 
 /* A negative depth keeps everything on one line. */

@@ -17,6 +17,6 @@ int rumor_command_cancel(int argc, char **argv)
 {
     static const rumor_remote_command command = {
         "NAME", "Stop a job. Its workers save and exit, and the coordinator keeps its record.",
-        cancel};
+        .run = cancel};
     return rumor_remote_main(&command, argc, argv);
 }

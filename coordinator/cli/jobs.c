@@ -64,6 +64,6 @@ static rumor_status list(rumor_remote *remote, rumor_error *err)
 
 int rumor_command_jobs(int argc, char **argv)
 {
-    static const rumor_remote_command command = {NULL, "List a coordinator's jobs.", list};
+    static const rumor_remote_command command = {NULL, "List a coordinator's jobs.", .run = list};
     return rumor_remote_main(&command, argc, argv);
 }

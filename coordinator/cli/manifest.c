@@ -19,6 +19,6 @@ int rumor_command_manifest(int argc, char **argv)
     static const rumor_remote_command command = {
         "NAME",
         "Print a job's Kubernetes objects as JSON, for `kubectl apply -f -`. They hold its token.",
-        print_manifest};
+        .run = print_manifest};
     return rumor_remote_main(&command, argc, argv);
 }

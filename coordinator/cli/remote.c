@@ -1,29 +1,38 @@
 #include "coordinator/cli/remote.h"
 
+#include <assert.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/clock.h"
 #include "common/log.h"
 #include "common/macros.h"
 #include "coordinator/cli/display.h"
 #include "coordinator/cli/summary.h"
 
-enum { TIMEOUT_MS = 60000 };
+enum { TIMEOUT_MS = 60000, SHORTEST_TIMEOUT_MS = 1000, MOST_FLAGS = 8 };
 
 int rumor_remote_main(const rumor_remote_command *command, int argc, char **argv)
 {
     const char *inherited = getenv("RUMOR_COORDINATOR");
     rumor_remote remote = {.url = inherited && *inherited ? inherited : "http://127.0.0.1:7460"};
-    const rumor_flag flags[] = {
-        {"coordinator", "URL", "Default: $RUMOR_COORDINATOR, or http://127.0.0.1:7460",
-         .text = &remote.url},
-        {"json", NULL, "Print one JSON document", .on = &remote.json},
-    };
-    char synopsis[64];
+    remote.options = command->options;
+    rumor_flag flags[MOST_FLAGS];
+    size_t flag_count = 0;
+    assert(command->flag_count + 2 <= MOST_FLAGS);
+    for (; flag_count < command->flag_count; flag_count++) {
+        flags[flag_count] = command->flags[flag_count];
+    }
+    flags[flag_count++] =
+        (rumor_flag){"coordinator", "URL", "Default: $RUMOR_COORDINATOR, or http://127.0.0.1:7460",
+                     .text = &remote.url};
+    flags[flag_count++] = (rumor_flag){"json", NULL, "Print one JSON document", .on = &remote.json};
+    char synopsis[128];
     char about[512];
-    snprintf(synopsis, sizeof synopsis, "%s%s[--coordinator URL] [--json]",
-             command->operand_name ? command->operand_name : "", command->operand_name ? " " : "");
+    snprintf(synopsis, sizeof synopsis, "%s%s%s%s[--coordinator URL] [--json]",
+             command->operand_name ? command->operand_name : "", command->operand_name ? " " : "",
+             command->synopsis ? command->synopsis : "", command->synopsis ? " " : "");
     snprintf(about, sizeof about,
              "%s\nThe token comes from $RUMOR_TOKEN, and a certificate to trust from "
              "$RUMOR_CA_FILE.",
@@ -32,7 +41,7 @@ int rumor_remote_main(const rumor_remote_command *command, int argc, char **argv
         .synopsis = synopsis,
         .about = about,
         .flags = flags,
-        .flag_count = RUMOR_COUNT(flags),
+        .flag_count = flag_count,
         .operand_name = command->operand_name,
         .operand = command->operand_name ? &remote.operand : NULL,
     };
@@ -65,7 +74,12 @@ static rumor_status complete_job(rumor_arena *arena, Rumor__V1__Job *job, rumor_
 rumor_status rumor_remote_call(rumor_remote *remote, const char *method, const void *request,
                                void *response, rumor_error *err)
 {
-    RUMOR_TRY(rumor_client_call(remote->client, method, request, TIMEOUT_MS, &remote->arena,
+    int64_t timeout_ms = TIMEOUT_MS;
+    if (remote->deadline_ms) {
+        int64_t left_ms = RUMOR_MAX(remote->deadline_ms - rumor_now_ms(), SHORTEST_TIMEOUT_MS);
+        timeout_ms = RUMOR_MIN(timeout_ms, left_ms);
+    }
+    RUMOR_TRY(rumor_client_call(remote->client, method, request, timeout_ms, &remote->arena,
                                 response, err));
     void *answer = *(void **)response;
     const ProtobufCMessageDescriptor *type = ((ProtobufCMessage *)answer)->descriptor;

@@ -13,12 +13,19 @@ typedef struct {
     const char *url;
     const char *operand;
     bool json;
+    const void *options; /* the command's own */
+    int64_t deadline_ms; /* a call lasts at most a second beyond it; 0: none */
 } rumor_remote;
 
 typedef struct {
     const char *operand_name; /* NULL: it takes none */
     const char *about;
     rumor_status (*run)(rumor_remote *remote, rumor_error *err);
+    /* Optional: flags beside the common ones, how the usage shows them, and what they fill. */
+    const rumor_flag *flags;
+    size_t flag_count;
+    const char *synopsis;
+    const void *options;
 } rumor_remote_command;
 
 /* Read the common flags, connect and run the command. Returns the exit status. */

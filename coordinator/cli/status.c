@@ -163,6 +163,7 @@ static rumor_status show(rumor_remote *remote, rumor_error *err)
 int rumor_command_status(int argc, char **argv)
 {
     static const rumor_remote_command command = {
-        "NAME", "Show a job, how it averages, and which workers are late, lost or healing.", show};
+        "NAME", "Show a job, how it averages, and which workers are late, lost or healing.",
+        .run = show};
     return rumor_remote_main(&command, argc, argv);
 }

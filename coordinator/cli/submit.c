@@ -30,6 +30,6 @@ int rumor_command_submit(int argc, char **argv)
 {
     static const rumor_remote_command command = {
         "JOB", "Create a job on a coordinator from a JSON or YAML file; - is standard input.",
-        submit};
+        .run = submit};
     return rumor_remote_main(&command, argc, argv);
 }

@@ -9,7 +9,7 @@ from support.cluster import Coordinator
 from support.processes import ROOT, RUMOR
 
 COMMANDS = ["run", "serve", "submit", "jobs", "status", "cancel", "plan", "topology", "grid"]
-COMMANDS += ["manifest", "pod", "doctor"]
+COMMANDS += ["manifest", "pod", "doctor", "backup", "events", "wait", "resize", "delete"]
 
 
 def test_every_command_has_help(rumor):

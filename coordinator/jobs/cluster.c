@@ -80,6 +80,8 @@ static void adopt_record(rumor_cluster *cluster, const Rumor__V1__ClusterRecord 
     cluster->record.backend = cluster->backend;
     cluster->record.result = &cluster->result;
     cluster->record.tally = record->tally || record->phase == PENDING ? &cluster->tally : NULL;
+    rumor_noting_restore(cluster, record);
+    rumor_turns_restore(cluster, record);
 }
 
 static void restore(rumor_cluster *cluster, const rumor_cluster_records *stored)
@@ -150,6 +152,8 @@ void rumor_cluster_destroy(rumor_cluster *cluster)
     rumor_meetings_free(cluster);
     rumor_roster_free(cluster);
     rumor_journal_free(&cluster->journal);
+    rumor_notes_free(&cluster->notes);
+    rumor_notes_free(&cluster->turns);
     rumor_arena_free(&cluster->epoch.arena);
     for (uint32_t shard = 0; cluster->layout_arenas && shard < cluster->shard_count; shard++) {
         rumor_arena_free(&cluster->layout_arenas[shard]);
@@ -184,6 +188,7 @@ rumor_status rumor_cluster_advance(rumor_cluster *cluster, int64_t now_ms, rumor
         rumor_epoch_advance(cluster);
         if (rumor_deadlines_begin_review(cluster->deadlines, cluster->now_ms)) {
             rumor_review(cluster);
+            rumor_turns_review(cluster);
         }
     }
     if (!cluster->out_of_memory) {

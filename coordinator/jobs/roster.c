@@ -104,6 +104,8 @@ void rumor_roster_set_standing(struct member *member, const Rumor__V1__Standing 
     member->standing.figures = &member->figures;
     member->standing.needs_lock_step = member->needs_lock_step;
     member->standing.failure = NULL;
+    member->standing.n_notes = member->standing.n_turns = 0;
+    member->standing.notes = member->standing.turns = NULL;
     member->standing.warning = blank.warning;
     member->result.model = no_result.model;
     member->result.model_host = no_result.model_host;

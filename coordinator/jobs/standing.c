@@ -103,6 +103,7 @@ void rumor_standing_absorb(rumor_cluster *cluster, struct member *member,
                               standing->traffic_pulse != before.traffic_pulse;
     note_progress(cluster, member);
     note_warning(cluster, member, standing->warning);
+    rumor_noting_absorb(cluster, member, standing);
     rumor_feeds_absorb(cluster, member, &before, blurred_epoch_before);
 
     bool changed = before.activity != standing->activity || before.holding != standing->holding ||
@@ -146,6 +147,7 @@ void rumor_standing_absorb(rumor_cluster *cluster, struct member *member,
         rumor_review_soon(cluster, "%s", "");
     }
     rumor_steering_absorb(cluster, member, &figures_before);
+    rumor_turns_absorb(cluster, member, &before, standing);
 }
 
 rumor_status rumor_cluster_report(rumor_cluster *cluster, const Rumor__V1__Identity *identity,

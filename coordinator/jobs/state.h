@@ -10,6 +10,7 @@
 
 #include "common/macros.h"
 #include "common/methods.h"
+#include "common/notes.h"
 #include "common/placement.h"
 #include "coordinator/jobs/cluster.h"
 #include "coordinator/jobs/deadlines.h"
@@ -167,6 +168,8 @@ struct rumor_cluster {
     Rumor__V1__ClusterRecord record;
     Rumor__V1__Result result; /* its texts are in `arena` */
     Rumor__V1__TallyRecord tally;
+    rumor_notes notes;
+    rumor_notes turns;
     uint32_t next_unsaved; /* where the search for unsaved work goes on */
     char reason[REASON_BYTES];
     char backend[8];
@@ -366,6 +369,21 @@ void rumor_tally_restore(rumor_cluster *cluster, uint32_t step);
 void rumor_tally_resize(rumor_cluster *cluster);
 /* Add the counts to a copy of the job's result. */
 void rumor_tally_describe(const rumor_cluster *cluster, Rumor__V1__Result *result);
+
+/* notes.c and turns.c. Those that fill in a directive return false when memory runs out. */
+
+void rumor_noting_restore(rumor_cluster *cluster, const Rumor__V1__ClusterRecord *stored);
+void rumor_noting_absorb(rumor_cluster *cluster, const struct member *member,
+                         const Rumor__V1__Standing *standing);
+bool rumor_noting_direct(const rumor_cluster *cluster, const struct member *member,
+                         rumor_arena *arena, Rumor__V1__Directive *directive);
+void rumor_turns_restore(rumor_cluster *cluster, const Rumor__V1__ClusterRecord *stored);
+/* Recall the taker, or appoint the next. */
+void rumor_turns_review(rumor_cluster *cluster);
+void rumor_turns_absorb(rumor_cluster *cluster, const struct member *member,
+                        const Rumor__V1__Standing *before, const Rumor__V1__Standing *standing);
+bool rumor_turns_direct(const rumor_cluster *cluster, const struct member *member,
+                        rumor_arena *arena, Rumor__V1__Directive *directive);
 
 /* standing.c */
 

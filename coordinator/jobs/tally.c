@@ -116,7 +116,8 @@ static void describe_work(const rumor_cluster *cluster, double steps, double sam
 {
     const Rumor__V1__JobSpec *spec = cluster->spec;
     uint32_t last_step = spec->model ? spec->train->steps : cluster->tally.total_steps;
-    last_step = RUMOR_MAX(last_step, result->steps);
+    bool ended_early = cluster->record.stops_training && result->steps > 0;
+    last_step = ended_early ? result->steps : RUMOR_MAX(last_step, result->steps);
     double batch = spec->model ? spec->train->batch : steps > 0 ? samples / steps : 0;
     RUMOR_SET_FIELD(result, replica_steps, steps);
     if (last_step > 0) {

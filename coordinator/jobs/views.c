@@ -45,10 +45,12 @@ static void describe_member(const rumor_cluster *cluster, const struct member *m
 static uint32_t version_of(const Rumor__V1__Directive *directive)
 {
     char text[REASON_BYTES];
-    rumor_wording_format(text, "%s %u %a %u %d %d %u %u %d %d", directive->job_state,
+    rumor_wording_format(text, "%s %u %a %u %d %d %u %u %d %d %u %u %d %u %d", directive->job_state,
                          directive->epoch, directive->lr_scale, directive->mean_epoch,
                          directive->leader, (int)directive->has_save_case, directive->save_step,
-                         directive->rest, directive->awaits_choice, directive->first);
+                         directive->rest, directive->awaits_choice, directive->stops_training,
+                         directive->notes_revision, directive->turn_term, directive->takes_turns,
+                         directive->reserved_steps, directive->first);
     return (uint32_t)rumor_table_hash(text) | 1;
 }
 
@@ -110,6 +112,10 @@ rumor_status rumor_cluster_directive(const rumor_cluster *cluster, const char *w
         directive->save_step = member->record.save_step;
     }
     directive->traffic_pulse = cluster->traffic_pulse;
+    if (!rumor_noting_direct(cluster, member, arena, directive) ||
+        !rumor_turns_direct(cluster, member, arena, directive)) {
+        return rumor_fail_memory(err, "a directive");
+    }
     directive->version = version_of(directive);
     return RUMOR_OK;
 }

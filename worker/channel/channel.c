@@ -16,6 +16,7 @@ struct rumor_channel {
     rumor_progress progress;
     uint32_t expected_steps;
     bool stops_short;
+    rumor_accord accord;
     double stop_seconds; /* when a move first found that the worker is to stop, or 0 */
 };
 
@@ -225,6 +226,38 @@ rumor_status rumor_channel_reduce(rumor_channel *channel, const Rumor__V1__Team 
     rumor_ticket ticket = 0;
     RUMOR_TRY(rumor_channel_start_reduce(channel, team, parts, count, stream, &ticket, err));
     return rumor_channel_wait(channel, ticket, err);
+}
+
+rumor_accord rumor_channel_heard(const rumor_channel *channel)
+{
+    rumor_view view = rumor_control_look(channel->control);
+    return (rumor_accord){view.stops_training, -(double)view.notes_revision};
+}
+
+rumor_accord rumor_channel_agreed(const rumor_channel *channel)
+{
+    return channel->accord;
+}
+
+void rumor_channel_agree(rumor_channel *channel, rumor_accord accord)
+{
+    if (accord.stops_training > channel->accord.stops_training) {
+        /* Whoever asked for it may not live to tell the coordinator. */
+        rumor_control_stop_training(channel->control, false);
+        channel->accord.stops_training = 1;
+    }
+    channel->accord.negated_notes_revision = accord.negated_notes_revision;
+}
+
+rumor_status rumor_channel_widen_accord(rumor_channel *channel, rumor_accord *accord, void *stream,
+                                        rumor_error *err)
+{
+    /* A declared model neither stops early nor keeps notes. */
+    if (rumor_control_seat(channel->control)->spec->model) {
+        return RUMOR_OK;
+    }
+    rumor_reduce_part part = {RUMOR_MAX_HOST_DOUBLES, accord, sizeof *accord / sizeof(double)};
+    return rumor_channel_reduce(channel, channel->assignment->replica, &part, 1, stream, err);
 }
 
 rumor_progress rumor_channel_progress(const rumor_channel *channel)

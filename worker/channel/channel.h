@@ -70,6 +70,21 @@ rumor_status rumor_channel_reduce(rumor_channel *channel, const Rumor__V1__Team 
                                   const rumor_reduce_part *parts, size_t count, void *stream,
                                   rumor_error *err);
 
+/* What reaches each rank at a moment of its own, though ranks that need each other must act on it
+ * in one step. They take the highest of each figure. */
+typedef struct {
+    double stops_training;
+    double negated_notes_revision;
+} rumor_accord;
+
+/* What this worker has heard, and what it has last agreed on. A stop stays agreed. */
+rumor_accord rumor_channel_heard(const rumor_channel *channel);
+rumor_accord rumor_channel_agreed(const rumor_channel *channel);
+void rumor_channel_agree(rumor_channel *channel, rumor_accord accord);
+/* In a step, after those who share gradients: take it over the ranks of the replica. */
+rumor_status rumor_channel_widen_accord(rumor_channel *channel, rumor_accord *accord, void *stream,
+                                        rumor_error *err);
+
 /* What was last committed. */
 rumor_progress rumor_channel_progress(const rumor_channel *channel);
 /* The step at which the caller says that it will finish; 0 until it does. */

@@ -155,6 +155,9 @@ void rumor_control_close(rumor_control *control)
     rumor_link_destroy(control->seat.link);
     rumor_client_destroy(control->client);
     rumor_meter_destroy(control->meter);
+    rumor_notes_free(&control->notes);
+    rumor_notes_free(&control->turns.taken);
+    rumor_notes_free(&control->turns.done);
     rumor_arena_free(&control->assignment_arena);
     rumor_arena_free(&control->layout_arena);
     rumor_arena_free(&control->arena);

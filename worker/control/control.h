@@ -97,6 +97,8 @@ typedef struct {
     bool is_first;
     bool is_visitor; /* its first step only warms it up, since it has not mixed yet */
     bool stop_requested;
+    bool stops_training;
+    uint32_t notes_revision;
     bool wants_save;
     uint32_t save_step;
     double lr_scale;
@@ -157,6 +159,22 @@ void rumor_control_set_hashes(rumor_control *control, uint64_t batches, uint64_t
 void rumor_control_lose_state(rumor_control *control);
 /* The stall clock runs while the caller's own code does. */
 void rumor_control_set_in_library(rumor_control *control, bool inside);
+
+/* notes.c. See the public calls in rumor.h: the second waits, and so may the first. */
+
+void rumor_control_stop_training(rumor_control *control, bool waits);
+rumor_status rumor_control_keep(rumor_control *control, const Rumor__V1__Note *note,
+                                rumor_error *err);
+/* False when memory runs out. */
+bool rumor_control_copy_notes(rumor_control *control, rumor_arena *arena, Rumor__V1__Note ***notes,
+                              size_t *count);
+
+/* turns.c. Turns are taken between the first two, and are done at the second. */
+
+void rumor_control_begin_turns(rumor_control *control, uint32_t step);
+void rumor_control_end_turns(rumor_control *control);
+rumor_status rumor_control_take_turn(rumor_control *control, const char *name, uint32_t due_step,
+                                     bool *is_taken, rumor_error *err);
 
 /* figures.c: what the coordinator chooses the sync by. */
 

@@ -6,12 +6,24 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
+#include "common/notes.h"
 #include "proto/client.h"
 #include "worker/control/control.h"
 #include "worker/control/meter.h"
 #include "worker/control/settings.h"
 
 enum { RUMOR_ID_BYTES = 33, RUMOR_JOB_ID_BYTES = 128, RUMOR_NEED_BYTES = 160 };
+
+typedef struct {
+    uint32_t term;            /* the newest that this worker was given */
+    uint32_t first_free_step; /* turns that are due before it are another's */
+    uint32_t steps;           /* one more than the caller's step; 0 between two steps */
+    int64_t ended_ms;         /* its last step */
+    rumor_notes taken;        /* by anyone */
+    rumor_notes done;         /* the same, as of the last step in which it took one */
+    bool has_taken;           /* in this step */
+    bool has_news;            /* which must not delay an epoch */
+} rumor_turns;
 
 struct rumor_control {
     /* Fixed once the thread runs. */
@@ -79,6 +91,10 @@ struct rumor_control {
     int64_t answered_ms;
     rumor_error silence; /* the last call that got no answer */
 
+    rumor_turns turns;
+    rumor_notes notes;
+    bool stop_is_stored;
+
     uint32_t assigned_epoch;
     rumor_arena assignment_arena;
     Rumor__V1__Assignment *assignment; /* until the training thread takes it */
@@ -94,6 +110,15 @@ void rumor_control_note_failure(rumor_control *control, int32_t peer, const char
 /* Copies in `arena`, or NULL when memory runs out. */
 Rumor__V1__Identity *rumor_identity_build(rumor_control *control, rumor_arena *arena);
 Rumor__V1__Standing *rumor_standing_build(rumor_control *control, rumor_arena *arena);
+/* The standing then points into the table. False when memory runs out. */
+bool rumor_noting_list_own(const rumor_control *control, rumor_arena *arena,
+                           Rumor__V1__Standing *standing);
+void rumor_noting_obey(rumor_control *control, const Rumor__V1__Directive *directive);
+void rumor_turns_obey(rumor_control *control, const Rumor__V1__Directive *directive);
+/* It keeps the turns of the step that it is in. */
+void rumor_turns_end_term(rumor_control *control);
+/* For a worker that was dropped, and keeps none. */
+void rumor_turns_forfeit(rumor_control *control);
 
 /* Without it. */
 

@@ -41,13 +41,16 @@ static next_call choose_call(rumor_control *control, rumor_arena *arena)
         call.kind = control->flushes_meter ? FLUSH : REPORT;
     } else if (is_ready && control->assigned_epoch != control->epoch) {
         call.kind = ENTER;
+    } else if (control->turns.has_news) {
+        call.kind = FLUSH;
     }
-    control->in_long_poll = !control->has_news;
+    call.identity = rumor_identity_build(control, arena);
+    call.standing = rumor_standing_build(control, arena);
+    control->in_long_poll = call.kind == HEARTBEAT || call.kind == ENTER;
+    control->turns.has_news = false;
     control->has_news = false;
     control->flushes_meter = false;
     call.known_version = control->version;
-    call.identity = rumor_identity_build(control, arena);
-    call.standing = rumor_standing_build(control, arena);
     pthread_mutex_unlock(&control->mutex);
     return call;
 }
@@ -120,6 +123,8 @@ static rumor_status obey(rumor_control *control, const Rumor__V1__Directive *dir
     control->traffic_pulse = directive->traffic_pulse;
     control->awaits_choice = directive->awaits_choice;
     control->rest = directive->rest;
+    rumor_noting_obey(control, directive);
+    rumor_turns_obey(control, directive);
     if (directive->epoch != control->epoch && !control->leaving) {
         control->epoch = directive->epoch;
         control->epoch_is_broken = false;
@@ -177,6 +182,7 @@ static rumor_status rejoin(rumor_control *control, rumor_arena *arena, rumor_err
     rumor_control_drop_epoch(control);
     pthread_mutex_lock(&control->mutex);
     control->leads = control->is_first = false;
+    rumor_turns_forfeit(control);
     bool leaving = control->leaving;
     pthread_mutex_unlock(&control->mutex);
     if (leaving) {

@@ -42,6 +42,9 @@ Rumor__V1__Identity *rumor_identity_build(rumor_control *control, rumor_arena *a
 
 Rumor__V1__Standing *rumor_standing_build(rumor_control *control, rumor_arena *arena)
 {
+    if (control->standing.activity != RUMOR__V1__ACTIVITY__ACTIVITY_TRAINING) {
+        rumor_turns_end_term(control);
+    }
     control->standing.sequence++;
     Rumor__V1__Standing standing = control->standing;
     Rumor__V1__Progress progress = RUMOR__V1__PROGRESS__INIT;
@@ -64,7 +67,10 @@ Rumor__V1__Standing *rumor_standing_build(rumor_control *control, rumor_arena *a
         failure.peer = (uint32_t)control->failure_peer;
     }
     standing.failure = failure.epoch ? &failure : NULL;
-    return rumor_message_copy(arena, &standing);
+    standing.turns = control->turns.done.all;
+    standing.n_turns = control->turns.done.count;
+    return rumor_noting_list_own(control, arena, &standing) ? rumor_message_copy(arena, &standing)
+                                                            : NULL;
 }
 
 void rumor_control_say(rumor_control *control, const char *format, ...)
@@ -117,6 +123,8 @@ rumor_view rumor_control_look(rumor_control *control)
         .is_first = control->is_first,
         .is_visitor = control->standing.warming_up && control->standing.mixed_epoch == 0,
         .stop_requested = atomic_load(&control->stop_requested),
+        .stops_training = control->standing.stops_training,
+        .notes_revision = control->standing.notes_revision,
         .wants_save = control->wants_save,
         .save_step = control->save_step,
         .lr_scale = control->lr_scale,

@@ -20,6 +20,7 @@ typedef struct {
     rumor_drift_bid drift;
     /* A new rate reaches each rank at a moment of its own, but all must take it in one step. */
     double lr_scale;
+    rumor_accord accord;
     double goes_on;          /* 1 unless this is known to be its last step */
     rumor_findings findings; /* travels only where buckets overlap */
 } step_figures;
@@ -405,7 +406,8 @@ static rumor_status ask_who_trains(const rumor_kit *kit, void *stream, uint32_t 
 }
 
 rumor_status rumor_gradients_reduce(rumor_gradients *gradients, bool has_finished, void *stream,
-                                    rumor_update *update, uint32_t *training, rumor_error *err)
+                                    rumor_update *update, uint32_t *training, rumor_accord *accord,
+                                    rumor_error *err)
 {
     const rumor_kit *kit = gradients->kit;
     *training = !has_finished;
@@ -424,10 +426,13 @@ rumor_status rumor_gradients_reduce(rumor_gradients *gradients, bool has_finishe
     attempt step = {gradients, kit, has_finished, stream, {.lr_scale = update->lr_scale}, {0}};
     step.tally = describe_tally(gradients, &step.figures);
     step.figures.goes_on = goes_on(kit, has_finished);
+    step.figures.accord = *accord;
     step.figures.drift = rumor_drift_place_bid(gradients->drift);
     RUMOR_TRY(sum_all(&step, err));
     rumor_drift_judge(gradients->drift, &step.figures.drift);
-    gradients->ending_epoch = step.figures.goes_on == 0 ? rumor_channel_epoch(kit->channel) : 0;
+    *accord = step.figures.accord;
+    bool ends = step.figures.goes_on == 0 || (accord->stops_training != 0 && !has_replicators(kit));
+    gradients->ending_epoch = ends ? rumor_channel_epoch(kit->channel) : 0;
     *training = (uint32_t)gradients->votes[last];
     /* A node's members go bad together, so where there are other nodes those must judge. */
     const Rumor__V1__Team *sharers = sharers_of(kit);

@@ -31,9 +31,11 @@ rumor_status rumor_gradients_advance(rumor_gradients *gradients, void *stream, r
 rumor_status rumor_gradients_make_way(rumor_gradients *gradients, void *stream, rumor_error *err);
 
 /* Sum the gradients over whoever shares them, and point `update` at the result and their rate. A
- * caller that has finished adds none. `training` gets how many of those replicas have not. */
+ * caller that has finished adds none. `training` gets how many of those replicas have not, and
+ * `accord` becomes theirs. */
 rumor_status rumor_gradients_reduce(rumor_gradients *gradients, bool has_finished, void *stream,
-                                    rumor_update *update, uint32_t *training, rumor_error *err);
+                                    rumor_update *update, uint32_t *training, rumor_accord *accord,
+                                    rumor_error *err);
 
 /* Sums as they arrived. Those in `flat` are rumor_codec_unpack_sum of the box with this weight. */
 typedef struct {

@@ -112,6 +112,9 @@ typedef struct {
 RUMOR_API rumor_status rumor_worker_join(rumor_worker *worker, rumor_optimizer *optimizer,
                                          const rumor_hooks *hooks, void *stream, rumor_error *err);
 
+/* Above any step, so that it ends a loop. See rumor_worker_stop_training. */
+#define RUMOR_NO_MORE_STEPS UINT32_MAX
+
 /* Start a step and get its number, which can jump or repeat after a fault. Heals and checkpoints
  * happen here. RUMOR_CANCELLED and RUMOR_ENDED mean that this worker's part is over. */
 RUMOR_API rumor_status rumor_worker_next(rumor_worker *worker, void *stream, uint32_t *step,
@@ -162,6 +165,37 @@ RUMOR_API rumor_status rumor_worker_end_averaged(rumor_worker *worker, void *str
  * this is among the last holders of the state. Calls then return RUMOR_CANCELLED. */
 RUMOR_API void rumor_worker_request_stop(rumor_worker *worker);
 
+/* End the training for all workers, as early stopping does: rumor_worker_next then gives
+ * RUMOR_NO_MORE_STEPS, and each should finish. Ranks that share gradients or a replica get that at
+ * one step, so this one may be given another step first. It returns once the coordinator has
+ * stored the stop, or within a lease if that is away, and is then told later. */
+RUMOR_API rumor_status rumor_worker_stop_training(rumor_worker *worker, rumor_error *err);
+
+/* Whether this worker is the one to do what `name` stands for, which fell due at this step or an
+ * earlier one. Each higher `due_step` is taken once in the job. It never waits. All workers ask at
+ * every step: a turn that nobody could take, or whose worker was lost before its next
+ * rumor_worker_next or rumor_worker_finish, is taken later. Names are UTF-8 of 1 to 255 bytes. */
+RUMOR_API rumor_status rumor_worker_take_turn(rumor_worker *worker, const char *name,
+                                              uint32_t due_step, uint32_t *is_taken,
+                                              rumor_error *err);
+
+typedef struct {
+    const char *name;
+    uint64_t number;
+    const void *bytes;
+    uint32_t size;
+    uint32_t revision; /* rises with each note of the job; 0 until the coordinator has stored it */
+} rumor_note;
+
+/* Give all workers a note, in place of one with that name and a lower number. It waits as
+ * rumor_worker_stop_training does. A note has at most 64 KiB, and a job 4,096 and 1 MiB. The
+ * coordinator keeps them, and checkpoints do not. */
+RUMOR_API rumor_status rumor_worker_keep(rumor_worker *worker, const char *name, uint64_t number,
+                                         const void *bytes, size_t size, rumor_error *err);
+/* The notes that have reached this worker. It owns them, until this is called again. */
+RUMOR_API rumor_status rumor_worker_read_notes(rumor_worker *worker, const rumor_note **notes,
+                                               uint32_t *count, rumor_error *err);
+
 /* Fail the whole job, for a fault that a replacement would meet too. */
 RUMOR_API void rumor_worker_fail(rumor_worker *worker, const char *reason);
 
@@ -191,6 +225,12 @@ typedef struct {
     uint32_t overlaps_backward; /* rumor_worker_announce is worth calling */
     /* The lowest rank that has trained and is alive. Unlike the leader, it stays so while away. */
     uint32_t is_first;
+    uint32_t has_stopped; /* see rumor_worker_stop_training */
+    /* Up to which the notes have reached this worker; and all that share its gradients or its
+     * replica, who see the same figure in a step. */
+    uint32_t notes_revision;
+    uint32_t agreed_revision;
+    uint32_t reserved;
 } rumor_worker_info;
 
 RUMOR_API void rumor_worker_get_info(const rumor_worker *worker, rumor_worker_info *info);

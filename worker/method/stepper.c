@@ -240,8 +240,9 @@ rumor_status rumor_stepper_step(rumor_stepper *stepper, void *stream, rumor_step
     RUMOR_TRY(rumor_gradients_align(stepper->turn.gradients, stream, err));
     rumor_update update = describe_update(stepper);
     uint32_t training = 0;
+    rumor_accord accord = rumor_channel_heard(kit->channel);
     RUMOR_TRY(rumor_gradients_reduce(stepper->turn.gradients, turn->has_finished, stream, &update,
-                                     &training, err));
+                                     &training, &accord, err));
     turn->lr_scale = update.lr_scale;
     if (training == 0) {
         turn->node_is_idle = true;
@@ -253,7 +254,11 @@ rumor_status rumor_stepper_step(rumor_stepper *stepper, void *stream, rumor_step
         RUMOR_TRY(unless_alone(kit, stepper->method->before_step(turn, &next, err)));
     }
     RUMOR_TRY(rumor_engine_measure(kit->optimizer, &update, stream, err));
+    if (kit->sync->is_sharded) {
+        RUMOR_TRY(rumor_channel_widen_accord(kit->channel, &accord, stream, err));
+    }
     RUMOR_TRY(commit(stepper, next, err));
+    rumor_channel_agree(kit->channel, accord);
 
     /* From here on the step has been taken, whatever becomes of the epoch. */
     rumor_engine_stats stats = {0};

@@ -18,6 +18,7 @@ typedef struct {
     double stretch_step;
     double stretch_batches;
     double negated_magnitude;
+    rumor_accord accord;
 } starting_point;
 
 /* No survivor's model has anything of a step from this one on, so the new size starts here. */
@@ -61,6 +62,7 @@ rumor_status rumor_starting_point_agree(rumor_recovery *self, bool fell_back, vo
         .stretch_step = stretch->first_step,
         .stretch_batches = (double)stretch->batches,
         .negated_magnitude = is_new ? -magnitude.now : -magnitude.usual,
+        .accord = rumor_channel_heard(self->channel),
     };
     rumor_reduce_part part = {RUMOR_MAX_HOST_DOUBLES, &highest, sizeof highest / sizeof(double)};
     RUMOR_TRY(rumor_channel_reduce(self->channel, assignment->replicas, &part, 1, stream, err));
@@ -76,6 +78,7 @@ rumor_status rumor_starting_point_agree(rumor_recovery *self, bool fell_back, vo
                                .step = (uint32_t)highest.step,
                                .round = (uint32_t)highest.round};
     RUMOR_TRY(rumor_channel_commit(self->channel, progress, err));
+    rumor_channel_agree(self->channel, highest.accord);
     rumor_exchange_set_state(self->exchange,
                              (rumor_exchange_state){.weight = state->weight,
                                                     .round_pending = highest.round_pending != 0});

@@ -33,6 +33,7 @@ static rumor_status serve(rumor_worker *worker, void *stream, rumor_error *err)
 
 static rumor_status finish(rumor_worker *worker, void *stream, rumor_error *err)
 {
+    rumor_control_end_turns(worker->control);
     rumor_session_move(worker, RUMOR_DRAINING);
     rumor_stepper_finish(worker->stepper);
     rumor_engine_discard(worker->kit.optimizer);

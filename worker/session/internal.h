@@ -73,6 +73,9 @@ struct rumor_worker {
     rumor_pace pace;
     uint32_t steps_that_could_overlap;
 
+    /* agreeing.c */
+    rumor_arena notes_arena;
+
     /* announcing.c */
     bool has_announced;
 };

@@ -122,6 +122,7 @@ void rumor_session_dismantle(rumor_worker *worker)
     }
     rumor_session_free_stepper(worker);
     rumor_arena_free(&worker->sync_arena);
+    rumor_arena_free(&worker->notes_arena);
     if (worker->kit.flat) {
         worker->device.ops->release(&worker->device, worker->kit.flat);
     }

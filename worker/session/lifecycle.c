@@ -113,6 +113,7 @@ void rumor_worker_get_info(const rumor_worker *worker, rumor_worker_info *info)
     rumor_holding_view holding =
         worker->recovery ? rumor_recovery_look(worker->recovery) : (rumor_holding_view){0};
     const rumor_traits *traits = worker->sync.traits;
+    rumor_accord accord = rumor_channel_agreed(worker->channel);
     rumor_worker_info known = {
         .size = info->size,
         .rank = origin->rank,
@@ -132,6 +133,9 @@ void rumor_worker_get_info(const rumor_worker *worker, rumor_worker_info *info)
         .lr_scale = worker->stepper ? rumor_stepper_rate_scale(worker->stepper)
                                     : worker->seat->spec->lr_scale,
         .batches = holding.batches,
+        .has_stopped = accord.stops_training != 0,
+        .notes_revision = rumor_control_look(worker->control).notes_revision,
+        .agreed_revision = (uint32_t)-accord.negated_notes_revision,
         .lock_step = traits->lock_step,
         .uses_graph = traits->uses_graph,
         .shares_gradients = worker->sync.shares_gradients,

@@ -31,8 +31,19 @@ static rumor_status get_ready(rumor_worker *worker, bool is_visitor, void *strea
     return rumor_recovery_before_step(worker->recovery, stream, err);
 }
 
+static void hand_out_step(rumor_worker *worker, bool is_visitor)
+{
+    rumor_channel *channel = worker->channel;
+    if (is_visitor || !worker->sync.needs_peers || rumor_channel_assignment(channel)->live == 1) {
+        rumor_channel_agree(channel, rumor_channel_heard(channel));
+    }
+    rumor_control_begin_turns(worker->control, rumor_channel_progress(channel).step);
+    rumor_session_move(worker, is_visitor ? RUMOR_WARMING_UP : RUMOR_STEPPING);
+}
+
 static rumor_status begin_step(rumor_worker *worker, void *stream, rumor_error *err)
 {
+    rumor_control_end_turns(worker->control);
     rumor_session_move(worker, RUMOR_CATCHING_UP);
     for (;;) {
         rumor_pace_pause(&worker->pace, own_seconds(worker));
@@ -41,7 +52,7 @@ static rumor_status begin_step(rumor_worker *worker, void *stream, rumor_error *
         bool is_visitor = rumor_control_look(worker->control).is_visitor;
         rumor_status status = get_ready(worker, is_visitor, stream, err);
         if (status == RUMOR_OK) {
-            rumor_session_move(worker, is_visitor ? RUMOR_WARMING_UP : RUMOR_STEPPING);
+            hand_out_step(worker, is_visitor);
         }
         if (status != RUMOR_INTERRUPTED) {
             return status;
@@ -59,7 +70,8 @@ rumor_status rumor_worker_next(rumor_worker *worker, void *stream, uint32_t *ste
     rumor_error problem = {0};
     rumor_status status = begin_step(worker, stream, &problem);
     if (step) {
-        *step = rumor_channel_progress(worker->channel).step;
+        bool has_stopped = rumor_channel_agreed(worker->channel).stops_training != 0;
+        *step = has_stopped ? RUMOR_NO_MORE_STEPS : rumor_channel_progress(worker->channel).step;
     }
     return rumor_call_end(worker, status, &problem, err);
 }

@@ -48,6 +48,11 @@ bool rumor_control_should_stop(rumor_control *control)
     return false;
 }
 
+void rumor_control_stop_training(rumor_control *control, bool waits)
+{
+    (void)control, (void)waits;
+}
+
 void rumor_control_break_epoch(rumor_control *control, uint32_t epoch, int32_t peer,
                                const char *message)
 {

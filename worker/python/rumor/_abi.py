@@ -148,6 +148,16 @@ class Info(Sized):
         ("batches", c_uint64),
         *_counts("resumes host_index lock_step uses_graph"),
         *_counts("shares_gradients runs_ahead overlaps_backward is_first"),
+        *_counts("has_stopped notes_revision agreed_revision reserved"),
+    )
+
+
+class Note(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("number", c_uint64),
+        ("bytes", c_void_p),
+        *_counts("size revision"),
     )
 
 
@@ -262,6 +272,10 @@ _SIGNATURES = {
     "worker_end_averaged": "s ppp",
     "worker_request_stop": "- p",
     "worker_keep_lock_step": "- pt",
+    "worker_stop_training": "s pp",
+    "worker_take_turn": "s ptupp",
+    "worker_keep": "s ptUpzp",
+    "worker_read_notes": "s pppp",
     "worker_fail": "- pt",
     "worker_compare_start": "- pUU",
     "worker_get_info": "- pp",

@@ -5,6 +5,7 @@ from rumor.torch._group import absent_ranks
 from rumor.torch.batches import Sampler
 from rumor.torch.conversion import convert
 from rumor.torch.fused import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, Lamb, RMSprop
+from rumor.torch.loaders import Shard
 from rumor.torch.loops import steps
 from rumor.torch.meshes import mesh
 from rumor.torch.optimizer import Optimizer
@@ -23,6 +24,7 @@ __all__ = [
     "RMSprop",
     "Run",
     "Sampler",
+    "Shard",
     "absent_ranks",
     "convert",
     "device",

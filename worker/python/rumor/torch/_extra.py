@@ -8,6 +8,7 @@ from torch import nn
 
 from rumor.errors import Error
 from rumor.torch._generators import is_generator
+from rumor.torch._kept import Kept
 from rumor.torch._model_state import Remainder
 from rumor.torch._other_optimizers import OtherOptimizers, scheduled
 from rumor.torch._packing import check_loadable
@@ -40,6 +41,7 @@ class Extra:
                 )
         self._optimizer = optimizer
         self._order = order
+        self.kept = Kept()
         # The joined one travels anyway.
         self._objects = others = {
             name: value
@@ -66,6 +68,7 @@ class Extra:
             "schedules": self.schedules.state_dict(),
             "settings": self._settings.state_dict(),
             "order": self._order.state_dict(),
+            "kept": self.kept.state_dict(),
         }
 
     def check(self) -> None:
@@ -103,6 +106,7 @@ class Extra:
         self.other_optimizers.load_state_dict(state.get("other_optimizers", {}))
         self.schedules.load_state_dict(state.get("schedules", {}), state.get("step", 0))
         self._order.load_state_dict(state.get("order", {}), is_resume)
+        self.kept.load_state_dict(state.get("kept", {}), is_resume)
         if is_resume:
             self._settings.resume(state.get("settings", {}), self.schedules)
         else:

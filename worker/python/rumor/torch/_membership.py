@@ -52,6 +52,10 @@ class Membership:
         self._order = order
         self._extra = Extra(model, optimizer, state, order)
         self._tensors = self._extra.tensors
+        self.kept = self._extra.kept
+        self.kept.worker = worker
+        # The last step that was begun, and how many were.
+        self.loop_step = self.steps_begun = 0
         sharding = self._tensors.sharding
         # This rank's part of its replica's samples.
         self.shard, self.shards = sharding.shard, sharding.shards
@@ -104,7 +108,8 @@ class Membership:
 
     def _catch_up(self) -> None:
         self._schedules.catch_up(self.info.step)
-        self._order.settle(self.info.batches)
+        self._order.settle(self.info.step, self.info.batches)
+        self.loop_step = self.info.step
 
     def join(self) -> None:
         self.worker.call("worker_declare", b"the seed", _abi.text(str(self._order.seed)))
@@ -146,6 +151,8 @@ class Membership:
         self._generators.begin_step()
         if self.first_steps.is_watching:
             self.first_steps.begin_step(self.info.step)
+        self.steps_begun += 1
+        self.kept.apply(self.info.agreed_revision)
         self._announcer.begin_step()
         self.is_in_step = True
         return int(self.info.step)
@@ -247,6 +254,7 @@ class Membership:
     def _before_close(self) -> None:
         """Closing may save the state, wherever in a step the script has stopped."""
         self._schedules.end_step(was_cut_short=True)
+        self.kept.refresh()
         # The tensors of the last step are still bound if the model has been converted since.
         with contextlib.suppress(Error):
             self._follow_storage()

@@ -1,8 +1,10 @@
 """A training run: `with join(model, optimizer) as run`."""
 
 import contextlib
+import math
+import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from ctypes import c_void_p
 from types import TracebackType
 from typing import Any, overload
@@ -17,10 +19,14 @@ from rumor.grid import Grid
 from rumor.torch._averaged import averaged, end_averaged
 from rumor.torch._ddp import refuse_ddp
 from rumor.torch._group import check_missed_broadcasts
+from rumor.torch._kept import Kept
 from rumor.torch._membership import Evaluate, Membership
 from rumor.torch._tensors import parameters_of
+from rumor.torch._tracks import Context, Options, is_map_style
+from rumor.torch._turns import Turns
 from rumor.torch.batches import Batch, Batches, Order, Position, Sampler
 from rumor.torch.conversion import convert
+from rumor.torch.loaders import Shard
 
 # Reading a figure from a GPU waits for it, so figures are read together, this often.
 _LOG_SECONDS = 0.25
@@ -81,6 +87,12 @@ class Run:
         self._expected = (0, 0)
         self._logged: list[tuple[str, torch.Tensor]] = []
         self._log_at = 0.0
+        self._kept = membership.kept if membership else Kept()
+        self._turns = Turns(membership.worker if membership else None, order)
+        self._has_sampler = False
+        # By the identity of a loader, which the entry keeps alive.
+        self._shards: dict[int, tuple[object, Shard[Any]]] = {}
+        self._shard_names: set[str] = set()
         self._read_grid()
 
     @property
@@ -118,8 +130,12 @@ class Run:
             self._grid = Grid._copy(c_void_p(handle))
 
     def _position(self) -> Position:
-        info = self._info
-        return Position(info.step, info.batches, info.replica, info.replicas)
+        info, membership = self._info, self._membership
+        part = (membership.shard, membership.shards) if membership else ()
+        return Position(info.step, info.batches, info.replica, info.replicas, *part)
+
+    def _loop_step(self) -> int:
+        return self._membership.loop_step if self._membership else self.step
 
     def _expect(self, total: int, batch: int) -> None:
         if self._membership and self._is_open and self._expected != (total, batch):
@@ -127,33 +143,49 @@ class Run:
         self._expected = (total, batch)
 
     @overload
-    def steps(self, total: int) -> Iterator[int]: ...
+    def steps(self, total: int | None) -> Iterator[int]: ...
 
     @overload
-    def steps(self, total: int, loader: Iterable[Batch]) -> Iterator[tuple[int, Batch]]: ...
+    def steps(
+        self, total: int | None, loader: Iterable[Batch] | Shard[Batch]
+    ) -> Iterator[tuple[int, Batch]]: ...
 
-    def steps(self, total: int, loader: Iterable[Batch] | None = None) -> Iterator[Any]:
-        """The numbers of the steps to take, from where the job is. After a fault they can jump or
-        repeat. With a DataLoader on `sampler()`, each comes with its batch."""
-        self._expect(_abi.count(total, "total"), self._expected[1])
+    def steps(self, total: int | None, loader: Any = None) -> Iterator[Any]:
+        """The numbers of the steps to take, from where the job is, until `total` or `stop()`. After
+        a fault they can jump or repeat. With a loader, each comes with this worker's batch."""
+        _abi.count(total or 0, "total")
+        shard = self._shard_of(loader)
+        batches = None if shard or loader is None else Batches(loader)
+        self._expect(total or 0, self._expected[1])
         membership = self._membership
-        batches = None if loader is None else Batches(loader)
-        while (step := membership.begin_step() if membership else self.step) < total:
-            yield (step, self._load(batches)) if batches else step
+        end = math.inf if total is None else total
+        while (step := self._begin_step()) < end and not self.stopped:
+            if batches:
+                yield step, self._load(lambda: batches.at(self._position())[0])
+            else:
+                yield (step, shard.take()) if shard else step
             if not membership:
                 self._info.step += 1
                 self._info.batches += 1
             elif membership.is_in_step:
                 membership.step_without_gradients()
+        if shard:
+            shard._rest()
 
-    def _load(self, batches: Batches[Batch]) -> Batch:
+    def _begin_step(self) -> int:
+        if self._membership:
+            return self._membership.begin_step()
+        self._kept.apply(math.inf)
+        return self.step
+
+    def _load(self, load: Callable[[], Any]) -> Any:
         if not self._membership:
-            return batches.at(self._position())
+            return load()
         worker = self._membership.worker
         try:
             worker.waits_for_children = True
             try:
-                return batches.at(self._position())
+                return load()
             finally:
                 worker.waits_for_children = False
         except Exception:
@@ -162,18 +194,123 @@ class Run:
                 self._membership.begin_step()
             raise
 
+    def _shard_of(self, loader: Any) -> Shard[Any] | None:
+        """None for a loader that takes its samples from `sampler()`, or may wrap one that does."""
+        if loader is None or isinstance(loader, Shard):
+            return loader
+        if is_map_style(loader):
+            samplers = (loader.batch_sampler, loader.sampler)
+            if any(isinstance(each, Sampler) for each in samplers):
+                return None
+        elif self._has_sampler:
+            return None
+        known = self._shards.get(id(loader))
+        return known[1] if known else self.shard(loader)
+
+    def shard(
+        self,
+        loader: Any,
+        *,
+        micro_batches: int | None = None,
+        sharded: bool | None = None,
+        skip: int = 0,
+        name: str | None = None,
+    ) -> Shard[Any]:
+        """This worker's part of a loader, for `steps`, which otherwise calls this itself.
+
+        loader: a DataLoader, any iterable of batches, or a dict or a list of DataLoaders.
+        micro_batches: give each step a list of so many batches.
+        sharded: whether the script has already given each rank a loader of its own. Unless told,
+            Rumor finds that out for samplers and streams, but not for a map-style data set.
+        skip: how many of its batches were read before the job's first step.
+        name: of its position in the job's state. Without one, their order tells loaders apart.
+        """
+        if (micro_batches is not None and micro_batches < 1) or skip < 0:
+            raise ValueError("micro_batches must be at least 1, and skip at least 0")
+        if name in self._shard_names:
+            raise ValueError(f"this run already has a loader named '{name}'")
+        name = name or f"loader {len(self._shard_names)}"
+        shards = self._position().shards
+        context = Context(
+            self._order, self._kept, self._position, self._loop_step, lambda: self.live > 1
+        )
+        # After an earlier loop, it begins where that one ends.
+        options = Options(name, micro_batches or 1, sharded, skip, self._expected[0])
+        shard: Shard[Any] = Shard(context, options, loader, micro_batches is not None, self._load)
+        self._shard_names.add(name)
+        self._shards[id(loader)] = (loader, shard)
+        if shard._is_dealt and self._membership and self._membership.first_steps.is_watching:
+            self._membership.first_steps.stop()
+        self._expect(self._expected[0], shard._samples * shards)
+        return shard
+
     def indices(self, samples: int, batch: int, *, shuffle: bool = True) -> torch.Tensor:
         """This replica's samples for this step. No two replicas share one within a pass."""
         indices = self._order.indices(self._position(), samples, batch, shuffle)
         if self._membership and self._membership.first_steps.is_watching:
             self._membership.first_steps.stop()
-        self._expect(self._expected[0], batch)
+        self._expect(self._expected[0], batch * self._position().shards)
         return indices
 
     def sampler(self, samples: int, batch: int, *, shuffle: bool = True) -> Sampler:
         """The same samples, as a DataLoader's `batch_sampler`. Pass the loader to `steps`."""
         self.indices(samples, batch)
+        self._has_sampler = True
         return Sampler(self._position, self._order, samples, batch, shuffle)
+
+    def stop(self) -> None:
+        """End `steps` on all workers, who then finish as usual. Those that share gradients end at
+        one step, so this worker may be given another first."""
+        if self._membership and self._is_open:
+            self._membership.worker.call("worker_stop_training")
+        else:
+            self._info.has_stopped = 1
+
+    @property
+    def stopped(self) -> bool:
+        """Whether some worker's `stop()` has ended this one's loop."""
+        return bool(self._info.has_stopped)
+
+    def every(
+        self, n: int, *, first: int = 0, name: str | None = None, whole_replica: bool = True
+    ) -> bool:
+        """True on one worker once in each `n` steps: at step `first`, `first + n` and so on, or at
+        the next that it takes. Call it on all workers at every step.
+
+        name: of this use. Without one, each call in the script is a use of its own.
+        whole_replica: under FSDP, be true on all ranks of that worker's replica.
+        """
+        if n < 1 or first < 0:
+            raise ValueError(f"every({n}, first={first}) needs n from 1 and first from 0")
+        if name is None:
+            begun = self._membership.steps_begun if self._membership else self.step
+            name = self._turns.name_call(sys._getframe(1), begun, (int(n), int(first)))
+        due = first + (self._loop_step() - first) // n * n
+        return due >= first and self.turn(name, due, whole_replica=whole_replica)
+
+    def turn(self, name: str, due: int, *, whole_replica: bool = True) -> bool:
+        """As `every`, for what falls due at steps of your choosing: true once in the job for each
+        higher `due`. Keep asking at later steps, in case that worker is lost."""
+        is_taken = self._turns.take(name, int(due), self._loop_step())
+        membership = self._membership
+        return membership.muster.any(is_taken) if membership and whole_replica else is_taken
+
+    def keep(self, name: str, value: Any) -> None:
+        """Give all workers a small value, which outlives this one and goes into checkpoints."""
+        self._kept.keep(name, value)
+
+    def kept(self, name: str, default: Any = None) -> Any:
+        """A copy of the newest value of that name that has reached this worker."""
+        return self._kept.get(name, default)
+
+    def all_kept(self) -> dict[str, Any]:
+        """All of those, the newest last."""
+        return self._kept.all()
+
+    def on_kept(self, name: str, apply: Callable[[Any], object]) -> None:
+        """Have each new value of that name applied as a step begins, or at the finish. Workers that
+        share gradients do so at one step, so `apply` may change the learning rate."""
+        self._kept.follow(name, apply)
 
     def log(self, **figures: float | torch.Tensor) -> None:
         """Record figures such as `loss` for the progress bar and the dashboard."""
@@ -233,6 +370,7 @@ class Run:
             elif evaluate:
                 with torch.no_grad():
                     evaluate()
+            self._kept.apply(math.inf)
         finally:
             self.close()
 
@@ -242,6 +380,8 @@ class Run:
         if self._membership and was_open and self._membership.worker.handle:
             self._read_grid()
             self._membership.worker.close()
+        for _, shard in self._shards.values():
+            shard._rest(for_good=True)
 
     def __enter__(self) -> "Run":
         return self

@@ -1,0 +1,290 @@
+"""Dealing one loader's batches out among the readers.
+
+The batches are numbered through all passes, and a step's numbers follow from the job's position. So
+what travels with the job's state, a track's *place*, changes only with the script or with a stream.
+"""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from rumor.errors import Error
+from rumor.torch import _packing
+from rumor.torch._division import Division
+from rumor.torch._kept import OWN_PREFIX, Kept
+from rumor.torch._samplers import batch_source, is_divided, number_batches
+from rumor.torch._seeding import mix_seed
+from rumor.torch._streams import Stream, loader_options
+from rumor.torch.batches import Batches, Order, Position
+
+# How often a reader gives the job the state of a stream that is its own, and the room for all.
+_SHARING_SECONDS = 30
+_SHARED_BYTES = 512 << 10
+
+
+@dataclass
+class Context:
+    order: Order
+    kept: Kept
+    position: Callable[[], Position]
+    # The loop's step, which the position has left behind once the optimizer has stepped.
+    step: Callable[[], int]
+    # Whether another reader is training now.
+    has_company: Callable[[], bool]
+
+
+@dataclass
+class Options:
+    name: str
+    # The batches that a reader takes in a step.
+    count: int
+    sharded: bool | None
+    skip: int
+    # The step with which a track that is new to the job begins.
+    first_step: int
+
+
+def _length_of(batches: Any) -> int | None:
+    try:
+        return len(batches)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+class Track:
+    # Of a pass, in batches.
+    length: int | None
+
+    def __init__(self, context: Context, options: Options, batch: int | None) -> None:
+        self._context = context
+        self._options = options
+        self._seed = mix_seed(context.order.seed, options.name)
+        self.batch = batch
+        self._place: dict[str, Any] = {}
+
+    @property
+    def is_divided(self) -> bool:
+        """By the script, so that each reader takes all of its own loader's batches."""
+        return bool(self._place["is_divided"])
+
+    def width(self, position: Position) -> int:
+        """How many of the loader's batches a step uses up."""
+        readers = 1 if self.is_divided else position.replicas * position.shards
+        return readers * self._options.count
+
+    def step_first(self, position: Position) -> int:
+        place = self._place
+        passed = position.step - place["step"]
+        if not self.is_divided:
+            passed = (position.batches - place["batches"]) * place["shards"]
+        return max(int(place["first"] + passed * place["count"]), 0)
+
+    def _own_first(self, position: Position) -> int:
+        reader = 0 if self.is_divided else position.reader
+        return self.step_first(position) + reader * self._options.count
+
+    def _anchor(self, position: Position, first: int) -> None:
+        self._place.update(step=position.step, batches=position.batches, first=first)
+        self._place.update(shards=position.shards, count=self._options.count, batch=self.batch)
+
+    def follow(self, position: Position) -> None:
+        """Take up the job's place, which a heal or a resume has replaced."""
+        order, options = self._context.order, self._options
+        place = order.places.setdefault(options.name, self._place)
+        if place is self._place and place:
+            return
+        self._place = place
+        if not place:
+            place["is_divided"] = options.sharded
+            self._anchor(position.at(min(options.first_step, position.step)), options.skip)
+        resumed = position._replace(step=order.first_step, batches=order.first_batches)
+        first, earlier_batch = self.step_first(resumed), place["batch"]
+        if earlier_batch != self.batch and earlier_batch and self.batch:
+            self._anchor(resumed, self._change_batch(first, earlier_batch, self.batch))
+        elif (place["shards"], place["count"]) != (position.shards, options.count):
+            self._anchor(resumed, first)
+        self._adopt(position)
+
+    def _change_batch(self, first: int, earlier: int, batch: int) -> int:
+        """The number of the batch that goes on where batch `first` of the earlier size would."""
+        raise NotImplementedError
+
+    def _adopt(self, position: Position) -> None:
+        raise NotImplementedError
+
+    def locate(self, number: int) -> tuple[int, int]:
+        """The pass that a batch is in, and the number of its first."""
+        raise NotImplementedError
+
+    def take(self, position: Position) -> list[Any]:
+        raise NotImplementedError
+
+    def rest(self, for_good: bool) -> None:
+        """End the loader's processes, unless that would lose a stream's position."""
+        raise NotImplementedError
+
+
+class _Indices:
+    def __init__(self, draw: Callable[[], Iterator[Any]]) -> None:
+        self._draw = draw
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._draw()
+
+
+class _MapTrack(Track):
+    """Each reader loads only its own batches, through a copy of the loader."""
+
+    def __init__(self, context: Context, options: Options, loader: DataLoader[Any]) -> None:
+        source = batch_source(loader)
+        super().__init__(context, options, getattr(source, "batch_size", None))
+        self.length = _length_of(source)
+        self._is_divided = is_divided(source)
+        self._drops_last = getattr(source, "drop_last", True)
+        position = context.position()
+        ahead = loader.num_workers * (loader.prefetch_factor or 0) + 2 * options.count
+        self._passes = number_batches(
+            source, self._seed, ahead * position.replicas * position.shards
+        )
+        indices: Any = _Indices(self._draw)
+        sampling: dict[str, Any] = {"batch_sampler": indices}
+        if loader.batch_sampler is None:
+            sampling = {"sampler": indices, "batch_size": None}
+        self._loader = DataLoader(
+            loader.dataset, generator=loader.generator, **sampling, **loader_options(loader)
+        )
+        self.rest(False)
+
+    def _adopt(self, position: Position) -> None:
+        if self._place["is_divided"] is None:
+            self._place["is_divided"] = self._is_divided
+        self._place["length"] = self.length
+
+    def _change_batch(self, first: int, earlier: int, batch: int) -> int:
+        if not self.length or not self._place.get("length"):
+            return -(-first * earlier // batch)
+        passes, done = divmod(first, self._place["length"])
+        trimmed, left_out = self._place.get("trim", (-1, 0))
+        whole, rest = divmod(done * earlier + (left_out if trimmed == first else 0), batch)
+        first = passes * self.length + min(whole + bool(rest and self._drops_last), self.length)
+        # The batch in which the earlier run ended is read only from there on.
+        self._place["trim"] = (first, 0 if self._drops_last else rest)
+        return int(first)
+
+    def _draw(self) -> Iterator[Any]:
+        position = self._context.position()
+        trimmed, left_out = self._place.get("trim", (-1, 0))
+        for step in itertools.count(position.step):
+            first = self._own_first(position.at(step))
+            for number in range(first, first + self._options.count):
+                indices = self._passes.indices(number)
+                yield indices[left_out:] if number == trimmed and left_out else indices
+
+    def locate(self, number: int) -> tuple[int, int]:
+        return self._passes.locate(number)
+
+    def take(self, position: Position) -> list[Any]:
+        return self._batches.at(position, self._options.count)
+
+    def rest(self, for_good: bool) -> None:
+        self._batches: Batches[Any] = Batches(self._loader)
+
+
+class _StreamTrack(Track):
+    """Unless the script has divided it, each reader reads the whole stream and keeps its own
+    batches. So any worker's state serves any other, at any size of the job."""
+
+    def __init__(self, context: Context, options: Options, loader: Iterable[Any]) -> None:
+        batch = getattr(loader, "batch_size", None)
+        super().__init__(context, options, batch if isinstance(batch, int) else None)
+        self.length = _length_of(loader)
+        self._stream = Stream(loader, self._seed)
+        self._adopted: dict[str, Any] = {}
+        self._division: Division | None = None
+        self._share_at = time.monotonic() + _SHARING_SECONDS
+
+    def _note_name(self, position: Position) -> str:
+        readers = position.replicas * position.shards
+        return f"{OWN_PREFIX}{self._options.name}/{position.reader} of {readers}"
+
+    def _adopt(self, position: Position) -> None:
+        place, context = self._place, self._context
+        if self.is_divided and place.get("reader") != position.reader:
+            self._take_own_marks(position)
+        self._stream.adopt(place)
+        self._adopted = place
+        if place["is_divided"] is None and position.replicas * position.shards == 1:
+            place["is_divided"] = False
+        elif place["is_divided"] is None and not self._division:
+            self._division = Division(
+                context.kept, self._options.name, self._stream, position.reader
+            )
+            self._settle(self._division.wait() if context.has_company() else None)
+
+    def _take_own_marks(self, position: Position) -> None:
+        """In place of those that came with another reader's state."""
+        place = self._place
+        own = self._adopted or self._context.kept.get(self._note_name(position), {})
+        place.update(reader=position.reader, starts=place.get("starts", [0])[:1], marks=[])
+        if own and own["batch"] == self.batch:
+            place.update(starts=own["starts"], marks=own["marks"])
+
+    def _settle(self, is_divided: bool | None) -> None:
+        if is_divided is not None:
+            self._place["is_divided"] = is_divided
+            self._place["reader"] = self._context.position().reader
+
+    def _change_batch(self, first: int, earlier: int, batch: int) -> int:
+        def renumber(number: int) -> int:
+            return first + (number - first) * earlier // batch
+
+        place = self._place
+        place["starts"] = [renumber(start) for start in place.get("starts", [0])]
+        place["marks"] = [(at, renumber(n), state) for at, n, state in place.get("marks", [])]
+        return first
+
+    def _share_marks(self, position: Position) -> None:
+        readers = position.replicas * position.shards
+        self._share_at = time.monotonic() + _SHARING_SECONDS * max(readers / 32, 1)
+        own = {name: self._place[name] for name in ("batch", "starts", "marks")}
+        packed = bytes(_packing.pack(own | {"marks": own["marks"][-1:]}))
+        if len(packed) * readers <= _SHARED_BYTES:
+            # Without it a replacement reads further, and gets to the same batch.
+            with contextlib.suppress(Error):
+                self._context.kept.put(self._note_name(position), packed)
+
+    def locate(self, number: int) -> tuple[int, int]:
+        return self._stream.locate(number)
+
+    def take(self, position: Position) -> list[Any]:
+        if self._place["is_divided"] is None and self._division:
+            self._settle(self._division.look())
+        first = self._own_first(position)
+        batches = self._stream.take(first, self._options.count, self.step_first(position))
+        if self.is_divided and time.monotonic() >= self._share_at:
+            self._share_marks(position)
+        return batches
+
+    def rest(self, for_good: bool) -> None:
+        if for_good:
+            self._stream.close()
+
+
+def is_map_style(loader: object) -> bool:
+    """A subclass that iterates in its own way can only be read as a stream."""
+    return (
+        isinstance(loader, DataLoader)
+        and not isinstance(loader.dataset, IterableDataset)
+        and type(loader).__iter__.__module__.startswith(("torch.utils.data.", "torchdata."))
+    )
+
+
+def make_track(context: Context, options: Options, loader: Any) -> Track:
+    track = (_MapTrack if is_map_style(loader) else _StreamTrack)(context, options, loader)
+    track.follow(context.position())
+    return track

@@ -22,15 +22,16 @@ struct holding rumor_holding_of(const struct member *member)
         .outer_steps = member->progress.outer_steps,
         .step = member->progress.step,
         .round = member->progress.round,
+        .substeps = member->progress.substeps,
     };
 }
 
 bool rumor_holding_is_ahead(struct holding first, struct holding second)
 {
-    const uint32_t mine[] = {first.exists,      first.epoch, !first.is_blurred,
-                             first.outer_steps, first.step,  first.round};
-    const uint32_t theirs[] = {second.exists,      second.epoch, !second.is_blurred,
-                               second.outer_steps, second.step,  second.round};
+    const uint32_t mine[] = {first.exists, first.epoch, !first.is_blurred, first.outer_steps,
+                             first.step,   first.round, first.substeps};
+    const uint32_t theirs[] = {second.exists, second.epoch, !second.is_blurred, second.outer_steps,
+                               second.step,   second.round, second.substeps};
     for (size_t i = 0; i < RUMOR_COUNT(mine); i++) {
         if (mine[i] != theirs[i]) {
             return mine[i] > theirs[i];

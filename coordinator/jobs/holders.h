@@ -16,6 +16,7 @@ struct holding {
     uint32_t outer_steps;
     uint32_t step;
     uint32_t round;
+    uint32_t substeps;
 };
 
 /* `member` may be NULL or gone. */

@@ -33,7 +33,13 @@ static void set_number(variables *list, const char *name, uint32_t value)
 static void share_threads(variables *list, uint32_t workers)
 {
     const char *threads = getenv("OMP_NUM_THREADS");
-    if (!threads || !*threads) {
+    const char *wanted = getenv("RUMOR_THREADS");
+    if (threads && *threads) {
+        return;
+    }
+    if (wanted && *wanted) {
+        set_text(list, "OMP_NUM_THREADS", wanted);
+    } else {
         cpu_set_t cores;
         int count = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
         set_number(list, "OMP_NUM_THREADS", RUMOR_MAX((uint32_t)count / workers, 1));

@@ -1,5 +1,6 @@
 """rumor.torch's optimizers outside a job, beside torch.optim's."""
 
+import collections
 import copy
 import io
 
@@ -282,6 +283,65 @@ def test_a_deep_copy_goes_on_alike(make):
     train(model, optimizer, range(3, 5))
     train(twin, twin_optimizer, range(3, 5))
     assert_same(model, twin, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("make", [rt.AdamW, lambda p: rt.wrap(torch.optim.NAdam(p))])
+def test_a_distributed_checkpoint_takes_no_hidden_step_and_loads_into_a_new_optimizer(make):
+    from torch.distributed.checkpoint import state_dict as dcp
+
+    def untied():
+        model = Net()
+        model.second.weight = nn.Parameter(model.first.weight.detach().clone())
+        return model, make(model.parameters())
+
+    pairs = (plain, _), (model, optimizer), (twin, twin_optimizer) = untied(), untied(), untied()
+    blank = copy.deepcopy(dcp.get_optimizer_state_dict(model, optimizer))
+    assert {float(state["step"]) for state in blank["state"].values()} == {0}
+    for each in pairs[:2]:
+        train(*each, range(3))
+    saved = dcp.get_optimizer_state_dict(model, optimizer)
+    assert {k: v.keys() for k, v in saved["state"].items()} == {
+        k: v.keys() for k, v in blank["state"].items()
+    }
+    twin.load_state_dict(model.state_dict())
+    dcp.set_optimizer_state_dict(twin, twin_optimizer, copy.deepcopy(saved))
+    for each in pairs:
+        train(*each, range(3, 6))
+    assert_same(model, plain, rtol=0, atol=0)
+    assert_same(twin, plain, rtol=0, atol=0)
+
+
+def test_a_script_reads_edits_and_resets_a_fused_optimizers_state():
+    models = Net().to(memory_format=torch.channels_last), Net()
+    seen = []
+    for model, convert in zip(models, (rt.convert, lambda plain: plain), strict=True):
+        optimizer = convert(torch.optim.Adam(model.parameters(), 0.01))
+        train(model, optimizer, range(1))
+        assert model.sometimes not in optimizer.state
+        train(model, optimizer, range(1, 3))
+        seen.append(optimizer.state[model.conv.weight]["exp_avg"].clone())
+        optimizer.state[model.conv.weight]["exp_avg"][0].neg_()
+        optimizer.state[model.conv.bias]["exp_avg_sq"] = torch.ones(4, device=DEVICE)
+        del optimizer.state[model.sometimes]
+        train(model, optimizer, range(3, 6))
+        optimizer.state = collections.defaultdict(dict)
+        train(model, optimizer, range(6, 8))
+        optimizer.register_load_state_dict_post_hook(lambda own: seen.append(len(own.state)))
+        optimizer.load_state_dict(optimizer.state_dict())
+    assert_same(*models)
+    torch.testing.assert_close(seen[:2], seen[2:])
+
+
+def test_rumor_threads_goes_to_the_library_and_to_torch_unless_that_has_its_own(monkeypatch):
+    given = []
+    monkeypatch.setattr(torch, "set_num_threads", given.append)
+    monkeypatch.setenv("RUMOR_THREADS", "37")
+    for own in ("", "2"):
+        monkeypatch.setenv("OMP_NUM_THREADS", own)
+        rt._threads.give_to_torch()
+    assert given == [37]
+    assert rt._threads.for_library() == 37
 
 
 def test_bad_options_are_refused_at_once():

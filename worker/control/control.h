@@ -26,6 +26,7 @@ typedef struct {
     uint32_t step;
     uint32_t round;
     uint32_t blurred_epoch; /* see Progress */
+    uint32_t substeps;
 } rumor_progress;
 
 /* Get a rank, create the link and start the thread. `options` must outlive it. */

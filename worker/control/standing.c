@@ -52,6 +52,7 @@ Rumor__V1__Standing *rumor_standing_build(rumor_control *control, rumor_arena *a
     progress.step = control->progress.step;
     progress.round = control->progress.round;
     progress.blurred_epoch = control->progress.blurred_epoch;
+    progress.substeps = control->progress.substeps;
     standing.progress = &progress;
     standing.result = &control->result;
     standing.figures = &control->figures;

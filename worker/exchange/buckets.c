@@ -258,6 +258,30 @@ rumor_status rumor_buckets_conclude(rumor_buckets *buckets, const Rumor__V1__Tea
         rumor_forecast_learn(&buckets->forecast, agreed);
         rumor_watch_restart(buckets->watch, true);
     }
+    return rumor_buckets_unpack(buckets, team, stream, err);
+}
+
+rumor_status rumor_buckets_send_present(rumor_buckets *buckets, const Rumor__V1__Team *team,
+                                        const double *present, bool is_idle, void *stream,
+                                        rumor_error *err)
+{
+    const rumor_engine_layout *layout = buckets->kit->layout;
+    rumor_bucket_set set = 0;
+    for (size_t i = 0; i < layout->tensor_count; i++) {
+        const rumor_engine_tensor *tensor = &layout->tensors[i];
+        for (uint32_t bucket = 0; present[i] > 0 && bucket < buckets->count; bucket++) {
+            const rumor_range *range = &buckets->ranges[bucket];
+            bool is_in = tensor->flat_begin < range->begin + range->count &&
+                         range->begin < tensor->flat_begin + tensor->count;
+            set |= (rumor_bucket_set)is_in << bucket;
+        }
+    }
+    return send_set(buckets, team, set, is_idle, stream, err);
+}
+
+rumor_status rumor_buckets_unpack(rumor_buckets *buckets, const Rumor__V1__Team *team, void *stream,
+                                  rumor_error *err)
+{
     return rounds(buckets, team) ? rumor_slices_unpack(buckets->slices, team, stream, err)
                                  : RUMOR_OK;
 }

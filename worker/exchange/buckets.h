@@ -47,4 +47,12 @@ rumor_status rumor_buckets_mend(rumor_buckets *buckets, const Rumor__V1__Team *t
 rumor_status rumor_buckets_conclude(rumor_buckets *buckets, const Rumor__V1__Team *team,
                                     const rumor_findings *agreed, void *stream, rumor_error *err);
 
+/* After a step's first sums, for more: send the buckets of the tensors with present[i] > 0, wait as
+ * above, and leave the sums in `flat`. */
+rumor_status rumor_buckets_send_present(rumor_buckets *buckets, const Rumor__V1__Team *team,
+                                        const double *present, bool is_idle, void *stream,
+                                        rumor_error *err);
+rumor_status rumor_buckets_unpack(rumor_buckets *buckets, const Rumor__V1__Team *team, void *stream,
+                                  rumor_error *err);
+
 #endif

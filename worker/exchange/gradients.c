@@ -21,7 +21,10 @@ typedef struct {
     /* A new rate reaches each rank at a moment of its own, but all must take it in one step. */
     double lr_scale;
     rumor_accord accord;
-    double goes_on;          /* 1 unless this is known to be its last step */
+    double goes_on; /* 1 unless this is known to be its last step */
+    /* Its number, and that negated; those who would end the step bid the lowest. */
+    double substep, negated_substep;
+    double is_unsent;        /* 1 unless its gradients are means already */
     rumor_findings findings; /* travels only where buckets overlap */
 } step_figures;
 
@@ -55,6 +58,7 @@ typedef struct {
     void *stream;
     step_figures figures;
     rumor_tally tally;
+    bool has_sums; /* in `flat` */
 } attempt;
 
 static bool has_replicators(const rumor_kit *kit)
@@ -191,11 +195,17 @@ static bool may_have_ended(const rumor_gradients *self)
     return self->ending_epoch != 0 && self->ending_epoch == rumor_channel_epoch(self->kit->channel);
 }
 
+static bool follows_substep(const rumor_kit *kit)
+{
+    return rumor_channel_progress(kit->channel).substeps > 0;
+}
+
 /* A step that may not be needed begins with that question, so nothing goes before it. */
 static bool overlap_now(const rumor_gradients *self)
 {
     return rumor_buckets_overlap(self->buckets) && rumor_channel_is_open(self->kit->channel) &&
-           !may_have_ended(self) && sharers_of(self->kit) && sharers_of(self->kit)->size > 1;
+           !follows_substep(self->kit) && !may_have_ended(self) && sharers_of(self->kit) &&
+           sharers_of(self->kit)->size > 1;
 }
 
 bool rumor_gradients_announce(rumor_gradients *gradients, uint32_t tensor, void *gradient)
@@ -374,6 +384,65 @@ static rumor_status sum_all(attempt *self, rumor_error *err)
                          : sum_with_tally(self, sharers, RUMOR_COMMON_GROUP, plain, err);
 }
 
+/* After a substep the tally goes first, since few gradients need to follow, and often none. */
+static rumor_status sum_more(attempt *self, rumor_error *err)
+{
+    rumor_gradients *gradients = self->gradients;
+    rumor_buckets *buckets = gradients->buckets;
+    const Rumor__V1__Team *team = sharers_of(self->kit);
+    self->tally.notes = rumor_buckets_wire(buckets, team) != rumor_wires ? gradients->notes : NULL;
+    RUMOR_TRY(sum_with_tally(self, team, RUMOR_COMMON_GROUP, NULL, err));
+    bool any = false;
+    for (size_t i = 0; i < self->kit->layout->tensor_count; i++) {
+        any |= gradients->present[i] > 0;
+    }
+    self->has_sums = any && self->figures.is_unsent != 0;
+    if (!self->has_sums) {
+        return RUMOR_OK;
+    }
+    RUMOR_TRY(rumor_buckets_send_present(buckets, team, gradients->present, self->is_idle,
+                                         self->stream, err));
+    RUMOR_TRY(close_buckets(self, team, err));
+    return rumor_buckets_unpack(buckets, team, self->stream, err);
+}
+
+/* With a step's first sums, the weights that it began with are judged too. */
+static rumor_status sum_first(attempt *self, rumor_error *err)
+{
+    const rumor_kit *kit = self->kit;
+    self->figures.drift = rumor_drift_place_bid(self->gradients->drift);
+    RUMOR_TRY(sum_all(self, err));
+    self->has_sums = true;
+    rumor_drift_judge(self->gradients->drift, &self->figures.drift);
+    /* A node's members go bad together, so where there are other nodes those must judge. */
+    const Rumor__V1__Team *sharers = sharers_of(kit);
+    if (sharers->size > 1 &&
+        sharers->size == rumor_channel_assignment(kit->channel)->replicas->size) {
+        rumor_guard_settle(kit->guard, rumor_guard_magnitude(kit->guard).now, NULL);
+    }
+    return RUMOR_OK;
+}
+
+static void bid_for_substep(step_figures *figures, rumor_substep substep)
+{
+    figures->substep = substep.number;
+    figures->negated_substep = substep.number > 0 ? -figures->substep : -INFINITY;
+    figures->is_unsent = !substep.are_means;
+}
+
+static rumor_status agree_on_substep(const step_figures *highest, rumor_substep *substep,
+                                     rumor_error *err)
+{
+    substep->number = (uint32_t)highest->substep;
+    if (substep->number > 0 && highest->substep != -highest->negated_substep) {
+        return rumor_fail(err, RUMOR_PRECONDITION,
+                          "one replica steps optimizer %u while another steps optimizer %u; those "
+                          "that share gradients must step their optimizers in the same order",
+                          (uint32_t)-highest->negated_substep, substep->number);
+    }
+    return RUMOR_OK;
+}
+
 /* The caller's own optimizer needs somewhere to find a gradient that only its peers had. */
 static rumor_status ask_for_gradients(const rumor_gradients *self, rumor_error *err)
 {
@@ -423,30 +492,28 @@ rumor_status rumor_gradients_reduce(rumor_gradients *gradients, bool has_finishe
     size_t last = kit->layout->tensor_count;
     rumor_engine_list_present(kit->optimizer, has_finished, gradients->own_votes);
     gradients->own_votes[last] = !has_finished;
-    attempt step = {gradients, kit, has_finished, stream, {.lr_scale = update->lr_scale}, {0}};
+    attempt step = {.gradients = gradients, .kit = kit, .is_idle = has_finished, .stream = stream};
+    step.figures.lr_scale = update->lr_scale;
     step.tally = describe_tally(gradients, &step.figures);
     step.figures.goes_on = goes_on(kit, has_finished);
     step.figures.accord = *accord;
-    step.figures.drift = rumor_drift_place_bid(gradients->drift);
-    RUMOR_TRY(sum_all(&step, err));
-    rumor_drift_judge(gradients->drift, &step.figures.drift);
+    bid_for_substep(&step.figures, update->substep);
+    RUMOR_TRY(follows_substep(kit) ? sum_more(&step, err) : sum_first(&step, err));
+    RUMOR_TRY(agree_on_substep(&step.figures, &update->substep, err));
     *accord = step.figures.accord;
     bool ends = step.figures.goes_on == 0 || (accord->stops_training != 0 && !has_replicators(kit));
-    gradients->ending_epoch = ends ? rumor_channel_epoch(kit->channel) : 0;
+    gradients->ending_epoch =
+        ends && update->substep.number == 0 ? rumor_channel_epoch(kit->channel) : 0;
     *training = (uint32_t)gradients->votes[last];
-    /* A node's members go bad together, so where there are other nodes those must judge. */
-    const Rumor__V1__Team *sharers = sharers_of(kit);
-    if (sharers->size > 1 &&
-        sharers->size == rumor_channel_assignment(kit->channel)->replicas->size) {
-        rumor_guard_settle(kit->guard, rumor_guard_magnitude(kit->guard).now, NULL);
-    }
-
     update->lr_scale = step.figures.lr_scale;
+    if (!step.has_sums) {
+        return RUMOR_OK;
+    }
     update->reduced = kit->flat;
     update->replicas = gradients->replicas;
     update->present = gradients->present;
     /* One replica's NaN must not reach the others' models. */
-    update->force_check = sharers->size > 1;
+    update->force_check = sharers_of(kit)->size > 1;
     return ask_for_gradients(gradients, err);
 }
 

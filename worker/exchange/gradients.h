@@ -30,9 +30,9 @@ rumor_status rumor_gradients_advance(rumor_gradients *gradients, void *stream, r
 /* Before a collective of the caller's own within a step, on every replica. */
 rumor_status rumor_gradients_make_way(rumor_gradients *gradients, void *stream, rumor_error *err);
 
-/* Sum the gradients over whoever shares them, and point `update` at the result and their rate. A
- * caller that has finished adds none. `training` gets how many of those replicas have not, and
- * `accord` becomes theirs. */
+/* Sum the gradients over whoever shares them, and point `update` at the result, their rate and
+ * their substep. A caller that has finished adds none. `training` gets how many of those replicas
+ * have not, and `accord` becomes theirs. */
 rumor_status rumor_gradients_reduce(rumor_gradients *gradients, bool has_finished, void *stream,
                                     rumor_update *update, uint32_t *training, rumor_accord *accord,
                                     rumor_error *err);

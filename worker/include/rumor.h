@@ -105,6 +105,9 @@ typedef struct {
      * gave on each of its `count` shards, in order. Without it, `restore` gets the first one's. */
     rumor_status (*restore_shards)(void *context, const void *const *bytes, const size_t *sizes,
                                    uint32_t count, rumor_error *err);
+    /* Before `update`, when nothing is committed yet: the sum of the squares of the gradients that
+     * it will use. Their norm over the replica's ranks is then the info's `gradient_norm`. */
+    rumor_status (*measure)(void *context, double *squares, rumor_error *err);
 } rumor_hooks;
 
 /* Enter the job with the optimizer's tensors, and wait until they hold the job's state: the first
@@ -135,6 +138,18 @@ RUMOR_API rumor_status rumor_worker_announce(rumor_worker *worker, uint32_t tens
  * rumor_worker_next itself if the caller has not since the last step. A step that a fault cuts
  * short is not taken, and rumor_worker_get_info then shows the same step as before. */
 RUMOR_API rumor_status rumor_worker_step(rumor_worker *worker, void *stream, rumor_error *err);
+
+/* For a step of several updates, under the optimizer kind "none" and after rumor_worker_next:
+ * average the bound gradients in place where they are shared, and call the `update` hook with
+ * `number`, from 1, as the info's `substep`. rumor_worker_step then ends the step, with a `substep`
+ * of 0. `are_means` promises that an earlier substep has averaged all that is bound, and saves
+ * sending it again. Gradients travel during the backward pass only for a step's first substep.
+ *
+ * Replicas that share gradients give the same numbers in the same order. One that ends its step
+ * sooner gets the hooks of the others' substeps, and should unbind the gradients in `update`.
+ * After a fault the hook is not called, and the step repeats with the updates that it has made. */
+RUMOR_API rumor_status rumor_worker_substep(rumor_worker *worker, uint32_t number,
+                                            uint32_t are_means, void *stream, rumor_error *err);
 
 /* Serve peers until all have finished. On return the tensors hold the exact mean, and the job has
  * succeeded. */
@@ -212,7 +227,7 @@ typedef struct {
     uint32_t is_leader;
     uint32_t heals;        /* rises whenever the tensors were replaced by someone else's */
     uint32_t host_workers; /* workers of this job on the machine; all of them once joined */
-    double lr_scale;       /* by which the `update` hook should multiply its learning rate */
+    double lr_scale;       /* by which the caller's own optimizers multiply their rates */
     /* How many batches the replicas have drawn before this step, through every resize. */
     uint64_t batches;
     uint32_t resumes;    /* rises before a state comes from a checkpoint */
@@ -230,7 +245,9 @@ typedef struct {
      * replica, who see the same figure in a step. */
     uint32_t notes_revision;
     uint32_t agreed_revision;
-    uint32_t reserved;
+    /* For the hooks `measure` and `update`. */
+    uint32_t substep;
+    double gradient_norm;
 } rumor_worker_info;
 
 RUMOR_API void rumor_worker_get_info(const rumor_worker *worker, rumor_worker_info *info);

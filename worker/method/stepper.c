@@ -1,5 +1,6 @@
 #include "worker/method/stepper.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #include "common/macros.h"
@@ -21,6 +22,7 @@ struct rumor_stepper {
     rumor_turn turn;
     bool never_steps_alone;
     uint32_t steps_alone_left;
+    rumor_pending_update pending;
 };
 
 static rumor_status build(rumor_stepper *self, void *stream, rumor_error *err)
@@ -117,11 +119,22 @@ void rumor_stepper_scale_rate(rumor_stepper *stepper, double lr_scale)
     stepper->turn.lr_scale = lr_scale;
 }
 
+/* A node's update counts in the mean by its weight. */
+static double delta_scale(const rumor_stepper *self)
+{
+    return 1 / RUMOR_MAX(rumor_exchange_get_state(self->turn.exchange).weight, 0.5);
+}
+
 double rumor_stepper_rate_scale(const rumor_stepper *stepper)
 {
     const rumor_method *method = stepper->method;
-    bool scales = method->update_scale && stepper->kit->hooks->update;
-    return stepper->turn.lr_scale * (scales ? method->update_scale(stepper->kit->sync) : 1);
+    return stepper->turn.lr_scale * delta_scale(stepper) *
+           (method->update_scale ? method->update_scale(stepper->kit->sync) : 1);
+}
+
+rumor_pending_update rumor_stepper_pending(const rumor_stepper *stepper)
+{
+    return stepper->pending;
 }
 
 static rumor_turn *turn_on(rumor_stepper *self, void *stream)
@@ -188,11 +201,10 @@ static rumor_status agree_over_replica(void *context, float *values, size_t coun
 static rumor_update describe_update(const rumor_stepper *self)
 {
     const rumor_kit *kit = self->kit;
-    double weight = rumor_exchange_get_state(self->turn.exchange).weight;
     return (rumor_update){
         .step = rumor_channel_progress(kit->channel).step,
         .lr_scale = self->turn.lr_scale,
-        .delta_scale = 1 / RUMOR_MAX(weight, 0.5),
+        .delta_scale = delta_scale(self),
         .agree = kit->sync->is_sharded ? agree_over_replica : NULL,
         .context = kit->channel,
         .counts_replicated = kit->sync->counts_replicated,
@@ -230,8 +242,41 @@ static rumor_status apply(rumor_stepper *self, const rumor_update *update,
     return rumor_guard_glance(self->kit->guard, self->turn.stream, stats, err);
 }
 
-rumor_status rumor_stepper_step(rumor_stepper *stepper, void *stream, rumor_step_report *report,
-                                rumor_error *err)
+static rumor_status measure(rumor_stepper *self, const rumor_update *update, rumor_error *err)
+{
+    const rumor_kit *kit = self->kit;
+    RUMOR_TRY(rumor_engine_measure(kit->optimizer, update, self->turn.stream, err));
+    if (!kit->hooks->measure) {
+        return RUMOR_OK;
+    }
+    double squares = 0;
+    RUMOR_TRY(kit->hooks->measure(kit->hooks->context, &squares, err));
+    if (kit->sync->is_sharded) {
+        rumor_reduce_part part = {RUMOR_SUM_HOST_DOUBLES, &squares, 1};
+        const Rumor__V1__Team *replica = rumor_channel_assignment(kit->channel)->replica;
+        RUMOR_TRY(rumor_channel_reduce(kit->channel, replica, &part, 1, self->turn.stream, err));
+    }
+    self->pending.gradient_norm = sqrt(squares);
+    return RUMOR_OK;
+}
+
+/* It is counted, so that after a fault those who have missed it copy from one who has not. */
+static rumor_status take_substep(rumor_stepper *self, const rumor_update *update,
+                                 rumor_step_report *report, rumor_error *err)
+{
+    const rumor_kit *kit = self->kit;
+    RUMOR_TRY(measure(self, update, err));
+    rumor_progress next = rumor_channel_progress(kit->channel);
+    next.substeps++;
+    RUMOR_TRY(kit->sync->needs_peers ? rumor_channel_commit(kit->channel, next, err) : RUMOR_OK);
+    rumor_status status = kit->hooks->update(kit->hooks->context, err);
+    report->is_half_applied = status != RUMOR_OK;
+    return status;
+}
+
+/* Those who share gradients may be at a substep where this worker would end the step. */
+static rumor_status take_next_update(rumor_stepper *stepper, rumor_substep substep, void *stream,
+                                     rumor_step_report *report, rumor_error *err)
 {
     const rumor_kit *kit = stepper->kit;
     rumor_turn *turn = turn_on(stepper, stream);
@@ -239,11 +284,16 @@ rumor_status rumor_stepper_step(rumor_stepper *stepper, void *stream, rumor_step
     RUMOR_TRY(unless_alone(kit, rumor_channel_check(kit->channel, err)));
     RUMOR_TRY(rumor_gradients_align(stepper->turn.gradients, stream, err));
     rumor_update update = describe_update(stepper);
+    update.substep = substep;
     uint32_t training = 0;
     rumor_accord accord = rumor_channel_heard(kit->channel);
     RUMOR_TRY(rumor_gradients_reduce(stepper->turn.gradients, turn->has_finished, stream, &update,
                                      &training, &accord, err));
     turn->lr_scale = update.lr_scale;
+    stepper->pending.substep = update.substep.number;
+    if (update.substep.number > 0) {
+        return take_substep(stepper, &update, report, err);
+    }
     if (training == 0) {
         turn->node_is_idle = true;
         return RUMOR_OK;
@@ -253,7 +303,8 @@ rumor_status rumor_stepper_step(rumor_stepper *stepper, void *stream, rumor_step
     if (stepper->method->before_step && rumor_channel_is_open(kit->channel)) {
         RUMOR_TRY(unless_alone(kit, stepper->method->before_step(turn, &next, err)));
     }
-    RUMOR_TRY(rumor_engine_measure(kit->optimizer, &update, stream, err));
+    next.substeps = 0;
+    RUMOR_TRY(measure(stepper, &update, err));
     if (kit->sync->is_sharded) {
         RUMOR_TRY(rumor_channel_widen_accord(kit->channel, &accord, stream, err));
     }
@@ -268,6 +319,21 @@ rumor_status rumor_stepper_step(rumor_stepper *stepper, void *stream, rumor_step
                                   rumor_engine_rate(kit->optimizer, update.step, update.lr_scale),
                                   turn->disagreement > 0 ? turn->disagreement : stats.disagreement};
     return status;
+}
+
+rumor_status rumor_stepper_step(rumor_stepper *stepper, void *stream, rumor_step_report *report,
+                                rumor_error *err)
+{
+    do {
+        RUMOR_TRY(take_next_update(stepper, (rumor_substep){0}, stream, report, err));
+    } while (stepper->pending.substep > 0);
+    return RUMOR_OK;
+}
+
+rumor_status rumor_stepper_substep(rumor_stepper *stepper, rumor_substep substep, void *stream,
+                                   rumor_step_report *report, rumor_error *err)
+{
+    return take_next_update(stepper, substep, stream, report, err);
 }
 
 void rumor_stepper_finish(rumor_stepper *stepper)

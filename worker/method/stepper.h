@@ -29,8 +29,8 @@ void rumor_stepper_inherit(rumor_stepper *stepper, const rumor_stepper_legacy *l
 
 /* The job's lrScale, from now on. */
 void rumor_stepper_scale_rate(rumor_stepper *stepper, double lr_scale);
-/* In a step, the one that all who share its gradients apply. For a caller that updates the weights
- * itself, it includes what the method does to an update. */
+/* In a step, the one that all who share its gradients apply. It includes what the method does to
+ * an update, for a caller that updates weights itself. */
 double rumor_stepper_rate_scale(const rumor_stepper *stepper);
 
 /* When an epoch has been entered, and when it has opened for training. */
@@ -55,6 +55,18 @@ typedef struct {
 /* One attempt. RUMOR_INTERRUPTED if the step was not taken. */
 rumor_status rumor_stepper_step(rumor_stepper *stepper, void *stream, rumor_step_report *report,
                                 rumor_error *err);
+
+/* The same for a substep, which the report does not count as taken. */
+rumor_status rumor_stepper_substep(rumor_stepper *stepper, rumor_substep substep, void *stream,
+                                   rumor_step_report *report, rumor_error *err);
+
+/* What the caller's hooks are called for. */
+typedef struct {
+    uint32_t substep; /* 0 for the step itself */
+    double gradient_norm;
+} rumor_pending_update;
+
+rumor_pending_update rumor_stepper_pending(const rumor_stepper *stepper);
 
 /* The caller has taken its last step. */
 void rumor_stepper_finish(rumor_stepper *stepper);

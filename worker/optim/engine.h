@@ -84,6 +84,12 @@ rumor_status rumor_engine_gather_box(rumor_optimizer *optimizer, const rumor_ran
                                      bool idle, const rumor_wire *wire, rumor_rounding rounding,
                                      void *box, void *stream, rumor_error *err);
 
+/* See rumor_worker_substep. The number 0 stands for the step itself. */
+typedef struct {
+    uint32_t number;
+    bool are_means;
+} rumor_substep;
+
 typedef struct {
     uint32_t step;      /* the position in the schedule */
     double lr_scale;    /* multiplies the rate */
@@ -101,6 +107,7 @@ typedef struct {
                           rumor_error *err);
     void *context;
     bool counts_replicated; /* this is the one rank of its stage that counts them in norms */
+    rumor_substep substep;
 } rumor_update;
 
 /* The read-only passes (check, clip, LAMB's norms), if the step has any. A failure changes nothing.

@@ -163,8 +163,9 @@ rumor_status rumor_optimizer_get_slot(const rumor_optimizer *optimizer, int32_t 
     return RUMOR_OK;
 }
 
-static rumor_status find_slot(const rumor_optimizer *optimizer, int32_t tensor, const char *name,
-                              size_t bytes, void **data, rumor_error *err)
+rumor_status rumor_optimizer_find_slot(const rumor_optimizer *optimizer, int32_t tensor,
+                                       const char *name, size_t bytes, void **data,
+                                       rumor_error *err)
 {
     slot_list slots;
     RUMOR_TRY(find_slots(optimizer, tensor, &slots, err));
@@ -188,7 +189,7 @@ rumor_status rumor_optimizer_read_slot(rumor_optimizer *optimizer, int32_t tenso
                                        void *to, size_t bytes, void *stream, rumor_error *err)
 {
     void *data = NULL;
-    RUMOR_TRY(find_slot(optimizer, tensor, name, bytes, &data, err));
+    RUMOR_TRY(rumor_optimizer_find_slot(optimizer, tensor, name, bytes, &data, err));
     return rumor_device_copy_now(&optimizer->layout.device, to, data, bytes, stream, err);
 }
 
@@ -197,7 +198,7 @@ rumor_status rumor_optimizer_write_slot(rumor_optimizer *optimizer, int32_t tens
                                         void *stream, rumor_error *err)
 {
     void *data = NULL;
-    RUMOR_TRY(find_slot(optimizer, tensor, name, bytes, &data, err));
+    RUMOR_TRY(rumor_optimizer_find_slot(optimizer, tensor, name, bytes, &data, err));
     optimizer->masters_unsettled = true;
     return rumor_device_copy_now(&optimizer->layout.device, data, from, bytes, stream, err);
 }

@@ -138,6 +138,7 @@ static rumor_status take_hooks(rumor_worker *worker, const rumor_hooks *hooks, r
     if (strcmp(worker->kit.layout->kind, "none") != 0) {
         worker->hooks.update = NULL;
         worker->hooks.add_gradient = NULL;
+        worker->hooks.measure = NULL;
     }
     return RUMOR_OK;
 }

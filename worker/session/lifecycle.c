@@ -114,6 +114,8 @@ void rumor_worker_get_info(const rumor_worker *worker, rumor_worker_info *info)
         worker->recovery ? rumor_recovery_look(worker->recovery) : (rumor_holding_view){0};
     const rumor_traits *traits = worker->sync.traits;
     rumor_accord accord = rumor_channel_agreed(worker->channel);
+    rumor_pending_update pending =
+        worker->stepper ? rumor_stepper_pending(worker->stepper) : (rumor_pending_update){0};
     rumor_worker_info known = {
         .size = info->size,
         .rank = origin->rank,
@@ -136,6 +138,8 @@ void rumor_worker_get_info(const rumor_worker *worker, rumor_worker_info *info)
         .has_stopped = accord.stops_training != 0,
         .notes_revision = rumor_control_look(worker->control).notes_revision,
         .agreed_revision = (uint32_t)-accord.negated_notes_revision,
+        .gradient_norm = pending.gradient_norm,
+        .substep = pending.substep,
         .lock_step = traits->lock_step,
         .uses_graph = traits->uses_graph,
         .shares_gradients = worker->sync.shares_gradients,

@@ -136,6 +136,12 @@ typedef struct {
 RUMOR_API rumor_status rumor_optimizer_get_slot(const rumor_optimizer *optimizer, int32_t tensor,
                                                 uint32_t index, rumor_slot *slot, rumor_error *err);
 
+/* Where a slot is on the optimizer's device, for as long as the optimizer lives. `bytes` must be
+ * its size. Read and write it in stream order, between the library's calls. */
+RUMOR_API rumor_status rumor_optimizer_find_slot(const rumor_optimizer *optimizer, int32_t tensor,
+                                                 const char *name, size_t bytes, void **data,
+                                                 rumor_error *err);
+
 /* Copy a whole slot to or from host or device memory, and wait for the copy. `bytes` must be its
  * size. A master counts only where it rounds to its weight, so load the weights too. */
 RUMOR_API rumor_status rumor_optimizer_read_slot(rumor_optimizer *optimizer, int32_t tensor,

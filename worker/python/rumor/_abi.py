@@ -120,6 +120,7 @@ RestoreOwn = CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t, c_uint32, c_void_p)
 RestoreShards = CFUNCTYPE(c_int, c_void_p, POINTER(c_void_p), POINTER(c_size_t), c_uint32, c_void_p)
 ListModel = CFUNCTYPE(c_int, c_void_p, POINTER(c_void_p), POINTER(c_uint32), c_void_p)
 Update = CFUNCTYPE(c_int, c_void_p, c_void_p)
+Measure = CFUNCTYPE(c_int, c_void_p, POINTER(c_double), c_void_p)
 AddGradient = CFUNCTYPE(c_int, c_void_p, c_uint32, c_void_p)
 Evaluate = CFUNCTYPE(c_int, c_void_p, POINTER(Evaluation), c_void_p)
 
@@ -137,6 +138,7 @@ class Hooks(Sized):
         ("restore_own", RestoreOwn),
         ("list_model", ListModel),
         ("restore_shards", RestoreShards),
+        ("measure", Measure),
     )
 
 
@@ -148,7 +150,8 @@ class Info(Sized):
         ("batches", c_uint64),
         *_counts("resumes host_index lock_step uses_graph"),
         *_counts("shares_gradients runs_ahead overlaps_backward is_first"),
-        *_counts("has_stopped notes_revision agreed_revision reserved"),
+        *_counts("has_stopped notes_revision agreed_revision substep"),
+        ("gradient_norm", c_double),
     )
 
 
@@ -247,6 +250,7 @@ _SIGNATURES = {
     "optimizer_set_scaler": "- ppp",
     "optimizer_gradient_norm": "p p",
     "optimizer_get_slot": "s piupp",
+    "optimizer_find_slot": "s pitzpp",
     "optimizer_read_slot": "s pitpzpp",
     "optimizer_write_slot": "s pitpzpp",
     "world_open": "s ppp",
@@ -264,6 +268,7 @@ _SIGNATURES = {
     "worker_next": "s pppp",
     "worker_announce": "s puppp",
     "worker_step": "s ppp",
+    "worker_substep": "s puupp",
     "worker_finish": "s ppp",
     "worker_away": "s pp",
     "worker_back": "s ppp",

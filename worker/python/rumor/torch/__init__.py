@@ -1,6 +1,6 @@
 """Rumor in a PyTorch training script: fused optimizers, gossip and recovery."""
 
-from rumor.torch import _backend  # noqa: F401
+from rumor.torch import _backend, _threads  # noqa: F401
 from rumor.torch._group import absent_ranks
 from rumor.torch.batches import Sampler
 from rumor.torch.conversion import convert
@@ -33,3 +33,5 @@ __all__ = [
     "steps",
     "wrap",
 ]
+
+_threads.give_to_torch()

@@ -13,6 +13,7 @@ import torch
 
 from rumor import _abi
 from rumor.errors import Error
+from rumor.torch import _threads
 from rumor.torch._entry import DTYPES, Entry, form, make_usable, refuse_thawed
 from rumor.torch._shards import distribute, is_sharded, local, spans_ranks
 
@@ -53,7 +54,7 @@ class Engine:
             tensor_count=len(entries),
             description=json.dumps(description).encode(),
             device=str(self.device).encode(),
-            threads=torch.get_num_threads(),
+            threads=_threads.for_library(),
             split_tensors=max(tensor.split_id for tensor in described),
         )
         self.handle = c_void_p()
@@ -149,7 +150,11 @@ class Engine:
             if entry.tensor.grad is not None:
                 refuse_thawed(entry.name)
 
-    def bind_gradients(self) -> None:
+    def bind_gradients(self, chosen: set[int] | None = None) -> None:
+        """Of all parameters, or of those with the chosen ids."""
+        updated = self.updated
+        if chosen is not None:
+            updated = [tensor if id(tensor) in chosen else _NO_GRADIENT for tensor in updated]
         # This is most of what the binding adds to a step. A sparse gradient fails either test.
         self._gradients = [
             _NO_GRADIENT
@@ -158,7 +163,7 @@ class Engine:
             if gradient.dtype is dtype
             and (gradient.stride() == strides if strides else gradient.is_contiguous())
             else self._in_order(index)
-            for tensor, (index, dtype, strides) in zip(self.updated, self.layouts, strict=True)
+            for tensor, (index, dtype, strides) in zip(updated, self.layouts, strict=True)
         ]
         if self._is_sharded:
             self._gradients = list(itertools.starmap(self._own_rows, enumerate(self._gradients)))

@@ -1,7 +1,7 @@
 """The Python side of a worker's state: parameter groups, schedulers, scalers and the like."""
 
 from collections.abc import Mapping
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,23 +10,30 @@ from rumor.errors import Error
 from rumor.torch._generators import is_generator
 from rumor.torch._kept import Kept
 from rumor.torch._model_state import Remainder
-from rumor.torch._other_optimizers import OtherOptimizers, scheduled
+from rumor.torch._other_optimizers import OtherOptimizers
 from rumor.torch._packing import check_loadable
 from rumor.torch._schedules import Schedules
 from rumor.torch._settings import Settings
+from rumor.torch._several import LISTED, SCHEDULED, Several
 from rumor.torch._tensors import ModelTensors
 from rumor.torch.batches import Order
-from rumor.torch.optimizer import Optimizer, load_exactly
+from rumor.torch.optimizer import Optimizer
 from rumor.torch.wrapped import Wrapped
 
 
-def _replaces_its_state(optimizer: Any) -> TypeGuard[torch.optim.Optimizer]:
+def _replaces_its_state(optimizer: Optimizer) -> bool:
     """One with its own way of loading may write into the tensors that it has."""
     return (
-        isinstance(optimizer, torch.optim.Optimizer)
-        and type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict
+        isinstance(optimizer, Wrapped)
+        and optimizer._own_class.load_state_dict is torch.optim.Optimizer.load_state_dict
         and not getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", None)
     )
+
+
+def _state_of(value: Any) -> Any:
+    if isinstance(value, Optimizer):
+        return value._extra_state()
+    return value if isinstance(value, dict) else value.state_dict()
 
 
 class Extra:
@@ -39,19 +46,16 @@ class Extra:
                 raise TypeError(
                     f"state['{name}'] must be a dict or a random generator, or have load_state_dict"
                 )
-        self._optimizer = optimizer
+        self._members = optimizer.members if isinstance(optimizer, Several) else [optimizer]
+        self._optimizer = self._members[0]
         self._order = order
         self.kept = Kept()
-        # The joined one travels anyway.
-        self._objects = others = {
-            name: value
-            for name, value in (scheduled(optimizer, state) | self._named).items()
-            if getattr(value, "param_groups", None) is not optimizer.param_groups
-        }
-        self.tensors = ModelTensors(model, optimizer, others)
-        self.schedules = Schedules(others)
-        self.other_optimizers = OtherOptimizers(optimizer, others, self.tensors)
-        self._settings = Settings(optimizer, others)
+        others = {k: v for k, v in self._named.items() if isinstance(v, Optimizer)}
+        loose = {name: other for name, other in others.items() if not name.startswith(LISTED)}
+        self.tensors = ModelTensors(model, self._members, self._named, loose)
+        self.schedules = Schedules(self._named)
+        self.other_optimizers = OtherOptimizers(self._members, self.tensors)
+        self._settings = Settings(self._optimizer, self._named)
         self._remainder = Remainder(model, self.tensors)
         # Now, and not on the day that a worker dies.
         self.check()
@@ -59,10 +63,7 @@ class Extra:
     def state_dict(self) -> dict[str, Any]:
         return {
             "optimizer": self._optimizer._extra_state(),
-            "objects": {
-                name: value if isinstance(value, dict) else value.state_dict()
-                for name, value in self._objects.items()
-            },
+            "objects": {name: _state_of(value) for name, value in self._named.items()},
             "model": self._remainder.state_dict(),
             "other_optimizers": self.other_optimizers.state_dict(),
             "schedules": self.schedules.state_dict(),
@@ -83,23 +84,26 @@ class Extra:
 
     def make_room(self) -> None:
         """Before a state is unpacked: drop the moments that it will replace."""
-        joined = self._optimizer if isinstance(self._optimizer, Wrapped) else None
-        for optimizer in (joined, *(self._objects.get(name) for name in self._named)):
+        for optimizer in self._members:
             if _replaces_its_state(optimizer):
                 optimizer.state.clear()
 
     def load_state_dict(self, state: Mapping[str, Any], is_resume: bool) -> None:
         saved = state["objects"]
-        if missing := (self._named.keys() & self._objects.keys()) - saved.keys():
+        # An earlier release did not save an optimizer for its scheduler's sake.
+        needed = {name for name in self._named if name in saved or not name.endswith(SCHEDULED)}
+        if missing := needed - saved.keys():
             raise Error(f"the job's state has no '{min(missing)}', which was given to join()")
-        for name, value in self._objects.items():
+        for name, value in self._named.items():
+            if name not in needed:
+                continue
             if isinstance(value, dict):
                 value.clear()
                 value.update(saved[name])
-            elif not isinstance(value, torch.optim.Optimizer):
+            elif isinstance(value, Optimizer):
+                value._load_extra_state(saved[name])
+            else:
                 value.load_state_dict(saved[name])
-            elif name in saved:
-                load_exactly(value, saved[name])
         self._optimizer._load_extra_state(state["optimizer"])
         if "model" in state:
             self._remainder.load_state_dict(state["model"])

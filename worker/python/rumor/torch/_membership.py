@@ -27,9 +27,9 @@ from rumor.torch._generators import Generators
 from rumor.torch._model_state import file_entries
 from rumor.torch._muster import Muster
 from rumor.torch._pieces import Assembly
+from rumor.torch._several import Several
 from rumor.torch.batches import Order
 from rumor.torch.optimizer import Optimizer
-from rumor.torch.wrapped import Wrapped
 
 Evaluate = Callable[[], Mapping[str, Any]]
 
@@ -49,6 +49,11 @@ class Membership:
         self.is_averaged = False
         self._model = model
         self._optimizer = optimizer
+        self._several = optimizer if isinstance(optimizer, Several) else None
+        # Of several optimizers, in this step.
+        self._substeps = 0
+        # The step was begun by one of them, and a heal has then outdated the gradients.
+        self._is_implicit = self._is_outdated = False
         self._order = order
         self._extra = Extra(model, optimizer, state, order)
         self._tensors = self._extra.tensors
@@ -78,6 +83,7 @@ class Membership:
             save=_abi.Save(worker.hook(self._save)),
             restore=_abi.Restore(worker.hook(self._restore)),
             update=_abi.Update(worker.hook(self._update)),
+            measure=_abi.Measure(worker.hook(self._measure)),
             add_gradient=_abi.AddGradient(worker.hook(self._add_gradient)),
             evaluate=_abi.Evaluate(self.muster.evaluate(worker.hook(self._score))),
             save_own=_abi.Save(worker.hook(self._save_own)),
@@ -101,6 +107,7 @@ class Membership:
 
     def _follow_model(self) -> None:
         self._tensors.check_parameters()
+        self._optimizer._follow_state()
         self._follow_storage()
 
     def _follow_storage(self) -> None:
@@ -117,6 +124,11 @@ class Membership:
             _abi.function("worker_keep_lock_step")(self.worker.handle, _abi.text(doubt))
         # This also keeps the hooks and the tensors alive until then.
         self.worker.before_close = self._before_close
+        self.worker.after_close.callback(self._optimizer._leave_job)
+        if self._several:
+            self._several.enter_job(self._substep, self.info)
+        else:
+            self._optimizer._enter_job(self.step, self.info)
         stream = self._engine.stream
         self.muster.call(
             lambda: self._call_with_buffers(
@@ -126,7 +138,6 @@ class Membership:
         )
         self.worker.note_joined()
         self._catch_up()
-        self._optimizer._enter_job(self.step, self.info)
         self._tensors.watch_frozen()
         self.worker.after_close.enter_context(
             register_optimizer_step_pre_hook(self._before_any_step)
@@ -135,7 +146,6 @@ class Membership:
             register_optimizer_step_post_hook(self._after_any_step)
         )
         for release in (
-            self._optimizer._leave_job,
             self._tensors.release,
             self.first_steps.release,
             self._announcer.release,
@@ -143,7 +153,10 @@ class Membership:
             self.worker.after_close.callback(release)
 
     def begin_step(self) -> int:
-        self.is_in_step = False
+        self.end_step()
+        self.is_in_step = self._is_implicit = self._is_outdated = False
+        self._substeps = 0
+        self._extra.other_optimizers.restore_rates()
         self._schedules.end_step()
         self._follow_model()
         self.muster.call(lambda: self._call_with_buffers("worker_next", self._engine.stream, None))
@@ -154,6 +167,8 @@ class Membership:
         self.steps_begun += 1
         self.kept.apply(self.info.agreed_revision)
         self._announcer.begin_step()
+        if self._several:
+            self._schedules.hold()
         self.is_in_step = True
         return int(self.info.step)
 
@@ -164,18 +179,46 @@ class Membership:
             self._follow_storage()
         else:
             self.begin_step()
-        if self.first_steps.is_watching and self.first_steps.end_step():
-            self._compare_start()
+        self._watch_gradients()
         step = self.info.step
         try:
             # A heal outdates the gradients.
-            if self.info.heals == heals:
+            if self.info.heals == heals and not self._is_outdated:
                 self._optimizer._take_step(self._exchange)
         finally:
-            self.is_in_step = False
+            self.is_in_step, self._substeps = False, 0
             self._schedules.count_step(self.info.step != step)
         if self.info.step != step:
             self._check_optimizers()
+
+    def _watch_gradients(self) -> None:
+        """Once in a step, before any are averaged."""
+        if not self._substeps and self.first_steps.is_watching and self.first_steps.end_step():
+            self._compare_start()
+
+    def _substep(self, member: Optimizer) -> None:
+        assert self._several
+        if self.is_in_step:
+            self._follow_storage()
+        else:
+            heals = self.info.heals
+            self.begin_step()
+            self._is_implicit, self._is_outdated = True, self.info.heals != heals
+        self._watch_gradients()
+        self._substeps += 1
+        if not self._is_outdated:
+            self._several.take_substep(member, self.info, self._substeps == 1, self._share)
+        if self._is_implicit and member is self._several.last:
+            self.end_step()
+
+    def _share(self, number: int, are_means: bool) -> None:
+        self._call_with_buffers("worker_substep", number, are_means, self._engine.stream)
+        self._announcer.end_step()
+
+    def end_step(self) -> None:
+        """If any of several optimizers has stepped in it."""
+        if self._substeps and self.is_in_step and not self.worker.is_in_call:
+            self.step_without_gradients()
 
     def _exchange(self, engine: Engine) -> None:
         self._call_with_buffers("worker_step", engine.stream)
@@ -212,8 +255,8 @@ class Membership:
             return
         if not has_stepped:
             self._extra.other_optimizers.before_step(optimizer, self.info)
-        elif self.info.replicas > 1:
-            self._extra.other_optimizers.after_step(optimizer)
+        else:
+            self._extra.other_optimizers.after_step(optimizer, self.info)
 
     def step_without_gradients(self) -> None:
         """Peers wait for this step's round, although the caller has skipped the step."""
@@ -235,11 +278,13 @@ class Membership:
         return ranks.value
 
     def step_out(self) -> None:
+        self.end_step()
         self._call("worker_away")
         self.is_in_step = False
 
     def finish(self, evaluate: Evaluate | None) -> None:
         self._evaluate = evaluate
+        self.end_step()
         self._schedules.end_step()
         self._follow_model()
         self._generators.begin_step()
@@ -253,6 +298,8 @@ class Membership:
 
     def _before_close(self) -> None:
         """Closing may save the state, wherever in a step the script has stopped."""
+        if self._substeps:
+            self._schedules.count_step(was_taken=False)
         self._schedules.end_step(was_cut_short=True)
         self.kept.refresh()
         # The tensors of the last step are still bound if the model has been converted since.
@@ -294,7 +341,7 @@ class Membership:
         # leaving may have no memory for the difference.
         info = self.info
         differs = info.shares_gradients and info.replica > 0 and not self.worker.is_leaving
-        optimizers = self._extra.other_optimizers.own_states() if differs else {}
+        optimizers = self._extra.other_optimizers.state_dict() if differs else {}
         own = {"generators": self._generators.save(), "optimizers": optimizers}
         self._lend("save_own", _packing.pack(own), data, size)
 
@@ -317,18 +364,19 @@ class Membership:
         tensors[0], count[0] = ctypes.addressof(described), len(entries)
 
     def _update(self) -> None:
-        assert isinstance(self._optimizer, Wrapped)
         self.worker.look()
-        self._optimizer._update_weights(self.info.lr_scale)
+        self._optimizer._update_weights(self.info)
         # Some optimizers give a parameter new storage.
         self._engine.bind_weights()
 
     def _add_gradient(self, index: int) -> None:
-        assert isinstance(self._optimizer, Wrapped)
         entry = self._engine.entries[index]
         if entry.is_updated and entry.tensor.grad is None:
             self._optimizer._add_gradient(entry)
-            self._engine.bind_gradients()
+
+    def _measure(self, squares: Any) -> None:
+        self.worker.look()
+        squares[0] = self._optimizer._measure_gradients(self.info)
 
     def _score(self, evaluation: Any) -> None:
         self._buffers.update()

@@ -70,6 +70,7 @@ class Schedules:
         }
         self._has_stepped = False
         self._rewind_to: Any = None
+        self._held: Any = None
 
     def state_dict(self) -> dict[str, Any]:
         return {name: (each.habit, each.ready_for) for name, each in self._followed.items()}
@@ -82,14 +83,22 @@ class Schedules:
             guess = _SURE if 2 * each.position > step else _NOT_STEPPED
             each.habit, each.ready_for = state.get(name, (guess, step))
 
+    def _snapshot(self) -> Any:
+        schedulers = [each.scheduler for each in self._followed.values()]
+        return copy.deepcopy(
+            [(each.state_dict(), group_options(each.optimizer)) for each in schedulers]
+        )
+
+    def hold(self) -> None:
+        """As a step begins in which the caller may step its schedulers before `count_step`."""
+        self._held = self._snapshot()
+
     def count_step(self, was_taken: bool) -> None:
         """The caller is about to step its schedulers, whether or not the step was taken."""
         self._has_stepped = was_taken
+        held, self._held = self._held, None
         if not was_taken:
-            schedulers = [each.scheduler for each in self._followed.values()]
-            self._rewind_to = copy.deepcopy(
-                [(each.state_dict(), group_options(each.optimizer)) for each in schedulers]
-            )
+            self._rewind_to = held or self._snapshot()
 
     def end_step(self, was_cut_short: bool = False) -> None:
         """Note what the caller did to its schedulers, or undo it if the step was not taken."""

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -29,19 +29,24 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 
 
 class ModelTensors:
-    """A model's parameters and buffers, and what the optimizers in `state` train besides.
+    """A model's parameters and buffers, and what the optimizers train besides.
 
     A tied tensor goes by its first name.
     """
 
     def __init__(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer, state: Mapping[str, Any]
+        self,
+        model: nn.Module,
+        optimizers: Sequence[torch.optim.Optimizer],
+        state: Mapping[str, Any],
+        loose: Mapping[str, torch.optim.Optimizer],
     ) -> None:
+        """The parameters of the optimizers in `loose` need be in no module."""
         self.by_id: dict[int, Entry] = {}
         self.buffers: list[Buffer] = []
         self.models = [model]
         self.sharding = Sharding([model, *(v for v in state.values() if isinstance(v, nn.Module))])
-        self._device = parameters_of(optimizer)[0].device
+        self._device = parameters_of(optimizers[0])[0].device
         # Every (table, key) that leads to a parameter, and what it must go on holding.
         self._tables: list[dict[str, Any]] = []
         self._keys: list[str] = []
@@ -49,12 +54,10 @@ class ModelTensors:
         self._thaw_hooks: list[RemovableHandle] = []
 
         self._collect(model, "", Flag.NONE)
-        self._claim(optimizer)
-        others = {k: v for k, v in state.items() if isinstance(v, torch.optim.Optimizer)}
-        self._collect_beside_model(state, others)
-        self._expect_thaw(optimizer, Flag.NONE)
-        for other in others.values():
-            self._expect_thaw(other, Flag.EXTERNAL)
+        self._collect_beside_model(optimizers, state, loose)
+        self._claim([group for optimizer in optimizers for group in optimizer.param_groups])
+        for optimizer in optimizers:
+            self._expect_thaw(optimizer)
         self.entries = sorted(self.by_id.values(), key=lambda entry: not entry.is_updated)
 
     def _watch(self, table: dict[str, Any]) -> None:
@@ -91,38 +94,40 @@ class ModelTensors:
                 self.buffers.append(Buffer(module, key, prefix + key, own_flags, self._device))
                 self.by_id[id(module._buffers[key])] = self.buffers[-1].entry
 
-    def _claim(self, optimizer: torch.optim.Optimizer) -> None:
-        for own in grouped_entries(optimizer.param_groups):
+    def _claim(self, groups: list[dict[str, Any]]) -> None:
+        for own in grouped_entries(groups):
             entry = self.by_id.get(id(own.tensor))
             if entry is None:
                 raise Error(
                     f"the optimizer's {own.name} is not in the model; create the optimizer "
                     "after load_state_dict(assign=True), and join with a module that holds all of "
-                    "its parameters"
+                    "its parameters, or name the other modules in join(state={...})"
                 )
-            entry.group, entry.flags = own.group, Flag.NONE
+            entry.group, entry.flags = own.group, entry.flags & ~Flag.EXTERNAL
 
     def _collect_beside_model(
-        self, state: Mapping[str, Any], optimizers: Mapping[str, torch.optim.Optimizer]
+        self,
+        optimizers: Sequence[torch.optim.Optimizer],
+        state: Mapping[str, Any],
+        loose: Mapping[str, torch.optim.Optimizer],
     ) -> None:
         """Such as a GAN's discriminator. They are no part of the model's file."""
-        trained = {id(p) for optimizer in optimizers.values() for p in parameters_of(optimizer)}
+        trained = {id(p) for optimizer in optimizers for p in parameters_of(optimizer)}
         trained -= self.by_id.keys()
         for name, value in state.items():
             if isinstance(value, nn.Module) and trained.intersection(map(id, value.parameters())):
                 self._collect(value, f"state[{name}].", Flag.TRANSIENT)
                 self.models.append(value)
-        for name, optimizer in optimizers.items():
+        for name, optimizer in loose.items():
             for own in grouped_entries(optimizer.param_groups):
                 self._add_parameter(f"state[{name}].{own.name}", own.tensor, Flag.TRANSIENT)
 
-    def _expect_thaw(self, optimizer: torch.optim.Optimizer, flags: Flag) -> None:
+    def _expect_thaw(self, optimizer: torch.optim.Optimizer) -> None:
         """An optimizer of nothing but frozen parameters is there for when they are thawed."""
         entries = [self.by_id[id(parameter)] for parameter in parameters_of(optimizer)]
         if all(entry.role == Role.FROZEN for entry in entries):
             for entry in entries:
                 entry.role = Role.TRAINABLE
-                entry.flags |= flags
 
     def watch_frozen(self) -> None:
         """Another optimizer could use a gradient, and clear it, before this one's step."""

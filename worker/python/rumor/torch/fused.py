@@ -1,6 +1,10 @@
 """The fused optimizers. They take torch.optim's arguments, and read and write its state_dict."""
 
+import dataclasses
+import logging
 import math
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -10,7 +14,8 @@ from rumor import _abi
 from rumor.errors import Error
 from rumor.torch import _memory
 from rumor.torch._engine import Engine
-from rumor.torch._entry import Entry
+from rumor.torch._entry import Entry, grouped_entries
+from rumor.torch._live_state import LiveState
 from rumor.torch.optimizer import Optimizer
 
 # Hints for torch.optim's own kernels.
@@ -49,6 +54,9 @@ class Fused(Optimizer):
     """
 
     kind: ClassVar[str]
+    _live: LiveState | None = None
+    # Among several in a job. Its engine is then its own, and the job's makes no update.
+    _is_member = False
 
     def __init__(
         self,
@@ -93,6 +101,7 @@ class Fused(Optimizer):
             engine.tune(index, _tunables(group, self.defaults))
 
     def _pass_gradients(self, engine: Engine) -> None:
+        self._follow_state()
         engine.bind_gradients()
         engine.set_scaler(getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
 
@@ -100,7 +109,12 @@ class Fused(Optimizer):
         self._need_engine().bind_weights()
         self._take_step(Engine.step_alone)
 
+    def _apply_gradients(self) -> None:
+        self._step_alone()
+
     def grad_norm(self) -> torch.Tensor:
+        if self._is_member:
+            return super().grad_norm()
         if not (engine := self._engine):
             return torch.tensor(math.nan)
         address = _abi.function("optimizer_gradient_norm")(engine.handle)
@@ -110,16 +124,38 @@ class Fused(Optimizer):
         super()._set_max_grad_norm(limit)
         self._retire_engine()
 
-    def _read_state(self) -> dict[torch.Tensor, Any]:
-        if not self._engine:
-            return dict(self.state)
-        tensors = enumerate(self._engine.updated)
-        return {p: state for index, p in tensors if (state := self._engine.read_state(index))}
+    @property
+    def state(self) -> Any:
+        """Between engines it waits here, as torch.optim keeps it."""
+        state = vars(self)["state"]
+        if self._live:
+            self._live.show_updated(state)
+        return state
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        if self._live:
+            self._live.show_updated(vars(self)["state"])
+        vars(self)["state"] = state
+
+    def _follow_state(self) -> None:
+        if self._live:
+            self._live.take_edits(vars(self)["state"])
+
+    def _show_blank_state(self) -> None:
+        self._need_engine()
+        assert self._live
+        self._follow_state()
+        self._live.show_all(vars(self)["state"])
+
+    def _read_state(self) -> Any:
+        state = vars(self)["state"]
+        return defaultdict(dict, self._live.read(state) if self._live else state)
 
     def _retire_engine(self) -> None:
-        """Between engines the state waits where torch.optim keeps it."""
-        self.state.update(self._read_state())
-        self._engine = None
+        state = self._read_state()
+        self._engine = self._live = None
+        self.state = state
 
     def _build_engine(self, entries: list[Entry]) -> Engine:
         self._retire_engine()
@@ -127,44 +163,94 @@ class Fused(Optimizer):
         for index, tensor in enumerate(engine.updated):
             if state := self.state.pop(tensor, None):
                 engine.write_state(index, state)
+        self._live = LiveState(engine)
         return engine
+
+    def _become_member(self, trained: Mapping[int, Entry]) -> None:
+        groups = {id(own.tensor): own.group for own in grouped_entries(self.param_groups)}
+        entries = [
+            dataclasses.replace(trained[key], group=group)
+            for key, group in groups.items()
+            if key in trained
+        ]
+        if self.kind == "lamb" and any(entry.rows for entry in entries):
+            raise Error("Lamb needs the norms of whole tensors; under FSDP join with it alone")
+        self._build_engine(entries)
+        self._is_member = True
+
+    def _leave_job(self) -> None:
+        super()._leave_job()
+        self._is_member = False
+
+    def _extra_state(self) -> dict[str, Any]:
+        if not self._is_member:
+            return super()._extra_state()
+        assert self._engine
+        assert self._live
+        self._follow_state()
+        return self._state_dict_of(dict(zip(self._engine.updated, self._live.slots, strict=True)))
+
+    def _load_extra_state(self, extra: dict[str, Any]) -> None:
+        if self._is_member and "state" in extra:
+            self.load_state_dict(extra)
+            return
+        if self._is_member:
+            logging.getLogger("rumor").warning(
+                "rumor: the checkpoint has %s as the job's only optimizer; its moments start anew",
+                type(self).__name__,
+            )
+        super()._load_extra_state(extra)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self._refuse_in_job("add_param_group")
         self._retire_engine()
         super().add_param_group(param_group)
 
-    def state_dict(self) -> dict[str, Any]:
-        waiting = self.state
-        self.state = self._read_state()  # type: ignore[assignment]
+    def _state_dict_of(self, state: Any) -> dict[str, Any]:
+        own, live = vars(self)["state"], self._live
+        vars(self).update(state=state, _live=None)
         try:
             return super().state_dict()
         finally:
-            self.state = waiting
+            vars(self).update(state=own, _live=live)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state_dict_of(self._read_state())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        # torch.optim would round moments and masters to their weights' type.
-        super().load_state_dict(state_dict | {"state": {}})
+        """torch.optim would round moments and masters to their weights' type. So they pass it by,
+        between the script's own hooks."""
+        given: dict[str, Any] = {}
+
+        def take(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+            given.update(saved)
+            return saved | {"state": {}}
+
+        with (
+            self.register_load_state_dict_pre_hook(take),
+            self.register_load_state_dict_post_hook(lambda _: self._load(given), prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _load(self, saved: dict[str, Any]) -> None:
         for group in self.param_groups:
             group |= self.defaults | group
-        keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+        keys = [key for group in saved["param_groups"] for key in group["params"]]
         parameters = [parameter for group in self.param_groups for parameter in group["params"]]
-        states = {
-            p: state_dict["state"].get(key, {}) for key, p in zip(keys, parameters, strict=True)
-        }
-        if self._step_in_job and self._engine:
+        states = {p: saved["state"].get(key, {}) for key, p in zip(keys, parameters, strict=True)}
+        if self._step_in_job and self._engine and self._live:
             for index, tensor in enumerate(self._engine.updated):
-                self._engine.write_state(index, states.get(tensor, {}))
+                self._live.write(vars(self)["state"], index, states.get(tensor, {}))
             return
-        self._engine = None
+        self._engine = self._live = None
         for parameter, state in states.items():
             copies = {k: torch.as_tensor(v).clone() for k, v in state.items() if v is not None}
             if copies:
                 self.state[parameter] = copies
 
     def __getstate__(self) -> dict[str, Any]:
-        state = type(self.state)(dict, self._read_state())
-        return super().__getstate__() | {"state": state, "_state_type": self._state_type}
+        state = {"defaults": self.defaults, "param_groups": self.param_groups}
+        return state | {"state": self._read_state(), "_state_type": self._state_type}
 
 
 class SGD(Fused):

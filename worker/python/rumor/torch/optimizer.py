@@ -1,7 +1,10 @@
 """What the fused optimizers and the wrapped ones have in common."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +13,7 @@ from rumor._abi import Info
 from rumor.errors import Error
 from rumor.torch._engine import Engine
 from rumor.torch._entry import Entry, grouped_entries
+from rumor.torch._gradients import Gradients
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -25,7 +29,7 @@ class Optimizer(torch.optim.Optimizer):
     def grad_norm(self) -> torch.Tensor:
         """The norm of the last step's gradients before `max_grad_norm` clipped them. Where replicas
         share gradients it is that of their mean. NaN until a step has measured it."""
-        raise NotImplementedError
+        return torch.tensor(self._own_gradients.norm)
 
     def _set_max_grad_norm(self, limit: float) -> None:
         self._refuse_in_job("max_grad_norm")
@@ -50,6 +54,41 @@ class Optimizer(torch.optim.Optimizer):
 
     def _leave_job(self) -> None:
         self._step_in_job = None
+
+    def _become_member(self, trained: Mapping[int, Entry]) -> None:
+        """Of several in a job, whose engine has these entries, by their tensors' ids."""
+
+    def _follow_state(self) -> None:
+        """Take up what the script has done to `state`."""
+
+    def _show_blank_state(self) -> None:
+        """Give `state` and state_dict() the form that a step would, and take none."""
+        raise NotImplementedError
+
+    @functools.cached_property
+    def _own_gradients(self) -> Gradients:
+        return Gradients(self)
+
+    def _clip_limits(self) -> list[float]:
+        usual = self.defaults["max_grad_norm"]
+        return [float(group.get("max_grad_norm", usual) or 0) for group in self.param_groups]
+
+    def _add_gradient(self, entry: Entry) -> None:
+        """This and the next two are the hooks of an engine that makes no update itself."""
+        self._own_gradients.add(entry)
+        self._need_engine().bind_gradients()
+
+    def _measure_gradients(self, info: Info) -> float:
+        return self._own_gradients.measure(info, self._clip_limits())
+
+    def _update_weights(self, info: Info) -> None:
+        if self._own_gradients.admit(info, self._clip_limits()):
+            with scaled_rates(self, info.lr_scale), self._own_gradients.scaler_hidden():
+                self._apply_gradients()
+
+    def _apply_gradients(self) -> None:
+        """Its own arithmetic, on `.grad` as it is."""
+        raise NotImplementedError
 
     def _doubt_mixing(self) -> str:
         """Why a job that chooses its own method must not mix these weights, if so."""
@@ -92,6 +131,9 @@ class Optimizer(torch.optim.Optimizer):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update, and within a job exchange with peers. A closure is evaluated once, first."""
+        if _is_asked_for_blank_state():
+            self._show_blank_state()
+            return None
         self._opt_called = True
         loss = None
         if closure:
@@ -105,6 +147,23 @@ class Optimizer(torch.optim.Optimizer):
 
     # A scheduler asks for this mark and for `_opt_called`, or else puts its own `step` in front.
     vars(step)["_wrapped_by_lr_sched"] = True
+
+
+def _is_asked_for_blank_state() -> bool:
+    """get_optimizer_state_dict and its twin make an empty state by a step with zeros. Only the
+    caller tells that from a real one, which a warm-up may take at a rate of 0."""
+    module = sys.modules.get("torch.distributed.checkpoint.state_dict")
+    asker = getattr(module, "_init_optim_state", None)
+    frame = inspect.currentframe() if asker else None
+    while asker and frame and frame.f_code is not asker.__code__:
+        frame = frame.f_back
+    return frame is not None
+
+
+def tune_rates(optimizer: torch.optim.Optimizer, engine: Engine) -> None:
+    """For an engine that makes no update. SlowMo needs to know the rate."""
+    for index, group in enumerate(optimizer.param_groups):
+        engine.tune(index, {"lr": float(group.get("lr") or 1)})
 
 
 def foreign_step(optimizer: torch.optim.Optimizer) -> Callable[[], Any] | None:

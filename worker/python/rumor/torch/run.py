@@ -4,7 +4,7 @@ import contextlib
 import math
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from ctypes import c_void_p
 from types import TracebackType
 from typing import Any, overload
@@ -21,11 +21,11 @@ from rumor.torch._ddp import refuse_ddp
 from rumor.torch._group import check_missed_broadcasts
 from rumor.torch._kept import Kept
 from rumor.torch._membership import Evaluate, Membership
+from rumor.torch._several import unite
 from rumor.torch._tensors import parameters_of
 from rumor.torch._tracks import Context, Options, is_map_style
 from rumor.torch._turns import Turns
 from rumor.torch.batches import Batch, Batches, Order, Position, Sampler
-from rumor.torch.conversion import convert
 from rumor.torch.loaders import Shard
 
 # Reading a figure from a GPU waits for it, so figures are read together, this often.
@@ -45,21 +45,21 @@ def device() -> torch.device:
 
 def join(
     model: nn.Module,
-    optimizer: torch.optim.Optimizer,
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
     *,
     state: Mapping[str, Any] | None = None,
     seed: int = 0,
 ) -> "Run":
     """Enter the job, and return once the model holds its state. Outside a job, train alone.
 
-    optimizer: any of PyTorch's, which is converted in place.
-    state: schedulers, scalers, other optimizers, random generators and dicts, which travel
+    optimizer: any of PyTorch's, which is converted in place, or a list of several.
+    state: schedulers, scalers, other modules, random generators and dicts, which travel
         with heals and checkpoints.
     seed: of the order of samples, the same on all workers.
     """
     refuse_ddp(model)
     check_missed_broadcasts([model, *(state or {}).values()])
-    optimizer = convert(optimizer)
+    optimizer, state = unite(optimizer, state or {})
     order = Order(seed)
     if not is_in_job():
         return Run(None, order)
@@ -67,7 +67,7 @@ def join(
         raise Error("this process has already joined a job", "precondition")
     worker = Worker.current or Worker(str(parameters_of(optimizer)[0].device))
     try:
-        membership = Membership(worker, model, optimizer, state or {}, order)
+        membership = Membership(worker, model, optimizer, state, order)
         membership.join()
     except BaseException:
         worker.close()

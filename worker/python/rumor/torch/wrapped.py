@@ -1,8 +1,9 @@
 """Averaging and recovery around any other optimizer."""
 
-import contextlib
+import copy
 import functools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -10,12 +11,15 @@ import torch
 from rumor._abi import Info
 from rumor.errors import Error
 from rumor.torch._engine import Engine
-from rumor.torch._entry import Entry
-from rumor.torch._gradients import Gradients
 from rumor.torch._weight_copies import WeightCopies, may_keep_copies
-from rumor.torch.optimizer import Optimizer, foreign_step, load_exactly, scaled_rates
-
-_SCALER_ATTRIBUTES = ("grad_scale", "found_inf")
+from rumor.torch.optimizer import (
+    Optimizer,
+    foreign_step,
+    group_options,
+    load_exactly,
+    set_group_options,
+    tune_rates,
+)
 
 
 class _Wrapping:
@@ -23,11 +27,12 @@ class _Wrapping:
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self.step = foreign_step(optimizer)
-        self.gradients = Gradients(optimizer)
         self.clips = False
         self.info = Info()
         self.copies: WeightCopies | None = None
         self.keeps_copies = False
+        # While its state is only for show: the versions of the tensors in that.
+        self.blank_versions: list[int] | None = None
 
 
 class Wrapped(Optimizer):
@@ -46,8 +51,33 @@ class Wrapped(Optimizer):
         self._engine = None
         super().add_param_group(param_group)
 
-    def grad_norm(self) -> torch.Tensor:
-        return self._wrapping.gradients.norm
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._wrapping.blank_versions = None
+        super().load_state_dict(state_dict)
+
+    def _state_versions(self) -> list[int]:
+        values = (value for state in self.state.values() for value in state.values())
+        return [value._version for value in values if torch.is_tensor(value)]
+
+    def _show_blank_state(self) -> None:
+        """Only its own step knows the form. The rates are 0, so that changes no weight."""
+        options = copy.deepcopy(group_options(self))
+        self._take_own_step()
+        set_group_options(self, options)
+        for state in self.state.values():
+            if "step" in state:
+                state["step"] = state["step"] * 0
+        self._wrapping.blank_versions = self._state_versions()
+
+    def _follow_state(self) -> None:
+        own = self._wrapping
+        # Unless the script has loaded values into it.
+        if own.blank_versions is not None and own.blank_versions == self._state_versions():
+            self.state.clear()
+        own.blank_versions = None
+
+    def _clip_limits(self) -> list[float]:
+        return super()._clip_limits() if self._wrapping.clips else []
 
     def _set_max_grad_norm(self, limit: float) -> None:
         super()._set_max_grad_norm(limit)
@@ -86,37 +116,30 @@ class Wrapped(Optimizer):
             )
 
     def _tune_engine(self, engine: Engine) -> None:
-        # SlowMo needs to know the rate.
-        for index, group in enumerate(self.param_groups):
-            engine.tune(index, {"lr": float(group.get("lr") or 1)})
+        tune_rates(self, engine)
 
     def _pass_gradients(self, engine: Engine) -> None:
-        self._wrapping.gradients.unscale()
+        self._own_gradients.unscale()
         # The library reads gradients only to average them, for which it makes them dense.
         if self._wrapping.info.shares_gradients:
-            self._wrapping.gradients.note_sparsity()
+            self._own_gradients.note_sparsity()
             engine.bind_gradients()
 
-    def _add_gradient(self, entry: Entry) -> None:
-        self._wrapping.gradients.add(entry)
-
     def _step_alone(self) -> None:
-        self._wrapping.gradients.unscale()
-        self._update_weights(1)
+        self._own_gradients.unscale()
+        info = Info(lr_scale=1)
+        info.gradient_norm = math.sqrt(self._measure_gradients(info))
+        self._update_weights(info)
 
-    def _update_weights(self, lr_scale: float) -> None:
-        own, gradients = self._wrapping, self._wrapping.gradients
-        if own.clips or own.info.shares_gradients:
-            gradients.measure()
-        if not gradients.are_usable:
-            return
-        if own.clips:
-            usual = self.defaults["max_grad_norm"]
-            gradients.clip([group.get("max_grad_norm", usual) for group in self.param_groups])
-        gradients.restore_sparsity()
-        with scaled_rates(self, lr_scale), _scaler_hidden(self):
-            own.step() if own.step else self._own_class.step(self)
-        if own.copies and own.copies.updates_left and gradients.present():
+    def _take_own_step(self) -> None:
+        (self._wrapping.step or functools.partial(self._own_class.step, self))()
+
+    def _apply_gradients(self) -> None:
+        own = self._wrapping
+        self._follow_state()
+        self._own_gradients.restore_sparsity()
+        self._take_own_step()
+        if own.copies and own.copies.updates_left and self._own_gradients.present():
             own.keeps_copies |= own.copies.are_kept()
 
 
@@ -126,17 +149,6 @@ _OUR_NAMES = {
     for name in (*vars(Optimizer), *vars(Wrapped), *Wrapped.__annotations__)
     if name.startswith("_") and not name.startswith("__")
 } - {"_step_supports_amp_scaling"}
-
-
-@contextlib.contextmanager
-def _scaler_hidden(optimizer: torch.optim.Optimizer) -> Iterator[None]:
-    """Its own step would unscale the gradients again."""
-    attributes = vars(optimizer)
-    hidden = {name: attributes.pop(name) for name in _SCALER_ATTRIBUTES if name in attributes}
-    try:
-        yield
-    finally:
-        attributes.update(hidden)
 
 
 @functools.cache

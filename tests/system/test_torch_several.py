@@ -80,8 +80,8 @@ def test_a_loss_between_two_optimizers_leaves_the_survivor_and_the_newcomer_equa
     assert newcomer["rates"][0] == pytest.approx(0.01 * 0.9**14)
 
 
-def test_a_worker_that_has_finished_follows_every_optimizer(job):
-    assert_equal(*job.run(scripts.gan, fields=ALLREDUCE, quits_at=4))
+def test_a_worker_that_ends_a_step_early_or_has_finished_follows_every_optimizer(job):
+    assert_equal(*job.run(scripts.gan, fields=ALLREDUCE, looks_at=2, quits_at=4))
 
 
 def test_replicas_that_step_different_optimizers_are_told(job):

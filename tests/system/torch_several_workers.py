@@ -72,7 +72,7 @@ def one_backward(ranks=None, first=torch.optim.NAdam, width=8, scales=False, has
     return outcome(model, optimizers)
 
 
-def gan(ranks=None, steps=9, width=8, dies_at=None, quits_at=None, decay=0.0):
+def gan(ranks=None, steps=9, width=8, dies_at=None, quits_at=None, looks_at=None, decay=0.0):
     """The critic steps 0, 1 or 2 times, and every other time on top of what the generator's
     backward pass has left it. The generator rests in one step of four."""
     torch.manual_seed(0)
@@ -99,11 +99,14 @@ def gan(ranks=None, steps=9, width=8, dies_at=None, quits_at=None, decay=0.0):
                 scheduler.step()
             if step == dies_at:
                 signal.raise_signal(signal.SIGKILL)
+            if step == looks_at and run.rank == 1:
+                with run.averaged():
+                    critic(generator.weight)
             if step % 4 != 3:
                 opt_g.zero_grad()
                 (-critic(generator(draw(run, ranks, step, 9, width))).mean()).backward()
                 opt_g.step()
-            assert ranks or run.step == step
+            assert ranks or step == looks_at or run.step == step
     return outcome(both, [opt_d, opt_g]) | {"decay": opt_d.param_groups[0]["weight_decay"]}
 
 

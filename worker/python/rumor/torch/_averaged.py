@@ -64,6 +64,7 @@ def averaged(membership: Membership) -> Iterator[None]:
     if membership.is_averaged or worker.is_in_call:
         yield
         return
+    membership.end_step()
     membership._follow_model()
     membership.is_averaged = True
     try:

@@ -27,7 +27,7 @@ from rumor.torch._generators import Generators
 from rumor.torch._model_state import file_entries
 from rumor.torch._muster import Muster
 from rumor.torch._pieces import Assembly
-from rumor.torch._several import Several
+from rumor.torch._several import LoopBody, Several
 from rumor.torch.batches import Order
 from rumor.torch.optimizer import Optimizer
 
@@ -53,7 +53,10 @@ class Membership:
         # Of several optimizers, in this step.
         self._substeps = 0
         # The step was begun by one of them, and a heal has then outdated the gradients.
-        self._is_implicit = self._is_outdated = False
+        self._is_outdated = False
+        # The step was ended before the loop's body, and has followed the peers' other substeps.
+        self._has_ended_early = False
+        self.loop_body = LoopBody()
         self._order = order
         self._extra = Extra(model, optimizer, state, order)
         self._tensors = self._extra.tensors
@@ -154,7 +157,7 @@ class Membership:
 
     def begin_step(self) -> int:
         self.end_step()
-        self.is_in_step = self._is_implicit = self._is_outdated = False
+        self.is_in_step = self._has_ended_early = self._is_outdated = False
         self._substeps = 0
         self._extra.other_optimizers.restore_rates()
         self._schedules.end_step()
@@ -200,15 +203,17 @@ class Membership:
         assert self._several
         if self.is_in_step:
             self._follow_storage()
+        elif self._has_ended_early and self.loop_body.depth and not self.is_averaged:
+            return
         else:
             heals = self.info.heals
             self.begin_step()
-            self._is_implicit, self._is_outdated = True, self.info.heals != heals
+            self._is_outdated = self.info.heals != heals
         self._watch_gradients()
         self._substeps += 1
         if not self._is_outdated:
             self._several.take_substep(member, self.info, self._substeps == 1, self._share)
-        if self._is_implicit and member is self._several.last:
+        if member is self._several.last and not self.loop_body.depth:
             self.end_step()
 
     def _share(self, number: int, are_means: bool) -> None:
@@ -219,6 +224,7 @@ class Membership:
         """If any of several optimizers has stepped in it."""
         if self._substeps and self.is_in_step and not self.worker.is_in_call:
             self.step_without_gradients()
+            self._has_ended_early = True
 
     def _exchange(self, engine: Engine) -> None:
         self._call_with_buffers("worker_step", engine.stream)

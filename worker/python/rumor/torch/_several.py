@@ -41,6 +41,19 @@ def _is_unchanged(parameters: list[torch.Tensor], stamp: _Stamp) -> bool:
     )
 
 
+class LoopBody:
+    """Entered while `run.steps` waits for the script, and so will end the step itself."""
+
+    def __init__(self) -> None:
+        self.depth = 0
+
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.depth -= 1
+
+
 class Several(Optimizer):
     """Stands for them all before the library, which averages their gradients and mixes."""
 

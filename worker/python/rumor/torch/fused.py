@@ -110,7 +110,9 @@ class Fused(Optimizer):
         self._take_step(Engine.step_alone)
 
     def _apply_gradients(self) -> None:
-        self._step_alone()
+        """They are clipped already, by the norm over all shards."""
+        self._need_engine().bind_weights()
+        self._take_step(lambda own: own.call_on_device("optimizer_step", own.handle, own.stream))
 
     def grad_norm(self) -> torch.Tensor:
         if self._is_member:

@@ -160,10 +160,11 @@ class Run:
         membership = self._membership
         end = math.inf if total is None else total
         while (step := self._begin_step()) < end and not self.stopped:
-            if batches:
-                yield step, self._load(lambda: batches.at(self._position())[0])
-            else:
-                yield (step, shard.take()) if shard else step
+            with membership.loop_body if membership else contextlib.nullcontext():
+                if batches:
+                    yield step, self._load(lambda: batches.at(self._position())[0])
+                else:
+                    yield (step, shard.take()) if shard else step
             if not membership:
                 self._info.step += 1
                 self._info.batches += 1

@@ -119,6 +119,7 @@ rumor_status rumor_cluster_create(const Rumor__V1__JobSpec *spec,
         return rumor_fail_memory(err, "a job's membership");
     }
     TAILQ_INIT(&cluster->leases);
+    cluster->first = NO_RANK;
     cluster->now_ms = cluster->steering.probed_ms = now_ms;
     adopt_record(cluster, stored ? stored->cluster : NULL);
     cluster->deadlines = rumor_deadlines_create(&cluster->arena);
@@ -176,6 +177,17 @@ static int64_t next_deadline(const rumor_cluster *cluster)
     return RUMOR_MIN(deadline_ms, rumor_deadlines_next(cluster->deadlines));
 }
 
+static void announce_first(rumor_cluster *cluster)
+{
+    uint32_t ranks[] = {cluster->first, rumor_views_first(cluster)};
+    for (size_t i = 0; ranks[0] != ranks[1] && i < RUMOR_COUNT(ranks); i++) {
+        if (ranks[i] < cluster->spec->workers) {
+            rumor_rank_set_add(&cluster->journal.woken, ranks[i]);
+        }
+    }
+    cluster->first = ranks[1];
+}
+
 rumor_status rumor_cluster_advance(rumor_cluster *cluster, int64_t now_ms, rumor_arena *arena,
                                    rumor_cluster_changes *changes, rumor_error *err)
 {
@@ -192,6 +204,7 @@ rumor_status rumor_cluster_advance(rumor_cluster *cluster, int64_t now_ms, rumor
         }
     }
     if (!cluster->out_of_memory) {
+        announce_first(cluster);
         rumor_journal_take(cluster, arena, changes);
     }
     if (cluster->out_of_memory) {

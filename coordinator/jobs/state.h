@@ -202,6 +202,7 @@ struct rumor_cluster {
     uint32_t relapses; /* non-finite restarts from the newest checkpoint */
     bool went_non_finite;
     uint32_t traffic_pulse; /* see Directive */
+    uint32_t first;         /* as rumor_views_first, when workers were last woken for it */
 
     int64_t now_ms;
     rumor_deadlines *deadlines;
@@ -330,6 +331,8 @@ void rumor_roster_free(rumor_cluster *cluster);
 
 /* The step of the most advanced worker that trains, or else the last one known. */
 uint32_t rumor_views_step(const rumor_cluster *cluster, uint32_t *live);
+/* The rank of Directive.first, or NO_RANK. */
+uint32_t rumor_views_first(const rumor_cluster *cluster);
 
 /* join.c */
 

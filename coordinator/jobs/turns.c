@@ -36,7 +36,8 @@ static struct member *find_fittest(const rumor_cluster *cluster)
     const Rumor__V1__EpochRecord *epoch = cluster->epoch.record;
     for (size_t i = 0; epoch->purpose == TRAIN && i < epoch->n_seats; i++) {
         struct member *member = cluster->members[epoch->seats[i]->rank];
-        if (epoch->seats[i]->mixes && member->standing.activity == TRAINING &&
+        bool trains = member->standing.activity == TRAINING || member->standing.lingers;
+        if (epoch->seats[i]->mixes && trains &&
             rumor_shard_of(cluster->spec->grid, member->record.rank) == 0) {
             return member;
         }

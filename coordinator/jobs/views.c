@@ -63,14 +63,14 @@ static bool may_be_first(const rumor_cluster *cluster, uint32_t rank)
             (member->record.epoch == cluster->record.epoch && rank == cluster->epoch.leader));
 }
 
-static bool is_first(const rumor_cluster *cluster, const struct member *member)
+uint32_t rumor_views_first(const rumor_cluster *cluster)
 {
-    for (uint32_t rank = 0; rank < cluster->spec->workers; rank++) {
+    for (uint32_t rank = 0; cluster->record.epoch > 0 && rank < cluster->spec->workers; rank++) {
         if (may_be_first(cluster, rank)) {
-            return cluster->members[rank] == member;
+            return rank;
         }
     }
-    return false;
+    return NO_RANK;
 }
 
 rumor_status rumor_cluster_directive(const rumor_cluster *cluster, const char *worker_id,
@@ -106,7 +106,7 @@ rumor_status rumor_cluster_directive(const rumor_cluster *cluster, const char *w
     directive->mean_epoch = cluster->record.mean_epoch;
     directive->leader = member->record.epoch > 0 && member->record.epoch == cluster->record.epoch &&
                         rank == cluster->epoch.leader;
-    directive->first = is_first(cluster, member);
+    directive->first = rumor_views_first(cluster) == rank;
     if (member->record.has_save_case) {
         directive->has_save_case = RUMOR__V1__DIRECTIVE__HAS_SAVE_SAVE_STEP;
         directive->save_step = member->record.save_step;

@@ -115,8 +115,8 @@ bool rumor_noting_list_own(const rumor_control *control, rumor_arena *arena,
                            Rumor__V1__Standing *standing);
 void rumor_noting_obey(rumor_control *control, const Rumor__V1__Directive *directive);
 void rumor_turns_obey(rumor_control *control, const Rumor__V1__Directive *directive);
-/* It keeps the turns of the step that it is in. */
-void rumor_turns_end_term(rumor_control *control);
+/* One that no longer trains gives up its term, but not the turns of the step that it is in. */
+void rumor_turns_follow_activity(rumor_control *control);
 /* For a worker that was dropped, and keeps none. */
 void rumor_turns_forfeit(rumor_control *control);
 

@@ -42,9 +42,7 @@ Rumor__V1__Identity *rumor_identity_build(rumor_control *control, rumor_arena *a
 
 Rumor__V1__Standing *rumor_standing_build(rumor_control *control, rumor_arena *arena)
 {
-    if (control->standing.activity != RUMOR__V1__ACTIVITY__ACTIVITY_TRAINING) {
-        rumor_turns_end_term(control);
-    }
+    rumor_turns_follow_activity(control);
     control->standing.sequence++;
     Rumor__V1__Standing standing = control->standing;
     Rumor__V1__Progress progress = RUMOR__V1__PROGRESS__INIT;

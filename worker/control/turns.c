@@ -15,7 +15,7 @@ static void report_soon(rumor_control *control)
     rumor_control_wake(control);
 }
 
-void rumor_turns_end_term(rumor_control *control)
+static void end_term(rumor_control *control)
 {
     if (has_term(control)) {
         control->standing.ended_term = control->turns.term;
@@ -24,11 +24,20 @@ void rumor_turns_end_term(rumor_control *control)
     }
 }
 
+void rumor_turns_follow_activity(rumor_control *control)
+{
+    /* Peers wait for one that lingers, and it is recalled if they go on. */
+    if (control->standing.activity != RUMOR__V1__ACTIVITY__ACTIVITY_TRAINING &&
+        !control->standing.lingers) {
+        end_term(control);
+    }
+}
+
 void rumor_turns_obey(rumor_control *control, const Rumor__V1__Directive *directive)
 {
     rumor_turns *turns = &control->turns;
     if (directive->turn_term <= control->standing.ended_term) {
-        rumor_turns_end_term(control);
+        end_term(control);
         return;
     }
     turns->term = directive->turn_term;
@@ -37,10 +46,10 @@ void rumor_turns_obey(rumor_control *control, const Rumor__V1__Directive *direct
     for (size_t i = 0; i < directive->n_turns; i++) {
         knows_all &= rumor_notes_put(&turns->taken, directive->turns[i], NULL) == RUMOR_OK;
     }
-    if (!knows_all || !directive->takes_turns ||
-        control->standing.activity != RUMOR__V1__ACTIVITY__ACTIVITY_TRAINING) {
-        rumor_turns_end_term(control);
+    if (!knows_all || !directive->takes_turns) {
+        end_term(control);
     }
+    rumor_turns_follow_activity(control);
 }
 
 void rumor_turns_forfeit(rumor_control *control)

@@ -72,6 +72,7 @@ struct rumor_worker {
     /* training.c */
     rumor_pace pace;
     uint32_t steps_that_could_overlap;
+    bool has_stopped; /* as of the last step that it began */
 
     /* agreeing.c */
     rumor_arena notes_arena;

@@ -37,6 +37,7 @@ static void hand_out_step(rumor_worker *worker, bool is_visitor)
     if (is_visitor || !worker->sync.needs_peers || rumor_channel_assignment(channel)->live == 1) {
         rumor_channel_agree(channel, rumor_channel_heard(channel));
     }
+    worker->has_stopped = rumor_channel_agreed(channel).stops_training != 0;
     rumor_control_begin_turns(worker->control, rumor_channel_progress(channel).step);
     rumor_session_move(worker, is_visitor ? RUMOR_WARMING_UP : RUMOR_STEPPING);
 }
@@ -70,8 +71,8 @@ rumor_status rumor_worker_next(rumor_worker *worker, void *stream, uint32_t *ste
     rumor_error problem = {0};
     rumor_status status = begin_step(worker, stream, &problem);
     if (step) {
-        bool has_stopped = rumor_channel_agreed(worker->channel).stops_training != 0;
-        *step = has_stopped ? RUMOR_NO_MORE_STEPS : rumor_channel_progress(worker->channel).step;
+        *step = worker->has_stopped ? RUMOR_NO_MORE_STEPS
+                                    : rumor_channel_progress(worker->channel).step;
     }
     return rumor_call_end(worker, status, &problem, err);
 }
@@ -79,13 +80,16 @@ rumor_status rumor_worker_next(rumor_worker *worker, void *stream, uint32_t *ste
 static rumor_status take_step(rumor_worker *worker, void *stream, rumor_error *err)
 {
     uint32_t heals = rumor_recovery_look(worker->recovery).heals;
+    bool had_stopped = worker->has_stopped;
     if (!rumor_phase_is_in_step(worker->phase)) {
         RUMOR_TRY(begin_step(worker, stream, err));
     }
     rumor_session_tell_world(worker, RUMOR_WORLD_UPDATES);
-    /* A heal outdates the gradients. A step that is not taken is simply started again. */
-    bool applies =
-        worker->phase == RUMOR_STEPPING && rumor_recovery_look(worker->recovery).heals == heals;
+    /* A heal outdates the gradients, and after a stop the others take no more. A step that is not
+     * taken is simply started again. */
+    bool applies = worker->phase == RUMOR_STEPPING &&
+                   rumor_recovery_look(worker->recovery).heals == heals &&
+                   worker->has_stopped == had_stopped;
     rumor_step_report report = {0};
     uint32_t round = rumor_channel_progress(worker->channel).round;
     rumor_status status =

@@ -179,6 +179,8 @@ static rumor_status train(sim_process *self, rumor_error *err)
         }
         uint32_t step = 0;
         RUMOR_TRY(rumor_worker_next(self->worker, NULL, &step, err));
+        bool has_stopped = step == RUMOR_NO_MORE_STEPS;
+        step = has_stopped ? sim_info(self).step : step;
         sim_check_step(job, self);
         self->repeated_steps += step == self->last_step;
         self->last_step = step;
@@ -186,12 +188,13 @@ static rumor_status train(sim_process *self, rumor_error *err)
         if (step >= self->closing_step) {
             return RUMOR_OK;
         }
-        if (step >= job->total_steps) {
+        if (step >= job->total_steps || has_stopped) {
             RUMOR_TRY(rumor_worker_finish(self->worker, NULL, err));
             self->final = sim_model_of(self);
             self->final_mean = self->directive.mean_epoch;
             return RUMOR_OK;
         }
+        RUMOR_TRY(job->in_step ? job->in_step(self, step, err) : RUMOR_OK);
         /* Within a step, or after it. */
         RUMOR_TRY(self->averaged_ms && step % 2 == 1 ? hold_mean(self, err) : RUMOR_OK);
         RUMOR_TRY(take_step(self, err));

@@ -108,10 +108,13 @@ typedef struct {
     sim_model latest[SIM_RANKS]; /* at the start of its last step */
 } sim_epoch;
 
+typedef rumor_status sim_deed(sim_process *process, uint32_t step, rumor_error *err);
+
 typedef struct {
     desk desk;
     /* Settings, which a test may change between runs, as it may those of `fake_network`. */
     uint32_t total_steps;
+    sim_deed *in_step;       /* what each program does as a step begins, or NULL */
     bool reduces_over_data;  /* at every step */
     uint32_t own_group_size; /* 0: no such tensors; read as a process starts */
     uint32_t window_frames;  /* of a donor; 0: the state is small, and nobody is fed */

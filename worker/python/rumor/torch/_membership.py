@@ -64,6 +64,7 @@ class Membership:
         self.kept.worker = worker
         # The last step that was begun, and how many were.
         self.loop_step = self.steps_begun = 0
+        self._began_stopped = False
         sharding = self._tensors.sharding
         # This rank's part of its replica's samples.
         self.shard, self.shards = sharding.shard, sharding.shards
@@ -168,6 +169,7 @@ class Membership:
         if self.first_steps.is_watching:
             self.first_steps.begin_step(self.info.step)
         self.steps_begun += 1
+        self._began_stopped = bool(self.info.has_stopped)
         self.kept.apply(self.info.agreed_revision)
         self._announcer.begin_step()
         if self._several:
@@ -176,7 +178,7 @@ class Membership:
         return int(self.info.step)
 
     def step(self) -> None:
-        heals = self.info.heals
+        heals, had_stopped = self.info.heals, self._began_stopped
         if self.is_in_step:
             # A parameter that was replaced since is noticed by the next step or the finish.
             self._follow_storage()
@@ -185,8 +187,9 @@ class Membership:
         self._watch_gradients()
         step = self.info.step
         try:
-            # A heal outdates the gradients.
-            if self.info.heals == heals and not self._is_outdated:
+            # A heal outdates the gradients, and after a stop the others take no more.
+            is_current = self.info.heals == heals and not self._is_outdated
+            if is_current and self._began_stopped == had_stopped:
                 self._optimizer._take_step(self._exchange)
         finally:
             self.is_in_step, self._substeps = False, 0

@@ -9,6 +9,7 @@
 #include "common/dtype.h"
 #include "common/macros.h"
 #include "common/team.h"
+#include "worker/exchange/gradients.h"
 #include "worker/recovery/internal.h"
 #include "worker/state/extras.h"
 
@@ -288,6 +289,33 @@ static rumor_status level_sharers(conversion *self, const Rumor__V1__Team *team,
     return level_extra_state(self, err);
 }
 
+/* A fault may have left one shard of a replica an outer step ahead, so the shards' means can differ
+ * in the tensors that all of them hold. */
+static rumor_status align_outer_state(conversion *self, const Rumor__V1__Team *replicators,
+                                      rumor_error *err)
+{
+    const rumor_kit *kit = self->kit;
+    self->team = replicators;
+    self->counts = replicators->index == 0;
+    self->members = 1;
+    for (size_t i = 0; i < rumor_engine_state_count(kit->optimizer); i++) {
+        rumor_state_entry entry = rumor_engine_state(kit->optimizer, i);
+        if (entry.kind != RUMOR_STATE_OUTER || !begins_slot(kit->optimizer, i)) {
+            continue;
+        }
+        RUMOR_TRY(clear_flat(self, err));
+        RUMOR_TRY(move_slot(self, &entry, true, err));
+        for (size_t k = 0; k < kit->layout->section_count; k++) {
+            const rumor_section *section = &kit->layout->sections[k];
+            float *values = kit->flat + section->range.begin;
+            RUMOR_TRY(section->replicated ? take_mean(self, values, section->range.count, err)
+                                          : RUMOR_OK);
+        }
+        RUMOR_TRY(move_slot(self, &entry, false, err));
+    }
+    return RUMOR_OK;
+}
+
 static rumor_status convert(conversion *self, rumor_error *err)
 {
     const rumor_kit *kit = self->kit;
@@ -298,6 +326,8 @@ static rumor_status convert(conversion *self, rumor_error *err)
     if (kit->sync->shares_anchor && assignment->replicas->size > 1) {
         RUMOR_TRY(meet(self, assignment->replicas, err));
         RUMOR_TRY(level_slots(self, RUMOR_STATE_OUTER, err));
+        const Rumor__V1__Team *replicators = rumor_gradients_replicators(kit);
+        RUMOR_TRY(replicators ? align_outer_state(self, replicators, err) : RUMOR_OK);
     }
     rumor_progress progress = rumor_channel_progress(kit->channel);
     double outer_steps = progress.outer_steps;

@@ -68,9 +68,8 @@ static enum role_in_meeting has_passed(const rumor_cluster *cluster, const Rumor
     bool is_calm = own->at->stage == STAGE(LOADING) ? cluster->record.phase == PENDING
                                                     : is_in_force(cluster, own->at->epoch);
     /* Workers may finish at different steps. */
-    return is_calm && own->at->is_unbroken && other->is_unbroken && other->stage < STAGE(FINISHING)
-               ? SKIPPED
-               : PASSED;
+    bool is_done = other->stage >= STAGE(FINISHING) || other->step == STOPPED_STEP;
+    return is_calm && own->at->is_unbroken && other->is_unbroken && !is_done ? SKIPPED : PASSED;
 }
 
 /* For a worker whose own open call is at the same moment. */
@@ -118,32 +117,52 @@ static enum role_in_meeting while_loading(const rumor_cluster *cluster, uint32_t
     return AWAITED;
 }
 
-static enum role_in_meeting while_training(const rumor_cluster *cluster,
-                                           const Rumor__V1__Whereabouts *at, uint32_t rank)
+static bool mixes(const rumor_cluster *cluster, uint32_t rank)
 {
+    const Rumor__V1__Seat *seat = seat_of(cluster, cluster->members[rank]);
+    return seat && seat->mixes;
+}
+
+/* Whether a worker cannot begin a step before the host has gone on. */
+static bool is_held_up(const rumor_cluster *cluster, uint32_t host, uint32_t rank)
+{
+    const Rumor__V1__Whereabouts *at = &cluster->meetings->callers[rank].at;
+    if (!at->is_catching_up || at->inside_seconds < CATCHING_UP_SECONDS) {
+        return false;
+    }
+    if (!epoch_is_open(cluster)) {
+        return at->inside_seconds * 1000 > (double)cluster->lease_ms;
+    }
+    const struct member *own = cluster->members[host];
+    return !mixes(cluster, rank) ||
+           (mixes(cluster, host) && own->standing.done_epoch != cluster->epoch.record->number);
+}
+
+static enum role_in_meeting while_training(const rumor_cluster *cluster, uint32_t host,
+                                           uint32_t rank)
+{
+    const Rumor__V1__Whereabouts *at = cluster->meetings->callers[host].occasion->at;
     const struct member *member = cluster->members[rank];
     const struct caller *caller = rumor_meeting_caller(cluster, rank);
-    if (is_in_force(cluster, at->epoch)) {
-        const Rumor__V1__Seat *seat = seat_of(cluster, member);
-        /* Above a staleness of 1, one that is steps behind may need a round that comes later. */
-        bool may_be_stuck = caller && cluster->spec->sync->staleness > 1 &&
-                            caller->at.step < at->step &&
-                            caller->at.inside_seconds > BEHIND_SECONDS;
-        if (seat && seat->mixes) {
-            return may_be_stuck ? ABSENT : AWAITED;
-        }
+    if (is_in_force(cluster, at->epoch) && mixes(cluster, rank)) {
+        /* One that is steps behind, or has yet to stop, may need a round that comes later. */
+        bool may_be_stuck = cluster->spec->sync->staleness > 1 || at->step == STOPPED_STEP;
+        return may_be_stuck && caller && caller->at.step < at->step &&
+                       caller->at.inside_seconds > BEHIND_SECONDS
+                   ? ABSENT
+                   : AWAITED;
     }
     if (!caller || member->standing.mixed_epoch == 0) {
         return ABSENT;
     }
     if (member->standing.activity == AWAY) {
-        return !caller->at.is_away || caller->at.step == at->step ? AWAITED : ABSENT;
+        return !caller->was_away || caller->at.step == at->step ? AWAITED : ABSENT;
     }
-    bool needs_next_epoch =
-        caller->at.is_catching_up && caller->at.inside_seconds > CATCHING_UP_SECONDS;
-    return !is_in_force(cluster, at->epoch) && is_available(cluster, member) && !needs_next_epoch
-               ? AWAITED
-               : ABSENT;
+    /* One that sits out may still be in the step in which it left. */
+    if (is_in_force(cluster, at->epoch) && caller->at.step != at->step) {
+        return ABSENT;
+    }
+    return is_available(cluster, member) && !is_held_up(cluster, host, rank) ? AWAITED : ABSENT;
 }
 
 /* For a meeting whose members are given, so that it does not matter where they are. */
@@ -201,7 +220,7 @@ enum role_in_meeting rumor_meeting_role(const rumor_cluster *cluster, uint32_t h
         }
         /* A step can be taken again, so what it said in an older epoch may be out of date. */
         bool is_current = other->occasion || other->at.epoch >= occasion->at->epoch ||
-                          other->at.stage > STAGE(TRAINING);
+                          other->at.stage > occasion->at->stage;
         if (order > 0 && is_current) {
             return has_passed(cluster, occasion, &other->at);
         }
@@ -212,5 +231,5 @@ enum role_in_meeting rumor_meeting_role(const rumor_cluster *cluster, uint32_t h
     if (occasion->at->stage == STAGE(FINISHED)) {
         return cluster->members[rank]->standing.activity == FINISHED ? AWAITED : ABSENT;
     }
-    return while_training(cluster, occasion->at, rank);
+    return while_training(cluster, host, rank);
 }

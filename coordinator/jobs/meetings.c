@@ -80,7 +80,9 @@ static void name_ranks(const rumor_cluster *cluster, uint32_t host, enum role_in
 
 static void name_moment(const Rumor__V1__Whereabouts *at, char text[REASON_BYTES])
 {
-    if (at->stage == STAGE(TRAINING)) {
+    if (at->step == STOPPED_STEP) {
+        rumor_wording_format(text, "after the last step");
+    } else if (at->stage == STAGE(TRAINING)) {
         bool is_before = at->moment == RUMOR__V1__MOMENT__MOMENT_BEFORE_UPDATE;
         rumor_wording_format(text, "%s the update of step %u", is_before ? "before" : "after",
                              at->step);
@@ -179,6 +181,37 @@ static void consider_giving_up(rumor_cluster *cluster, const struct caller *host
         (cluster->overdue || cluster->now_ms - host->called_ms > cluster->join_ms / 2);
 }
 
+/* In lock step, a step that its source has not begun when the epoch ends is taken again. Until then
+ * it must run on something. */
+static struct record *find_makeshift(const rumor_cluster *cluster, uint32_t host)
+{
+    const struct caller *caller = &cluster->meetings->callers[host];
+    const Rumor__V1__Occasion *occasion = caller->occasion;
+    bool is_relayed = caller->part.len == 0;
+    if (!cluster->lock_step || !occasion->has_source_case || !is_relayed ||
+        occasion->at->stage != STAGE(TRAINING) || occasion->source >= cluster->spec->workers) {
+        return NULL;
+    }
+    const struct caller *source = rumor_meeting_caller(cluster, occasion->source);
+    return source && source->at.is_catching_up && source->at.epoch == occasion->at->epoch &&
+                   source->at.step < occasion->at->step
+               ? rumor_records_alike(cluster->meetings, occasion)
+               : NULL;
+}
+
+static bool is_held_again(const rumor_cluster *cluster, uint32_t host,
+                          const Rumor__V1__Outcome *earlier)
+{
+    for (size_t i = 0; i < earlier->n_present; i++) {
+        uint32_t rank = earlier->present[i]->rank;
+        if (rank != host && rank < cluster->spec->workers &&
+            rumor_meeting_role(cluster, host, rank) == PRESENT) {
+            return true;
+        }
+    }
+    return false;
+}
+
 static void try_to_decide(rumor_cluster *cluster, uint32_t host)
 {
     struct meetings *meetings = cluster->meetings;
@@ -202,8 +235,11 @@ static void try_to_decide(rumor_cluster *cluster, uint32_t host)
         }
         heads.of_role[role]++;
     }
-    if (missed && (heads.is_alone || is_final || heads.of_role[PASSED] || heads.of_role[SKIPPED])) {
-        answer(cluster, host, missed);
+    bool is_late =
+        missed && (heads.is_alone || is_final || !is_held_again(cluster, host, missed->outcome));
+    struct record *known = is_late ? missed : find_makeshift(cluster, host);
+    if (known) {
+        answer(cluster, host, known);
         return;
     }
     heads.of_role[PRESENT] += heads.is_alone;
@@ -298,6 +334,7 @@ rumor_status rumor_cluster_meet(rumor_cluster *cluster, const Rumor__V1__MeetReq
     }
     struct caller *caller = &meetings->callers[*rank];
     hear(cluster, caller, request);
+    caller->was_away = member->standing.activity == AWAY;
     uint32_t waiting = caller->holds_up;
     caller->holds_up = NO_RANK;
     try_to_decide(cluster, *rank);
@@ -318,6 +355,17 @@ static bool has_lost_companion(const struct meetings *meetings,
         uint64_t number =
             companion->rank < meetings->capacity ? meetings->callers[companion->rank].number : 0;
         if (number != 0 && number != companion->caller) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool awaits_borrower(const rumor_cluster *cluster, uint32_t host)
+{
+    for (uint32_t rank = 0; rank < cluster->spec->workers; rank++) {
+        if (rumor_loans_are_wanted(cluster->members[rank]) &&
+            rumor_meeting_role(cluster, host, rank) == AWAITED) {
             return true;
         }
     }
@@ -352,6 +400,7 @@ rumor_status rumor_cluster_meeting(const rumor_cluster *cluster,
         return RUMOR_OK;
     } else if (is_wanted) {
         name_ranks(cluster, rank, AWAITED, awaited);
+        response.awaits_borrower = awaits_borrower(cluster, rank);
     }
     *out = rumor_message_copy(arena, &response);
     return *out ? RUMOR_OK : rumor_fail_memory(err, "an answer");

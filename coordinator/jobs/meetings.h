@@ -5,6 +5,7 @@
 #include "coordinator/jobs/state.h"
 
 #define STAGE(name) RUMOR__V1__STAGE__STAGE_##name
+#define STOPPED_STEP UINT32_MAX
 
 /* An outcome, for as long as a list or a caller holds it. */
 struct record {
@@ -29,6 +30,7 @@ struct caller {
     uint32_t sequence;
     Rumor__V1__Whereabouts at;
     int64_t heard_ms;
+    bool was_away; /* when it was heard, so that `at` is where it has stepped out */
     bool has_closed;
     uint32_t holds_up; /* a rank whose call was last found waiting for it, or NO_RANK */
 

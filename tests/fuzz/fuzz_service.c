@@ -17,6 +17,7 @@ enum { MAX_CALLS = 64, MAX_JOBS = 4, MAX_WORKERS = 64, PLAN_BYTES = 1 << 20 };
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size);
 
 static size_t unanswered;
+static uint64_t memory; /* of meetings, as last answered */
 
 static void check_answer(rumor_call *call)
 {
@@ -27,6 +28,9 @@ static void check_answer(rumor_call *call)
         char *text = rumor_json_print(call->response, false);
         assert(text);
         free(text);
+    }
+    if (call->err.code == RUMOR_OK && strcmp(call->method->name, "Meet") == 0) {
+        memory = ((const Rumor__V1__MeetResponse *)call->response)->memory;
     }
 }
 
@@ -63,6 +67,9 @@ static bool read_call(const rumor_service *service, char *line, rumor_call *call
         identity->job = "a";
         identity->release = *identity->release ? identity->release : RUMOR_VERSION;
         identity->job_id = rumor_arena_strdup(&call->arena, job->id);
+    }
+    if (strcmp(call->method->name, "Meet") == 0) {
+        ((Rumor__V1__MeetRequest *)call->request)->memory = memory;
     }
     call->done = check_answer;
     return !is_large(call);

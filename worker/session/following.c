@@ -158,3 +158,27 @@ rumor_status rumor_session_follow(rumor_worker *worker, void *stream, rumor_erro
         }
     }
 }
+
+static rumor_status enter_and_lend(rumor_worker *worker, rumor_error *err)
+{
+    uint32_t epoch = rumor_control_look(worker->control).up_epoch;
+    if (epoch != 0 && epoch != rumor_channel_epoch(worker->channel)) {
+        RUMOR_TRY(enter(worker, epoch, worker->stream, err));
+    }
+    return rumor_channel_is_open(worker->channel)
+               ? rumor_session_lend_now(worker, worker->stream, err)
+               : RUMOR_OK;
+}
+
+/* Only workers that mix their models borrow, and a new epoch spoils no step of theirs. */
+rumor_status rumor_session_lend_in_meeting(rumor_worker *worker, rumor_error *err)
+{
+    if (worker->averaging.is_on ||
+        (worker->phase != RUMOR_READY && worker->phase != RUMOR_STEPPING)) {
+        return RUMOR_OK;
+    }
+    RUMOR_TRY(rumor_call_begin(worker, RUMOR_OUTSIDE_HOOKS, err));
+    rumor_error problem = {0};
+    rumor_status status = enter_and_lend(worker, &problem);
+    return rumor_call_end(worker, status == RUMOR_INTERRUPTED ? RUMOR_OK : status, &problem, err);
+}

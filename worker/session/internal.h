@@ -119,6 +119,8 @@ rumor_status rumor_session_put_weights_back(rumor_worker *worker, void *stream, 
 rumor_status rumor_session_open_loans(rumor_worker *worker, rumor_error *err);
 /* Between steps. It never waits for a peer. */
 rumor_status rumor_session_lend(rumor_worker *worker, void *stream, rumor_error *err);
+/* The same for a worker that takes no step until the borrower has the mean. */
+rumor_status rumor_session_lend_now(rumor_worker *worker, void *stream, rumor_error *err);
 /* Step out, set the weights aside, and put the mean of its own and the lenders' in the tensors. */
 rumor_status rumor_session_borrow(rumor_worker *worker, void *stream, rumor_error *err);
 
@@ -150,6 +152,8 @@ rumor_status rumor_session_take_place(rumor_worker *worker, rumor_error *err);
 void rumor_session_free_grids(rumor_worker *worker);
 /* Follow the coordinator until this worker has a step to take or, once finished, peers to serve. */
 rumor_status rumor_session_follow(rumor_worker *worker, void *stream, rumor_error *err);
+/* A rumor_world_lend, which enters the epoch of the loans if need be. */
+rumor_status rumor_session_lend_in_meeting(rumor_worker *worker, rumor_error *err);
 
 /* joining.c */
 

@@ -24,7 +24,8 @@ static rumor_status start(rumor_worker *worker, rumor_error *err)
     const rumor_seat *seat = worker->seat = rumor_control_seat(worker->control);
     worker->device = seat->device;
     worker->channel = rumor_channel_create(worker->control);
-    worker->world = rumor_world_create(worker->control, &worker->options);
+    worker->world = rumor_world_create(worker->control, &worker->options,
+                                       rumor_session_lend_in_meeting, worker);
     worker->job_json = rumor_json_print(seat->spec, false);
     if (!worker->channel || !worker->world || !worker->job_json) {
         return rumor_fail_memory(err, "a worker");

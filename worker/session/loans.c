@@ -38,6 +38,14 @@ rumor_status rumor_session_lend(rumor_worker *worker, void *stream, rumor_error 
     return rumor_lender_serve(&worker->lender, &party, step, stream, err);
 }
 
+rumor_status rumor_session_lend_now(rumor_worker *worker, void *stream, rumor_error *err)
+{
+    rumor_loan_party party = own_part(worker);
+    return rumor_lender_creditor(&worker->lender) == RUMOR_NO_RANK
+               ? RUMOR_OK
+               : rumor_lender_serve(&worker->lender, &party, UINT32_MAX, stream, err);
+}
+
 static rumor_status check_course(rumor_worker *worker, const rumor_view *view, rumor_error *err)
 {
     if (view->verdict != RUMOR_OK) {

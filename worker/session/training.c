@@ -45,6 +45,7 @@ static void hand_out_step(rumor_worker *worker, bool is_visitor)
 static rumor_status begin_step(rumor_worker *worker, void *stream, rumor_error *err)
 {
     rumor_control_end_turns(worker->control);
+    rumor_session_tell_world(worker, RUMOR_WORLD_ASKS_FOR_STEP);
     rumor_session_move(worker, RUMOR_CATCHING_UP);
     for (;;) {
         rumor_pace_pause(&worker->pace, own_seconds(worker));

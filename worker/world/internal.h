@@ -24,6 +24,8 @@ struct rumor_world {
     uint32_t rank;
     int (*should_stop)(void *context);
     void *context;
+    rumor_world_lend *lend;
+    rumor_worker *worker;
     rumor_arena arena;
     rumor_contact contact;
     uint64_t caller;

@@ -11,7 +11,8 @@
 
 enum { PARTING_TIMEOUT_MS = 2000 };
 
-rumor_world *rumor_world_create(rumor_control *control, const rumor_worker_options *options)
+rumor_world *rumor_world_create(rumor_control *control, const rumor_worker_options *options,
+                                rumor_world_lend *lend, rumor_worker *worker)
 {
     rumor_world *world = calloc(1, sizeof *world);
     if (!world) {
@@ -21,6 +22,8 @@ rumor_world *rumor_world_create(rumor_control *control, const rumor_worker_optio
     world->rank = rumor_control_seat(control)->rank;
     world->should_stop = options->should_stop;
     world->context = options->context;
+    world->lend = lend;
+    world->worker = worker;
     world->control = control;
     pthread_mutex_init(&world->mutex, NULL);
     rumor_cond_init(&world->changed);
@@ -148,8 +151,10 @@ static void move(rumor_world *world, rumor_world_event event, uint32_t epoch, ui
     case RUMOR_WORLD_CATCHES_UP:
         if (at->stage == STAGE(LOADING)) {
             go_to(world, STAGE(JOINED), 0, MOMENT(BEFORE_UPDATE));
-        } else if (!at->is_away &&
-                   (at->stage == STAGE(JOINED) || at->moment == MOMENT(AFTER_UPDATE))) {
+        }
+        break;
+    case RUMOR_WORLD_ASKS_FOR_STEP:
+        if (at->stage == STAGE(JOINED) || at->moment == MOMENT(AFTER_UPDATE)) {
             go_to(world, at->stage, at->step, MOMENT(STEP_OVER));
         }
         break;
@@ -183,13 +188,12 @@ void rumor_world_follow(rumor_world *world, rumor_world_event event, uint32_t ep
 {
     pthread_mutex_lock(&world->mutex);
     move(world, event, epoch, step);
-    world->at.is_away = event == RUMOR_WORLD_GOES_AWAY;
     world->at.is_catching_up = event == RUMOR_WORLD_CATCHES_UP;
     bool is_inside = event == RUMOR_WORLD_CATCHES_UP || event == RUMOR_WORLD_UPDATES ||
                      event == RUMOR_WORLD_FINISHES;
     world->inside_since_seconds = is_inside ? rumor_now_seconds() : 0;
     /* Meetings go on without a worker that seems to be stuck, so that must not be believed long. */
-    if (world->told_inside || world->at.is_away) {
+    if (world->told_inside) {
         world->told_inside = false;
         world->has_news = true;
         pthread_cond_broadcast(&world->changed);

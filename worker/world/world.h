@@ -5,13 +5,18 @@
 
 #include "worker/control/control.h"
 
+/* Called again and again while a meeting waits for a worker that borrows the others' weights. */
+typedef rumor_status rumor_world_lend(rumor_worker *worker, rumor_error *err);
+
 /* NULL when memory runs out. */
-rumor_world *rumor_world_create(rumor_control *control, const rumor_worker_options *options);
+rumor_world *rumor_world_create(rumor_control *control, const rumor_worker_options *options,
+                                rumor_world_lend *lend, rumor_worker *worker);
 rumor_status rumor_world_start(rumor_world *world, rumor_error *err);
 /* Before the control thread is closed. It lives on if it is open. Accepts NULL. */
 void rumor_world_detach(rumor_world *world);
 
 typedef enum {
+    RUMOR_WORLD_ASKS_FOR_STEP,
     RUMOR_WORLD_CATCHES_UP,
     RUMOR_WORLD_IS_READY,
     RUMOR_WORLD_BEGINS_STEP,

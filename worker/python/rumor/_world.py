@@ -1,11 +1,11 @@
 """This process's meetings with the job's other workers. They outlast its run."""
 
 import atexit
-import contextlib
 import ctypes
 import threading
-from collections.abc import Iterator, Sequence
-from ctypes import POINTER, byref, c_uint32, c_void_p
+import weakref
+from collections.abc import Sequence
+from ctypes import byref, c_uint32, c_void_p
 from dataclasses import dataclass
 
 from rumor import _abi
@@ -50,8 +50,8 @@ class World:
         cls.current = cls.current or cls(worker)
         return cls.current
 
-    @contextlib.contextmanager
-    def meet(self, call: Call, data: int, size: int) -> Iterator[_abi.Attendance]:
+    def meet(self, call: Call, data: int, size: int) -> _abi.Attendance:
+        """Its parts last as long as it does."""
         meeting = _abi.Meeting(
             rank_count=len(call.ranks),
             ranks=_array(call.ranks),
@@ -65,17 +65,14 @@ class World:
             needs_all=call.needs_all,
             timeout_seconds=call.timeout_seconds,
         )
-        attendance = POINTER(_abi.Attendance)()
-        try:
-            with self._meeting:
-                if not self._handle:
-                    raise Error("this process group's job has ended", "precondition")
-                self.worker.call_beside(
-                    "world_meet", self._handle, byref(meeting), byref(attendance)
-                )
-            yield attendance.contents
-        finally:
-            _abi.function("attendance_destroy")(attendance)
+        address = c_void_p()
+        with self._meeting:
+            if not self._handle:
+                raise Error("this process group's job has ended", "precondition")
+            self.worker.call_beside("world_meet", self._handle, byref(meeting), byref(address))
+        attendance = _abi.Attendance.from_address(address.value or 0)
+        weakref.finalize(attendance, _abi.function("attendance_destroy"), address)
+        return attendance
 
     def has_lost_companion(self) -> bool:
         with self._closing:

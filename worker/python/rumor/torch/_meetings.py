@@ -1,11 +1,12 @@
 """Tensors through a world's meetings, and what stands in for a rank that is absent."""
 
-import ctypes
 import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Sequence
+from ctypes import c_char
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -127,14 +128,17 @@ class Circle:
         call = dataclasses.replace(
             self._call, name=name, source=source, target=target, owners=owners
         )
-        with self._world.meet(call, flat.data_ptr(), flat.nbytes) as attendance:
-            ranks = attendance.ranks[: attendance.count]
-            of = {}
-            for rank, address in zip(ranks, attendance.parts[: attendance.count], strict=True):
-                if address or flat.numel() == 0:
-                    of[rank] = part = flat.new_empty(flat.numel() // max(len(owners), 1))
-                    ctypes.memmove(part.data_ptr(), address, part.nbytes)
-            flags = (attendance.was_missed, attendance.is_before_training, attendance.is_warming_up)
+        attendance = self._world.meet(call, flat.data_ptr(), flat.nbytes)
+        ranks = attendance.ranks[: attendance.count]
+        of = {}
+        for rank, address in zip(ranks, attendance.parts[: attendance.count], strict=True):
+            if address:
+                memory: Any = (c_char * (flat.nbytes // max(len(owners), 1))).from_address(address)
+                memory.owner = attendance
+                of[rank] = torch.frombuffer(memory, dtype=flat.dtype)
+            elif flat.numel() == 0:
+                of[rank] = flat
+        flags = (attendance.was_missed, attendance.is_before_training, attendance.is_warming_up)
         parts = Parts(ranks, of, *map(bool, flags))
         self._note_absent(name, parts)
         return parts
@@ -181,6 +185,7 @@ class Circle:
             given = self.meet(name, padded, owners=owners)
             width = padded.numel() // len(owners)
             own = reduction(list(given.of.values())) if given.of else flat.new_zeros(width)
+            del padded, given.of
             slices = self.meet(name, own)
             if slices.was_missed and slices.is_before_training:
                 raise too_late(name)

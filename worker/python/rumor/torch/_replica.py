@@ -121,22 +121,20 @@ def _meet_at_store(ranks: list[int]) -> dist.Store:
         f"{_host()} {store.port}".encode() if store else b"", _ADDRESS_BYTES
     )
     call = Call("a replica's group", _TIMEOUT.total_seconds(), ranks, ranks[0], needs_all=True)
-    with world.meet(call, ctypes.addressof(address), _ADDRESS_BYTES) as attendance:
-        host, port = ctypes.string_at(attendance.parts[0]).decode().split()
+    attendance = world.meet(call, ctypes.addressof(address), _ADDRESS_BYTES)
+    host, port = ctypes.string_at(attendance.parts[0]).decode().split()
     return store or dist.TCPStore(host, int(port), timeout=_CONNECT_TIMEOUT)
 
 
 def _create_gloo(options: Any, _backend_options: Any) -> Any:
-    settings = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-    settings._timeout = _CONNECT_TIMEOUT
+    settings: Any = _CONNECT_TIMEOUT
     # Gloo would go by the machine's name, which often means loopback.
     if _is_own(_host()) and not os.environ.get("GLOO_SOCKET_IFNAME"):
+        settings = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+        settings._timeout = _CONNECT_TIMEOUT
         settings._devices = [dist.ProcessGroupGloo.create_device(hostname=_host())]
-        last = settings
-    else:
-        last = _CONNECT_TIMEOUT
     store = _meet_at_store(list(options.global_ranks_in_group))
-    backend = dist.ProcessGroupGloo(store, options.group_rank, options.group_size, last)
+    backend = dist.ProcessGroupGloo(store, options.group_rank, options.group_size, settings)
     backend._set_default_timeout(options.timeout)
     return backend
 

@@ -34,11 +34,11 @@ def outermost(state: Mapping[str, Any]) -> dict[str, LRScheduler]:
     return {name: scheduler for name, scheduler in found.items() if id(scheduler) not in parts}
 
 
-def _has_ended(scheduler: LRScheduler) -> bool:
+def has_ended(scheduler: LRScheduler) -> bool:
     """OneCycleLR raises when it is stepped past its end."""
     if parts := getattr(scheduler, "_schedulers", None):
         return any(
-            map(_has_ended, parts if isinstance(scheduler, ChainedScheduler) else parts[-1:])
+            map(has_ended, parts if isinstance(scheduler, ChainedScheduler) else parts[-1:])
         )
     return isinstance(scheduler, OneCycleLR) and scheduler.last_epoch >= scheduler.total_steps
 
@@ -49,7 +49,7 @@ def _advance(moves: list[tuple[LRScheduler, int]]) -> None:
         warnings.filterwarnings("ignore", "Detected call of")
         for left in range(max((count for _, count in moves), default=0), 0, -1):
             for scheduler, count in moves:
-                if count >= left and not _has_ended(scheduler):
+                if count >= left and not has_ended(scheduler):
                     scheduler.step()
 
 
@@ -71,6 +71,8 @@ class Schedules:
         self._has_stepped = False
         self._rewind_to: Any = None
         self._held: Any = None
+        # The caller moves them through jumps itself. Their habits then stay unknown.
+        self.are_left_to_caller = False
 
     def state_dict(self) -> dict[str, Any]:
         return {name: (each.habit, each.ready_for) for name, each in self._followed.items()}
@@ -93,8 +95,16 @@ class Schedules:
         """As a step begins in which the caller may step its schedulers before `count_step`."""
         self._held = self._snapshot()
 
+    def accept_moves(self) -> None:
+        """Those since this step began are no part of it: they show no habit, and are not undone."""
+        for each in self._followed.values():
+            each.position = position(each.scheduler)
+        self.hold()
+
     def count_step(self, was_taken: bool) -> None:
         """The caller is about to step its schedulers, whether or not the step was taken."""
+        if self.are_left_to_caller:
+            return
         self._has_stepped = was_taken
         held, self._held = self._held, None
         if not was_taken:

@@ -35,6 +35,7 @@ class Shard(Generic[Batch]):
     ) -> None:
         self._position = context.position
         self._step = context.step
+        self._name = options.name
         self._count = options.count
         self._as_list = as_list
         self._guard = guard

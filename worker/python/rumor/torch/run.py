@@ -245,6 +245,12 @@ class Run:
         self._expect(self._expected[0], shard._samples * shards)
         return shard
 
+    def _forget(self, shard: Shard[Any]) -> None:
+        """Let go of a loader that another has replaced."""
+        shard._rest(for_good=True)
+        self._shards = {key: each for key, each in self._shards.items() if each[1] is not shard}
+        self._shard_names.remove(shard._name)
+
     def indices(self, samples: int, batch: int, *, shuffle: bool = True) -> torch.Tensor:
         """This replica's samples for this step. No two replicas share one within a pass."""
         indices = self._order.indices(self._position(), samples, batch, shuffle)

@@ -88,15 +88,16 @@ def test_flags_set_the_fields_of_a_job_without_a_file(rumor, tmp_path):
     assert (spec["output"], spec["checkpoint"]) == (str(tmp_path / "out"), {"every": 7})
 
 
-def test_workers_get_their_environment_and_json_stays_alone(rumor, small_job, tmp_path):
+@pytest.mark.parametrize("threads", ["", "3"])
+def test_workers_get_their_environment_and_json_stays_alone(rumor, small_job, tmp_path, threads):
     (tmp_path / "job.json").write_text(json.dumps(small_job()))
     script = 'echo "I am $RUMOR_JOB $RUMOR_RANK $LOCAL_RANK $RUMOR_LOCAL_WORKERS $OMP_NUM_THREADS"'
     command = ["sh", "-c", f'{script}; exec "$0"', WORKER]
-    env = {"RUMOR_RANK": 7, "RUMOR_TOKEN": "stale", "OMP_NUM_THREADS": ""}
+    env = {"RUMOR_RANK": 7, "RUMOR_TOKEN": "stale", "OMP_NUM_THREADS": "", "RUMOR_THREADS": threads}
     result = rumor("run", "job.json", "--json", "--", *command, env=env)
     job = json.loads(result.stdout)
     assert (job["state"], job["result"]["steps"], job["token"]) == ("succeeded", 60, "")
-    share = max(len(os.sched_getaffinity(0)) // 2, 1)
+    share = threads or max(len(os.sched_getaffinity(0)) // 2, 1)
     for rank in range(2):
         assert f"I am small {rank} {rank} 2 {share}\n" in result.stderr
 

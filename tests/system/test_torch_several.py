@@ -33,7 +33,8 @@ def assert_like_one_process(results, alone, tolerance=2e-5):
     [
         # Muon orthogonalizes in bf16.
         ({"first": getattr(torch.optim, "Muon", torch.optim.NAdam)}, 1e-3),
-        ({"first": torch.optim.SGD, "width": WIDE, "has_steps": False}, 2e-5),
+        ({"first": torch.optim.SGD, "width": WIDE, "overlaps": True}, 2e-5),
+        ({"has_steps": False}, 2e-5),
         ({"scales": True}, 2e-5),
     ],
 )

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import socket
+import stat
 import struct
 
 import torch
@@ -44,11 +45,12 @@ class Model(nn.Module):
 def sent_bytes():
     total = 0
     for descriptor in map(int, os.listdir("/proc/self/fd")):
-        with (
-            contextlib.suppress(OSError),
-            socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as own,
-        ):
-            info = own.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, BYTES_ACKED.size)
+        with contextlib.suppress(OSError):
+            # fromfd would leave its copy of any other descriptor open.
+            if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+                continue
+            with socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as own:
+                info = own.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, BYTES_ACKED.size)
             total += BYTES_ACKED.unpack(info)[0]
     return total
 

@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import ExponentialLR
 
 import rumor
 import rumor.torch as rt
+from torch_overlap_workers import await_a_bucket, sent_bytes
 
 ALONE = SimpleNamespace(steps=range, rank=0)
 
@@ -43,7 +44,9 @@ def outcome(model, optimizers):
     }
 
 
-def one_backward(ranks=None, first=torch.optim.NAdam, width=8, scales=False, has_steps=True):
+def one_backward(
+    ranks=None, first=torch.optim.NAdam, width=8, scales=False, has_steps=True, overlaps=False
+):
     """The matrices go to `first`, and the rest to a clipped AdamW. Rank 1 overflows in one step."""
     torch.manual_seed(0)
     layers = (nn.Linear(width, width), nn.Tanh(), nn.Linear(width, width))
@@ -62,12 +65,17 @@ def one_backward(ranks=None, first=torch.optim.NAdam, width=8, scales=False, has
         for step in run.steps(6) if has_steps else range(6):
             loss = model(draw(run, ranks, step, 0, width)).square().mean()
             overflows = scales and step == 2 and 1 in (ranks or [run.rank])
+            before = sent_bytes()
             scaler.scale(loss * torch.inf if overflows else loss).backward()
+            if overlaps and not ranks and step == 5:
+                await_a_bucket(before)
             for optimizer, scheduler in zip(optimizers, schedulers.values(), strict=True):
                 scaler.step(optimizer)
                 optimizer.zero_grad()
                 scheduler.step()
             scaler.update()
+            # Each of two replicas sends every gradient once, and no second time.
+            assert not overlaps or not step or sent_bytes() - before < 1.1 * 4 * 2 * width**2
         assert ranks or run.step == 6
     return outcome(model, optimizers)
 

@@ -21,9 +21,11 @@ sim_model sim_model_of(sim_process *process)
                        .round = info.round,
                        .lineage = process->lineage};
     memcpy(model.weights, process->weights, sizeof model.weights);
+    memcpy(model.momenta, process->momenta, sizeof model.momenta);
     bool is_finite = true;
     for (int32_t t = 0; t < SIM_TENSORS; t++) {
-        fake_require(rumor_optimizer_read_slot(process->optimizer, t, "momentum_buffer",
+        fake_require(sim_current()->has_substeps ||
+                     rumor_optimizer_read_slot(process->optimizer, t, "momentum_buffer",
                                                model.momenta[t], sizeof model.momenta[t], NULL,
                                                NULL) == RUMOR_OK);
         for (size_t i = 0; i < SIM_WIDTH; i++) {

@@ -15,12 +15,17 @@ static void trace(void *context, const char *message)
     sim_trace(context, "%s", message);
 }
 
+static size_t extra_size(const sim_process *self)
+{
+    return sizeof self->lineage + (sim_current()->has_substeps ? sizeof self->momenta : 0);
+}
+
 static rumor_status save(void *context, const void **bytes, size_t *size, rumor_error *err)
 {
     (void)err;
     sim_process *self = context;
-    *bytes = &self->lineage;
-    *size = sizeof self->lineage;
+    *bytes = (char *)self + offsetof(sim_process, lineage);
+    *size = extra_size(self);
     return RUMOR_OK;
 }
 
@@ -28,8 +33,8 @@ static rumor_status restore(void *context, const void *bytes, size_t size, rumor
 {
     (void)err;
     sim_process *self = context;
-    fake_require(size == sizeof self->lineage);
-    memcpy(&self->lineage, bytes, size);
+    fake_require(size == extra_size(self));
+    memcpy((char *)self + offsetof(sim_process, lineage), bytes, size);
     rumor_worker_info info = sim_info(self);
     const sim_epoch *epoch = sim_current()->epochs[info.epoch];
     const Rumor__V1__Assignment *assignment = epoch->assignments[self->rank];
@@ -37,6 +42,19 @@ static rumor_status restore(void *context, const void *bytes, size_t size, rumor
         self->lineage = (sim_lineage){info.epoch, assignment->restore_step};
     }
     self->resumes = info.resumes;
+    return RUMOR_OK;
+}
+
+static rumor_status update(void *context, rumor_error *err)
+{
+    (void)err;
+    sim_process *self = context;
+    uint32_t substep = sim_info(self).substep;
+    for (size_t i = 0; substep > 0 && i < SIM_WIDTH; i++) {
+        float *momentum = &self->momenta[substep - 1][i];
+        *momentum = 0.5F * *momentum + self->gradients[substep - 1][i];
+        self->weights[substep - 1][i] -= 0.05F * *momentum;
+    }
     return RUMOR_OK;
 }
 
@@ -73,13 +91,14 @@ static rumor_status build(sim_process *self, rumor_error *err)
     rumor_tensor tensors[SIM_TENSORS];
     void *gradients[SIM_TENSORS];
     for (size_t t = 0; t < SIM_TENSORS; t++) {
-        tensors[t] = (rumor_tensor){.size = sizeof *tensors,
-                                    .dtype = RUMOR_FP32,
-                                    .flags = t == SIM_REPLICATED ? RUMOR_TENSOR_REPLICATED : 0,
-                                    .name = names[t],
-                                    .data = self->weights[t],
-                                    .shape = &width,
-                                    .dims = 1};
+        tensors[t] = (rumor_tensor){
+            .size = sizeof *tensors,
+            .dtype = RUMOR_FP32,
+            .flags = t == SIM_REPLICATED && !job->has_substeps ? RUMOR_TENSOR_REPLICATED : 0,
+            .name = names[t],
+            .data = self->weights[t],
+            .shape = &width,
+            .dims = 1};
         gradients[t] = self->gradients[t];
         for (size_t i = 0; i < SIM_WIDTH; i++) {
             self->weights[t][i] = random_weight();
@@ -97,7 +116,8 @@ static rumor_status build(sim_process *self, rumor_error *err)
     rumor_optimizer_options options = {.size = sizeof options,
                                        .tensor_count = SIM_TENSORS,
                                        .tensors = tensors,
-                                       .description = description,
+                                       .description =
+                                           job->has_substeps ? "{\"kind\": \"none\"}" : description,
                                        .threads = 1};
     RUMOR_TRY(rumor_optimizer_create(&options, &self->optimizer, err));
     return rumor_optimizer_bind(self->optimizer, NULL, gradients, err);
@@ -141,6 +161,21 @@ static rumor_status hold_mean(sim_process *self, rumor_error *err)
     return RUMOR_OK;
 }
 
+/* The first averages two tensors' gradients, so the second has nothing to send. */
+static rumor_status take_substeps(sim_process *self, rumor_error *err)
+{
+    void *bound[SIM_TENSORS + 1][SIM_TENSORS] = {
+        {self->gradients[0], self->gradients[1]},
+        {NULL, self->gradients[1]},
+        {NULL, NULL, self->gradients[2]},
+    };
+    for (uint32_t i = 0; i < SIM_TENSORS; i++) {
+        RUMOR_TRY(rumor_optimizer_bind(self->optimizer, NULL, bound[i], err));
+        RUMOR_TRY(rumor_worker_substep(self->worker, i + 1, i == 1, NULL, err));
+    }
+    return rumor_optimizer_bind(self->optimizer, NULL, bound[SIM_TENSORS], err);
+}
+
 static rumor_status take_step(sim_process *self, rumor_error *err)
 {
     sim *job = sim_current();
@@ -166,6 +201,7 @@ static rumor_status take_step(sim_process *self, rumor_error *err)
     if (status != RUMOR_OK) {
         return status == RUMOR_INTERRUPTED ? RUMOR_OK : status;
     }
+    RUMOR_TRY(job->has_substeps ? take_substeps(self, err) : RUMOR_OK);
     return rumor_worker_step(self->worker, NULL, err);
 }
 
@@ -222,6 +258,7 @@ static rumor_status work(sim_process *self, rumor_error *err)
                          .context = self,
                          .save = save,
                          .restore = restore,
+                         .update = update,
                          .evaluate = evaluate};
     RUMOR_TRY(rumor_worker_join(self->worker, self->optimizer, &hooks, NULL, err));
     return train(self, err);

@@ -68,6 +68,7 @@ typedef struct {
     float weights[SIM_TENSORS][SIM_WIDTH];
     float gradients[SIM_TENSORS][SIM_WIDTH];
     sim_lineage lineage;
+    float momenta[SIM_TENSORS][SIM_WIDTH]; /* with substeps; they follow the lineage */
     uint32_t resumes;
     uint32_t lowest_step; /* that it has begun, or UINT32_MAX */
     uint32_t last_step;   /* that it has begun */
@@ -115,6 +116,7 @@ typedef struct {
     /* Settings, which a test may change between runs, as it may those of `fake_network`. */
     uint32_t total_steps;
     sim_deed *in_step;       /* what each program does as a step begins, or NULL */
+    bool has_substeps;       /* one for each tensor; read as a process starts */
     bool reduces_over_data;  /* at every step */
     uint32_t own_group_size; /* 0: no such tensors; read as a process starts */
     uint32_t window_frames;  /* of a donor; 0: the state is small, and nobody is fed */

@@ -260,7 +260,7 @@ class Membership:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _watch_other(self, optimizer: torch.optim.Optimizer, has_stepped: bool) -> None:
-        if self.worker.is_in_call:
+        if self.worker.is_in_call or self.is_averaged:
             return
         if not has_stepped:
             self._extra.other_optimizers.before_step(optimizer, self.info)

@@ -12,7 +12,8 @@ from rumor._abi import Info, Role
 from rumor.errors import Error
 from rumor.torch._tensors import ModelTensors, parameters_of
 from rumor.torch._weight_copies import WeightCopies
-from rumor.torch.optimizer import Optimizer, load_exactly, scaled_rates
+from rumor.torch.fused import Fused
+from rumor.torch.optimizer import load_exactly, scaled_rates
 
 # One that lives for fewer steps belongs to an inner loop or to an evaluation.
 _LASTING_STEPS = 3
@@ -29,6 +30,7 @@ class OtherOptimizers:
         self._waiting: dict[str, Any] = {}
         self._steps = weakref.WeakKeyDictionary[torch.optim.Optimizer, set[int]]()
         self._copies: dict[int, WeightCopies] = {}
+        self._scaled = weakref.WeakSet[torch.optim.Optimizer]()
         # The outermost of those that are stepping, whose rates are scaled until it has.
         self._stepping: torch.optim.Optimizer | None = None
         self._scaling = contextlib.ExitStack()
@@ -40,7 +42,7 @@ class OtherOptimizers:
         if len(steps) < _LASTING_STEPS and info.step not in steps:
             steps.add(info.step)
             self._examine(optimizer, info, is_lasting=len(steps) == _LASTING_STEPS)
-        if optimizer in self._found.values():
+        if optimizer in self._scaled:
             self._stepping = optimizer
             self._scaling.enter_context(scaled_rates(optimizer, info.lr_scale))
 
@@ -65,10 +67,14 @@ class OtherOptimizers:
                 "the models"
             )
         names = [entry.name for entry in entries if entry.role == Role.TRAINABLE]
-        if names and not isinstance(optimizer, Optimizer):
-            self._copies.setdefault(id(optimizer), WeightCopies(optimizer, type(optimizer)))
+        if names and not isinstance(optimizer, Fused):
+            own_class = getattr(optimizer, "_own_class", type(optimizer))
+            self._copies.setdefault(id(optimizer), WeightCopies(optimizer, own_class))
         if names:
             key = f"{kind} of {names[0]} and {len(parameters) - 1} more"
+            # One that is made anew for every step is an inner loop's, whose rate is its own.
+            if key not in self._found or is_lasting:
+                self._scaled.add(optimizer)
             self._found[key] = optimizer
             self._load(key)
 

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections.abc import Callable
 
 import torch
 
@@ -12,7 +13,7 @@ from rumor.torch.optimizer import Optimizer, foreign_step
 from rumor.torch.wrapped import wrap
 
 # By exact class, since a subclass may compute something else.
-_TWINS: dict[type[torch.optim.Optimizer], type[fused.Fused]] = {
+_TWINS: dict[type[torch.optim.Optimizer], Callable[..., fused.Fused]] = {
     torch.optim.SGD: fused.SGD,
     torch.optim.Adam: fused.Adam,
     torch.optim.AdamW: fused.AdamW,

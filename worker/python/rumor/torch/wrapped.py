@@ -182,7 +182,8 @@ def wrap(optimizer: torch.optim.Optimizer) -> Optimizer:
         raise Error(f"{kind} has an attribute '{taken[0]}', which wrapping needs; rename it")
     wrapping = _Wrapping(optimizer)
     vars(optimizer).pop("step", None)
-    optimizer.__class__ = _wrapped_class(type(optimizer))
+    own_class: Any = type(optimizer)
+    optimizer.__class__ = _wrapped_class(own_class)
     assert isinstance(optimizer, Wrapped)
     optimizer._wrapping = wrapping
     optimizer._step_supports_amp_scaling = True

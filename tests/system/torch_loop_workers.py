@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import rumor.torch as rt
-from rumor.torch import _tracks
+from rumor.torch import _streams, _tracks
 
 
 class Counting(IterableDataset):
@@ -98,7 +98,7 @@ def stop_early():
 
 def read_stream(total, divided=False, dies_at=None, stops_at=None):
     """It notes each batch of a step that is taken."""
-    _tracks._SHARING_SECONDS = 0
+    _tracks._SHARING_SECONDS = _streams._MARK_SPACING = 0
     model, optimizer = make()
     numbers = range(10**6)
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])

@@ -27,7 +27,7 @@ class _Version:
 
     @functools.cached_property
     def value(self) -> Any:
-        address = ctypes.cast(self.packed, ctypes.c_void_p).value or 0
+        address = ctypes.cast(ctypes.c_char_p(self.packed), ctypes.c_void_p).value or 0
         return _packing.unpack(address, len(self.packed))
 
 

@@ -4,8 +4,6 @@ Its own `shuffle` leaves the buffer out of the state. A worker that loaded one w
 and read the rest in another order than its peers. This shuffles one bufferful after another.
 """
 
-# mypy: ignore-errors
-
 import copy
 import itertools
 from collections.abc import Iterator
@@ -16,7 +14,9 @@ import pyarrow
 from datasets.iterable_dataset import BufferShuffledExamplesIterable
 
 
-class _Blocks(BufferShuffledExamplesIterable):
+class _Blocks(BufferShuffledExamplesIterable):  # type: ignore[misc]
+    _state_dict: dict[str, Any]
+
     def _init_state_dict(self) -> dict[str, Any]:
         self.ex_iterable._init_state_dict()
         # The source's state before a block, the block's number, and how much of it was given.
@@ -55,7 +55,8 @@ class _Blocks(BufferShuffledExamplesIterable):
         state = self._rewind()
         tables = iter(self.ex_iterable.iter_arrow())
         while True:
-            block, rows = [], 0
+            block: list[Any] = []
+            rows = 0
             while rows < self.buffer_size and (pair := next(tables, None)):
                 block.append(pair)
                 rows += len(pair[1])

@@ -162,11 +162,11 @@ class Stream:
             self._read()
 
     def _read_and_mark(self) -> Any:
-        began = time.monotonic()
-        if not self.has_state or began < self._mark_at or self._peeked:
+        if not self.has_state or time.monotonic() < self._mark_at or self._peeked:
             return self._read()
+        began = time.thread_time()
         mark = (self._pass, self._next, self._read_state())
-        self._mark_at = began + _MARK_SPACING * (time.monotonic() - began)
+        self._mark_at = time.monotonic() + _MARK_SPACING * (time.thread_time() - began)
         if not self._place["marks"]:
             _packing.check_loadable(mark[2], "the loader's state_dict")
         batch = self._read()
@@ -181,7 +181,7 @@ class Stream:
         so that they serve all."""
         if self._last[0] != first or len(self._last[1]) < count:
             self._seek(step_first if self._next <= step_first or first < self._next else first)
-            batches = []
+            batches: list[Any] = []
             while len(batches) < count:
                 batch = self._read_and_mark() if self._next == step_first else self._read()
                 batches += [batch] if self._next > first else []

@@ -99,7 +99,6 @@ def script(task: Task, steps: int, folder: str, bucket_mb: int | None) -> tuple[
         save_strategy="no",
         disable_tqdm=True,
         ddp_find_unused_parameters=False,
-        ddp_broadcast_buffers=False,
         ddp_bucket_cap_mb=bucket_mb,
     )
     samples = [{"input_ids": sample, "labels": sample} for sample in task.training]
@@ -107,8 +106,11 @@ def script(task: Task, steps: int, folder: str, bucket_mb: int | None) -> tuple[
     trainer = kind(task.model, args, train_dataset=samples, callbacks=[clock])
     trainer.remove_callback(PrinterCallback)
     if bucket_mb:
-        trainer.accelerator.ddp_handler.comm_hook = DDPCommunicationHookType.BF16
-        trainer.accelerator.ddp_handler.gradient_as_bucket_view = True
+        ddp = trainer.accelerator.ddp_handler
+        ddp.comm_hook = DDPCommunicationHookType.BF16
+        # All ranks load the same weights, so DDP need not send them first.
+        options = ddp.to_kwargs() | {"gradient_as_bucket_view": True, "init_sync": False}
+        ddp.to_kwargs = options.copy
     return trainer, clock
 
 

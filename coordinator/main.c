@@ -23,6 +23,7 @@ static const struct {
     {"resize", rumor_command_resize, "Change a job's number of workers"},
     {"cancel", rumor_command_cancel, "Stop a job"},
     {"delete", rumor_command_delete, "Remove a job's record"},
+    {"export", rumor_command_export, "Turn a checkpoint into one model file, offline"},
     {"manifest", rumor_command_manifest, "Print a job's Kubernetes objects"},
     {"pod", rumor_command_pod, "Run the workers of a pod with several GPUs"},
     {"plan", rumor_command_plan, "Check a job and show its plan, offline"},

@@ -20,6 +20,7 @@ int rumor_command_pod(int argc, char **argv);
 int rumor_command_topology(int argc, char **argv);
 int rumor_command_grid(int argc, char **argv);
 int rumor_command_plan(int argc, char **argv);
+int rumor_command_export(int argc, char **argv);
 int rumor_command_doctor(int argc, char **argv);
 
 #endif

@@ -39,6 +39,17 @@ static void check_checkpoint(const void *image, size_t size)
             const rumor_frozen_reference *reference = &file.frozen.references[i];
             assert(rumor_frozen_list_find(&file.frozen, reference->stored.name) == reference);
         }
+        rumor_arena arena = {0};
+        rumor_model_item *items = NULL;
+        size_t count = 0;
+        if (rumor_model_list_read(&file.header, &file.frozen, &arena, &items, &count, &err) ==
+            RUMOR_OK) {
+            for (size_t i = 0; i < count; i++) {
+                assert(items[i].name && items[i].source);
+                assert((items[i].group_size > 0) == (items[i].group_stride > 0));
+            }
+        }
+        rumor_arena_free(&arena);
         rumor_checkpoint_file_close(&file);
     }
     (void)rumor_destination_close(folder);

@@ -1,5 +1,6 @@
 """Training scripts for test_torch_mean.py. Each runs in a process of its own."""
 
+import copy
 import os
 import signal
 import time
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import rumor
 import rumor.torch as rt
@@ -111,16 +113,20 @@ def for_long():
     """The first stays until it is released, and then all train on until they are told to stop."""
     model = make_model()
     optimizer = rt.AdamW(model.parameters(), 1e-3)
-    with rt.join(model, optimizer) as run:
+    ema = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.99))
+    hashes = {}
+    with rt.join(model, optimizer, state={"ema": ema}) as run:
         for step in run.steps(FOR_EVER):
             run.indices(64, 4)
             train(model, optimizer, run, step)
+            ema.update_parameters(model)
+            hashes[step] = (int(ema.n_averaged), float(ema.module[1].weight.detach().sum()))
             if run.rank == 0 and step >= 3 and not Path("inside").exists():
                 look(run, model, optimizer, stay)
             if Path("stop").exists():
                 break
             time.sleep(0.002)
-    return weights_of(model)
+    return weights_of(model), hashes
 
 
 def stopped_inside():
@@ -137,3 +143,62 @@ def stopped_inside():
             os.kill(os.getpid(), signal.SIGTERM)
             wait_until(lambda: False, "the stop")
     return own
+
+
+class Unusual(nn.Module):
+    """Its state_dict is more and less than its parameters and buffers."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.frozen = nn.Linear(4, 5000).requires_grad_(False)
+        self.first = nn.Linear(4, 4, dtype=torch.bfloat16)
+        self.tied = nn.Linear(4, 4, dtype=torch.bfloat16)
+        self.tied.weight = self.first.weight
+        self.again = self.frozen
+        self.norm = nn.BatchNorm1d(4)
+        self.register_buffer("cache", torch.ones(2), persistent=False)
+        self.register_buffer("phases", torch.ones(2, dtype=torch.complex64))
+
+    def get_extra_state(self):
+        return torch.arange(3)
+
+    def set_extra_state(self, state):
+        assert state.tolist() == [0, 1, 2]
+
+    def forward(self, x):
+        return self.tied(self.first(self.norm(x).bfloat16())).float()
+
+
+class Holder:
+    """As timm's ModelEma."""
+
+    def __init__(self, model):
+        self.ema = copy.deepcopy(model)
+
+
+def with_averages(steps):
+    """The same moving average, kept in three ways."""
+    model = Unusual().to(rt.device())
+    optimizer = rt.AdamW([p for p in model.parameters() if p.requires_grad], 0.05)
+    module = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.5))
+    holder = Holder(model)
+    table = weights_of(model)
+    with rt.join(
+        model, optimizer, state={"module": module, "holder": holder, "table": table}
+    ) as run:
+        for _ in run.steps(steps):
+            x = run.indices(4096, 32).view(8, 4).float().sin().to(rt.device())
+            model(x).sub(1).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            module.update_parameters(model)
+            holder.ema.load_state_dict(module.module.state_dict())
+            table.update(weights_of(module.module))
+        own = weights_of(module)
+    return {
+        "own": own,
+        "module": weights_of(module),
+        "holder": weights_of(holder.ema),
+        "table": table,
+    }

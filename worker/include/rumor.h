@@ -108,6 +108,11 @@ typedef struct {
     /* Before `update`, when nothing is committed yet: the sum of the squares of the gradients that
      * it will use. Their norm over the replica's ranks is then the info's `gradient_norm`. */
     rumor_status (*measure)(void *context, double *squares, rumor_error *err);
+    /* Dense tensors of the program's own that follow the weights, such as their moving average, on
+     * the device or the host. With the final mean, the trainable ones become the replicas' mean and
+     * the others the first replica's. All replicas list the same, and `save` should hold them. */
+    rumor_status (*list_shadows)(void *context, const rumor_tensor **tensors, uint32_t *count,
+                                 rumor_error *err);
 } rumor_hooks;
 
 /* Enter the job with the optimizer's tensors, and wait until they hold the job's state: the first

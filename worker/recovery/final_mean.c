@@ -6,6 +6,7 @@
 #include "common/split.h"
 #include "worker/recovery/internal.h"
 #include "worker/recovery/own_groups.h"
+#include "worker/recovery/shadows.h"
 #include "worker/recovery/weights.h"
 
 /* The link needs room for half of what it sums at once, so the model goes in slices. */
@@ -222,6 +223,7 @@ rumor_status rumor_final_mean_take(rumor_recovery *self, void *stream, Rumor__V1
     rumor_square_norms norms = {0};
     RUMOR_TRY(weigh(self, &found, stream, err));
     RUMOR_TRY(compare(self, &found, stream, err));
+    RUMOR_TRY(rumor_shadows_level(self->kit, found.own_weight / found.total_weight, stream, err));
     RUMOR_TRY(export_own_groups(self->kit, stream, err));
     if (found.replicas_differ) {
         RUMOR_TRY(sum_models(self, &found, stream, err));

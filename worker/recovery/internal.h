@@ -103,6 +103,13 @@ void rumor_precautions_save(rumor_recovery *self, uint32_t step, void *stream);
 /* Once after each refusal by the coordinator, which may never take this worker back. */
 void rumor_precautions_heed_refusal(rumor_recovery *self, void *stream);
 
+/* merging.c */
+
+/* After a load in lock step: make the weights the mean of the checkpoint's replicas, if those
+ * differed. It overwrites the kit's `flat`. */
+rumor_status rumor_merge_replicas(rumor_recovery *self, rumor_state *state, rumor_checkpoint *found,
+                                  const rumor_origin *reader, void *stream, rumor_error *err);
+
 /* restoring.c */
 
 /* `fell_back` is set if that checkpoint was damaged, and an older one was loaded. */

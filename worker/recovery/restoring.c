@@ -73,6 +73,7 @@ static rumor_status load(rumor_recovery *self, rumor_state *state, rumor_checkpo
     /* Under another method nothing would bring push-sum's weight back to 1. */
     state->weight = self->kit->sync->traits->uses_graph ? state->weight : 1;
     RUMOR_TRY(load_shared(self, state, found, reader, stream, err));
+    RUMOR_TRY(rumor_merge_replicas(self, state, found, &reader, stream, err));
     RUMOR_TRY(rumor_checkpoint_restore_own(found, self->origin, state, err));
     /* Others may have read that file well, and would then hold another state. */
     return found->is_in_doubt ? rumor_fail(err, RUMOR_IO, "%s", found->damage.message) : RUMOR_OK;

@@ -115,6 +115,42 @@ static void find_entries(rumor_weights *weights)
     }
 }
 
+static rumor_status blend(rumor_weights *weights, const rumor_state_entry *entry, float *flat,
+                          double fraction, void *stream, rumor_error *err)
+{
+    rumor_device *device = weights->kit->device;
+    float *mean = weights->mean;
+    for (size_t done = 0; done < entry->count; done += weights->chunk_count) {
+        size_t count = RUMOR_MIN(entry->count - done, weights->chunk_count);
+        size_t bytes = count * sizeof(float);
+        const void *values = NULL;
+        RUMOR_TRY(fetch(weights, entry, done, count, &values, stream, err));
+        rumor_dtype_convert(weights->own, RUMOR_FP32, values, entry->dtype, count);
+        RUMOR_TRY(rumor_device_copy_now(device, mean, flat + done, bytes, stream, err));
+        for (size_t i = 0; i < count; i++) {
+            double gap = (double)weights->own[i] - mean[i];
+            mean[i] = gap == 0 ? mean[i] : (float)(mean[i] + fraction * gap);
+        }
+        RUMOR_TRY(rumor_device_copy_now(device, flat + done, mean, bytes, stream, err));
+    }
+    return RUMOR_OK;
+}
+
+rumor_status rumor_weights_blend(rumor_weights *weights, double fraction, void *stream,
+                                 rumor_error *err)
+{
+    const rumor_kit *kit = weights->kit;
+    find_entries(weights);
+    for (size_t t = 0; t < kit->layout->tensor_count; t++) {
+        const rumor_engine_tensor *owner = &kit->layout->tensors[t];
+        if (owner->tensor.role == RUMOR_TRAINABLE) {
+            rumor_state_entry entry = rumor_engine_state(kit->optimizer, weights->entries[t]);
+            RUMOR_TRY(blend(weights, &entry, kit->flat + owner->flat_begin, fraction, stream, err));
+        }
+    }
+    return RUMOR_OK;
+}
+
 rumor_status rumor_weights_divide_sum(rumor_weights *weights, double total_weight,
                                       rumor_square_norms *norms, void *stream, rumor_error *err)
 {

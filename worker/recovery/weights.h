@@ -26,6 +26,10 @@ typedef struct {
 rumor_status rumor_weights_hash_shared(rumor_weights *weights, rumor_weights_hash *hash,
                                        void *stream, rumor_error *err);
 
+/* Move `flat` that fraction of the way to them. Where they are equal it keeps its bits. */
+rumor_status rumor_weights_blend(rumor_weights *weights, double fraction, void *stream,
+                                 rumor_error *err);
+
 typedef struct {
     double distance; /* from the weights to the mean */
     double mean;

@@ -6,10 +6,12 @@
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "common/log.h"
 #include "worker/runtime/doctor.h"
+#include "worker/runtime/exporting.h"
 #include "worker/runtime/trainer.h"
 
 enum { EXIT_USAGE = 2, KEEP_GOING = -1 };
@@ -186,6 +188,9 @@ static rumor_status work(const rumor_worker_options *options, rumor_error *err)
 
 int main(int argc, char **argv)
 {
+    if (argc > 1 && strcmp(argv[1], "--export") == 0) {
+        return rumor_exporting_main(argc - 2, argv + 2);
+    }
     rumor_worker_options options;
     rumor_worker_options_init(&options);
     options.should_stop = should_stop;

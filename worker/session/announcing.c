@@ -19,7 +19,7 @@ static rumor_status advance(rumor_worker *worker, void *stream, rumor_error *err
 rumor_status rumor_worker_announce(rumor_worker *worker, uint32_t tensor, void *gradient,
                                    void *stream, rumor_error *err)
 {
-    if (worker->phase != RUMOR_STEPPING || worker->call_depth > 0) {
+    if (worker->phase != RUMOR_STEPPING || worker->call_depth > 0 || worker->averaging.is_on) {
         return RUMOR_OK;
     }
     RUMOR_TRY(rumor_engine_check_gradient(worker->kit.optimizer, tensor, gradient, err));

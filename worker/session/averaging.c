@@ -46,11 +46,8 @@ static rumor_status hold_known_mean(rumor_worker *worker, void *stream, rumor_er
 static rumor_status begin(rumor_worker *worker, void *stream, rumor_error *err)
 {
     rumor_averaging *self = &worker->averaging;
-    self->phase_before = worker->phase;
     rumor_pace_forget(&worker->pace);
-    if (rumor_phase_is_in_step(worker->phase)) {
-        rumor_session_move(worker, RUMOR_READY);
-    }
+    rumor_session_tell_world(worker, RUMOR_WORLD_GOES_AWAY);
     self->is_on = true;
     return must_borrow(worker) ? rumor_session_borrow(worker, stream, err)
                                : hold_known_mean(worker, stream, err);
@@ -73,8 +70,7 @@ static rumor_status end(rumor_worker *worker, void *stream, rumor_error *err)
         return RUMOR_OK;
     }
     rumor_control_set_activity(worker->control, rumor_phase_activity(worker->phase));
-    rumor_session_move(worker, RUMOR_CATCHING_UP);
-    rumor_session_move(worker, self->phase_before);
+    rumor_session_tell_world(worker, RUMOR_WORLD_IS_READY);
     return RUMOR_OK;
 }
 

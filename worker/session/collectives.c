@@ -36,7 +36,9 @@ static rumor_status reduce_along(rumor_worker *worker, size_t axis, const rumor_
     }
     const Rumor__V1__Team *team = team_along(worker, axis);
     *ranks = team->size;
-    if (*ranks > 1 && worker->phase == RUMOR_STEPPING && worker->call_depth == 1) {
+    if (*ranks > 1 && worker->phase == RUMOR_STEPPING && worker->call_depth == 1 &&
+        !worker->averaging.is_on) {
+        worker->averaging.has_sent_early = true;
         RUMOR_TRY(rumor_gradients_make_way(rumor_stepper_gradients(worker->stepper), stream, err));
     }
     return rumor_channel_reduce(worker->channel, team, part, 1, stream, err);

@@ -15,8 +15,7 @@
 #include "worker/world/world.h"
 
 typedef struct {
-    bool is_on; /* between rumor_worker_begin_averaged and its end */
-    rumor_phase phase_before;
+    bool is_on;   /* between rumor_worker_begin_averaged and its end */
     float *aside; /* the worker's own weights, while the tensors do not hold them */
     float *room;  /* for those, where the kit's `flat` is taken */
     /* Written by those who take the steps. */

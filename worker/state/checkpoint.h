@@ -11,10 +11,12 @@
 
 #include "common/files.h"
 #include "worker/state/load.h"
+#include "worker/state/model_list.h"
 
 enum { RUMOR_CHECKPOINT_FORMAT = 3 };
 
 #define RUMOR_RANK_FILES "rank-+([0-9]).safetensors"
+#define RUMOR_STEP_FOLDERS "step-+([0-9])"
 #define RUMOR_FACTS_TENSOR "state/facts"
 
 /* Who writes or reads a file. */
@@ -28,6 +30,7 @@ typedef struct {
     const char *sharding; /* the axes other than `data`, such as "pipe=2,model=2" */
     bool is_leader;       /* not stored */
     bool parting;         /* saved by the last workers on their way out */
+    bool is_in_lock_step; /* false in a file that does not say */
     const char *outer;    /* the rule of its outer steps; NULL if it has none, or does not say */
 } rumor_origin;
 
@@ -78,6 +81,8 @@ rumor_status rumor_checkpoint_file_verify(rumor_destination *destination,
 rumor_status rumor_checkpoint_file_compare(rumor_destination *destination,
                                            const rumor_checkpoint_file *file,
                                            const rumor_state *state, rumor_error *err);
+/* What it counts for in a mean: push-sum's w. */
+double rumor_checkpoint_file_weight(const rumor_checkpoint_file *file);
 void rumor_checkpoint_file_close(rumor_checkpoint_file *file);
 
 /* checkpoint_plan.c: a file that is about to be written. */
@@ -89,6 +94,7 @@ typedef struct {
     rumor_frozen_tensor *frozen; /* which the outline leaves out */
     size_t frozen_count;
     size_t first_frozen;
+    rumor_model_list model;
     void *stream;
     rumor_arena arena;
 } rumor_checkpoint_plan;
@@ -139,6 +145,7 @@ void rumor_shelf_close(rumor_shelf *shelf);
 /* Its folders, the newest first. */
 rumor_status rumor_shelf_list(rumor_destination *destination, rumor_arena *arena,
                               rumor_listing *folders, rumor_error *err);
+/* 0 for one that has been renamed. */
 uint32_t rumor_folder_step(const char *folder);
 
 typedef enum {

@@ -30,6 +30,8 @@ static rumor_status read_origin(rumor_checkpoint_file *file, rumor_error *err)
     RUMOR_TRY(rumor_image_count(header, "parting", &parting, err));
     RUMOR_TRY(rumor_image_number(header, "saved_ms", 0x1p53, &file->saved_ms, err));
     origin->parting = parting != 0;
+    const char *lock_step = rumor_safetensors_metadata(header, "lock_step");
+    origin->is_in_lock_step = lock_step && strcmp(lock_step, "1") == 0;
     origin->sharding = rumor_safetensors_metadata(header, "sharding");
     if (!origin->sharding || origin->shard >= origin->shards || origin->replicas == 0) {
         return rumor_fail(err, RUMOR_INVALID, "its metadata names no place in a grid");
@@ -86,6 +88,14 @@ rumor_status rumor_checkpoint_file_open(rumor_destination *destination, const ch
     *file = task.file;
     file->path = path;
     return status;
+}
+
+double rumor_checkpoint_file_weight(const rumor_checkpoint_file *file)
+{
+    double weight = 0;
+    bool is_read =
+        rumor_image_number(&file->header, "weight", UINT32_MAX, &weight, NULL) == RUMOR_OK;
+    return is_read && weight > 0 ? weight : 1;
 }
 
 void rumor_checkpoint_file_close(rumor_checkpoint_file *file)

@@ -42,12 +42,13 @@ rumor_status rumor_shelf_list(rumor_destination *destination, rumor_arena *arena
     char path[PATH_MAX];
     *folders = (rumor_listing){0};
     RUMOR_TRY(rumor_path_print(path, err, "%s/checkpoints", destination->path));
-    return rumor_reading_list(destination, path, "step-+([0-9])", arena, folders, err);
+    return rumor_reading_list(destination, path, RUMOR_STEP_FOLDERS, arena, folders, err);
 }
 
 uint32_t rumor_folder_step(const char *folder)
 {
-    return (uint32_t)strtoul(strrchr(folder, '-') + 1, NULL, 10);
+    const char *dash = strrchr(folder, '-');
+    return dash && !strchr(dash, '/') ? (uint32_t)strtoul(dash + 1, NULL, 10) : 0;
 }
 
 /* Whether a file has failed verification. One that is written again gets another key. */

@@ -59,7 +59,11 @@ rumor_status rumor_checkpoint_plan_draw(const rumor_state *state, const rumor_or
     (void)snprintf(plan->name, sizeof plan->name, "checkpoints/step-%u/rank-%u.safetensors", step,
                    origin->rank);
     rumor_arena *arena = &plan->arena;
-    const rumor_metadata metadata[] = {
+    /* A state is worth saving even if no model can be exported from it. */
+    if (rumor_model_list_draw(state, stream, &plan->model, NULL) != RUMOR_OK) {
+        rumor_model_list_free(&plan->model);
+    }
+    const rumor_metadata own[] = {
         {"rumor_checkpoint", rumor_arena_printf(arena, "%d", RUMOR_CHECKPOINT_FORMAT)},
         {"job_id", provenance->job_id},
         {"facts_hash", provenance->facts_hash},
@@ -72,13 +76,29 @@ rumor_status rumor_checkpoint_plan_draw(const rumor_state *state, const rumor_or
         {"parting", origin->parting ? "1" : "0"},
         {"saved_ms", rumor_arena_printf(arena, "%.0f", rumor_unix_seconds() * 1000)},
         {"outer", origin->outer ? origin->outer : ""},
-        {RUMOR_FROZEN_KEY, ""}, /* the last, and filled in once they are hashed */
+        {"lock_step", origin->is_in_lock_step ? "1" : "0"},
     };
+    size_t count = RUMOR_COUNT(own);
+    rumor_metadata *metadata = RUMOR_NEW(arena, rumor_metadata, count + plan->model.row_count + 2);
+    if (!metadata) {
+        return rumor_fail_memory(err, "a list of the state");
+    }
+    memcpy(metadata, own, sizeof own);
+    for (size_t i = 0; i < plan->model.row_count; i++) {
+        metadata[count++] = plan->model.rows[i];
+    }
+    if (plan->model.text) {
+        metadata[count++] = (rumor_metadata){RUMOR_MODEL_KEY, plan->model.text};
+    }
+    /* The last, and filled in once they are hashed. */
+    metadata[count++] = (rumor_metadata){RUMOR_FROZEN_KEY, ""};
     static const rumor_seal blank;
     const rumor_blob blobs[] = {{RUMOR_FACTS_TENSOR, provenance->facts, strlen(provenance->facts)},
                                 {RUMOR_SEAL_TENSOR, &blank, sizeof blank}};
     rumor_capture all = {.metadata = metadata,
-                         .metadata_count = RUMOR_COUNT(metadata),
+                         .metadata_count = count,
+                         .tensors = plan->model.tensors,
+                         .tensor_count = plan->model.count,
                          .blobs = blobs,
                          .blob_count = RUMOR_COUNT(blobs)};
     RUMOR_TRY(rumor_outline_draw(state, &all, &plan->outline, err));
@@ -118,6 +138,7 @@ void rumor_checkpoint_plan_free(rumor_checkpoint_plan *plan)
         rumor_frozen_tensor_free(&plan->frozen[i]);
     }
     rumor_outline_free(&plan->outline);
+    rumor_model_list_free(&plan->model);
     rumor_safetensors_free(&plan->header);
     rumor_arena_free(&plan->arena);
 }

@@ -13,6 +13,9 @@ bool rumor_scope_has(rumor_scope scope, const rumor_state *state, const rumor_st
     if (scope.only_outer && entry->kind != RUMOR_STATE_OUTER) {
         return false;
     }
+    if (scope.only_replicated && !(owner && (owner->tensor.flags & RUMOR_TENSOR_REPLICATED))) {
+        return false;
+    }
     if (scope.with_outer && entry->kind == RUMOR_STATE_OUTER) {
         return true;
     }
@@ -35,6 +38,10 @@ bool rumor_scope_has(rumor_scope scope, const rumor_state *state, const rumor_st
         return !owner || (owner->tensor.flags & RUMOR_TENSOR_REPLICATED);
     case RUMOR_SCOPE_LOSS_SCALE:
         return !owner;
+    case RUMOR_SCOPE_WEIGHTS:
+        return owner && owner->tensor.role == RUMOR_TRAINABLE &&
+               owner->own_group == RUMOR_COMMON_GROUP &&
+               (entry->kind == RUMOR_STATE_TENSOR || entry->kind == RUMOR_STATE_MASTER);
     case RUMOR_SCOPE_MODEL:
         return entry->kind == RUMOR_STATE_TENSOR;
     }

@@ -15,7 +15,7 @@ enum { LEAST_MAPPED_BYTES = 256 << 10 };
 static rumor_status make_room(rumor_outline *outline, const rumor_capture *capture, size_t tensors,
                               rumor_error *err)
 {
-    size_t most = tensors + HOOK_TENSORS + capture->blob_count;
+    size_t most = tensors + HOOK_TENSORS + capture->tensor_count + capture->blob_count;
     outline->tensors = RUMOR_NEW(&outline->arena, rumor_stored_tensor, most);
     outline->sources = RUMOR_NEW(&outline->arena, rumor_source, most);
     outline->metadata =
@@ -249,6 +249,12 @@ rumor_status rumor_outline_draw(const rumor_state *state, const rumor_capture *c
     add_progress(outline, state);
     for (size_t i = 0; i < capture->metadata_count; i++) {
         add_metadata(outline, capture->metadata[i].key, capture->metadata[i].value);
+    }
+    for (size_t i = 0; i < capture->tensor_count; i++) {
+        const rumor_stored_tensor *stored = &capture->tensors[i];
+        add_stored(outline, *stored,
+                   (rumor_source){stored->data, stored->dtype, NULL,
+                                  if_mapped(stored->data, stored->size)});
     }
     for (size_t i = 0; i < capture->blob_count; i++) {
         add_blob(outline, capture->blobs[i]);

@@ -59,13 +59,15 @@ typedef enum {
     RUMOR_SCOPE_OUTER,
     RUMOR_SCOPE_REPLICATED, /* with the loss scale */
     RUMOR_SCOPE_LOSS_SCALE,
-    RUMOR_SCOPE_MODEL, /* the caller's tensors alone */
+    RUMOR_SCOPE_WEIGHTS, /* with their masters, but for those with a replica group of their own */
+    RUMOR_SCOPE_MODEL,   /* the caller's tensors alone */
 } rumor_scope_kind;
 
 typedef struct {
     rumor_scope_kind kind;
     int32_t own_group;
     bool only_outer; /* of those, only the outer anchor and momentum */
+    bool only_replicated;
     /* Besides: the outer anchor and momentum of every tensor, and all of replicated tensors. */
     bool with_outer;
     bool with_replicated;
@@ -105,8 +107,10 @@ typedef struct {
     rumor_scope scope;
     const rumor_metadata *metadata;
     size_t metadata_count;
-    const rumor_group_values *grouped; /* one for each tensor; may be NULL */
-    const rumor_blob *blobs;           /* they end the image, in this order */
+    const rumor_group_values *grouped;  /* one for each tensor; may be NULL */
+    const rumor_stored_tensor *tensors; /* further ones, on the host */
+    size_t tensor_count;
+    const rumor_blob *blobs; /* they end the image, in this order */
     size_t blob_count;
 } rumor_capture;
 

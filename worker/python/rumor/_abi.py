@@ -139,6 +139,7 @@ class Hooks(Sized):
         ("list_model", ListModel),
         ("restore_shards", RestoreShards),
         ("measure", Measure),
+        ("list_shadows", ListModel),
     )
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from rumor.errors import Error
+from rumor.torch._entry import Entry
 from rumor.torch._generators import is_generator
 from rumor.torch._kept import Kept
 from rumor.torch._model_state import Remainder
@@ -15,6 +16,7 @@ from rumor.torch._packing import check_loadable
 from rumor.torch._schedules import Schedules
 from rumor.torch._settings import Settings
 from rumor.torch._several import LISTED, SCHEDULED, Several
+from rumor.torch._shadows import shadow_entries, travelling
 from rumor.torch._tensors import ModelTensors
 from rumor.torch.batches import Order
 from rumor.torch.optimizer import Optimizer
@@ -40,7 +42,9 @@ class Extra:
     def __init__(
         self, model: nn.Module, optimizer: Optimizer, state: Mapping[str, Any], order: Order
     ) -> None:
-        self._named = {name: value for name, value in state.items() if not is_generator(value)}
+        self._named = {
+            name: travelling(value) for name, value in state.items() if not is_generator(value)
+        }
         for name, value in self._named.items():
             if not isinstance(value, dict) and not hasattr(value, "load_state_dict"):
                 raise TypeError(
@@ -71,6 +75,9 @@ class Extra:
             "order": self._order.state_dict(),
             "kept": self.kept.state_dict(),
         }
+
+    def shadows(self) -> list[Entry]:
+        return shadow_entries(self._objects, self.tensors)
 
     def check(self) -> None:
         """Refuse a state that could be saved but never loaded."""

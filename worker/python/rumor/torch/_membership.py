@@ -20,7 +20,7 @@ from rumor.torch import _packing
 from rumor.torch._announcer import Announcer
 from rumor.torch._buffers import Buffers
 from rumor.torch._engine import Engine
-from rumor.torch._entry import FILE_DTYPES
+from rumor.torch._entry import FILE_DTYPES, Entry
 from rumor.torch._extra import Extra
 from rumor.torch._first_steps import FirstSteps
 from rumor.torch._generators import Generators
@@ -94,6 +94,7 @@ class Membership:
             restore_own=_abi.RestoreOwn(worker.hook(self._restore_own)),
             list_model=_abi.ListModel(worker.hook(self._list_model)),
             restore_shards=_abi.RestoreShards(worker.hook(self._restore_shards)),
+            list_shadows=_abi.ListModel(worker.hook(self._list_shadows)),
         )
 
     def _call(self, name: str, *arguments: Any) -> None:
@@ -365,11 +366,16 @@ class Membership:
 
     def _list_model(self, tensors: Any, count: Any) -> None:
         self._buffers.update()
-        entries = file_entries(self._model)
+        self._lend_list(file_entries(self._model), tensors, count)
+
+    def _list_shadows(self, tensors: Any, count: Any) -> None:
+        self._lend_list(self._extra.shadows(), tensors, count)
+
+    def _lend_list(self, entries: list[Entry], tensors: Any, count: Any) -> None:
         described = (_abi.Tensor * len(entries))(
             *(entry.describe(FILE_DTYPES) for entry in entries)
         )
-        self._lent["list_model"] = (entries, described)
+        self._lent["list"] = (entries, described)
         tensors[0], count[0] = ctypes.addressof(described), len(entries)
 
     def _update(self) -> None:

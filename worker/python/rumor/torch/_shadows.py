@@ -1,0 +1,48 @@
+"""Copies of the weights that a script keeps in `state`, such as their moving average."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from rumor._abi import Role
+from rumor.torch._buffers import can_hold
+from rumor.torch._entry import DTYPES, Entry, is_usable
+from rumor.torch._shards import local
+from rumor.torch._tensors import ModelTensors
+
+
+def travelling(value: Any) -> Any:
+    """What stands for an object in `state`. timm's ModelEma is no module, but holds one."""
+    held = getattr(value, "ema", None)
+    return held if isinstance(held, nn.Module) and not hasattr(value, "load_state_dict") else value
+
+
+def _tensors_of(value: Any, model: ModelTensors) -> Iterator[tuple[Any, Role]]:
+    if isinstance(value, nn.Module):
+        yield from ((parameter, Role.TRAINABLE) for parameter in value.parameters())
+        yield from ((buffer, Role.BUFFER) for buffer in value.buffers())
+    elif isinstance(value, dict):
+        roles = {entry.name: entry.role for entry in model.entries}
+        yield from ((value[name], role) for name, role in roles.items() if name in value)
+    else:
+        # As torch_ema and diffusers keep them.
+        yield from ((each, Role.TRAINABLE) for each in getattr(value, "shadow_params", ()))
+
+
+def shadow_entries(state: Mapping[str, Any], model: ModelTensors) -> list[Entry]:
+    """All but the model's own tensors, which such an object may hold too."""
+    seen = set(model.by_id)
+    addresses = {entry.local.data_ptr() for entry in model.entries}
+    entries = []
+    for name in sorted(state):
+        for tensor, role in _tensors_of(state[name], model):
+            if not isinstance(tensor, torch.Tensor) or id(tensor) in seen:
+                continue
+            seen.add(id(tensor))
+            own = local(tensor).detach()
+            is_plain = can_hold(own) and own.dtype in DTYPES and is_usable(own)
+            if is_plain and own.data_ptr() not in addresses:
+                entries.append(Entry(name, own, role))
+    return entries

@@ -19,13 +19,20 @@ def travelling(value: Any) -> Any:
     return held if isinstance(held, nn.Module) and not hasattr(value, "load_state_dict") else value
 
 
+def _roles(model: ModelTensors) -> dict[str, Role]:
+    """By every name that a tensor has, tied or compiled."""
+    module = model.models[0]
+    roles = {name: Role.BUFFER for name, _ in module.named_buffers(remove_duplicate=False)}
+    roles |= {name: Role.TRAINABLE for name, _ in module.named_parameters(remove_duplicate=False)}
+    return roles | {name.replace("_orig_mod.", ""): role for name, role in roles.items()}
+
+
 def _tensors_of(value: Any, model: ModelTensors) -> Iterator[tuple[Any, Role]]:
     if isinstance(value, nn.Module):
         yield from ((parameter, Role.TRAINABLE) for parameter in value.parameters())
         yield from ((buffer, Role.BUFFER) for buffer in value.buffers())
     elif isinstance(value, dict):
-        roles = {entry.name: entry.role for entry in model.entries}
-        yield from ((value[name], role) for name, role in roles.items() if name in value)
+        yield from ((value[name], role) for name, role in _roles(model).items() if name in value)
     else:
         # As torch_ema and diffusers keep them.
         yield from ((each, Role.TRAINABLE) for each in getattr(value, "shadow_params", ()))

@@ -67,6 +67,7 @@ static rumor_status end(rumor_worker *worker, void *stream, rumor_error *err)
         /* Steps from the model that it left with would be thrown away. */
         rumor_stepper_stop_stepping_alone(worker->stepper, false);
         rumor_session_move(worker, RUMOR_AWAY);
+        self->has_lost_seat = true;
         return RUMOR_OK;
     }
     rumor_control_set_activity(worker->control, rumor_phase_activity(worker->phase));

@@ -43,6 +43,7 @@ void rumor_session_move(rumor_worker *worker, rumor_phase phase)
     assert(rumor_phase_may_follow(worker->phase, phase));
     Rumor__V1__Activity before = rumor_phase_activity(worker->phase);
     worker->phase = phase;
+    worker->averaging.has_lost_seat = false;
     rumor_session_tell_world(worker, event_of(worker));
     if (phase != RUMOR_DEPARTED && rumor_phase_activity(phase) != before) {
         rumor_control_set_activity(worker->control, rumor_phase_activity(phase));

@@ -60,7 +60,7 @@ rumor_status rumor_worker_allreduce(rumor_worker *worker, const char *axis, floa
         return rumor_fail(err, RUMOR_PRECONDITION,
                           "at a staleness above 1 replicas skip steps, so they cannot all-reduce");
     }
-    if (worker->phase == RUMOR_AWAY) {
+    if (worker->phase == RUMOR_AWAY && !worker->averaging.has_lost_seat) {
         return rumor_fail(err, RUMOR_PRECONDITION, "a worker that is away cannot all-reduce");
     }
     RUMOR_TRY(rumor_call_begin(worker, RUMOR_ONCE_JOINED, err));

@@ -15,9 +15,10 @@
 #include "worker/world/world.h"
 
 typedef struct {
-    bool is_on;   /* between rumor_worker_begin_averaged and its end */
-    float *aside; /* the worker's own weights, while the tensors do not hold them */
-    float *room;  /* for those, where the kit's `flat` is taken */
+    bool is_on;         /* between rumor_worker_begin_averaged and its end */
+    float *aside;       /* the worker's own weights, while the tensors do not hold them */
+    float *room;        /* for those, where the kit's `flat` is taken */
+    bool has_lost_seat; /* it is away only for that, which to its step is the end of an epoch */
     /* Written by those who take the steps. */
     bool has_sent_early; /* some of this step's gradients, through `flat` */
     bool ended_round;    /* the last step did, and no epoch has begun since */

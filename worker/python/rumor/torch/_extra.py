@@ -77,7 +77,7 @@ class Extra:
         }
 
     def shadows(self) -> list[Entry]:
-        return shadow_entries(self._objects, self.tensors)
+        return shadow_entries(self._named, self.tensors)
 
     def check(self) -> None:
         """Refuse a state that could be saved but never loaded."""

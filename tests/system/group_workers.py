@@ -142,7 +142,7 @@ def train(run, model, optimizer):
 
 def every_call():
     os.environ.pop("MASTER_ADDR", None)
-    model, optimizer = start()
+    model, optimizer = start(device_id=torch.device(rt.device().type, rt.device().index or 0))
     rank, size = dist.get_rank(), dist.get_world_size()
     check_everything()
     pair = dist.new_group([0, size - 1] if size > 1 else [0])

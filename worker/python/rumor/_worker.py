@@ -107,11 +107,14 @@ class Worker:
         if self.handle:
             self._call(name, *arguments)
             return
+        had_stopped = self.stops
         self._take_signals()
         try:
             self._call(name, *arguments)
         finally:
             self.release_signals()
+        if self.stops and not had_stopped:
+            raise Stopped("stopped on request after the run")
 
     def _call(self, name: str, *arguments: Any) -> None:
         was_in_call, self.is_in_call = self.is_in_call, True

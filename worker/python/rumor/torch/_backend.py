@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from rumor._worker import Worker, is_in_job
 from rumor._world import World
@@ -18,7 +19,7 @@ from rumor.torch.run import device
 NAME = "rumor"
 
 
-class _OwnStore(dist.Store):
+class _OwnStore(Store):
     """This process's alone, since the rumor backend needs none. Others would wait on it in vain."""
 
     def __init__(self) -> None:
@@ -95,7 +96,7 @@ def _skip_store_for_rumor(scheme: str) -> None:
     handlers = importlib.import_module("torch.distributed.rendezvous")._rendezvous_handlers
     usual = handlers[scheme]
 
-    def handler(url: str, **options: Any) -> Iterator[tuple[dist.Store, int, int]]:
+    def handler(url: str, **options: Any) -> Iterator[tuple[Store, int, int]]:
         if _backend_being_started() == NAME:
             return iter([(_STORE, *_place())])
         return usual(url, **options)  # type: ignore[no-any-return]

@@ -77,6 +77,11 @@ class Group(dist.ProcessGroup):
     def group_desc(self) -> str:
         return self._description
 
+    supports_splitting = supports_coalescing = False
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self
+
     def _set_group_name(self, name: str) -> None:
         self._name = name
 
@@ -121,7 +126,9 @@ class Group(dist.ProcessGroup):
                     raise too_late(name)
                 _missed_broadcasts[_storage_of(tensor)] = name
         elif parts.was_missed:
-            is_harmless = parts.is_warming_up or (name, source) in self._unchanged
+            # A step that only warms up may run on anything but made-up sizes and indices.
+            is_harmless = parts.is_warming_up and tensor.dtype != torch.int64
+            is_harmless |= (name, source) in self._unchanged
             if source != self._circle.rank and not is_harmless:
                 raise _lost_source(name, source)
         elif not self._all_agree(name, flat, (name, source) in self._unchanged):

@@ -13,6 +13,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore, Store, TCPStore
 
 from rumor import _abi
 from rumor._world import Call, World
@@ -60,7 +61,7 @@ def _find(axis: str) -> _Groups:
         dist.init_process_group(_backend.NAME)
     if axis not in _groups or _groups[axis].default is not dist.group.WORLD:
         ranks = _ranks_along(axis)
-        groups = [
+        groups: list[Any] = [
             dist.new_group(ranks, _TIMEOUT, backend, use_local_synchronization=True)
             for backend in (_GPU if device().type == "cuda" else _HOST, _HOST)
         ]
@@ -97,11 +98,11 @@ def _is_own(host: str) -> bool:
     return True
 
 
-def _serve_store() -> dist.TCPStore:
+def _serve_store() -> TCPStore:
     host = _host()
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.create_server((host if _is_own(host) else "", 0), family=family)
-    return dist.TCPStore(
+    return TCPStore(
         host if _is_own(host) else "localhost",
         listener.getsockname()[1],
         is_master=True,
@@ -111,11 +112,11 @@ def _serve_store() -> dist.TCPStore:
     )
 
 
-def _meet_at_store(ranks: list[int]) -> dist.Store:
+def _meet_at_store(ranks: list[int]) -> Store:
     """The first rank serves it. A replacement waits here until the others have been replaced."""
     world = World.current
     if not world or len(ranks) == 1:
-        return dist.HashStore()
+        return HashStore()
     store = _serve_store() if world.worker.info.rank == ranks[0] else None
     address = ctypes.create_string_buffer(
         f"{_host()} {store.port}".encode() if store else b"", _ADDRESS_BYTES
@@ -123,7 +124,7 @@ def _meet_at_store(ranks: list[int]) -> dist.Store:
     call = Call("a replica's group", _TIMEOUT.total_seconds(), ranks, ranks[0], needs_all=True)
     attendance = world.meet(call, ctypes.addressof(address), _ADDRESS_BYTES)
     host, port = ctypes.string_at(attendance.parts[0]).decode().split()
-    return store or dist.TCPStore(host, int(port), timeout=_CONNECT_TIMEOUT)
+    return store or TCPStore(host, int(port), timeout=_CONNECT_TIMEOUT)
 
 
 def _create_gloo(options: Any, _backend_options: Any) -> Any:

@@ -32,15 +32,19 @@ def test_a_save_and_a_resume_need_no_copy_of_the_moments(job, tmp_path):
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="measures the host's memory")
-def test_nor_does_a_second_optimizer_that_each_replica_saves_for_itself(job, tmp_path):
+@pytest.mark.parametrize("joins", [False, True])
+def test_nor_does_a_second_optimizer_fused_or_saved_by_each_replica_for_itself(
+    job, tmp_path, joins
+):
     fields = {"sync": {"algorithm": "allreduce"}, "checkpoint": {"every": 2}}
     fields["output"] = str(tmp_path / "out")
-    job.run(scripts.second_adam, 2, fields, steps=3, spare_bytes=ALLOWED_BYTES)
+    job.run(scripts.second_adam, 2, fields, steps=3, spare_bytes=ALLOWED_BYTES, joins=joins)
     first, second = (
         (tmp_path / f"out/checkpoints/step-2/rank-{rank}.safetensors").stat().st_size
         for rank in range(2)
     )
-    assert second - first > scripts.MODEL_BYTES
+    assert first > 2.5 * scripts.MODEL_BYTES
+    assert (second - first > scripts.MODEL_BYTES) != joins
 
 
 @pytest.mark.parametrize("folder", [".", "absent"])

@@ -35,12 +35,13 @@ def wrapped_adam(steps, warms_up=False):
     return found | {"after": peak_bytes()}
 
 
-def second_adam(steps, spare_bytes):
-    """Its moments differ between replicas. It has only so much memory beyond its first step's."""
+def second_adam(steps, spare_bytes, joins):
+    """Unless it joins, its moments differ between replicas. It has only so much memory beyond its
+    first step's."""
     model = nn.ParameterList(torch.ones(MODEL_BYTES // 4 // 32) for _ in range(32))
     optimizer = rt.SGD(model[:1].parameters())
     other = torch.optim.Adam(model[1:].parameters(), foreach=False)
-    with rt.join(model, optimizer, state={"other": other}) as run:
+    with rt.join(model, [optimizer, other] if joins else optimizer) as run:
         for parameter in model:
             parameter.grad = torch.full_like(parameter, run.rank + 1)
         for step in run.steps(steps):

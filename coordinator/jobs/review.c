@@ -200,7 +200,8 @@ static bool waits_for_holders(rumor_cluster *cluster)
     return true;
 }
 
-/* False, with the job failed, when neither a worker nor a checkpoint can supply the state. */
+/* False, with the job failed or about to, when neither a worker nor a checkpoint can supply the
+ * state. */
 static bool state_survives(rumor_cluster *cluster)
 {
     const Rumor__V1__ClusterRecord *record = &cluster->record;
@@ -218,6 +219,12 @@ static bool state_survives(rumor_cluster *cluster)
                              "%d restarts from step %u ended the same way; lower the learning rate",
                              MOST_RELAPSES, record->checkpoint_step);
     } else if (!rumor_holders_can_rewind(cluster)) {
+        /* They may have left unheard, and then have their lease no longer than this. */
+        if (rumor_deadlines_grant_grace(cluster->deadlines, cluster->now_ms, cluster->lease_ms)) {
+            hold(cluster, PAUSED,
+                 "a part of the model is lost, and finished workers cannot go back");
+            return false;
+        }
         rumor_wording_format(
             hindrance, "finished workers cannot go back; run the job again to resume from step %u",
             record->checkpoint_step);

@@ -2,9 +2,11 @@
  *
  *     scripted_loop [steps=N] [size=N] [pace=MS] [optimizer=JSON] [seed=TEXT] [POINT=STEP]...
  *                   [nan=STEP] [spoil=STEP] [value=NUMBER] [quit=STEP] [frozen=N] [base=NUMBER]
+ *                   [averaged=STEP]
  *
  * `nan` spoils a gradient, `spoil` sets a weight to `value` before that step, and `quit` closes the
  * worker without finishing. `frozen` adds a frozen tensor, whose values count up from `base`.
+ * `averaged` also reports its weights before and while it holds the mean model, once.
  *
  * A POINT is load, step, save, restore, quitting, finish or evaluate. The first time that the
  * program passes it at STEP or later, it says "held at POINT=STEP" and waits for SIGUSR1. SIGUSR2
@@ -39,6 +41,7 @@ typedef struct {
     void *frozen;
     uint32_t seen_steps; /* the extra state */
     bool has_spoiled;
+    bool has_averaged;
 } script;
 
 static atomic_bool finishes;
@@ -171,6 +174,18 @@ static rumor_status spoil_if_due(script *loop, uint32_t step, rumor_error *err)
     return copy(loop, loop->weights, loop->host, err);
 }
 
+static rumor_status average_if_due(script *loop, uint32_t step, rumor_error *err)
+{
+    if (loop->has_averaged || step < number(loop, "averaged", "-1")) {
+        return RUMOR_OK;
+    }
+    loop->has_averaged = true;
+    RUMOR_TRY(report(loop, err));
+    RUMOR_TRY(rumor_worker_begin_averaged(loop->worker, NULL, err));
+    RUMOR_TRY(report(loop, err));
+    return rumor_worker_end_averaged(loop->worker, NULL, err);
+}
+
 static rumor_status take_step(script *loop, uint32_t step, rumor_error *err)
 {
     RUMOR_TRY(report(loop, err));
@@ -262,6 +277,7 @@ static rumor_status train(script *loop, rumor_error *err)
             return rumor_fail(err, RUMOR_ABORTED, "quitting at step %u", step);
         }
         RUMOR_TRY(spoil_if_due(loop, step, err));
+        RUMOR_TRY(average_if_due(loop, step, err));
         RUMOR_TRY(step < steps ? take_step(loop, step, err) : RUMOR_OK);
         if (should_stop(NULL)) {
             rumor_worker_request_stop(loop->worker);

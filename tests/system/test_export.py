@@ -1,13 +1,17 @@
 """`rumor export` for declared models, and a resume from the files of several replicas."""
 
 import shutil
+import signal
 from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
 
 from support.jobs import mlp
+from support.processes import wait_until
+from support.scripted import trace
 
 OLD = Path(__file__).with_name("checkpoint_format_1") / "declared"
 
@@ -104,3 +108,24 @@ def test_auto_resumes_from_the_mean_of_the_replicas(run_job, small_job, algorith
     (output / "model.safetensors").unlink()
     run_job(job | {"workers": workers, "sync": {"algorithm": "auto"}})
     assert_close(load_file(output / "model.safetensors"), mean, 2e-7)
+
+
+def test_a_replica_that_still_listens_stays_out_of_the_mean(scripted_job, export, tmp_path):
+    output = tmp_path / "out"
+    job = scripted_job(2, "size=100000", sync={"every": 10**6}, output=str(output)).start_rest()
+    wait_until(lambda: trace(job.workers[1])[2:], "some steps")
+    job.kill(1)
+    newcomer = job.start(1)
+    wait_until(lambda: trace(newcomer), "the newcomer's first step")
+    job.workers[0].signal(signal.SIGTERM)
+    job.workers[0].wait()
+    newcomer.signal(signal.SIGTERM)
+    newcomer.wait()
+    (saved,) = output.glob("checkpoints/*/rank-1.safetensors")
+    assert safe_open(saved, "np").metadata()["listens"] == "1"
+
+    # The first format has no checksums, so a file can be given that mark.
+    trained, listener = sorted(shutil.copytree(OLD / "step-10", tmp_path / "old").iterdir())
+    metadata = safe_open(listener, "np").metadata() | {"listens": "1"}
+    save_file({k: np.asarray(2 * v) for k, v in load_file(listener).items()}, listener, metadata)
+    assert_close(export(trained.parent), mean_of([trained]))

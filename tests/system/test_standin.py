@@ -5,6 +5,7 @@ nothing, so a wrong order of transfers hangs here as it could on a GPU.
 """
 
 import json
+import zlib
 
 import numpy as np
 import pytest
@@ -12,7 +13,8 @@ from safetensors.numpy import load_file
 
 from support.cluster import SAFE_SECONDS
 from support.jobs import mlp
-from support.processes import BUILD, RUMOR
+from support.processes import BUILD, RUMOR, wait_until
+from support.scripted import trace
 
 LONG = 1_000_000
 SLOW_ABORT_MS = (SAFE_SECONDS + 1) * 1000
@@ -123,3 +125,20 @@ def test_a_slow_abort_costs_no_lease_and_a_newcomer_heals(coordinator, small_job
 
     assert coordinator.lost_ranks("small") == [0]
     assert [worker.returncode for worker in workers[1:]] == [None, None]
+
+
+def test_the_mean_model_is_borrowed_and_the_own_weights_come_back(scripted_job):
+    size = 150_001
+    words = (f"size={size}", 'optimizer={"kind": "sgd", "lr": 0}', "spoil=0")
+    job = scripted_job(2, *words, device="cuda", sync={"every": LONG})
+    borrower = job.start(0, "value=1", "averaged=1")
+    job.start(1, "value=2")
+    wait_until(lambda: len(trace(borrower)) > 3, "the mean")
+    job.finish()
+
+    def bits(value):
+        weights = np.zeros(size, np.float32)
+        weights[size // 3] = value
+        return zlib.crc32(weights)
+
+    assert [line["bits"] for line in trace(borrower)[1:4]] == [bits(1), bits(1.5), bits(1)]

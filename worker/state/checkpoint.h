@@ -31,6 +31,7 @@ typedef struct {
     bool is_leader;       /* not stored */
     bool parting;         /* saved by the last workers on their way out */
     bool is_in_lock_step; /* false in a file that does not say */
+    bool listens;         /* it has just healed, and its weights are old */
     const char *outer;    /* the rule of its outer steps; NULL if it has none, or does not say */
 } rumor_origin;
 
@@ -81,7 +82,7 @@ rumor_status rumor_checkpoint_file_verify(rumor_destination *destination,
 rumor_status rumor_checkpoint_file_compare(rumor_destination *destination,
                                            const rumor_checkpoint_file *file,
                                            const rumor_state *state, rumor_error *err);
-/* What it counts for in a mean: push-sum's w. */
+/* What it counts for in a mean: push-sum's w, or next to nothing if its writer listened. */
 double rumor_checkpoint_file_weight(const rumor_checkpoint_file *file);
 void rumor_checkpoint_file_close(rumor_checkpoint_file *file);
 

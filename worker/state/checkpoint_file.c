@@ -11,6 +11,15 @@
 
 enum { FORMAT_WITH_CHECKSUMS = 2, VALUES_AT_ONCE = 1024 };
 
+/* It counts only where no other file does. */
+static const double LISTENERS_WEIGHT = 1e-20;
+
+static bool says_yes(const rumor_safetensors *header, const char *key)
+{
+    const char *value = rumor_safetensors_metadata(header, key);
+    return value && strcmp(value, "1") == 0;
+}
+
 static rumor_status read_origin(rumor_checkpoint_file *file, rumor_error *err)
 {
     const rumor_safetensors *header = &file->header;
@@ -30,8 +39,8 @@ static rumor_status read_origin(rumor_checkpoint_file *file, rumor_error *err)
     RUMOR_TRY(rumor_image_count(header, "parting", &parting, err));
     RUMOR_TRY(rumor_image_number(header, "saved_ms", 0x1p53, &file->saved_ms, err));
     origin->parting = parting != 0;
-    const char *lock_step = rumor_safetensors_metadata(header, "lock_step");
-    origin->is_in_lock_step = lock_step && strcmp(lock_step, "1") == 0;
+    origin->is_in_lock_step = says_yes(header, "lock_step");
+    origin->listens = says_yes(header, "listens");
     origin->sharding = rumor_safetensors_metadata(header, "sharding");
     if (!origin->sharding || origin->shard >= origin->shards || origin->replicas == 0) {
         return rumor_fail(err, RUMOR_INVALID, "its metadata names no place in a grid");
@@ -92,6 +101,9 @@ rumor_status rumor_checkpoint_file_open(rumor_destination *destination, const ch
 
 double rumor_checkpoint_file_weight(const rumor_checkpoint_file *file)
 {
+    if (file->origin.listens) {
+        return LISTENERS_WEIGHT;
+    }
     double weight = 0;
     bool is_read =
         rumor_image_number(&file->header, "weight", UINT32_MAX, &weight, NULL) == RUMOR_OK;

@@ -76,6 +76,7 @@ rumor_status rumor_checkpoint_plan_draw(const rumor_state *state, const rumor_or
         {"parting", origin->parting ? "1" : "0"},
         {"saved_ms", rumor_arena_printf(arena, "%.0f", rumor_unix_seconds() * 1000)},
         {"outer", origin->outer ? origin->outer : ""},
+        {"listens", origin->listens ? "1" : "0"},
         {"lock_step", origin->is_in_lock_step ? "1" : "0"},
     };
     size_t count = RUMOR_COUNT(own);

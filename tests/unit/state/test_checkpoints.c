@@ -53,7 +53,7 @@ static void save(const char *output, saved_file file)
     rank_train(&rank);
     save_state(output, &rank.state,
                (rumor_origin){file.rank, file.rank / 2, 2, file.rank % 2, 2, 4, "model=2", false,
-                              file.parting, false, NULL},
+                              file.parting, false, false, NULL},
                file);
     rank_close(&rank);
 }

@@ -344,6 +344,15 @@ def test_rumor_threads_goes_to_the_library_and_to_torch_unless_that_has_its_own(
     assert rt._threads.for_library() == 37
 
 
+def test_a_momentum_that_starts_at_zero_is_not_raised_in_vain():
+    model = Net()
+    optimizer = rt.convert(torch.optim.SGD(model.parameters()))
+    train(model, optimizer, range(1))
+    optimizer.param_groups[0]["momentum"] = 0.9
+    with pytest.raises(rumor.Error, match=r"momentum was 0 .* rt\.wrap"):
+        train(model, optimizer, range(1))
+
+
 def test_bad_options_are_refused_at_once():
     with pytest.raises(rumor.Error, match="lr"):
         rt.AdamW(Net().parameters(), lr=-1)

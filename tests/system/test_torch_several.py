@@ -85,8 +85,9 @@ def test_a_worker_that_ends_a_step_early_or_has_finished_follows_every_optimizer
     assert_equal(*job.run(scripts.gan, fields=ALLREDUCE, looks_at=2, quits_at=4))
 
 
-def test_replicas_that_step_different_optimizers_are_told(job):
-    assert any("same order" in said for said in job.run(scripts.out_of_order, fields=ALLREDUCE))
+@pytest.mark.parametrize(("how", "words"), [("by rank", "same order"), ("kept", "rt.convert")])
+def test_a_step_that_would_part_the_replicas_is_refused(job, how, words):
+    assert any(words in said for said in job.run(scripts.misstep, fields=ALLREDUCE, how=how))
 
 
 @pytest.mark.parametrize("told_of", [1, 3])

@@ -118,13 +118,14 @@ def gan(ranks=None, steps=9, width=8, dies_at=None, quits_at=None, looks_at=None
     return outcome(both, [opt_d, opt_g]) | {"decay": opt_d.param_groups[0]["weight_decay"]}
 
 
-def out_of_order():
+def misstep(how):
     model = nn.Linear(1, 1).to(rt.device())
-    optimizers = [torch.optim.SGD([each]) for each in model.parameters()]
+    optimizers = [torch.optim.NAdam([each]) for each in model.parameters()]
+    kept = optimizers[0].step
     try:
         with rt.join(model, optimizers) as run:
             for _ in run.steps(2):
-                optimizers[run.rank].step()
+                kept() if how == "kept" else optimizers[run.rank].step()
     except rumor.Error as refusal:
         return str(refusal)
 

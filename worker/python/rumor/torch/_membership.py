@@ -30,6 +30,7 @@ from rumor.torch._pieces import Assembly
 from rumor.torch._several import LoopBody, Several
 from rumor.torch.batches import Order
 from rumor.torch.optimizer import Optimizer
+from rumor.torch.wrapped import Wrapped
 
 Evaluate = Callable[[], Mapping[str, Any]]
 
@@ -252,6 +253,8 @@ class Membership:
         self.first_steps.stop()
 
     def _before_any_step(self, optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> None:
+        if isinstance(optimizer, Wrapped):
+            optimizer._refuse_bypass()
         if optimizer is not self._optimizer:
             self._watch_other(optimizer, has_stepped=False)
 

@@ -98,7 +98,14 @@ class Fused(Optimizer):
 
     def _tune_engine(self, engine: Engine) -> None:
         for index, group in enumerate(self.param_groups):
-            engine.tune(index, _tunables(group, self.defaults))
+            try:
+                engine.tune(index, _tunables(group, self.defaults))
+            except Error as refusal:
+                problem, is_left_out, _ = str(refusal).partition("; list it under")
+                if not is_left_out:
+                    raise
+                remedy = "start it above 0, or pass torch.optim's optimizer to rt.wrap"
+                raise Error(f"{problem}; {remedy}", "precondition") from None
 
     def _pass_gradients(self, engine: Engine) -> None:
         self._follow_state()

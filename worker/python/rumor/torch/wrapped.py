@@ -27,6 +27,7 @@ class _Wrapping:
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self.step = foreign_step(optimizer)
+        self.is_stepping = False
         self.clips = False
         self.info = Info()
         self.copies: WeightCopies | None = None
@@ -132,7 +133,20 @@ class Wrapped(Optimizer):
         self._update_weights(info)
 
     def _take_own_step(self) -> None:
-        (self._wrapping.step or functools.partial(self._own_class.step, self))()
+        own = self._wrapping
+        own.is_stepping = True
+        try:
+            (own.step or functools.partial(self._own_class.step, self))()
+        finally:
+            own.is_stepping = False
+
+    def _refuse_bypass(self) -> None:
+        """As its own step begins."""
+        if self._step_in_job and not self._wrapping.is_stepping:
+            raise Error(
+                f"this `step` of {type(self).__name__} was looked up before joining, and would "
+                "update one worker alone; call rt.convert(optimizer) before keeping or compiling it"
+            )
 
     def _apply_gradients(self) -> None:
         own = self._wrapping

@@ -30,7 +30,7 @@ from rumor.torch._pieces import Assembly
 from rumor.torch._several import LoopBody, Several
 from rumor.torch.batches import Order
 from rumor.torch.optimizer import Optimizer
-from rumor.torch.wrapped import Wrapped
+from rumor.torch.wrapped import Wrapped, may_communicate
 
 Evaluate = Callable[[], Mapping[str, Any]]
 
@@ -70,6 +70,10 @@ class Membership:
         # This rank's part of its replica's samples.
         self.shard, self.shards = sharding.shard, sharding.shards
         self.muster = Muster(worker, sharding.host_group if self.shards > 1 else None)
+        # An update with collectives of its own is made by all ranks of the replica or by none.
+        members = self._several.members if self._several else [optimizer]
+        communicates = any(map(may_communicate, members))
+        self._update_muster = self.muster if communicates else Muster(worker, None)
         self._buffers = Buffers(self._tensors.buffers)
         self._schedules = self._extra.schedules
         self._engine = optimizer._build_engine(self._tensors.entries)
@@ -87,10 +91,12 @@ class Membership:
             slow_first_step=1,
             save=_abi.Save(worker.hook(self._save)),
             restore=_abi.Restore(worker.hook(self._restore)),
-            update=_abi.Update(worker.hook(self._update)),
+            update=_abi.Update(self._update_muster.hook(worker.hook(self._update), _abi.Status.OK)),
             measure=_abi.Measure(worker.hook(self._measure)),
             add_gradient=_abi.AddGradient(worker.hook(self._add_gradient)),
-            evaluate=_abi.Evaluate(self.muster.evaluate(worker.hook(self._score))),
+            evaluate=_abi.Evaluate(
+                self.muster.hook(worker.hook(self._score), _abi.Status.INTERRUPTED)
+            ),
             save_own=_abi.Save(worker.hook(self._save_own)),
             restore_own=_abi.RestoreOwn(worker.hook(self._restore_own)),
             list_model=_abi.ListModel(worker.hook(self._list_model)),
@@ -222,8 +228,7 @@ class Membership:
             self.end_step()
 
     def _share(self, number: int, are_means: bool) -> None:
-        self._call_with_buffers("worker_substep", number, are_means, self._engine.stream)
-        self._announcer.end_step()
+        self._call_to_update("worker_substep", number, are_means, self._engine.stream)
 
     def end_step(self) -> None:
         """If any of several optimizers has stepped in it."""
@@ -232,7 +237,10 @@ class Membership:
             self._has_ended_early = True
 
     def _exchange(self, engine: Engine) -> None:
-        self._call_with_buffers("worker_step", engine.stream)
+        self._call_to_update("worker_step", engine.stream)
+
+    def _call_to_update(self, name: str, *arguments: Any) -> None:
+        self._update_muster.call(lambda: self._call_with_buffers(name, *arguments), lambda: None)
         self._announcer.end_step()
 
     def _check_optimizers(self) -> None:

@@ -19,7 +19,7 @@ from rumor.errors import Ended, Error
 
 # A rank that has been in the library for this long says so.
 _PATIENCE_SECONDS = 0.05
-# A rank that is leaving tries for this long to tell the others.
+# A rank that is leaving waits for this long for the others' votes.
 _FAREWELL_SECONDS = 5
 
 
@@ -28,10 +28,11 @@ class _Vote(enum.IntEnum):
 
     READY = 0
     READY_AND_YES = 1
-    WAITING = 2
-    FINISHING = 3
-    ENDED = 4
-    GONE = 5
+    IN_HOOK = 2
+    WAITING = 3
+    FINISHING = 4
+    ENDED = 5
+    GONE = 6
 
 
 class Muster:
@@ -50,15 +51,19 @@ class Muster:
             self._thread.start()
 
     def _cast(self, vote: _Vote) -> _Vote:
-        ballot = torch.tensor([vote], dtype=torch.int32, device="cpu")
+        ballot = torch.tensor([vote, -vote], dtype=torch.int32, device="cpu")
         try:
             dist.all_reduce(ballot, dist.ReduceOp.MAX, self._group)
         except RuntimeError:
             return _Vote.GONE
-        return _Vote(int(ballot))
+        highest, lowest = _Vote(int(ballot[0])), _Vote(-int(ballot[1]))
+        if highest == _Vote.IN_HOOK:
+            # Those in it learn that a rank will not come, and that one waits for them.
+            return lowest if vote == _Vote.IN_HOOK else _Vote.WAITING
+        return highest
 
     def _is_ready(self) -> bool:
-        return self._own in (_Vote.READY, _Vote.READY_AND_YES)
+        return self._own in (_Vote.READY, _Vote.READY_AND_YES, _Vote.IN_HOOK)
 
     def _keep_voting(self) -> None:
         while self._outcome < _Vote.ENDED:
@@ -86,7 +91,7 @@ class Muster:
             )
         self._worker.stops = True
 
-    def _declare(self, vote: _Vote) -> None:
+    def _declare(self, vote: _Vote | None) -> None:
         with self._changed:
             self._own = vote
             self._changed.notify_all()
@@ -95,7 +100,8 @@ class Muster:
         self._declare(vote)
         with self._changed:
             while self._own is not None and self._outcome < _Vote.ENDED:
-                if not self._changed.wait(_PATIENCE_SECONDS) and self._worker.stops:
+                was_stopping = self._worker.stops
+                if not self._changed.wait(_FAREWELL_SECONDS) and was_stopping:
                     return _Vote.GONE
             return self._outcome
 
@@ -114,6 +120,9 @@ class Muster:
                 self._heed(outcome)
                 self._declare(_Vote.WAITING)
                 (again or first)()
+                if outcome == _Vote.GONE:
+                    # The next call that can stop this worker does.
+                    return self._leave(_Vote.GONE)
         except BaseException as raised:
             self._leave(_Vote.ENDED if isinstance(raised, Ended) else _Vote.GONE)
             raise
@@ -151,17 +160,19 @@ class Muster:
         finally:
             self._leave(vote)
 
-    def evaluate(self, hook: Callable[..., int]) -> Callable[..., int]:
-        """The library's `evaluate` hook, which begins once all ranks are in it."""
+    def hook(self, hook: Callable[..., int], otherwise: int) -> Callable[..., int]:
+        """A hook with collectives, within `call` or `finish`. It begins once all ranks are in it.
+        If the epoch's end keeps one from coming, the others only return the status `otherwise`."""
 
         def together(*arguments: object) -> int:
-            is_interrupted = _abi.function("worker_is_interrupted")
+            around = self._own
             try:
-                while (outcome := self._vote(_Vote.READY)) != _Vote.READY:
-                    if outcome >= _Vote.ENDED or is_interrupted(self._worker.handle):
-                        return _abi.Status.INTERRUPTED
+                while (outcome := self._vote(_Vote.IN_HOOK)) != _Vote.IN_HOOK:
+                    is_over = _abi.function("worker_is_interrupted")(self._worker.handle)
+                    if outcome != _Vote.WAITING and (outcome != _Vote.FINISHING or is_over):
+                        return otherwise
                 return hook(*arguments)
             finally:
-                self._declare(_Vote.FINISHING)
+                self._declare(around)
 
         return together if self._group else hook

@@ -183,6 +183,14 @@ def _wrap_again(optimizer: torch.optim.Optimizer, clips: bool) -> Optimizer:
     return wrapped
 
 
+def may_communicate(optimizer: Optimizer) -> bool:
+    """On DTensors, as one does that is not element-wise."""
+    return isinstance(optimizer, Wrapped) and (
+        may_keep_copies(optimizer._own_class)
+        or optimizer._own_class.__name__ in ("Muon", "Adafactor")
+    )
+
+
 def wrap(optimizer: torch.optim.Optimizer) -> Optimizer:
     """Let any optimizer join a job, with its own arithmetic. It is changed in place."""
     if isinstance(optimizer, Optimizer):

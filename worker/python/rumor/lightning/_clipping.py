@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 import rumor.torch as rt
-from rumor.lightning._framework import pl
+from rumor.lightning._framework import Trainer, pl
 
 # An optimizer that is to clip at some steps must have a limit at all of them.
 _NO_LIMIT = 1e30
@@ -14,7 +14,7 @@ is_overridden = pl.utilities.model_helpers.is_overridden
 
 
 class Clipping:
-    def __init__(self, trainer: pl.Trainer, optimizers: list[torch.optim.Optimizer]) -> None:
+    def __init__(self, trainer: Trainer, optimizers: list[torch.optim.Optimizer]) -> None:
         module = trainer.lightning_module
         self._plugin = trainer.precision_plugin
         self._is_custom = not module.automatic_optimization or is_overridden(

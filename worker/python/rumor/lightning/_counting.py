@@ -1,14 +1,12 @@
 """Counting a step, which this worker may not have taken: what it moves, and what falls due."""
 
-import warnings
-
-from rumor.lightning._framework import pl
+from rumor.lightning._framework import Trainer
 from rumor.lightning._position import Position, add_duty
 from rumor.lightning._state import TrainerState
 from rumor.torch._schedules import has_ended
 
 
-def count_step(trainer: pl.Trainer, state: TrainerState, updates: int) -> None:
+def count_step(trainer: Trainer, state: TrainerState, updates: int) -> None:
     position = state.position
     position.job_step += 1
     position.steps += 1
@@ -23,7 +21,7 @@ def count_step(trainer: pl.Trainer, state: TrainerState, updates: int) -> None:
         count_epoch(trainer, state)
 
 
-def count_epoch(trainer: pl.Trainer, state: TrainerState) -> None:
+def count_epoch(trainer: Trainer, state: TrainerState) -> None:
     position = state.position
     position.epoch_has_ended = True
     _step_schedulers(trainer, "epoch", position.epoch + 1)
@@ -32,16 +30,16 @@ def count_epoch(trainer: pl.Trainer, state: TrainerState) -> None:
     add_duty(state.duties, position, validates, ends_epoch=True)
 
 
-def validates_in(trainer: pl.Trainer, epoch: int) -> bool:
+def validates_in(trainer: Trainer, epoch: int) -> bool:
     return trainer.enable_validation and (epoch + 1) % (trainer.check_val_every_n_epoch or 1) == 0
 
 
-def _batch_interval(trainer: pl.Trainer) -> int | float:
+def _batch_interval(trainer: Trainer) -> int | float:
     """Between validations: a number of batches, a share of an epoch, or 0 if the clock decides."""
     return trainer.val_check_interval if trainer._val_check_time_interval is None else 0
 
 
-def _has_passed_interval(trainer: pl.Trainer, position: Position) -> bool:
+def _has_passed_interval(trainer: Trainer, position: Position) -> bool:
     every, accumulated = _batch_interval(trainer), trainer.accumulate_grad_batches
     if isinstance(every, float):
         every = position.epoch_length and max(int(position.epoch_length * accumulated * every), 1)
@@ -49,12 +47,10 @@ def _has_passed_interval(trainer: pl.Trainer, position: Position) -> bool:
     return bool(every) and steps * accumulated // every > (steps - 1) * accumulated // every
 
 
-def _step_schedulers(trainer: pl.Trainer, interval: str, count: int) -> None:
+def _step_schedulers(trainer: Trainer, interval: str, count: int) -> None:
     module = trainer.lightning_module
     for config in trainer.lr_scheduler_configs if module.automatic_optimization else ():
         is_due = config.interval == interval and count % config.frequency == 0
         # One that was saved late, after a jump, is a few steps ahead.
         if is_due and not config.reduce_on_plateau and not has_ended(config.scheduler):
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Detected call of")
-                module.lr_scheduler_step(config.scheduler, None)
+            module.lr_scheduler_step(config.scheduler, None)

@@ -1,5 +1,6 @@
 """The training loaders: Lightning sees a worker's share of each, and the job deals the batches."""
 
+import copy
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +9,7 @@ from torch.utils.data import DistributedSampler
 
 import rumor.torch as rt
 from rumor._abi import Info
-from rumor.lightning._framework import pl
+from rumor.lightning._framework import Trainer, pl
 from rumor.lightning._position import Position
 from rumor.torch._samplers import batch_source, is_divided
 from rumor.torch._tracks import is_map_style
@@ -71,7 +72,7 @@ class Fetcher:
 
 
 class Data:
-    def __init__(self, trainer: pl.Trainer, info: Info, run: rt.Run) -> None:
+    def __init__(self, trainer: Trainer, info: Info, run: rt.Run) -> None:
         self._trainer = trainer
         self._info = info
         self._run = run
@@ -147,7 +148,7 @@ class Data:
     def take(self) -> list[Any]:
         """This step's batches, each in the shape in which the script gave its loaders."""
         if self._taken is None:
-            shaped = pl.utilities.CombinedLoader(self._combined.iterables)
+            shaped = copy.copy(self._combined)
             self._taken = []
             for batches in zip(*(shard.take() for shard in self._shards), strict=True):
                 shaped.flattened = list(batches)

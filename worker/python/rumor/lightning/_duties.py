@@ -8,7 +8,7 @@ from typing import Any
 
 import rumor.torch as rt
 from rumor.lightning import _loggers
-from rumor.lightning._framework import pl, replaced
+from rumor.lightning._framework import Trainer, replaced
 from rumor.lightning._position import Duty, Position
 from rumor.lightning._results import MONITORS, Results
 from rumor.lightning._seat import Seat
@@ -19,7 +19,7 @@ _LONGEST_PAUSE_SECONDS = 10.0
 
 
 class Duties:
-    def __init__(self, trainer: pl.Trainer, seat: Seat, results: Results, run: rt.Run) -> None:
+    def __init__(self, trainer: Trainer, seat: Seat, results: Results, run: rt.Run) -> None:
         self._trainer = trainer
         self._loop = trainer.fit_loop.epoch_loop
         self._seat = seat

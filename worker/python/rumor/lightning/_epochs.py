@@ -1,12 +1,12 @@
 """An epoch's hooks, which a worker calls only for the epochs that it trains in."""
 
 import copy
-import warnings
+import dataclasses
 from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from rumor.lightning._framework import pl
+from rumor.lightning._framework import Trainer
 from rumor.lightning._position import Position
 from rumor.lightning._state import TrainerState
 from rumor.torch.optimizer import group_options, set_group_options
@@ -15,7 +15,7 @@ from rumor.torch.optimizer import group_options, set_group_options
 class Epochs:
     """Hooks are written for epochs with batches: many would fail on an empty list of outputs."""
 
-    def __init__(self, trainer: pl.Trainer, state: TrainerState) -> None:
+    def __init__(self, trainer: Trainer, state: TrainerState) -> None:
         self._trainer = trainer
         self._state = state
         self._schedulers: list[Any] = [each.scheduler for each in trainer.lr_scheduler_configs]
@@ -30,10 +30,8 @@ class Epochs:
     def end(self, position: Position) -> bool:
         """Also one that has passed without this worker. Says whether the hooks were called."""
         if self._open is None:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Detected call of")
-                for index in self._state.stepped_by_epoch:
-                    self._schedulers[index].step()
+            for index in self._state.stepped_by_epoch:
+                self._schedulers[index].step()
             return False
         before = self._counts()
         self._call_end(position)
@@ -49,7 +47,7 @@ class Epochs:
         before = copy.deepcopy(
             [(s.state_dict(), group_options(s.optimizer)) for s in self._schedulers]
         )
-        self._call_end(Position(**vars(position) | {"epoch": self._open}))
+        self._call_end(dataclasses.replace(position, epoch=self._open))
         for scheduler, (state, options) in zip(self._schedulers, before, strict=True):
             scheduler.load_state_dict(state)
             set_group_options(scheduler.optimizer, options)

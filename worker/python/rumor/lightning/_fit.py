@@ -17,7 +17,7 @@ from rumor.lightning._counting import count_epoch, count_step, validates_in
 from rumor.lightning._data import Data, Fetcher
 from rumor.lightning._duties import Duties
 from rumor.lightning._epochs import Epochs
-from rumor.lightning._framework import pl, replaced
+from rumor.lightning._framework import Trainer, replaced
 from rumor.lightning._plateaus import Plateaus
 from rumor.lightning._position import Position, add_duty
 from rumor.lightning._refusals import refuse
@@ -29,7 +29,7 @@ from rumor.lightning._state import TrainerState
 _SCORES = {"loss": ("val_loss", "val/loss"), "accuracy": ("val_acc", "val_accuracy", "val/acc")}
 
 
-def fit(trainer: pl.Trainer, seat: Seat, seed: int, default_folders: list[Any]) -> None:
+def fit(trainer: Trainer, seat: Seat, seed: int, default_folders: list[Any]) -> None:
     """In place of the fit loop's `run`."""
     loop = trainer.fit_loop
     loop.setup_data()
@@ -55,7 +55,7 @@ def fit(trainer: pl.Trainer, seat: Seat, seed: int, default_folders: list[Any]) 
 
 class _Fit:
     def __init__(
-        self, trainer: pl.Trainer, seat: Seat, results: Results, state: TrainerState, run: rt.Run
+        self, trainer: Trainer, seat: Seat, results: Results, state: TrainerState, run: rt.Run
     ) -> None:
         self._trainer = trainer
         self._loop = trainer.fit_loop.epoch_loop
@@ -110,6 +110,9 @@ class _Fit:
         for loop in (trainer.fit_loop, self._loop, self._loop.val_loop):
             loop.on_iteration_done()
         self._membership._schedules.are_left_to_caller = self._is_automatic
+        # Or a scheduler would warn when a jump moves it before this worker's first update.
+        for optimizer in trainer.optimizers:
+            vars(optimizer)["_opt_called"] = True
         self._results.follow(self._run)
         if not self._duties.follow_first() and trainer.progress_bar_callback:
             trainer.progress_bar_callback.disable()

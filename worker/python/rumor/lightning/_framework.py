@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["pl", "replaced"]
+__all__ = ["Trainer", "pl", "replaced"]
 
 
 def _uses_old_name() -> bool:
@@ -21,6 +21,21 @@ if TYPE_CHECKING or not _uses_old_name():
     import lightning.pytorch as pl
 else:
     import pytorch_lightning as pl
+
+if TYPE_CHECKING:
+
+    class Trainer(pl.Trainer):
+        """With the attributes that Lightning sets from outside the class."""
+
+        callbacks: list[pl.Callback]
+        datamodule: pl.LightningDataModule | None
+        overfit_batches: int | float
+        reload_dataloaders_every_n_epochs: int
+        _val_check_time_interval: float | None
+        _last_val_time: float
+
+else:
+    Trainer = pl.Trainer
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import csv
 
-from rumor.lightning._framework import pl
+from rumor.lightning._framework import Trainer, pl
 
 _WITH_FOLDERS = (pl.loggers.CSVLogger, pl.loggers.TensorBoardLogger)
 
@@ -15,18 +15,18 @@ class _AppendingWriter(pl.loggers.csv_logs.ExperimentWriter):
                 self.metrics_keys = next(csv.reader(file), [])
 
 
-def versions(trainer: pl.Trainer) -> list[int | str]:
+def versions(trainer: Trainer) -> list[int | str]:
     """Each worker would pick the next free one."""
     return [each.version for each in trainer.loggers if isinstance(each, _WITH_FOLDERS)]
 
 
-def set_versions(trainer: pl.Trainer, given: list[int | str]) -> None:
+def set_versions(trainer: Trainer, given: list[int | str]) -> None:
     loggers = (each for each in trainer.loggers if isinstance(each, _WITH_FOLDERS))
     for logger, version in zip(loggers, given, strict=False):
         logger._version = version
 
 
-def take_over(trainer: pl.Trainer) -> None:
+def take_over(trainer: Trainer) -> None:
     for logger in trainer.loggers:
         if isinstance(logger, pl.loggers.CSVLogger):
             logger._experiment = _AppendingWriter(logger.log_dir)

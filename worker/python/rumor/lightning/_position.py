@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rumor.lightning._framework import pl
+from rumor.lightning._framework import Trainer
 
 
 @dataclass
@@ -23,9 +23,9 @@ class Position:
     epoch_has_ended: bool = False
 
     @classmethod
-    def of(cls, trainer: pl.Trainer) -> "Position":
+    def of(cls, trainer: Trainer) -> "Position":
         """Where a checkpoint has put the trainer."""
-        epochs = trainer.fit_loop.epoch_progress.current
+        epochs: Any = trainer.fit_loop.epoch_progress.current
         batches = trainer.fit_loop.epoch_loop.batch_progress
         accumulated = trainer.accumulate_grad_batches
         is_automatic = trainer.lightning_module.automatic_optimization
@@ -49,11 +49,11 @@ class Position:
     def begin_next_epoch(self) -> None:
         self.epoch, self.steps_in_epoch, self.epoch_has_ended = self.epoch + 1, 0, False
 
-    def updates_in_step(self, trainer: pl.Trainer) -> float:
+    def updates_in_step(self, trainer: Trainer) -> float:
         """By how much a step raises global_step, on average."""
         return self.global_step / self.steps if self.global_step else len(trainer.optimizers)
 
-    def steps_left(self, trainer: pl.Trainer) -> float:
+    def steps_left(self, trainer: Trainer) -> float:
         """Under manual optimization, an estimate."""
         left = math.inf
         if trainer.max_steps != -1:
@@ -66,7 +66,7 @@ class Position:
                 left = min(left, epochs * self.epoch_length - self.steps_in_epoch)
         return max(left, 0)
 
-    def show(self, trainer: pl.Trainer, *, begun: bool = True, processed: bool = False) -> None:
+    def show(self, trainer: Trainer, *, begun: bool = True, processed: bool = False) -> None:
         """Set the trainer's counters. The flags say which of the epoch's hooks have been called."""
         loop, accumulated = trainer.fit_loop.epoch_loop, trainer.accumulate_grad_batches
         epochs = trainer.fit_loop.epoch_progress

@@ -4,7 +4,7 @@ import torch.distributed as dist
 
 from rumor._worker import Worker
 from rumor.errors import Error
-from rumor.lightning._framework import pl
+from rumor.lightning._framework import Trainer, pl
 
 _TUNER = "run the Tuner in a script of its own, and give this one the result"
 _CALLBACKS = {
@@ -19,7 +19,7 @@ def refuse(what: str, remedy: str) -> Error:
     return Error(f"{what} cannot be used in a Rumor job; {remedy}", "precondition")
 
 
-def check_fit(trainer: pl.Trainer) -> None:
+def check_fit(trainer: Trainer) -> None:
     for kind, remedy in _CALLBACKS.items():
         if any(isinstance(callback, kind) for callback in trainer.callbacks):
             raise refuse(kind.__name__, remedy)

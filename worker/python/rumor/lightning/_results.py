@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import rumor.torch as rt
-from rumor.lightning._framework import pl
+from rumor.lightning._framework import Trainer, pl
 from rumor.lightning._plateaus import Plateaus
 from rumor.torch._packing import pack
 
@@ -51,7 +51,7 @@ def _is_same(left: Any, right: Any) -> bool:
 
 
 class Results:
-    def __init__(self, trainer: pl.Trainer, plateaus: Plateaus, default_folders: list[Any]) -> None:
+    def __init__(self, trainer: Trainer, plateaus: Plateaus, default_folders: list[Any]) -> None:
         self._trainer = trainer
         self.plateaus = plateaus
         self._default_folders = default_folders

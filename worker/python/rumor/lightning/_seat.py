@@ -42,7 +42,10 @@ class Seat:
 
     def _circle(self) -> Circle:
         ranks = list(range(self.info.workers))
-        return Circle(World.of(self.worker), self.info.rank, ranks, True, _MEETING_SECONDS)
+        circle = Circle(World.of(self.worker), self.info.rank, ranks, True, _MEETING_SECONDS)
+        # Nothing is summed here, so a rank that is absent changes no result.
+        circle._has_warned = True
+        return circle
 
     def find_neighbours(self) -> None:
         """`prepare_data` runs on local rank 0, which must be a host's lowest rank."""

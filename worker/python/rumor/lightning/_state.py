@@ -3,13 +3,13 @@
 import dataclasses
 from typing import Any
 
-from rumor.lightning._framework import pl
+from rumor.lightning._framework import Trainer, pl
 from rumor.lightning._position import Duty, Position
 from rumor.lightning._results import Results
 
 
 class TrainerState:
-    def __init__(self, trainer: pl.Trainer, results: Results) -> None:
+    def __init__(self, trainer: Trainer, results: Results) -> None:
         self.position = Position.of(trainer)
         self.duties: list[Duty] = []
         # The schedulers, by index, that the script steps itself when an epoch ends.

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -15,7 +15,7 @@ from rumor.lightning import _loggers
 from rumor.lightning._clipping import Clipping
 from rumor.lightning._data import Share, whole
 from rumor.lightning._fit import fit
-from rumor.lightning._framework import pl, replaced
+from rumor.lightning._framework import Trainer, pl, replaced
 from rumor.lightning._refusals import check_fit, refuse
 from rumor.lightning._seat import Seat, take_seat
 
@@ -56,9 +56,9 @@ class RumorStrategy(pl.strategies.Strategy):
         }
 
     @property
-    def _trainer(self) -> pl.Trainer:
+    def _trainer(self) -> Trainer:
         assert self.lightning_module
-        return self.lightning_module.trainer
+        return cast(Trainer, self.lightning_module.trainer)
 
     # Where this worker is.
 
@@ -141,10 +141,11 @@ class RumorStrategy(pl.strategies.Strategy):
         if any(isinstance(each, pl.core.optimizer._MockOptimizer) for each in self.optimizers):
             raise Error("RumorStrategy needs configure_optimizers to return an optimizer")
         self.optimizers = [rt.convert(each) for each in self.optimizers]
-        self._clipping = Clipping(trainer, self.optimizers)
+        self._clipping = Clipping(self._trainer, self.optimizers)
 
     def setup(self, trainer: pl.Trainer) -> None:
         super().setup(trainer)
+        trainer = self._trainer
         until_teardown = self._until_teardown.enter_context
         if trainer.state.fn == "fit" and self._clipping:
             until_teardown(

@@ -109,6 +109,7 @@ def test_the_worker_that_logs_and_saves_is_killed_and_replaced(job, algorithm):
     )
     # Under `stream` the slow one jumps.
     options = {"max_steps": 5 * EPOCH + 5, "slow_rank": 0 if algorithm == "stream" else None}
+    options["reload_dataloaders_every_n_epochs"] = 2
     victim = job.start(0, REGRESSION, signals=(EPOCH + 3, signal.SIGKILL), **options)
     survivor = job.start(1, REGRESSION, replaced_by=3 * EPOCH, **options)
     victim.join(TIMEOUT)
@@ -147,7 +148,9 @@ def test_a_plateau_cuts_every_workers_rate_and_then_stops_all(job, fields):
         assert worker["rates"] == pytest.approx([0.01 / 4] * 2)
         assert worker["validations"] == 7
     if fields is ALLREDUCE:
-        assert len({(seen["step"], *seen["rates"]) for seen in steps}) == len(steps) // 2
+        # Of a step that was repeated, the last try counts.
+        rates = {(seen["step"], seen["rank"]): seen["rates"] for seen in steps}
+        assert all(rates.get((step, 1 - rank), own) == own for (step, rank), own in rates.items())
         assert workers[0]["end"] == workers[1]["end"]
 
 

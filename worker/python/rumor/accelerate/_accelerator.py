@@ -1,7 +1,6 @@
 """An Accelerator whose training loop takes the job's steps."""
 
 import contextlib
-import functools
 import itertools
 import math
 import sys
@@ -28,9 +27,8 @@ _PLUGINS = (
 )
 
 
-@functools.cache
 def _sharded_class(kind: type[Any]) -> type[Any]:
-    class Sharded(kind):  # type: ignore[misc]
+    class Sharded(kind):
         """Scripts count their steps by its length, so that is one replica's share. A loader that a
         script reads itself, as for an evaluation, is whole, and from then on so is its length."""
 

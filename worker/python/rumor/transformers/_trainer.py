@@ -1,6 +1,5 @@
 """A Trainer that hands its steps, its data and its intervals to the job."""
 
-import functools
 import logging
 import os
 import sys
@@ -140,17 +139,12 @@ class Trainer(transformers.Trainer):
             super()._maybe_log_save_evaluate(*args, **options)
 
 
-@functools.cache
-def _combine(subclass: type) -> type:
-    fields = {"__module__": subclass.__module__, "__doc__": subclass.__doc__}
-    return type(subclass.__name__, (subclass, Trainer), fields)
-
-
 def adapt(subclass: Subclass) -> Subclass:
     """A subclass of the stock Trainer, such as SFTTrainer, as if it were derived from Rumor's."""
     if not (isinstance(subclass, type) and issubclass(subclass, transformers.Trainer)):
         raise TypeError(f"adapt takes a subclass of transformers.Trainer, not {subclass!r}")
     if issubclass(subclass, Trainer):
         return subclass
-    adapted = Trainer if subclass is transformers.Trainer else _combine(subclass)
-    return adapted  # type: ignore[return-value]
+    bases = (Trainer,) if subclass is transformers.Trainer else (subclass, Trainer)
+    fields = {"__module__": subclass.__module__, "__doc__": subclass.__doc__}
+    return type(subclass.__name__, bases, fields)  # type: ignore[return-value]

@@ -130,16 +130,16 @@ class Training(TrainerCallback):
         self._steps = self._steps or self._join()
         self._heed_stop()
         self._job_step, batches = next(self._steps, (None, []))
+        self.callbacks.appoint(self.run.is_first)
+        if self._was_healed:
+            self._was_healed = False
+            self._results.catch_up()
         if self._job_step is None:
             self._finish()
             return []
         step = self.plan.first_step + self._job_step
         self._reached = min(self._reached, step)
         self._show(step)
-        self.callbacks.appoint(self.run.is_first)
-        if self._was_healed:
-            self._was_healed = False
-            self._results.catch_up()
         if not self._is_in_epoch:
             self._is_in_epoch = True
             self.callbacks.tell("on_epoch_begin")

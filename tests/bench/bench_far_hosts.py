@@ -1,4 +1,4 @@
-"""The GPT example on 16 hosts with a round trip of 100 ms, where gossip should do best."""
+"""The GPT example on 16 hosts with a round trip of 100 ms."""
 
 import math
 
@@ -18,9 +18,9 @@ def main() -> None:
     task = gpt_task(8, workers=2) if quick else gpt_task(300, workers=16)
     field = Field(task, quick)
     ours = [
-        field.auto(1.3),
-        field.stream(4, 1.3),
-        field.gossip(1.3, wire="int8"),
+        field.auto(1.4),
+        field.stream(4, 1.4),
+        field.fixed(1.33, algorithm="gossip", wire="int8"),
         field.allreduce("int4"),
     ]
     ddps = [entrant for entrant in field.ddps() if entrant.family == DDP][:1]

@@ -20,7 +20,7 @@ static const double LONG_STEP_SECONDS = 1, LONG_SECONDS_A_PARAMETER = 4e-9;
 static const double HORIZON_SECONDS = 600;
 /* Going to lock step takes the mean of the weights and two moments, and to an anchor of one. */
 enum { LEVELLED_MODELS = 3 };
-enum { LEAST_STALENESS = 8, MOST_FRAGMENTS = 16, OUTER_FROM_EVERY = 8 };
+enum { LEAST_STALENESS = 8, MOST_FRAGMENTS = 16, OUTER_FROM_EVERY = 8, TRIPS_A_ROUND = 3 };
 
 static const uint32_t intervals[] = {1,  2,  3,  4,  5,  6,   8,   10,  12,  16,  20,  24,
                                      32, 40, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024};
@@ -104,12 +104,23 @@ static uint32_t staleness_for(const rumor_conditions *conditions)
     return staleness;
 }
 
+/* A stream whose rounds come later than planned has the outer momentum of a shorter interval. */
+static bool is_hasty(const rumor_conditions *conditions, const rumor_setting *setting)
+{
+    return !setting->traits->uses_graph && conditions->step_seconds > 0 &&
+           setting->every * conditions->step_seconds <
+               TRIPS_A_ROUND * conditions->round_trip_seconds;
+}
+
 static void try_intervals(const rumor_conditions *conditions, rumor_setting setting, contest *best)
 {
     setting.group_size = conditions->island_size;
     setting.staleness = staleness_for(conditions);
     for (size_t i = 0; i < RUMOR_COUNT(intervals); i++) {
         setting.every = intervals[i];
+        if (is_hasty(conditions, &setting) && i + 1 < RUMOR_COUNT(intervals)) {
+            continue;
+        }
         uint32_t most = setting.traits->uses_graph ? RUMOR_MIN(setting.every, MOST_FRAGMENTS) : 1;
         /* The most fragments first, since among equals they are the freshest. */
         for (setting.fragments = most; setting.fragments > 0; setting.fragments--) {

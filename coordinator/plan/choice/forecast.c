@@ -95,18 +95,22 @@ static rumor_forecast in_lock_step(const rumor_conditions *conditions, const rum
                   ? 1
                   : fmin(fmax(buckets, 1), MOST_BUCKETS);
     double exposed = fmax(sending - BACKWARD_SHARE * step.slowest, sending / buckets);
-    double seconds = step.slowest + exposed + coding_seconds(conditions, wire) +
-                     collective_latency(conditions, conditions->replicas);
+    double latency = collective_latency(conditions, conditions->replicas);
+    if (wire != rumor_wires) {
+        /* Slices go straight to their owners and back, however many there are. */
+        latency = fmin(latency, 2 * conditions->round_trip_seconds);
+    }
+    double seconds = step.slowest + exposed + coding_seconds(conditions, wire) + latency;
     double loss_seconds = STEPS_A_LOSS * seconds + EXCHANGES_A_LOSS * sending;
     double repeated = fmin(loss_seconds * conditions->losses_a_second, 1);
     return (rumor_forecast){seconds * (1 + repeated), rounding_penalty(wire)};
 }
 
-/* Fitted to the loss of a small GPT on 4 and 8 nodes, which is hard on local steps. */
+/* Fitted to the loss of a small GPT on 4, 8 and 16 nodes, which is hard on local steps. */
 static double drift_penalty(const rumor_traits *traits, double nodes, double interval)
 {
     double on_four =
-        traits->uses_graph ? 0.25 * pow(interval, 0.65) : 0.3 + 0.04 * pow(interval, 0.7);
+        traits->uses_graph ? 0.35 * pow(interval, 0.85) : 0.3 + 0.04 * pow(interval, 0.7);
     return 1 + on_four * pow(fmin(fmax(nodes, 4), 16) / 4, 0.8);
 }
 
@@ -138,7 +142,7 @@ static rumor_forecast in_background(const rumor_conditions *conditions,
     double fragments = traits->uses_graph ? setting->fragments : setting->every;
     double steps_apart = setting->every / fragments;
     double sending = round_seconds(conditions, setting) / fragments;
-    double delay = sending + conditions->round_trip_seconds / (traits->uses_graph ? 2 : 1);
+    double delay = sending + conditions->round_trip_seconds;
 
     double interval = setting->every;
     if (!traits->overlaps || setting->staleness == 0) {

@@ -83,7 +83,7 @@ static void a_straggler_ends_lock_step_unless_the_job_needs_it(void **state)
     assert_true(choose(conditions).traits->lock_step);
 }
 
-static void many_nodes_and_long_round_trips_favour_gossip(void **state)
+static void many_nodes_favour_gossip(void **state)
 {
     (void)state;
     rumor_conditions conditions = network(128, 512);
@@ -91,9 +91,20 @@ static void many_nodes_and_long_round_trips_favour_gossip(void **state)
     conditions.island_size = 8;
     assert_string_equal(choose(conditions).traits->name, "stream");
     assert_int_equal(choose(conditions).group_size, 8);
-    conditions = network(16, 1);
-    conditions.round_trip_seconds = 0.1;
-    assert_true(choose(conditions).traits->uses_graph);
+}
+
+static void far_hosts_stream_in_rounds_of_several_round_trips(void **state)
+{
+    (void)state;
+    rumor_conditions conditions = network(16, 2);
+    conditions.round_trip_seconds = STEP * 0.9;
+    rumor_setting setting = choose(conditions);
+    assert_string_equal(setting.traits->name, "stream");
+    assert_in_range(setting.every, 3, 4);
+    setting = rumor_choice_first();
+    assert_int_equal(rumor_wire_find("int4", &setting.wire, NULL), RUMOR_OK);
+    double steps = rumor_forecast_of(&conditions, &setting).step_seconds / STEP;
+    assert_true(steps > 2.5 && steps < 3.3);
 }
 
 static void noise_around_any_rate_changes_nothing_twice(void **state)
@@ -229,7 +240,8 @@ int main(void)
         cmocka_unit_test(slower_links_narrow_the_wire_and_then_lengthen_the_interval),
         cmocka_unit_test(a_program_that_hides_nothing_gets_a_narrower_wire),
         cmocka_unit_test(a_straggler_ends_lock_step_unless_the_job_needs_it),
-        cmocka_unit_test(many_nodes_and_long_round_trips_favour_gossip),
+        cmocka_unit_test(many_nodes_favour_gossip),
+        cmocka_unit_test(far_hosts_stream_in_rounds_of_several_round_trips),
         cmocka_unit_test(noise_around_any_rate_changes_nothing_twice),
         cmocka_unit_test(a_change_must_pay_before_the_job_ends),
         cmocka_unit_test(every_choice_can_be_pinned),

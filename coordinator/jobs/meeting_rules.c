@@ -123,6 +123,20 @@ static bool mixes(const rumor_cluster *cluster, uint32_t rank)
     return seat && seat->mixes;
 }
 
+static bool owes_entry(const rumor_cluster *cluster, uint32_t host)
+{
+    return mixes(cluster, host) &&
+           cluster->members[host]->standing.done_epoch != cluster->epoch.record->number;
+}
+
+/* A new epoch spoils no step that each worker takes by itself. */
+static bool may_enter(const rumor_cluster *cluster, uint32_t host)
+{
+    return !cluster->meetings->callers[host].at.needs_peers && !cluster->lock_step &&
+           cluster->spec->sync->group->size == 1 &&
+           cluster->members[host]->standing.activity == TRAINING;
+}
+
 /* Whether a worker cannot begin a step before the host has gone on. */
 static bool is_held_up(const rumor_cluster *cluster, uint32_t host, uint32_t rank)
 {
@@ -130,12 +144,11 @@ static bool is_held_up(const rumor_cluster *cluster, uint32_t host, uint32_t ran
     if (!at->is_catching_up || at->inside_seconds < CATCHING_UP_SECONDS) {
         return false;
     }
-    if (!epoch_is_open(cluster)) {
-        return at->inside_seconds * 1000 > (double)cluster->lease_ms;
+    if (at->inside_seconds * 1000 > (double)cluster->lease_ms) {
+        return true;
     }
-    const struct member *own = cluster->members[host];
-    return !mixes(cluster, rank) ||
-           (mixes(cluster, host) && own->standing.done_epoch != cluster->epoch.record->number);
+    return epoch_is_open(cluster) &&
+           (!mixes(cluster, rank) || (owes_entry(cluster, host) && !may_enter(cluster, host)));
 }
 
 static enum role_in_meeting while_training(const rumor_cluster *cluster, uint32_t host,
@@ -232,4 +245,17 @@ enum role_in_meeting rumor_meeting_role(const rumor_cluster *cluster, uint32_t h
         return cluster->members[rank]->standing.activity == FINISHED ? AWAITED : ABSENT;
     }
     return while_training(cluster, host, rank);
+}
+
+bool rumor_meeting_needs_host(const rumor_cluster *cluster, uint32_t host)
+{
+    bool can_enter = owes_entry(cluster, host) && may_enter(cluster, host);
+    for (uint32_t rank = 0; rank < cluster->spec->workers; rank++) {
+        if ((rumor_loans_are_wanted(cluster->members[rank]) ||
+             (can_enter && cluster->meetings->callers[rank].at.is_catching_up)) &&
+            rumor_meeting_role(cluster, host, rank) == AWAITED) {
+            return true;
+        }
+    }
+    return false;
 }

@@ -49,7 +49,7 @@ static bool reserve(rumor_cluster *cluster, uint64_t fresh_memory)
         TAILQ_INIT(&meetings->lasting.queue);
         TAILQ_INIT(&meetings->recent.queue);
     }
-    if (meetings->capacity < cluster->capacity) {
+    if (!meetings->callers || meetings->capacity < cluster->capacity) {
         struct caller *more = reallocarray(meetings->callers, cluster->capacity, sizeof *more);
         if (!more) {
             return false;
@@ -188,7 +188,7 @@ static struct record *find_makeshift(const rumor_cluster *cluster, uint32_t host
     const struct caller *caller = &cluster->meetings->callers[host];
     const Rumor__V1__Occasion *occasion = caller->occasion;
     bool is_relayed = caller->part.len == 0;
-    if (!cluster->lock_step || !occasion->has_source_case || !is_relayed ||
+    if (!occasion->at->in_lock_step || !occasion->has_source_case || !is_relayed ||
         occasion->at->stage != STAGE(TRAINING) || occasion->source >= cluster->spec->workers) {
         return NULL;
     }
@@ -361,17 +361,6 @@ static bool has_lost_companion(const struct meetings *meetings,
     return false;
 }
 
-static bool awaits_borrower(const rumor_cluster *cluster, uint32_t host)
-{
-    for (uint32_t rank = 0; rank < cluster->spec->workers; rank++) {
-        if (rumor_loans_are_wanted(cluster->members[rank]) &&
-            rumor_meeting_role(cluster, host, rank) == AWAITED) {
-            return true;
-        }
-    }
-    return false;
-}
-
 rumor_status rumor_cluster_meeting(const rumor_cluster *cluster,
                                    const Rumor__V1__MeetRequest *request, bool is_due,
                                    rumor_arena *arena, Rumor__V1__MeetResponse **out,
@@ -400,7 +389,7 @@ rumor_status rumor_cluster_meeting(const rumor_cluster *cluster,
         return RUMOR_OK;
     } else if (is_wanted) {
         name_ranks(cluster, rank, AWAITED, awaited);
-        response.awaits_borrower = awaits_borrower(cluster, rank);
+        response.must_serve = rumor_meeting_needs_host(cluster, rank);
     }
     *out = rumor_message_copy(arena, &response);
     return *out ? RUMOR_OK : rumor_fail_memory(err, "an answer");

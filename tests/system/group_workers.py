@@ -196,16 +196,19 @@ def mismatches():
     return errors
 
 
-def logging_loop(every, slow_rank=None, total=60):
+def logging_loop(every):
+    """Rank 1 is slow. It trains until the file `stop` exists."""
     model, optimizer = start()
     seen = {}
     with rt.join(model, optimizer) as run:
-        for step in run.steps(total):
-            if run.rank == slow_rank:
+        for step in run.steps(FOR_EVER):
+            if run.rank == 1:
                 time.sleep(0.02)
             train(run, model, optimizer)
             if step % every == 0:
                 seen[step] = (reduced(tensor(step + run.rank)).item(), told(step, 1))
+                if told(Path("stop").exists()):
+                    break
     return seen
 
 

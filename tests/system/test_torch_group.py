@@ -49,8 +49,18 @@ def test_calls_that_do_not_match_name_their_ranks(job):
     ids=["stream", "gossip", "auto"],
 )
 def test_a_slow_worker_skips_no_step_in_which_the_others_wait_for_it(job, sync, every):
-    seen = job.run(group_workers.logging_loop, 2, {"sync": sync}, every=every, slow_rank=1)
-    assert seen == [{step: (2 * step + 1, step) for step in range(0, 60, every)}] * 2
+    job.create(sync=sync)
+    workers = [job.start(rank, group_workers.logging_loop, every=every) for rank in range(2)]
+    # Each change opens an epoch, mostly while rank 0 waits in a call.
+    for wire in ("bf16", "int8", "fp32"):
+        job.wait_for_more_steps(1, 20)
+        if sync["algorithm"] != "auto":
+            changed = {"sync": sync | {"wire": wire}}
+            assert job.coordinator.request("PATCH", "/v1/jobs/job", changed).status == 200
+    (job.folder / "stop").touch()
+    seen = [job.result(worker) for worker in workers]
+    steps = range(0, max(seen[0]) + 1, every)
+    assert seen == [{step: (2 * step + 1, step) for step in steps}] * 2
 
 
 def test_workers_that_wait_for_one_lend_it_their_weights_and_meet_after_a_stop(job):

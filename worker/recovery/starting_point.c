@@ -77,6 +77,10 @@ rumor_status rumor_starting_point_agree(rumor_recovery *self, bool fell_back, vo
     rumor_progress progress = {.outer_steps = state->progress.outer_steps,
                                .step = (uint32_t)highest.step,
                                .round = (uint32_t)highest.round};
+    if (self->kit->sync->staleness > 1 && !self->kit->sync->needs_peers &&
+        state->progress.step < progress.step) {
+        progress.step = rumor_channel_jump_target(self->channel, progress.step);
+    }
     RUMOR_TRY(rumor_channel_commit(self->channel, progress, err));
     rumor_channel_agree(self->channel, highest.accord);
     rumor_exchange_set_state(self->exchange,

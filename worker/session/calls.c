@@ -9,8 +9,12 @@ void rumor_session_tell_world(rumor_worker *worker, rumor_world_event event)
     /* Loops that are stopped end at different steps, and what follows them must still pair up. */
     const rumor_channel *channel = worker->channel;
     bool has_stopped = rumor_channel_agreed(channel).stops_training != 0;
-    rumor_world_follow(worker->world, event, rumor_channel_epoch(channel),
-                       has_stopped ? RUMOR_NO_MORE_STEPS : rumor_channel_progress(channel).step);
+    rumor_world_step step = {.number = has_stopped ? RUMOR_NO_MORE_STEPS
+                                                   : rumor_channel_progress(channel).step,
+                             .epoch = rumor_channel_epoch(channel),
+                             .in_lock_step = worker->sync.traits->lock_step,
+                             .needs_peers = worker->sync.needs_peers};
+    rumor_world_follow(worker->world, event, step);
 }
 
 static rumor_world_event event_of(const rumor_worker *worker)

@@ -170,8 +170,8 @@ static rumor_status enter_and_lend(rumor_worker *worker, rumor_error *err)
                : RUMOR_OK;
 }
 
-/* Only workers that mix their models borrow, and a new epoch spoils no step of theirs. */
-rumor_status rumor_session_lend_in_meeting(rumor_worker *worker, rumor_error *err)
+/* The coordinator asks this only of workers that mix their models, whose steps no epoch spoils. */
+rumor_status rumor_session_serve_in_meeting(rumor_worker *worker, rumor_error *err)
 {
     if (worker->averaging.is_on ||
         (worker->phase != RUMOR_READY && worker->phase != RUMOR_STEPPING)) {

@@ -152,8 +152,8 @@ rumor_status rumor_session_take_place(rumor_worker *worker, rumor_error *err);
 void rumor_session_free_grids(rumor_worker *worker);
 /* Follow the coordinator until this worker has a step to take or, once finished, peers to serve. */
 rumor_status rumor_session_follow(rumor_worker *worker, void *stream, rumor_error *err);
-/* A rumor_world_lend, which enters the epoch of the loans if need be. */
-rumor_status rumor_session_lend_in_meeting(rumor_worker *worker, rumor_error *err);
+/* A rumor_world_serve, which enters a new epoch and lends the weights. */
+rumor_status rumor_session_serve_in_meeting(rumor_worker *worker, rumor_error *err);
 
 /* joining.c */
 

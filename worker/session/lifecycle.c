@@ -25,7 +25,7 @@ static rumor_status start(rumor_worker *worker, rumor_error *err)
     worker->device = seat->device;
     worker->channel = rumor_channel_create(worker->control);
     worker->world = rumor_world_create(worker->control, &worker->options,
-                                       rumor_session_lend_in_meeting, worker);
+                                       rumor_session_serve_in_meeting, worker);
     worker->job_json = rumor_json_print(seat->spec, false);
     if (!worker->channel || !worker->world || !worker->job_json) {
         return rumor_fail_memory(err, "a worker");

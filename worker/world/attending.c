@@ -91,8 +91,8 @@ static rumor_status ask(rumor_visit *visit, ProtobufCBinaryData part, waiting *w
         wait->answered_seconds = rumor_now_seconds();
         rumor_error_set(&wait->obstacle, RUMOR_OK, "%s",
                         response->has_call ? response->awaited : "the coordinator");
-        if (response->awaits_borrower && world->control) {
-            status = world->lend(world->worker, err);
+        if (response->must_serve && world->control) {
+            status = world->serve(world->worker, err);
             rumor_control_set_in_library(world->control, true);
         }
     }

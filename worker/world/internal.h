@@ -24,7 +24,7 @@ struct rumor_world {
     uint32_t rank;
     int (*should_stop)(void *context);
     void *context;
-    rumor_world_lend *lend;
+    rumor_world_serve *serve;
     rumor_worker *worker;
     rumor_arena arena;
     rumor_contact contact;
@@ -76,7 +76,8 @@ rumor_status rumor_world_ask(rumor_world *world, rumor_client *client,
 /* Keep an outcome with which a new coordinator may have to be reminded. */
 rumor_status rumor_world_remember(rumor_world *world, const Rumor__V1__Outcome *outcome,
                                   rumor_error *err);
-void *rumor_world_keep_present(void *world);
+/* The thread, whose argument is the world. */
+void *rumor_world_keep_present(void *argument);
 
 /* attending.c */
 

@@ -12,7 +12,7 @@
 enum { PARTING_TIMEOUT_MS = 2000 };
 
 rumor_world *rumor_world_create(rumor_control *control, const rumor_worker_options *options,
-                                rumor_world_lend *lend, rumor_worker *worker)
+                                rumor_world_serve *serve, rumor_worker *worker)
 {
     rumor_world *world = calloc(1, sizeof *world);
     if (!world) {
@@ -22,7 +22,7 @@ rumor_world *rumor_world_create(rumor_control *control, const rumor_worker_optio
     world->rank = rumor_control_seat(control)->rank;
     world->should_stop = options->should_stop;
     world->context = options->context;
-    world->lend = lend;
+    world->serve = serve;
     world->worker = worker;
     world->control = control;
     pthread_mutex_init(&world->mutex, NULL);
@@ -129,22 +129,24 @@ static void go_to(rumor_world *world, Rumor__V1__Stage stage, uint32_t step,
     world->count_count = 0;
 }
 
-static void begin_step(rumor_world *world, bool warms_up, uint32_t epoch, uint32_t step)
+static void begin_step(rumor_world *world, bool warms_up, rumor_world_step step)
 {
     Rumor__V1__Whereabouts *at = &world->at;
     /* One loop has ended at this step, and another begins with it. */
-    if (at->stage == STAGE(TRAINING) && at->moment == MOMENT(BEFORE_UPDATE) && at->step == step &&
-        at->epoch == epoch) {
+    if (at->stage == STAGE(TRAINING) && at->moment == MOMENT(BEFORE_UPDATE) &&
+        at->step == step.number && at->epoch == step.epoch) {
         return;
     }
-    at->is_unbroken =
-        at->is_unbroken && !warms_up && (at->stage != STAGE(TRAINING) || step == at->step + 1);
+    at->is_unbroken = at->is_unbroken && !warms_up &&
+                      (at->stage != STAGE(TRAINING) || step.number == at->step + 1);
     at->is_warming_up = warms_up;
-    at->epoch = epoch;
-    go_to(world, STAGE(TRAINING), step, MOMENT(BEFORE_UPDATE));
+    at->epoch = step.epoch;
+    at->in_lock_step = step.in_lock_step;
+    at->needs_peers = step.needs_peers;
+    go_to(world, STAGE(TRAINING), step.number, MOMENT(BEFORE_UPDATE));
 }
 
-static void move(rumor_world *world, rumor_world_event event, uint32_t epoch, uint32_t step)
+static void move(rumor_world *world, rumor_world_event event, rumor_world_step step)
 {
     Rumor__V1__Whereabouts *at = &world->at;
     switch (event) {
@@ -159,11 +161,11 @@ static void move(rumor_world *world, rumor_world_event event, uint32_t epoch, ui
         }
         break;
     case RUMOR_WORLD_IS_READY:
-        at->epoch = at->stage == STAGE(JOINED) ? epoch : at->epoch;
+        at->epoch = at->stage == STAGE(JOINED) ? step.epoch : at->epoch;
         break;
     case RUMOR_WORLD_BEGINS_STEP:
     case RUMOR_WORLD_WARMS_UP:
-        begin_step(world, event == RUMOR_WORLD_WARMS_UP, epoch, step);
+        begin_step(world, event == RUMOR_WORLD_WARMS_UP, step);
         break;
     case RUMOR_WORLD_UPDATES:
         go_to(world, at->stage, at->step, MOMENT(AFTER_UPDATE));
@@ -184,10 +186,10 @@ static void move(rumor_world *world, rumor_world_event event, uint32_t epoch, ui
     }
 }
 
-void rumor_world_follow(rumor_world *world, rumor_world_event event, uint32_t epoch, uint32_t step)
+void rumor_world_follow(rumor_world *world, rumor_world_event event, rumor_world_step step)
 {
     pthread_mutex_lock(&world->mutex);
-    move(world, event, epoch, step);
+    move(world, event, step);
     world->at.is_catching_up = event == RUMOR_WORLD_CATCHES_UP;
     bool is_inside = event == RUMOR_WORLD_CATCHES_UP || event == RUMOR_WORLD_UPDATES ||
                      event == RUMOR_WORLD_FINISHES;

@@ -5,12 +5,12 @@
 
 #include "worker/control/control.h"
 
-/* Called again and again while a meeting waits for a worker that borrows the others' weights. */
-typedef rumor_status rumor_world_lend(rumor_worker *worker, rumor_error *err);
+/* Called again and again while a meeting waits for a worker that is waiting for this one. */
+typedef rumor_status rumor_world_serve(rumor_worker *worker, rumor_error *err);
 
 /* NULL when memory runs out. */
 rumor_world *rumor_world_create(rumor_control *control, const rumor_worker_options *options,
-                                rumor_world_lend *lend, rumor_worker *worker);
+                                rumor_world_serve *serve, rumor_worker *worker);
 rumor_status rumor_world_start(rumor_world *world, rumor_error *err);
 /* Before the control thread is closed. It lives on if it is open. Accepts NULL. */
 void rumor_world_detach(rumor_world *world);
@@ -28,6 +28,13 @@ typedef enum {
     RUMOR_WORLD_HAS_LEFT,
 } rumor_world_event;
 
-void rumor_world_follow(rumor_world *world, rumor_world_event event, uint32_t epoch, uint32_t step);
+typedef struct {
+    uint32_t number;
+    uint32_t epoch;
+    bool in_lock_step;
+    bool needs_peers;
+} rumor_world_step;
+
+void rumor_world_follow(rumor_world *world, rumor_world_event event, rumor_world_step step);
 
 #endif

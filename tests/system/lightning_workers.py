@@ -250,7 +250,7 @@ class Gan(pl.LightningModule):
 def gan(batch=BATCH, slow_rank=None, **arguments):
     trainer = pl.Trainer(
         strategy=make_strategy(),
-        callbacks=[Watcher(slow_rank=slow_rank)],
+        callbacks=[Watcher(slow_rank=slow_rank), pl.callbacks.EMAWeightAveraging(decay=0.8)],
         logger=False,
         enable_checkpointing=False,
         **QUIET,

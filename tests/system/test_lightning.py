@@ -177,11 +177,14 @@ def test_a_run_goes_on_after_sigterm_or_from_a_ckpt_path_as_if_unbroken(job):
 
 
 def test_a_gan_with_two_optimizers_and_two_loaders(job):
+    """Its final weights are a moving average."""
     stock = alone(job, Script("gan"), batch=8, max_steps=60)
     for worker in job.run(Script("gan"), fields=ALLREDUCE, max_steps=60):
         assert_close(worker["weights"], stock["weights"])
         assert (worker["end"], worker["rate"]) == (stock["end"], stock["rate"])
-    for worker in job.run(Script("gan"), fields=STREAM, max_steps=60, slow_rank=1):
+    workers = job.run(Script("gan"), fields=STREAM, max_steps=60, slow_rank=1)
+    for worker in workers:
+        torch.testing.assert_close(worker["weights"], workers[0]["weights"], rtol=0, atol=0)
         assert (worker["end"], worker["rate"]) == (stock["end"], stock["rate"])
 
 

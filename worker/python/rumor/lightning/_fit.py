@@ -23,7 +23,7 @@ from rumor.lightning._position import Position, add_duty
 from rumor.lightning._refusals import refuse
 from rumor.lightning._results import Results
 from rumor.lightning._seat import Seat
-from rumor.lightning._state import TrainerState
+from rumor.lightning._state import TrainerState, name_state
 
 # For the job's result.
 _SCORES = {"loss": ("val_loss", "val/loss"), "accuracy": ("val_acc", "val_accuracy", "val/acc")}
@@ -44,7 +44,7 @@ def fit(trainer: Trainer, seat: Seat, seed: int, default_folders: list[Any]) -> 
     with Plateaus(schedulers, lambda: seat.is_first) as plateaus:
         results = Results(trainer, plateaus, default_folders)
         state = TrainerState(trainer, results)
-        travelling = {"trainer": state} | {f"scheduler {i}": s for i, s in enumerate(schedulers)}
+        travelling = name_state(trainer, state)
         seat.is_training = True
         seat.run = rt.join(
             trainer.lightning_module, trainer.optimizers, state=travelling, seed=seed

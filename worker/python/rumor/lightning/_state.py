@@ -8,6 +8,18 @@ from rumor.lightning._position import Duty, Position
 from rumor.lightning._results import Results
 
 
+def name_state(trainer: Trainer, state: "TrainerState") -> dict[str, Any]:
+    """For `join`, which knows what to do with schedulers and with averages of the weights."""
+    named: dict[str, Any] = {"trainer": state}
+    for index, config in enumerate(trainer.lr_scheduler_configs):
+        named[f"scheduler {index}"] = config.scheduler
+    for callback in trainer.callbacks:
+        # It gives its model only to a whole checkpoint.
+        if isinstance(callback, pl.callbacks.WeightAveraging):
+            named[callback.state_key] = callback._average_model
+    return named
+
+
 class TrainerState:
     def __init__(self, trainer: Trainer, results: Results) -> None:
         self.position = Position.of(trainer)
@@ -19,10 +31,6 @@ class TrainerState:
         self._parts: dict[str, Any] = {"precision": trainer.precision_plugin}
         if trainer.datamodule is not None:
             self._parts["datamodule"] = trainer.datamodule
-        # It gives its model only to a whole checkpoint.
-        for each in trainer.callbacks:
-            if isinstance(each, pl.callbacks.WeightAveraging):
-                self._parts[each.state_key] = each._average_model
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -29,7 +29,7 @@ def check_missed_broadcasts(healed: list[Any]) -> None:
 
 
 def _storage_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return int(tensor.untyped_storage()._cdata)
 
 
 def _done(result: Any) -> dist.Work:
@@ -56,7 +56,7 @@ def _check_room(operation: str, output: Tensor, dtype: torch.dtype, count: int) 
 
 class Group(dist.ProcessGroup):
     def __init__(self, circle: Circle) -> None:
-        super().__init__(circle.ranks.index(circle.rank), len(circle.ranks))  # type: ignore[call-overload]
+        super().__init__(circle.ranks.index(circle.rank), len(circle.ranks))
         self._circle = circle
         self._name = ""
         self._description = ""
@@ -88,7 +88,7 @@ class Group(dist.ProcessGroup):
     def _set_group_desc(self, desc: str) -> None:
         self._description = desc
 
-    def barrier(self, opts: Any = None) -> dist.Work:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> dist.Work:
         self._circle.meet("barrier", _NOTHING)
         return _done([])
 
@@ -198,11 +198,11 @@ class Group(dist.ProcessGroup):
         if not output.is_contiguous():
             output.detach().copy_(dense)
 
-    def all_gather_single(self, output: Tensor, given: Tensor, opts: Any = None) -> dist.Work:  # type: ignore[override]
+    def all_gather_single(self, output: Tensor, given: Tensor, opts: Any = None) -> dist.Work:
         self._gather_into("all_gather", output, given, -1)
         return _done([output])
 
-    def all_gather_single_coalesced(  # type: ignore[override]
+    def all_gather_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> dist.Work:
         for output, given in zip(outputs, inputs, strict=True):
@@ -249,7 +249,7 @@ class Group(dist.ProcessGroup):
             raise _lost_source(name, source)
         return _done(outputs)
 
-    def reduce_scatter_single(self, output: Tensor, given: Tensor, opts: Any = None) -> dist.Work:  # type: ignore[override]
+    def reduce_scatter_single(self, output: Tensor, given: Tensor, opts: Any = None) -> dist.Work:
         _check_room("reduce_scatter", given, output.dtype, output.numel() * self.size())
         reduction = Reduction(_op_of(opts), given.dtype, self.size())
         name = f"{describe('reduce_scatter', given)} by {reduction.name}"
@@ -257,7 +257,7 @@ class Group(dist.ProcessGroup):
         _fill(output, reduction(list(parts.of.values())))
         return _done([output])
 
-    def reduce_scatter_single_coalesced(  # type: ignore[override]
+    def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> dist.Work:
         for output, given in zip(outputs, inputs, strict=True):
@@ -277,9 +277,9 @@ class Group(dist.ProcessGroup):
             "for a lost rank's data. Use all_gather, or within a replica rt.mesh().get_group()"
         )
 
-    send = recv = recv_anysource = alltoall = alltoall_base = all_to_all_single = _refuse  # type: ignore[assignment]
+    send = recv = recv_anysource = alltoall = alltoall_base = all_to_all_single = _refuse
 
-    allreduce_coalesced = allreduce  # type: ignore[assignment]
+    allreduce_coalesced = allreduce
     # Their names in older releases of PyTorch.
     _allgather_base = all_gather_single  # type: ignore[assignment]
     _reduce_scatter_base = reduce_scatter_single  # type: ignore[assignment]

@@ -71,7 +71,8 @@ class Reduction:
             or (self.name in ("min", "max") and dtype.is_complex)
         ):
             raise TypeError(f"ReduceOp.{op.op.name} is not defined for {dtype}")
-        self._factor = op.__getstate__()[1] if self.name == "premul_sum" else None
+        state: Any = op.__getstate__()
+        self._factor = state[1] if self.name == "premul_sum" else None
         self._dtype = dtype
         self._size = size
         self._wide = torch.int64 if is_whole else dtype if dtype.itemsize >= 4 else torch.float32

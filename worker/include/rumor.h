@@ -98,7 +98,8 @@ typedef struct {
                                 rumor_error *err);
     /* What model.safetensors holds, in place of the optimizer's tensors. They may share memory or
      * be on the host, and stay valid until the next call of a hook. One with a split_id gives its
-     * own rows; any other has those of the optimizer's tensor of its name and shape. */
+     * own rows; any other has those of the optimizer's tensor of its name and shape. Each
+     * checkpoint asks too. */
     rumor_status (*list_model)(void *context, const rumor_tensor **tensors, uint32_t *count,
                                rumor_error *err);
     /* In place of `restore`, for a checkpoint whose replicas were split in another way: what `save`

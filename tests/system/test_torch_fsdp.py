@@ -154,7 +154,8 @@ def test_the_example_differs_from_its_stock_version_in_three_lines_as_the_manual
 
 
 def test_the_example_survives_a_loss_and_ends_like_the_stock_one_on_the_joined_batch(job):
-    options = "--width 16 --layers 1 --context 8 --steps 10 --lr 0.001"
+    (job.folder / "text").write_text(scripts.__doc__ * 8)
+    options = "--text text --width 16 --layers 1 --context 8 --steps 10 --lr 0.001"
     ours = f"fsdp_gpt.py {options} --batch 2 --save ours.pt"
     # With all workers required, no step goes without a replica's samples.
     job.create(workers=4, minWorkers=4, grid=grid(2, 2), sync=LOCK_STEP)

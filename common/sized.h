@@ -8,15 +8,15 @@
 
 #include "common/error.h"
 
-/* Copy a caller's struct that has grown since it had `first_size`. Fields that it lacks stay as
- * they are. A longer one is accepted while the fields unknown here are zero. */
+/* Copy a caller's struct that has grown by pointers since it had `first_size`. Fields that it lacks
+ * stay as they are. A longer one is accepted while the fields unknown here are zero. */
 static inline rumor_status rumor_sized_read_grown(void *to, size_t size, size_t first_size,
                                                   const void *from, const char *type,
                                                   rumor_error *err)
 {
     uint32_t given = 0;
     memcpy(&given, from, sizeof given);
-    if (given < size && given != first_size) {
+    if (given < size && (given < first_size || (given - first_size) % sizeof(void *) != 0)) {
         return rumor_fail(err, RUMOR_INVALID, "%s.size is %u; set it to sizeof(%s)", type, given,
                           type);
     }

@@ -111,6 +111,41 @@ static void a_parting_checkpoint_stays_until_the_job_has_succeeded(void **state)
     assert_int_equal(sim_checkpoint_step(job), 0);
 }
 
+static bool has_finished(void *context)
+{
+    const sim_process *process = context;
+    return process->standing.activity == RUMOR__V1__ACTIVITY__ACTIVITY_FINISHED;
+}
+
+static rumor_status first_replica_steps_out(sim_process *process, uint32_t step, rumor_error *err)
+{
+    (void)err;
+    process->away_ms = process->rank < 2 && step == 95 ? FAKE_NEVER : 0;
+    return RUMOR_OK;
+}
+
+static void a_finished_rank_that_left_unheard_does_not_keep_the_job_from_going_back(void **state)
+{
+    (void)state;
+    job = sim_start(PIPELINES SAVES);
+    job->total_steps = 100;
+    job->in_step = first_replica_steps_out;
+    sim_run_until(job, has_finished, sim_at(job, 2));
+    sim_run(job, 100);
+    job->in_step = NULL;
+    sim_at(job, 2)->cut_off_ms = FAKE_NEVER;
+    for (uint32_t rank = 0; rank < 4; rank++) {
+        sim_at(job, rank)->away_ms = 0;
+        sim_stop(sim_at(job, rank));
+    }
+    sim_run_until_deserted(job);
+    sim_spawn_all(job);
+    sim_run_to_end(job);
+    assert_string_equal(desk_job(&job->desk).state, "succeeded");
+    assert_int_equal(desk_count(&job->desk, "paused", SIM_NO_WAY_BACK), 1);
+    assert_int_equal(job->processes[4].lowest_step, 96);
+}
+
 static void without_an_output_the_state_is_rescued(void **state)
 {
     (void)state;
@@ -131,6 +166,7 @@ int main(void)
         TEST(a_refusal_that_passes_costs_no_step),
         TEST(a_shard_is_saved_while_the_holder_of_another_is_only_cut_off),
         TEST(a_parting_checkpoint_stays_until_the_job_has_succeeded),
+        TEST(a_finished_rank_that_left_unheard_does_not_keep_the_job_from_going_back),
         TEST(without_an_output_the_state_is_rescued),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

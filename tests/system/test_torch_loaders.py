@@ -86,13 +86,14 @@ LOADERS = {
 
 
 class Job:
-    def __init__(self, make_loader, replicas=1, shards=1, count=1):
-        self.make_loader = make_loader
+    def __init__(self, make_loader, replicas=1, shards=1, count=1, sharded=False):
+        self.make_loader, self.sharded = make_loader, sharded
         self.step = self.batches = 0
         self.start(replicas, shards, count, None)
 
     def start(self, replicas, shards, count, state):
         self.replicas, self.shards, self.count = replicas, shards, count
+        self.kept = internals["_kept"].Kept()
         self.readers = [Reader(self, i, state, True) for i in range(replicas * shards)]
 
     def resume(self, replicas=1, shards=1, count=1):
@@ -131,9 +132,8 @@ class Reader:
             replica, shard = divmod(index, job.shards)
             return batches.Position(job.step, job.batches, replica, job.replicas, shard, job.shards)
 
-        kept = internals["_kept"].Kept()
-        context = tracks.Context(self.order, kept, position, lambda: job.step, lambda: False)
-        options = tracks.Options("train", job.count, False, 0, 0)
+        context = tracks.Context(self.order, job.kept, position, lambda: job.step, lambda: False)
+        options = tracks.Options("train", job.count, job.sharded, 0, 0)
         self.loader = job.make_loader(index)
         self.shard = rt.Shard(context, options, self.loader, True, lambda load: load())
 
@@ -214,6 +214,51 @@ def test_a_loader_with_processes_goes_on_where_it_was(dataset):
     read = job.read(3)
     job.resume()
     assert sorted(flat(read + job.read(7))) == list(NUMBERS)
+
+
+class Dividing(data.DistributedSampler):
+    """Rumor cannot tell what it does with its rank."""
+
+
+@pytest.mark.parametrize("kind", ["sampler", "said", "stream", "whole stream"])
+def test_one_workers_job_resumes_on_several_that_divide_the_data(kind):
+    def make(rank, ranks):
+        numbers = range(40)
+        if kind == "sampler":
+            return data.DataLoader(numbers, 2, sampler=Dividing(numbers, ranks, rank, False))
+        part = numbers if kind == "whole stream" else numbers[rank::ranks]
+        return data.DataLoader(part if kind == "said" else scripts.Resumable(part), 2)
+
+    job = Job(lambda rank: make(rank, 1), sharded=None)
+    job.read(4)
+    job.make_loader, job.sharded = lambda rank: make(rank, 2), kind == "said" or None
+    job.resume(replicas=2)
+    first = 0 if kind == "stream" else 8
+    assert sorted(flat(job.read(5))) == list(range(first, first + 20))
+
+
+class OwnBatch:
+    def __init__(self, numbers):
+        self.numbers, self.itself = torch.tensor(numbers), self
+
+    def __iter__(self):
+        return iter(self.numbers)
+
+
+def test_a_divided_stream_is_noticed_by_batches_of_any_class():
+    def make(rank):
+        return data.DataLoader(scripts.Counting(NUMBERS[rank::2]), 2, collate_fn=OwnBatch)
+
+    assert sorted(flat(Job(make, replicas=2, sharded=None).read(3))) == list(range(12))
+
+
+def test_a_loaders_processes_draw_other_numbers_each_time_that_it_starts():
+    loader = data.DataLoader(
+        NUMBERS, num_workers=1, multiprocessing_context="fork", collate_fn=lambda _: torch.rand(4)
+    )
+    with rt.join(*scripts.make()) as run:
+        drawn = [batch for total in (1, 2, 3) for _, batch in run.steps(total, loader)]
+    assert len({tuple(batch.tolist()) for batch in drawn}) == 3
 
 
 def test_a_run_counts_passes_and_gives_each_loader_its_own_start():

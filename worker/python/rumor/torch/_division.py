@@ -17,12 +17,15 @@ _READERS = 1 << 20
 _HIGHEST = (1 << 63) - 1
 # After this, a reader begins as if the stream were the same for all, and looks again at each step.
 _PATIENCE_SECONDS = 60
+# A batch of the script's own class may refer to anything, also to itself.
+_DEEPEST_OBJECT = 2
 
 
-def _describe(value: Any) -> bytes:
+def _describe(value: Any, objects: int = 0) -> bytes:
+    """`objects`: within how many it is, other than containers."""
     if isinstance(value, Mapping | list | tuple):
         items = value.values() if isinstance(value, Mapping) else value
-        return b",".join(map(_describe, items))
+        return b",".join(_describe(item, objects) for item in items)
     if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
         # Some thousands of values from all over it.
         flat = value.flatten()
@@ -30,7 +33,8 @@ def _describe(value: Any) -> bytes:
     if hasattr(value, "tolist") and not getattr(value, "is_sparse", False):
         value = value.tolist()
     elif not isinstance(value, int | float | str | bytes):
-        return _describe(vars(value)) if hasattr(value, "__dataclass_fields__") else b""
+        attributes = getattr(value, "__dict__", {}) if objects < _DEEPEST_OBJECT else {}
+        return _describe(attributes, objects + 1)
     return repr(value).encode()
 
 

@@ -65,6 +65,8 @@ class Track:
         self._options = options
         self._seed = mix_seed(context.order.seed, options.name)
         self.batch = batch
+        # Whether the script has divided the loader, if that is known without reading it.
+        self._said_divided = options.sharded
         self._place: dict[str, Any] = {}
 
     @property
@@ -100,15 +102,27 @@ class Track:
             return
         self._place = place
         if not place:
-            place["is_divided"] = options.sharded
+            place["is_divided"] = self._said_divided
             self._anchor(position.at(min(options.first_step, position.step)), options.skip)
-        resumed = position._replace(step=order.first_step, batches=order.first_batches)
+        resumed = self._resumed(position)
         first, earlier_batch = self.step_first(resumed), place["batch"]
-        if earlier_batch != self.batch and earlier_batch and self.batch:
+        if self._said_divided not in (None, place["is_divided"]):
+            place["is_divided"] = self._said_divided
+            self._anchor(resumed, self._change_division(first))
+        elif earlier_batch != self.batch and earlier_batch and self.batch:
             self._anchor(resumed, self._change_batch(first, earlier_batch, self.batch))
         elif (place["shards"], place["count"]) != (position.shards, options.count):
             self._anchor(resumed, first)
         self._adopt(position)
+
+    def _resumed(self, position: Position) -> Position:
+        order = self._context.order
+        return position._replace(step=order.first_step, batches=order.first_batches)
+
+    def _change_division(self, first: int) -> int:
+        """Where to go on, when the earlier run's loader was divided and this one is not, or the
+        other way round."""
+        raise NotImplementedError
 
     def _change_batch(self, first: int, earlier: int, batch: int) -> int:
         """The number of the batch that goes on where batch `first` of the earlier size would."""
@@ -144,7 +158,8 @@ class _MapTrack(Track):
         source = batch_source(loader)
         super().__init__(context, options, getattr(source, "batch_size", None))
         self.length = _length_of(source)
-        self._is_divided = is_divided(source)
+        if options.sharded is None:
+            self._said_divided = is_divided(source)
         self._drops_last = getattr(source, "drop_last", True)
         position = context.position()
         ahead = loader.num_workers * (loader.prefetch_factor or 0) + 2 * options.count
@@ -161,9 +176,12 @@ class _MapTrack(Track):
         self.rest(False)
 
     def _adopt(self, position: Position) -> None:
-        if self._place["is_divided"] is None:
-            self._place["is_divided"] = self._is_divided
         self._place["length"] = self.length
+
+    def _change_division(self, first: int) -> int:
+        self._place.pop("trim", None)
+        earlier = self._place.get("length")
+        return int(first * self.length // earlier) if self.length and earlier else 0
 
     def _change_batch(self, first: int, earlier: int, batch: int) -> int:
         if not self.length or not self._place.get("length"):
@@ -218,8 +236,12 @@ class _StreamTrack(Track):
             self._take_own_marks(position)
         self._stream.adopt(place)
         self._adopted = place
-        if place["is_divided"] is None and position.replicas * position.shards == 1:
-            place["is_divided"] = False
+        is_alone = position.replicas * position.shards == 1
+        if place.get("was_alone") and not is_alone and position.step == context.order.first_step:
+            # One reader's stream is whole, also where the script divides it among several.
+            place["is_divided"] = self._said_divided
+        if place["is_divided"] is None and is_alone:
+            place.update(is_divided=False, was_alone=True)
         elif place["is_divided"] is None and not self._division:
             self._division = Division(
                 context.kept, self._options.name, self._stream, position.reader
@@ -235,9 +257,18 @@ class _StreamTrack(Track):
             place.update(starts=own["starts"], marks=own["marks"])
 
     def _settle(self, is_divided: bool | None) -> None:
-        if is_divided is not None:
-            self._place["is_divided"] = is_divided
-            self._place["reader"] = self._context.position().reader
+        if is_divided is None:
+            return
+        position = self._context.position()
+        self._place.update(is_divided=is_divided, reader=position.reader)
+        if self._place.pop("was_alone", False) and is_divided:
+            self._anchor(self._resumed(position), self._change_division(0))
+            self._stream.adopt(self._place)
+
+    def _change_division(self, first: int) -> int:
+        """It is another stream, which the marks do not fit."""
+        self._place.update(starts=[0], marks=[])
+        return 0
 
     def _change_batch(self, first: int, earlier: int, batch: int) -> int:
         def renumber(number: int) -> int:

@@ -9,6 +9,7 @@ import torch
 import torch.utils.data
 
 from rumor import _abi
+from rumor.torch._seeding import mix_seed
 
 Batch = TypeVar("Batch")
 
@@ -132,6 +133,16 @@ class Batches(Generic[Batch]):
         self._iterator: Iterator[Batch] = iter(())
         self._next: Position | None = None
 
+    def _start(self, position: Position) -> Iterator[Batch]:
+        """Starting draws the seed of a loader's processes, which an unbroken run does at its first
+        step only. A script on a GPU may draw nothing else, so the step goes into that seed."""
+        if position.step == 0:
+            return iter(self._loader)
+        with torch.random.fork_rng(devices=[]):
+            drawn = int(torch.randint(1 << 62, (), device="cpu"))
+            torch.default_generator.manual_seed(mix_seed(drawn, position.step))
+            return iter(self._loader)
+
     def at(self, position: Position, count: int = 1) -> list[Batch]:
         """The batches of a step, of which the loader gives `count` for each."""
         expected = self._next
@@ -140,9 +151,7 @@ class Batches(Generic[Batch]):
         else:
             skipped = -1
         if not 0 <= skipped <= _MOST_SKIPPED:
-            # Starting draws a seed, which an unbroken run does at its first step only.
-            with torch.random.fork_rng(devices=[], enabled=position.step > 0):
-                self._iterator, skipped = iter(self._loader), 0
+            self._iterator, skipped = self._start(position), 0
         self._next = position.at(position.step + 1)
         batches = list(itertools.islice(self._iterator, skipped * count, (skipped + 1) * count))
         if len(batches) == count:

@@ -4,7 +4,7 @@
 
 #include "coordinator/jobs/state.h"
 
-enum { LEAST_WAIT_MS = 2000, WAITED_STEPS = 2 };
+enum { USUAL_WAIT_MS = 2000, WAITED_STEPS = 2 };
 
 bool rumor_lingering_is_allowed(const rumor_cluster *cluster, const struct member *member)
 {
@@ -17,9 +17,12 @@ bool rumor_lingering_is_allowed(const rumor_cluster *cluster, const struct membe
 
 static int64_t wait_ms(const rumor_cluster *cluster, const struct member *member)
 {
+    const Rumor__V1__Timeouts *timeouts = cluster->spec->timeouts;
+    double least_ms =
+        timeouts->has_away_seconds_case ? timeouts->away_seconds * 1000 : USUAL_WAIT_MS;
     double steps_ms = WAITED_STEPS * member->figures.step_seconds * 1000;
     double longest_ms = (double)cluster->stall_ms / 2;
-    return (int64_t)fmin(fmax(steps_ms, LEAST_WAIT_MS), longest_ms);
+    return (int64_t)fmin(fmax(steps_ms, least_ms), longest_ms);
 }
 
 bool rumor_lingering_review(rumor_cluster *cluster)

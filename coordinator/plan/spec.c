@@ -55,6 +55,8 @@ static rumor_status normalize_timeouts(rumor_arena *arena, Rumor__V1__JobSpec *s
         rumor_spec_range("timeouts.leaseSeconds", limits->lease_seconds, 0.1, HOUR_SECONDS, err));
     RUMOR_TRY(
         rumor_spec_range("timeouts.joinSeconds", limits->join_seconds, 0.1, MONTH_SECONDS, err));
+    RUMOR_TRY(
+        rumor_spec_range("timeouts.awaySeconds", limits->away_seconds, 0, MONTH_SECONDS, err));
     return rumor_spec_range("timeouts.stallSeconds", limits->stall_seconds, 0.1, MONTH_SECONDS,
                             err);
 }

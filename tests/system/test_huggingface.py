@@ -19,7 +19,9 @@ load_file = pytest.importorskip("safetensors.torch").load_file
 pytestmark = pytest.mark.gpu
 
 job = hf_jobs.job
-LOCK_STEP = {"sync": {"algorithm": "allreduce"}}
+# However slow an evaluation is, it costs no batch. The impatient train on at once.
+LOCK_STEP = {"sync": {"algorithm": "allreduce"}, "timeouts": {"awaySeconds": TIMEOUT}}
+IMPATIENT = LOCK_STEP | {"timeouts": {"awaySeconds": 0}}
 
 
 def checkpoints(job, folder="out"):
@@ -87,15 +89,17 @@ def test_another_worker_logs_when_the_first_is_lost_for_good(job):
 
 
 def test_intervals_and_the_schedule_hold_when_steps_jump(job):
-    intervals = {"eval_strategy": "steps", "eval_steps": 50, "save_steps": 50}
+    intervals = {"eval_strategy": "steps", "eval_steps": 25, "save_steps": 25}
     fields = {"sync": {"algorithm": "stream", "every": 1, "staleness": 8}}
-    slow, quick = job.run("train", fields=fields, streams=True, max_steps=200, **intervals)
+    slow, quick = job.run(
+        "train", fields=fields, streams=True, max_steps=100, learning_rate=0.02, **intervals
+    )
 
-    assert len(slow["steps"]) < 200
-    assert slow["end"] == quick["end"] == (200, 1)
-    assert_linear(slow["rates"] + quick["rates"], 0.01, 200)
+    assert len(slow["steps"]) < 100
+    assert slow["end"] == quick["end"] == (100, 1)
+    assert_linear(slow["rates"] + quick["rates"], 0.02, 100)
     evaluated = sorted(slow["evaluated"] + quick["evaluated"])
-    assert [step // 50 for step in evaluated] == [1, 2, 3, 4]
+    assert [step // 25 for step in evaluated] == [1, 2, 3, 4]
     assert evaluated == checkpoints(job) == slow["history"] == quick["history"]
     assert sorted(slow["scores"]) == sorted(quick["scores"])
     assert [step for step, _ in sorted(slow["scores"])] == evaluated == sorted(quick["saves"])
@@ -105,7 +109,7 @@ def test_intervals_and_the_schedule_hold_when_steps_jump(job):
 
 def test_a_long_evaluation_stops_nobody_and_leaves_no_gap_in_the_log(job):
     options = {"eval_strategy": "steps", "eval_steps": 10, "save_steps": 10, "logging_steps": 5}
-    first, second = job.run("train", fields=LOCK_STEP, held_at=10, max_steps=25, **options)
+    first, second = job.run("train", fields=IMPATIENT, held_at=10, max_steps=25, **options)
     assert (first["evaluated"], second["evaluated"]) == ((10, 25), (20,))
     assert first["history"] == second["history"] == checkpoints(job) == [10, 20, 25]
     assert sorted(first["scores"]) == sorted(second["scores"]) and len(first["scores"]) == 3
@@ -204,7 +208,7 @@ def test_accelerator_equals_one_process_on_the_joined_batch_through_a_loss(job):
 
 def test_accelerator_trains_on_during_an_evaluation_and_logs_in_one_place(job):
     options = {"batch": 4, "accumulated": 1, "epochs": 2, "scored_every": 10, "held": True}
-    first, second = job.run("accelerated", fields=LOCK_STEP, **options)
+    first, second = job.run("accelerated", fields=IMPATIENT, **options)
     assert sorted(step for step, _ in first["logged"]) == [10, 20] and not second["logged"]
     assert sorted(path.name for path in job.folder.glob("model-*")) == [
         "model-10.pt",

@@ -19,7 +19,8 @@ torch_jobs = pytest.importorskip("torch_jobs")
 torch_workers = pytest.importorskip("torch_workers")
 job = torch_jobs.job
 
-ALLREDUCE = {"sync": {"algorithm": "allreduce"}}
+# However slow a validation is, it costs no batch.
+ALLREDUCE = {"sync": {"algorithm": "allreduce"}, "timeouts": {"awaySeconds": TIMEOUT}}
 STREAM = {"sync": {"algorithm": "stream", "staleness": 8}}
 # Of two workers: 96 samples in batches of 4.
 EPOCH = 12

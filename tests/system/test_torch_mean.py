@@ -42,7 +42,8 @@ def test_one_worker_gets_the_mean_while_the_others_train_on(job):
     ids=["allreduce", "stream"],
 )
 def test_a_short_block_costs_no_step_and_no_heal(job, sync):
-    first, second = job.run(workers.briefly, fields={"sync": sync}, last_step=8)
+    fields = {"sync": sync, "timeouts": {"awaySeconds": 60}}
+    first, second = job.run(workers.briefly, fields=fields, last_step=8)
     assert first["steps"] == second["steps"] == list(range(9))
     assert first["heals"] == 0
     assert_same(first["mean"], second["mean"])
@@ -62,6 +63,13 @@ def test_a_long_block_leaves_lock_step_and_heals_with_its_moving_average(job):
     last = max(its_averages.keys() & other_averages.keys())
     assert len(its_averages) < len(other_averages) and its_averages[last] == other_averages[last]
     assert all(tensor.isfinite().all() for tensor in first.values())
+
+
+@pytest.mark.parametrize("algorithm", ["allreduce", "stream"])
+def test_a_long_block_before_the_update_leaves_the_schedule_on_its_step(job, algorithm):
+    fields = {"sync": {"algorithm": algorithm}, "timeouts": {"awaySeconds": 0}}
+    for counts in job.run(workers.before_the_update, fields=fields, total=NEVER, back_at=10):
+        assert max(counts) >= 15 and list(counts) == list(counts.values())
 
 
 def test_a_stop_ends_the_block_and_saves_the_workers_own_weights(job):

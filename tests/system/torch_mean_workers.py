@@ -202,3 +202,29 @@ def with_averages(steps):
         "holder": weights_of(holder.ema),
         "table": table,
     }
+
+
+def before_the_update(total, back_at):
+    """The first looks as its step 2 begins, until the other has begun the step `back_at`."""
+    model = make_model()
+    optimizer = rt.SGD(model.parameters(), 1e-3)
+    optimizer.param_groups[0]["train_mode"] = True
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
+    counts = {}
+    with rt.join(model, optimizer, state={"schedule": schedule}) as run:
+        for step in run.steps(total):
+            run.indices(64, 4)
+            counts[step] = schedule.last_epoch
+            if run.rank == 1 and step >= back_at:
+                Path("release").touch()
+            if run.rank == 0 and step >= 2 and not Path("inside").exists():
+                with run.averaged():
+                    optimizer.param_groups[0]["train_mode"] = False
+                    stay()
+                assert optimizer.param_groups[0]["train_mode"]
+            train(model, optimizer, run, step)
+            schedule.step()
+            if run.rank == 0 and step >= back_at + 5:
+                run.stop()
+            time.sleep(0.002)
+    return counts

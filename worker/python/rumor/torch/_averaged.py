@@ -9,6 +9,7 @@ from types import FrameType
 from rumor import _abi
 from rumor._worker import Worker
 from rumor.torch._membership import Membership
+from rumor.torch.optimizer import Optimizer
 
 # Enough to end a save. SIGKILL often follows after 30 s, and the state is saved before that.
 _STOP_SECONDS = 10.0
@@ -58,6 +59,19 @@ def _cut_short_by_stop(worker: Worker) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _keeping_modes(optimizer: Optimizer) -> Iterator[None]:
+    """A schedule-free optimizer's eval() and train() move the weights, and note where they are.
+    The weights come back after the block, so the note must too."""
+    modes = [group.get("train_mode") for group in optimizer.param_groups]
+    try:
+        yield
+    finally:
+        for group, mode in zip(optimizer.param_groups, modes, strict=True):
+            if mode is not None:
+                group["train_mode"] = mode
+
+
+@contextlib.contextmanager
 def averaged(membership: Membership) -> Iterator[None]:
     worker = membership.worker
     # In the hook that scores it, the model is the final mean.
@@ -72,7 +86,7 @@ def averaged(membership: Membership) -> Iterator[None]:
             lambda: membership._call("worker_begin_averaged", membership._engine.stream),
             again=lambda: None,
         )
-        with _cut_short_by_stop(worker):
+        with _cut_short_by_stop(worker), _keeping_modes(membership._optimizer):
             yield
     except _Overdue:
         end_averaged(membership)
@@ -81,10 +95,12 @@ def averaged(membership: Membership) -> Iterator[None]:
     finally:
         end_averaged(membership)
     # The ranks of a replica go on with their step together, or catch up together.
-    if membership.shards > 1 and worker.handle:
-        has_left = _abi.function("worker_is_interrupted")(worker.handle)
-        if membership.muster.any(bool(has_left)):
-            membership.step_out()
+    if membership.shards > 1 and worker.handle and membership.muster.any(_has_left(worker)):
+        membership.step_out()
+
+
+def _has_left(worker: Worker) -> bool:
+    return bool(_abi.function("worker_is_interrupted")(worker.handle))
 
 
 def end_averaged(membership: Membership) -> None:
@@ -94,3 +110,5 @@ def end_averaged(membership: Membership) -> None:
             membership._follow_model()
         finally:
             membership._call("worker_end_averaged", membership._engine.stream)
+        if membership.shards == 1 and _has_left(membership.worker):
+            membership.leave_step()

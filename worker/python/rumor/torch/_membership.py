@@ -53,8 +53,10 @@ class Membership:
         self._several = optimizer if isinstance(optimizer, Several) else None
         # Of several optimizers, in this step.
         self._substeps = 0
-        # The step was begun by one of them, and a heal has then outdated the gradients.
+        # The step was begun by an update, and a heal or a jump has then outdated the gradients.
         self._is_outdated = False
+        # The step that this worker stepped out of before its update.
+        self._left_step: int | None = None
         # The step was ended before the loop's body, and has followed the peers' other substeps.
         self._has_ended_early = False
         self.loop_body = LoopBody()
@@ -167,7 +169,7 @@ class Membership:
     def begin_step(self) -> int:
         self.end_step()
         self.is_in_step = self._has_ended_early = self._is_outdated = False
-        self._substeps = 0
+        self._substeps, self._left_step = 0, None
         self._extra.other_optimizers.restore_rates()
         self._schedules.end_step()
         self._follow_model()
@@ -185,19 +187,24 @@ class Membership:
         self.is_in_step = True
         return int(self.info.step)
 
+    def _begin_for_update(self) -> None:
+        """After a jump, the step that the gradients are for may lie beyond the loop's last."""
+        heals, left_step = self.info.heals, self._left_step
+        step = self.begin_step()
+        self._is_outdated = self.info.heals != heals or left_step not in (None, step)
+
     def step(self) -> None:
-        heals, had_stopped = self.info.heals, self._began_stopped
+        had_stopped = self._began_stopped
         if self.is_in_step:
             # A parameter that was replaced since is noticed by the next step or the finish.
             self._follow_storage()
         else:
-            self.begin_step()
+            self._begin_for_update()
         self._watch_gradients()
         step = self.info.step
         try:
-            # A heal outdates the gradients, and after a stop the others take no more.
-            is_current = self.info.heals == heals and not self._is_outdated
-            if is_current and self._began_stopped == had_stopped:
+            # After a stop the others take no more.
+            if not self._is_outdated and self._began_stopped == had_stopped:
                 self._optimizer._take_step(self._exchange)
         finally:
             self.is_in_step, self._substeps = False, 0
@@ -217,9 +224,7 @@ class Membership:
         elif self._has_ended_early and self.loop_body.depth and not self.is_averaged:
             return
         else:
-            heals = self.info.heals
-            self.begin_step()
-            self._is_outdated = self.info.heals != heals
+            self._begin_for_update()
         self._watch_gradients()
         self._substeps += 1
         if not self._is_outdated:
@@ -301,7 +306,12 @@ class Membership:
     def step_out(self) -> None:
         self.end_step()
         self._call("worker_away")
-        self.is_in_step = False
+        self.leave_step()
+
+    def leave_step(self) -> None:
+        """Its update begins it again, and so learns where the job has gone meanwhile."""
+        if self.is_in_step:
+            self.is_in_step, self._left_step = False, self.loop_step
 
     def finish(self, evaluate: Evaluate | None) -> None:
         self._evaluate = evaluate

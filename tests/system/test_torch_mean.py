@@ -82,12 +82,14 @@ def test_moving_averages_end_as_their_mean_and_the_export_loads(job, rumor):
     output = job.folder / "out"
     fields = {"sync": {"every": NEVER}, "output": str(output), "checkpoint": {"every": 4}}
     first, second = job.run(workers.with_averages, fields=fields, steps=4)
-    for kind in ("module", "holder", "table"):
+    for kind in ("module", "holder", "table", "lone"):
         assert_same(first[kind], second[kind])
     own = [each["own"]["module.norm.weight"] for each in (first, second)]
     assert not torch.equal(*own)
     for ended in (first["module"]["module.norm.weight"], first["holder"]["norm.weight"]):
         assert_same(ended, (own[0] + own[1]) / 2)
+    for name in ("norm.weight", "first.weight", "norm.running_mean"):
+        assert_same(first["lone"][name], second["own"][f"module.{name}"])
     name = "module.norm.running_mean"
     assert_same(second["module"][name], first["own"][name])
 

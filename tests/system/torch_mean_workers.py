@@ -178,15 +178,15 @@ class Holder:
 
 
 def with_averages(steps):
-    """The same moving average, kept in three ways."""
+    """The same moving average, kept in three ways, and once by the second worker alone."""
     model = Unusual().to(rt.device())
     optimizer = rt.AdamW([p for p in model.parameters() if p.requires_grad], 0.05)
     module = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.5))
     holder = Holder(model)
     table = weights_of(model)
-    with rt.join(
-        model, optimizer, state={"module": module, "holder": holder, "table": table}
-    ) as run:
+    lone = copy.deepcopy(module.module)
+    state = {"module": module, "holder": holder, "table": table, "lone": lone}
+    with rt.join(model, optimizer, state=state) as run:
         for _ in run.steps(steps):
             x = run.indices(4096, 32).view(8, 4).float().sin().to(rt.device())
             model(x).sub(1).square().mean().backward()
@@ -195,12 +195,15 @@ def with_averages(steps):
             module.update_parameters(model)
             holder.ema.load_state_dict(module.module.state_dict())
             table.update(weights_of(module.module))
+            if run.rank == 1:
+                lone.load_state_dict(module.module.state_dict())
         own = weights_of(module)
     return {
         "own": own,
         "module": weights_of(module),
         "holder": weights_of(holder.ema),
         "table": table,
+        "lone": weights_of(lone),
     }
 
 

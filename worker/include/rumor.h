@@ -111,7 +111,8 @@ typedef struct {
     rumor_status (*measure)(void *context, double *squares, rumor_error *err);
     /* Dense tensors of the program's own that follow the weights, such as their moving average, on
      * the device or the host. With the final mean, the trainable ones become the replicas' mean and
-     * the others the first replica's. All replicas list the same, and `save` should hold them. */
+     * the others the first replica's. An idle one counts only where all are idle, and then the
+     * first's stays. All replicas list the same, and `save` should hold them. */
     rumor_status (*list_shadows)(void *context, const rumor_tensor **tensors, uint32_t *count,
                                  rumor_error *err);
 } rumor_hooks;

@@ -8,17 +8,19 @@
 #include "common/macros.h"
 #include "common/sized.h"
 
-enum { BLOCK_BYTES = 4 << 20, BIDS_AT_ONCE = 256, BITS_PAST_A_DOUBLE = 11 };
+enum { BLOCK_BYTES = 4 << 20, DOUBLES_AT_ONCE = 512, BITS_PAST_A_DOUBLE = 11 };
 
 typedef struct {
     const rumor_kit *kit;
     void *stream;
     double share;
-    bool is_first; /* of the replicas that count */
     rumor_arena arena;
     rumor_tensor *tensors;
     size_t *bytes;
     uint32_t count;
+    /* By tensor: the shares of all who update it, and the highest of their claims. */
+    double *totals;
+    double *claims;
     char *block;
     float *floats;
 } levelling;
@@ -48,13 +50,19 @@ static bid bid_for(uint64_t hash)
     return (bid){(double)(hash >> BITS_PAST_A_DOUBLE), -(double)(hash >> BITS_PAST_A_DOUBLE)};
 }
 
-static rumor_status compare(const levelling *self, bid *bids, size_t count, rumor_error *err)
+static rumor_status reduce_doubles(const levelling *self, rumor_reduce_kind kind, void *doubles,
+                                   size_t count, rumor_error *err)
 {
-    for (size_t done = 0; done < count; done += BIDS_AT_ONCE) {
-        size_t some = RUMOR_MIN(count - done, (size_t)BIDS_AT_ONCE);
-        RUMOR_TRY(reduce(self, RUMOR_MAX_HOST_DOUBLES, bids + done, 2 * some, err));
+    for (size_t done = 0; done < count; done += DOUBLES_AT_ONCE) {
+        size_t some = RUMOR_MIN(count - done, (size_t)DOUBLES_AT_ONCE);
+        RUMOR_TRY(reduce(self, kind, (char *)doubles + done * sizeof(double), some, err));
     }
     return RUMOR_OK;
+}
+
+static rumor_status compare(const levelling *self, bid *bids, size_t count, rumor_error *err)
+{
+    return reduce_doubles(self, RUMOR_MAX_HOST_DOUBLES, bids, 2 * count, err);
 }
 
 static bool differs(bid highest)
@@ -93,6 +101,34 @@ static rumor_status list(levelling *self, uint64_t *form, rumor_error *err)
     return RUMOR_OK;
 }
 
+static double share_in(const levelling *self, uint32_t index)
+{
+    return self->tensors[index].flags & RUMOR_TENSOR_IDLE ? 0 : self->share;
+}
+
+/* The highest is that of the first replica that updates the tensor, or else of the first. */
+static double claim_to(const levelling *self, uint32_t index)
+{
+    const Rumor__V1__Team *replicas = rumor_channel_assignment(self->kit->channel)->replicas;
+    double place = replicas->index + (share_in(self, index) > 0 ? 0.0 : replicas->size);
+    return self->share > 0 ? -place : -INFINITY;
+}
+
+static rumor_status weigh(levelling *self, rumor_error *err)
+{
+    self->totals = RUMOR_NEW(&self->arena, double, self->count);
+    self->claims = RUMOR_NEW(&self->arena, double, self->count);
+    if (!self->totals || !self->claims) {
+        return rumor_fail_memory(err, "the mean of the shadows");
+    }
+    for (uint32_t i = 0; i < self->count; i++) {
+        self->totals[i] = share_in(self, i);
+        self->claims[i] = claim_to(self, i);
+    }
+    RUMOR_TRY(reduce_doubles(self, RUMOR_SUM_HOST_DOUBLES, self->totals, self->count, err));
+    return reduce_doubles(self, RUMOR_MAX_HOST_DOUBLES, self->claims, self->count, err);
+}
+
 /* In `floats`, by way of `flat`. */
 static rumor_status sum(const levelling *self, size_t count, rumor_error *err)
 {
@@ -106,13 +142,14 @@ static rumor_status sum(const levelling *self, size_t count, rumor_error *err)
     return RUMOR_OK;
 }
 
-static rumor_status take_mean(const levelling *self, rumor_dtype dtype, size_t bytes,
-                              rumor_error *err)
+static rumor_status take_mean(const levelling *self, uint32_t index, size_t bytes, rumor_error *err)
 {
+    rumor_dtype dtype = self->tensors[index].dtype;
+    double share = share_in(self, index) / self->totals[index];
     size_t count = bytes / rumor_dtype_size(dtype);
     rumor_dtype_convert(self->floats, RUMOR_FP32, self->block, dtype, count);
     for (size_t i = 0; i < count; i++) {
-        self->floats[i] = self->share > 0 ? (float)(self->floats[i] * self->share) : 0;
+        self->floats[i] = share > 0 ? (float)(self->floats[i] * share) : 0;
     }
     RUMOR_TRY(sum(self, count, err));
     rumor_dtype_convert(self->block, dtype, self->floats, RUMOR_FP32, count);
@@ -120,11 +157,12 @@ static rumor_status take_mean(const levelling *self, rumor_dtype dtype, size_t b
 }
 
 /* Two bytes to a float, which a sum with zeros keeps. */
-static rumor_status take_first(const levelling *self, size_t bytes, rumor_error *err)
+static rumor_status take_first(const levelling *self, uint32_t index, size_t bytes,
+                               rumor_error *err)
 {
     size_t count = (bytes + 1) / 2;
     rumor_dtype_convert(self->floats, RUMOR_FP32, self->block, RUMOR_INT16, count);
-    if (!self->is_first) {
+    if (self->claims[index] != claim_to(self, index)) {
         memset(self->floats, 0, count * sizeof(float));
     }
     RUMOR_TRY(sum(self, count, err));
@@ -157,9 +195,9 @@ static rumor_status level_block(const levelling *self, uint32_t index, size_t do
     size_t bytes = block_bytes(self, index, done);
     char *own = (char *)tensor->data + done;
     RUMOR_TRY(copy_now(self, self->block, own, bytes, err));
-    RUMOR_TRY(tensor->role == RUMOR_TRAINABLE && rumor_dtype_is_float(tensor->dtype)
-                  ? take_mean(self, tensor->dtype, bytes, err)
-                  : take_first(self, bytes, err));
+    bool has_mean = tensor->role == RUMOR_TRAINABLE && rumor_dtype_is_float(tensor->dtype) &&
+                    self->totals[index] > 0;
+    RUMOR_TRY(has_mean ? take_mean(self, index, bytes, err) : take_first(self, index, bytes, err));
     return copy_now(self, own, self->block, bytes, err);
 }
 
@@ -178,6 +216,7 @@ static rumor_status level_blocks(levelling *self, rumor_error *err)
     if (!self->block || !self->floats || !bids) {
         return rumor_fail_memory(err, "the mean of the shadows");
     }
+    RUMOR_TRY(weigh(self, err));
     RUMOR_TRY(hash_blocks(self, bids, err));
     RUMOR_TRY(compare(self, bids, blocks, err));
     for (uint32_t i = 0; i < self->count; i++) {
@@ -192,13 +231,11 @@ static rumor_status level(levelling *self, rumor_error *err)
 {
     uint64_t form = 0;
     RUMOR_TRY(list(self, &form, err));
-    double place = -(double)rumor_channel_assignment(self->kit->channel)->replicas->index;
-    bid bids[] = {bid_for(form), {.hash = self->share > 0 ? place : -INFINITY}};
-    RUMOR_TRY(compare(self, bids, RUMOR_COUNT(bids), err));
-    self->is_first = bids[1].hash == place;
+    bid forms = bid_for(form);
+    RUMOR_TRY(compare(self, &forms, 1, err));
     /* Other lists leave them each worker's own, which is no reason to lose the model. */
-    return differs(bids[0]) || self->kit->layout->flat_count == 0 ? RUMOR_OK
-                                                                  : level_blocks(self, err);
+    return differs(forms) || self->kit->layout->flat_count == 0 ? RUMOR_OK
+                                                                : level_blocks(self, err);
 }
 
 rumor_status rumor_shadows_level(const rumor_kit *kit, double share, void *stream, rumor_error *err)

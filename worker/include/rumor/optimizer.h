@@ -32,6 +32,8 @@ enum {
     /* The model can do without a stored value: it is not in the model file, and a checkpoint may
      * lack it or hold it in another shape. */
     RUMOR_TENSOR_TRANSIENT = 4,
+    /* Only for the hook `list_shadows`: this worker has not been updating it. */
+    RUMOR_TENSOR_IDLE = 8,
 };
 
 typedef struct {

@@ -45,6 +45,7 @@ class Flag(enum.IntFlag):
     NONE = 0
     EXTERNAL = 2
     TRANSIENT = 4
+    IDLE = 8
 
 
 class Failure(ctypes.Structure):

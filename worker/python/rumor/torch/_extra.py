@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 from rumor.errors import Error
-from rumor.torch._entry import Entry
 from rumor.torch._generators import is_generator
 from rumor.torch._kept import Kept
 from rumor.torch._model_state import Remainder
@@ -16,7 +15,7 @@ from rumor.torch._packing import check_loadable
 from rumor.torch._schedules import Schedules
 from rumor.torch._settings import Settings
 from rumor.torch._several import LISTED, SCHEDULED, Several
-from rumor.torch._shadows import shadow_entries, travelling
+from rumor.torch._shadows import Shadows, travelling
 from rumor.torch._tensors import ModelTensors
 from rumor.torch.batches import Order
 from rumor.torch.optimizer import Optimizer
@@ -57,6 +56,7 @@ class Extra:
         others = {k: v for k, v in self._named.items() if isinstance(v, Optimizer)}
         loose = {name: other for name, other in others.items() if not name.startswith(LISTED)}
         self.tensors = ModelTensors(model, self._members, self._named, loose)
+        self.shadows = Shadows(self._named, self.tensors)
         self.schedules = Schedules(self._named)
         self.other_optimizers = OtherOptimizers(self._members, self.tensors)
         self._settings = Settings(self._optimizer, self._named)
@@ -76,9 +76,6 @@ class Extra:
             "kept": self.kept.state_dict(),
         }
 
-    def shadows(self) -> list[Entry]:
-        return shadow_entries(self._named, self.tensors)
-
     def check(self) -> None:
         """Refuse a state that could be saved but never loaded."""
         state = self.state_dict()
@@ -96,6 +93,7 @@ class Extra:
                 optimizer.state.clear()
 
     def load_state_dict(self, state: Mapping[str, Any], is_resume: bool) -> None:
+        self.shadows.note_restore()
         saved = state["objects"]
         # An earlier release did not save an optimizer for its scheduler's sake.
         needed = {name for name in self._named if name in saved or not name.endswith(SCHEDULED)}

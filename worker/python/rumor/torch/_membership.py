@@ -178,6 +178,7 @@ class Membership:
         self._generators.begin_step()
         if self.first_steps.is_watching:
             self.first_steps.begin_step(self.info.step)
+        self._extra.shadows.begin_step()
         self.steps_begun += 1
         self._began_stopped = bool(self.info.has_stopped)
         self.kept.apply(self.info.agreed_revision)
@@ -325,6 +326,7 @@ class Membership:
         for tensor in self._engine.updated:
             tensor.grad = None
         self._optimizer._tune_engine(self._engine)
+        self._extra.shadows.begin_finish()
         self.muster.finish(lambda: self._call_with_buffers("worker_finish", self._engine.stream))
 
     def _before_close(self) -> None:
@@ -390,7 +392,7 @@ class Membership:
         self._lend_list(file_entries(self._model), tensors, count)
 
     def _list_shadows(self, tensors: Any, count: Any) -> None:
-        self._lend_list(self._extra.shadows(), tensors, count)
+        self._lend_list(self._extra.shadows.entries(), tensors, count)
 
     def _lend_list(self, entries: list[Entry], tensors: Any, count: Any) -> None:
         described = (_abi.Tensor * len(entries))(

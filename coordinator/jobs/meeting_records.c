@@ -9,7 +9,6 @@ enum {
     MOST_RECENT_BYTES = 4 << 20,
     /* A worker sends all lasting ones in one request. Large ones leave room for later small ones.
      */
-    MOST_LASTING = 8192,
     MOST_LASTING_BYTES = 10 << 20,
     SMALL_BYTES = 64 << 10,
     ROOM_FOR_SMALL_BYTES = 4 << 20,
@@ -103,9 +102,6 @@ static struct record *find(const struct meetings *meetings, const Rumor__V1__Occ
 
 void rumor_records_recall(rumor_cluster *cluster, const Rumor__V1__Outcome *outcome)
 {
-    if (!outcome->occasion || !outcome->occasion->at) {
-        return;
-    }
     const struct record *known = find(cluster->meetings, outcome->occasion);
     struct record *record = known && known->outcome->number >= outcome->number
                                 ? NULL

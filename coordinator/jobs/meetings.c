@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_PART_BYTES = 1 << 20, MOST_NAME_BYTES = 255, MOST_NAMED_RANKS = 8 };
+enum { MOST_NAMED_RANKS = 8 };
 
 static void end_call(struct caller *caller)
 {
@@ -246,21 +246,6 @@ static void try_to_decide(rumor_cluster *cluster, uint32_t host)
     decide(cluster, host, &heads);
 }
 
-static rumor_status check(const Rumor__V1__MeetRequest *request, rumor_error *err)
-{
-    const Rumor__V1__Occasion *occasion = request->occasion;
-    if (!request->at || request->caller == 0 || (occasion && !occasion->at)) {
-        return rumor_fail(err, RUMOR_INVALID, "a meeting needs `caller` and `at`");
-    }
-    if (request->part.len > MOST_PART_BYTES ||
-        (occasion && strlen(occasion->name) > MOST_NAME_BYTES)) {
-        return rumor_fail(err, RUMOR_INVALID,
-                          "a meeting's part has at most %d bytes, and its name %d", MOST_PART_BYTES,
-                          MOST_NAME_BYTES);
-    }
-    return RUMOR_OK;
-}
-
 static void take_call(rumor_cluster *cluster, struct caller *caller,
                       const Rumor__V1__MeetRequest *request)
 {
@@ -320,7 +305,7 @@ rumor_status rumor_cluster_meet(rumor_cluster *cluster, const Rumor__V1__MeetReq
     struct member *member;
     rumor_roster_expire(cluster, now_ms);
     RUMOR_TRY(rumor_roster_get(cluster, request->identity->worker_id, &member, err));
-    RUMOR_TRY(check(request, err));
+    RUMOR_TRY(rumor_meeting_check(request, err));
     if (!reserve(cluster, fresh_memory)) {
         return rumor_fail_memory(err, "a job's meetings");
     }

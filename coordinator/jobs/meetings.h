@@ -1,4 +1,4 @@
-/* What meetings.c, meeting_rules.c and meeting_records.c share. See rumor/v1/meeting.proto. */
+/* What meetings.c and the files meeting_*.c share. See rumor/v1/meeting.proto. */
 #ifndef RUMOR_COORDINATOR_JOBS_MEETINGS_H
 #define RUMOR_COORDINATOR_JOBS_MEETINGS_H
 
@@ -6,6 +6,8 @@
 
 #define STAGE(name) RUMOR__V1__STAGE__STAGE_##name
 #define STOPPED_STEP UINT32_MAX
+
+enum { MOST_LASTING = 8192 };
 
 /* An outcome, for as long as a list or a caller holds it. */
 struct record {
@@ -57,6 +59,10 @@ static inline bool is_before_training(const Rumor__V1__Occasion *occasion)
 {
     return occasion->at->stage < STAGE(TRAINING);
 }
+
+/* meeting_limits.c */
+
+rumor_status rumor_meeting_check(const Rumor__V1__MeetRequest *request, rumor_error *err);
 
 /* meeting_records.c */
 

@@ -341,6 +341,47 @@ static void a_long_fatal_error_fails_the_job_and_stays_valid_text(void **state)
     assert_int_equal(rumor_cluster_cancel(office.cluster, NULL), RUMOR_PRECONDITION);
 }
 
+static void a_request_for_a_meeting_is_bounded(void **state)
+{
+    (void)state;
+    desk_open(&office, "'workers': 2");
+    join("a", 0, "host");
+    Rumor__V1__Identity identity = RUMOR__V1__IDENTITY__INIT;
+    identity.worker_id = "a";
+    Rumor__V1__Whereabouts at = RUMOR__V1__WHEREABOUTS__INIT;
+    Rumor__V1__Occasion occasion = RUMOR__V1__OCCASION__INIT;
+    occasion.at = &at;
+    occasion.ranks = (uint32_t[]){0, 1};
+    occasion.n_ranks = 2;
+    Rumor__V1__Attendance one = RUMOR__V1__ATTENDANCE__INIT;
+    one.caller = 1;
+    Rumor__V1__Outcome outcome = RUMOR__V1__OUTCOME__INIT;
+    outcome.occasion = &occasion;
+    outcome.present = (Rumor__V1__Attendance *[]){&one, &one};
+    outcome.n_present = 1;
+    Rumor__V1__MeetRequest request = RUMOR__V1__MEET_REQUEST__INIT;
+    request.identity = &identity;
+    request.caller = request.memory = 1;
+    request.at = &at;
+    request.remembered = (Rumor__V1__Outcome *[]){&outcome};
+    request.n_remembered = 1;
+
+    uint32_t rank = 0;
+#define MEET() rumor_cluster_meet(office.cluster, &request, 1, office.now_ms, &rank, &office.err)
+#define ASSERT_REFUSED(field, bad, good)                                                           \
+    (field) = (bad);                                                                               \
+    assert_int_equal(MEET(), RUMOR_INVALID);                                                       \
+    (field) = (good);                                                                              \
+    assert_int_equal(MEET(), RUMOR_OK)
+    ASSERT_REFUSED(occasion.ranks[1], 0, 1);
+    ASSERT_REFUSED(occasion.ranks[1], 1 << 20, 1);
+    ASSERT_REFUSED(outcome.occasion, NULL, &occasion);
+    ASSERT_REFUSED(outcome.number, UINT32_MAX, 1);
+    ASSERT_REFUSED(outcome.n_present, 2, 1);
+    ASSERT_REFUSED(one.part.len, 2 << 20, 0);
+    ASSERT_REFUSED(request.n_remembered, 1 << 20, 1);
+}
+
 int main(void)
 {
 #define TEST(name) cmocka_unit_test_teardown(name, close_office)
@@ -358,6 +399,7 @@ int main(void)
         TEST(workers_without_hints_get_time_to_load_after_the_wait),
         cmocka_unit_test(ungrouped_workers_that_share_one_of_several_hosts_get_a_warning),
         TEST(an_older_standing_is_ignored_and_a_warning_is_told_once),
+        TEST(a_request_for_a_meeting_is_bounded),
         TEST(a_long_fatal_error_fails_the_job_and_stays_valid_text),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

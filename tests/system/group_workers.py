@@ -264,6 +264,10 @@ def through_losses(deaths=None):
     seen = {}
     with rt.join(model, optimizer) as run:
         dist.barrier()
+        # A replacement must keep the weights of its heal.
+        weight, joined = model[0].weight.data, model[0].weight.detach().clone()
+        dist.broadcast(weight, 1)
+        torch.testing.assert_close(reduced(weight).div_(dist.get_world_size()), joined)
         for step in run.steps(FOR_EVER):
             death = (deaths or {}).get(step)
             if death == "reducing":

@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import weakref
 from typing import Any, NoReturn
 
 import torch
@@ -15,17 +16,32 @@ from rumor.torch._meetings import Circle, Parts, Reduction, describe, on_host, t
 _NOTHING = torch.empty(0, dtype=torch.uint8)
 # The storage of tensors whose broadcast a replacement has missed. Its heal must fill them.
 _missed_broadcasts: dict[int, str] = {}
+# Those that have joined. What they got from the job is newer than the result of a missed call.
+_healed_modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
-def check_missed_broadcasts(healed: list[Any]) -> None:
-    missed = dict(_missed_broadcasts)
+def note_healed(objects: list[Any]) -> None:
+    """What is about to join. It must hold all tensors whose broadcast was missed."""
+    _healed_modules.clear()
+    _healed_modules.update(each for each in objects if isinstance(each, nn.Module))
+    healed = _healed_storages() if _missed_broadcasts else set()
+    missed = [name for storage, name in _missed_broadcasts.items() if storage not in healed]
     _missed_broadcasts.clear()
-    for module in healed:
-        if missed and isinstance(module, nn.Module):
-            for tensor in (*module.parameters(), *module.buffers()):
-                missed.pop(_storage_of(tensor), None)
     if missed:
-        raise too_late(next(iter(missed.values())))
+        raise too_late(missed[0])
+
+
+def _healed_storages() -> set[int]:
+    return {
+        _storage_of(tensor)
+        for module in _healed_modules
+        for tensor in (*module.parameters(), *module.buffers())
+        if tensor.layout == torch.strided
+    }
+
+
+def _is_healed(tensor: Tensor) -> bool:
+    return _storage_of(tensor) in _healed_storages()
 
 
 def _storage_of(tensor: Tensor) -> int:
@@ -95,11 +111,12 @@ class Group(dist.ProcessGroup):
     def allreduce(self, tensors: Any, opts: Any = None) -> dist.Work:  # type: ignore[override]
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
         for tensor in tensors:
-            _fill(tensor, self._circle.reduce("all_reduce", tensor, _op_of(opts)))
+            _fill(tensor, self._circle.reduce("all_reduce", tensor, _op_of(opts), _is_healed))
         return _done(tensors)
 
     def reduce(self, tensors: list[Tensor], opts: Any) -> dist.Work:  # type: ignore[override]
-        result = self._circle.reduce(f"reduce to {opts.rootRank}", tensors[0], opts.reduceOp)
+        operation = f"reduce to {opts.rootRank}"
+        result = self._circle.reduce(operation, tensors[0], opts.reduceOp, _is_healed)
         if opts.rootRank == self.rank():
             _fill(tensors[0], result)
         return _done(tensors)
@@ -114,6 +131,8 @@ class Group(dist.ProcessGroup):
         flat = on_host(tensor)
         name = describe("broadcast", flat)
         parts = self._circle.meet(name, flat, source=source)
+        if parts.is_old and _is_healed(tensor):
+            return
         if source in parts.of:
             if torch.equal(_bytes(flat), _bytes(parts.of[source])):
                 self._unchanged.add((name, source))

@@ -42,6 +42,11 @@ class Parts:
     is_before_training: bool = False
     is_warming_up: bool = False
 
+    @property
+    def is_old(self) -> bool:
+        """The others had it while this worker was not yet training."""
+        return self.was_missed and (self.is_before_training or self.is_warming_up)
+
     def stand_in(self, rank: int) -> Tensor:
         """The rank's own part, or else that of the next one that has any."""
         if rank in self.of:
@@ -170,13 +175,16 @@ class Circle:
             parts.of[self.rank] = own.clone()
         return parts
 
-    def reduce(self, operation: str, tensor: Tensor, op: ReduceOp) -> Tensor:
+    def reduce(
+        self, operation: str, tensor: Tensor, op: ReduceOp, is_healed: Callable[[Tensor], bool]
+    ) -> Tensor:
         reduction = Reduction(op, tensor.dtype, len(self.ranks))
         flat = reduction.prepare(tensor)
         name = f"{describe(operation, flat)} by {reduction.name}"
         if flat.nbytes > _SLICED_BYTES and self._world:
             return self._reduce_in_slices(name, flat, reduction)
-        return reduction(list(self.gather(name, flat).of.values()))
+        parts = self.gather(name, flat)
+        return reduction([flat] if parts.is_old and is_healed(tensor) else list(parts.of.values()))
 
     def _reduce_in_slices(self, name: str, flat: Tensor, reduction: Reduction) -> Tensor:
         owners = self.gather(name, flat[:0]).ranks

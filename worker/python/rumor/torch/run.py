@@ -18,7 +18,7 @@ from rumor.errors import Error
 from rumor.grid import Grid
 from rumor.torch._averaged import averaged, end_averaged
 from rumor.torch._ddp import refuse_ddp
-from rumor.torch._group import check_missed_broadcasts
+from rumor.torch._group import note_healed
 from rumor.torch._kept import Kept
 from rumor.torch._membership import Evaluate, Membership
 from rumor.torch._several import unite
@@ -58,7 +58,7 @@ def join(
     seed: of the order of samples, the same on all workers.
     """
     refuse_ddp(model)
-    check_missed_broadcasts([model, *(state or {}).values()])
+    note_healed([model, *(state or {}).values()])
     optimizer, state = unite(optimizer, state or {})
     order = Order(seed)
     if not is_in_job():

@@ -312,3 +312,16 @@ def within_replica():
     Path(f"met-{os.getpid()}").touch()
     wait_until(lambda: _replica.is_broken() or Path("stop").exists(), "the end")
     return sums, _replica.is_broken()
+
+
+def gathering_through_a_resize():
+    """Higher ranks have longer objects. It ends once a newcomer has taken part."""
+    model, optimizer = start()
+    with rt.join(model, optimizer) as run:
+        for _ in run.steps(FOR_EVER):
+            train(run, model, optimizer)
+            lengths = [len(item) for item in gathered("x" * (100 * run.rank))]
+            is_newcomer_in = run.rank == 2 and not rt.absent_ranks()
+            if reduced(tensor(is_newcomer_in), ReduceOp.MAX):
+                break
+    return lengths

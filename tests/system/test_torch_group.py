@@ -102,6 +102,15 @@ def test_survivors_agree_and_replacements_get_what_they_have_missed(job, algorit
     assert healed[max(healed)] == seen[max(healed)] == (8, (3,), [0, 1, 2, 0])
 
 
+def test_objects_are_gathered_between_ranks_from_before_and_after_a_resize(job):
+    job.create(sync={"algorithm": "allreduce"})
+    workers = [job.start(rank, group_workers.gathering_through_a_resize) for rank in range(2)]
+    job.wait_for_more_steps(0, 2)
+    assert job.coordinator.request("PATCH", "/v1/jobs/job", {"workers": 3}).status == 200
+    workers.append(job.start(2, group_workers.gathering_through_a_resize))
+    assert [job.result(worker) for worker in workers] == [[0, 100], [0, 100], [0, 100, 200]]
+
+
 def test_a_dead_source_is_named_and_a_death_after_the_end_holds_nobody_up(job):
     timeouts = {"leaseSeconds": SAFE_SECONDS}
     job.create(workers=3, sync={"algorithm": "allreduce"}, minWorkers=1, timeouts=timeouts)

@@ -167,14 +167,23 @@ class Group(dist.ProcessGroup):
         flat = on_host(given)
         for output in outputs:
             _check_room(operation, output, flat.dtype, flat.numel())
-        parts = self._circle.gather(describe(operation, flat), flat, target)
         sizes, self._sizes = self._sizes, None
+        if sizes and flat.dtype == torch.uint8:
+            flat = self._pad_object(sizes[0], flat)
+        parts = self._circle.gather(describe(operation, flat), flat, target)
         if sizes and outputs and flat.dtype == torch.uint8:
             self._match_sizes(*sizes, parts, flat.numel())
         for rank, output in zip(self._circle.ranks, outputs, strict=False):
-            _fill(output, parts.stand_in(rank))
+            _fill(output, parts.stand_in(rank)[: output.numel()])
         if outputs and flat.dtype == torch.int64 and flat.numel() == 1:
             self._sizes = (parts, outputs)
+
+    def _pad_object(self, sizes: Parts, flat: Tensor) -> Tensor:
+        """PyTorch pads to the longest in this group, and a rank that a resize has added is not."""
+        lacking = max(map(int, sizes.of.values())) - flat.numel()
+        if lacking and flat.numel() == max(int(sizes.stand_in(r)) for r in self._circle.ranks):
+            return torch.cat([flat, flat.new_zeros(lacking)])
+        return flat
 
     def _match_sizes(self, sizes: Parts, outputs: list[Tensor], data: Parts, longest: int) -> None:
         """PyTorch gathers objects in two calls, their sizes and then their bytes. A rank that

@@ -138,11 +138,18 @@ def train(
     patience=None,
     scales=False,
     witnessing=None,
+    host=None,
     **arguments,
 ):
+    if host:
+        os.makedirs(host, exist_ok=True)
+        os.chdir(host)
     arguments = {"per_device_train_batch_size": 4, "learning_rate": 0.01} | arguments
     args = transformers.TrainingArguments("out", per_device_eval_batch_size=SAMPLES, **arguments)
     witness, model = Witness(**witnessing or {}), Regression()
+    if host:
+        # Too large to go through the coordinator.
+        model.register_buffer("large", torch.arange(1e4))
     # With a patience, the scores get worse from the first on.
     held_out = make_samples(-1 if patience else 1)
     trainer = (adapt(Slowed) if streams or held_at else Trainer)(
@@ -157,6 +164,8 @@ def train(
         trainer.accelerator.scaler = torch.amp.GradScaler(args.device.type)
     output = trainer.train(resume)
     state = trainer.state
+    if host:
+        os.chdir("..")
     return witness.seen | {
         "scores": list(witness.seen["scores"]),
         "evaluated": getattr(trainer, "evaluated", ()),
@@ -269,3 +278,40 @@ def accelerated(batch, accumulated, epochs, die_at=None, scored_every=10**6, hel
         "loss": score(),
         "weights": model.cpu().state_dict(),
     }
+
+
+def stock_habits():
+    """Calls that scripts make on all processes. The second worker alone breaks out of the loop."""
+    project = accelerate.utils.ProjectConfiguration(
+        "project", automatic_checkpoint_naming=True, total_limit=2
+    )
+    args = transformers.TrainingArguments("out")
+    accelerator, model = Accelerator(project_config=project), Regression()
+    seen = {}
+
+    def write_slowly(name):
+        if accelerator.is_main_process:
+            time.sleep(0.3)
+            Path(name).touch()
+
+    with args.main_process_first():
+        write_slowly("data")
+        seen["data"] = Path("data").exists()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    loaders = DataLoader(make_samples(), 4), DataLoader(make_samples(), 8)
+    model, optimizer, loader, held_out = accelerator.prepare(model, optimizer, *loaders)
+    for step, inputs in accelerator.steps(10**8, loader):
+        seen["lengths"] = len(loader), len(held_out)
+        accelerator.backward(model(**inputs)["loss"])
+        optimizer.step()
+        optimizer.zero_grad()
+        if step < 3:
+            accelerator.save_state()
+        if step >= 5 and RANK == 1:
+            break
+    accelerator.wait_for_everyone()
+    accelerator.save_state()
+    write_slowly("model")
+    accelerator.wait_for_everyone()
+    accelerator.load_state()
+    return seen | {"model": Path("model").exists()}

@@ -214,3 +214,39 @@ def test_accelerator_trains_on_during_an_evaluation_and_logs_in_one_place(job):
         "model-10.pt",
         "model-20.pt",
     ]
+
+
+def test_calls_that_scripts_make_on_all_processes(job):
+    for seen in job.run("stock_habits", fields=LOCK_STEP):
+        assert seen == {"data": True, "lengths": (12, 12), "model": True}
+    saved = sorted(job.folder.glob("project/checkpoints/*/model.safetensors"))
+    assert [path.parent.name for path in saved] == ["checkpoint_2", "checkpoint_3"]
+
+
+def test_machines_that_share_no_disk_resume_and_end_with_the_best_model(job):
+    options = {"eval_strategy": "steps", "eval_steps": 5, "save_steps": 5, "patience": 100}
+    options |= {"load_best_model_at_end": True}
+
+    def start(name, hosts, **more):
+        job.create(name, minWorkers=2, **LOCK_STEP)
+        return [job.start(r, "train", host=hosts[r], **options, **more) for r in (0, 1)]
+
+    first, second = map(job.result, start("first", "ab", max_steps=10))
+    assert checkpoints(job, "a/out") == [5, 10] and not checkpoints(job, "b/out")
+    best = load_file(job.folder / "a/out/checkpoint-5/model.safetensors")
+    for worker in (first, second):
+        torch.testing.assert_close(dict(worker["weights"]), best, rtol=0, atol=0)
+
+    for worker in start("misplaced", "ba", max_steps=20, resume=True):
+        worker.join(TIMEOUT)
+        assert worker.exitcode == 1
+
+    # Neither the second worker nor its replacement has the checkpoint.
+    options |= {"max_steps": 20, "resume": "out/checkpoint-10"}
+    job.create("resumed", minWorkers=2, **LOCK_STEP)
+    survivor = job.start(0, "train", host="a", **options)
+    job.start(1, "train", host="b", witnessing={"signal_at": 12}, **options).join(TIMEOUT)
+    for worker in map(job.result, (job.start(1, "train", host="c", **options), survivor)):
+        assert worker["steps"][0] > 10 and worker["end"][0] == 20
+        assert_linear(worker["rates"][1:], 0.01, 20)
+        torch.testing.assert_close(dict(worker["weights"]), best, rtol=0, atol=0)

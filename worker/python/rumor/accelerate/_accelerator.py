@@ -30,7 +30,7 @@ _PLUGINS = (
 def _sharded_class(kind: type[Any]) -> type[Any]:
     class Sharded(kind):
         """Scripts count their steps by its length, so that is one replica's share. A loader that a
-        script reads itself, as for an evaluation, is whole, and from then on so is its length."""
+        script reads itself, as for an evaluation, is whole. So is its length, once known."""
 
         _is_whole = False
 
@@ -85,6 +85,7 @@ class Accelerator(Preparing):
             self._seat = seat
         # Its own `__class__` is a property, by which it passes for a DataLoader.
         vars(object)["__class__"].__set__(prepared, _sharded_class(type(prepared)))
+        prepared._is_whole = self.run is not None
         return prepared
 
     def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
@@ -131,6 +132,8 @@ class Accelerator(Preparing):
             raise ValueError(f"cannot start at step {start} of {total}")
         if not self._seat:
             return self._deal(self._read_alone(total, loader, start))
+        for each in self._dataloaders:
+            each._is_whole = stock_loader(each) is not stock_loader(loader)
         return self._deal(self._read_in_job(total, loader, start, seed))
 
     def _deal(self, steps: Iterator[tuple[int, Iterable[Any]]]) -> Iterator[tuple[int, Any]]:
@@ -214,6 +217,9 @@ class Accelerator(Preparing):
     def _finish(self, after_break: bool = False) -> None:
         # In a `finally` block, an exception must not pass for the end of the training.
         if self.run and self.run._is_open and not (after_break and sys.exc_info()[1]):
+            if after_break:
+                # The others may not have come to the same decision.
+                self.run.stop()
             self.run.finish()
             self._has_turn = False
             self._appoint(self.run.is_leader, self.project_configuration.save_on_each_node)
@@ -254,7 +260,7 @@ class Accelerator(Preparing):
             self.run.stop()
 
     def wait_for_everyone(self) -> None:
-        """In a job it waits for nobody, but after a `break` it finishes the run."""
+        """Within the loop of a job it waits for nobody. After a `break` it finishes the run."""
         if not self._is_looping:
             self._finish(after_break=True)
         super().wait_for_everyone()
@@ -263,14 +269,22 @@ class Accelerator(Preparing):
         self._finish(after_break=True)
         super().end_training()
 
-    def save_state(self, *args: Any, **options: Any) -> Any:
+    def save_state(self, output_dir: Any = None, *args: Any, **options: Any) -> Any:
+        """Scripts call it on all processes. Those that write no model must make no folder, which
+        would pass for the newest checkpoint and push a real one out."""
+        if not self._seat:
+            return super().save_state(output_dir, *args, **options)
         project = self.project_configuration
-        if self._seat and project.automatic_checkpoint_naming:
+        if project.automatic_checkpoint_naming:
             # Other workers have had turns too.
-            folders = Path(self.project_dir, "checkpoints").glob("checkpoint_[0-9]*")
-            taken = (int(folder.name.rpartition("_")[2]) + 1 for folder in folders)
-            project.iteration = max(project.iteration, *taken, 0)
-        return super().save_state(*args, **options)
+            root = Path(self.project_dir, "checkpoints")
+            taken = (int(each.name.rpartition("_")[2]) for each in root.glob("checkpoint_[0-9]*"))
+            project.iteration = max(project.iteration, max(taken, default=-1) + 1)
+            output_dir = root / f"checkpoint_{project.iteration}"
+        if not (self.is_local_main_process if project.save_on_each_node else self.is_main_process):
+            return Path(output_dir)
+        with _process.without_barriers():
+            return super().save_state(output_dir, *args, **options)
 
     def init_trackers(self, *args: Any, **options: Any) -> None:
         if self._seat and not self.is_main_process:

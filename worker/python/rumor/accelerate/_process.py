@@ -1,7 +1,8 @@
 """Accelerate's view of this process within a job: alone, on the worker's device.
 
 So none of its collectives can wait for a worker that is dead, away or at another step. Its process
-index says only whether this is the worker that logs and saves.
+index says only whether this is the worker that logs and saves. Its barriers hold before and after
+the training, when all workers are at one place in the script.
 """
 
 import contextlib
@@ -16,7 +17,9 @@ from accelerate.state import AcceleratorState, PartialState
 
 import rumor.torch as rt
 from rumor._worker import Worker, is_in_job
+from rumor._world import World
 from rumor.errors import Error
+from rumor.torch._meetings import Circle
 
 # What Accelerate takes for a launch of several processes, and the values that say otherwise.
 _ALONE = {"LOCAL_RANK": "-1"} | dict.fromkeys(
@@ -40,6 +43,13 @@ class Seat:
     local_rank: int
     index: int
     local_index: int
+    world: World
+    # Within a call that other workers need not make.
+    acts_alone: bool = False
+
+    @property
+    def circle(self) -> Circle:
+        return Circle.of_job(self.world)
 
 
 _seat: Seat | None = None
@@ -74,7 +84,8 @@ def _take_seat(on_cpu: bool) -> Seat:
     info, local_rank = Worker.current.info, int(os.environ["LOCAL_RANK"])
     if info.workers != info.replicas:
         raise Error("Trainer and Accelerator need a job whose only axis is `data`")
-    return Seat(device, info.replica, info.replicas, local_rank, info.rank, local_rank)
+    world = World.of(Worker.current)
+    return Seat(device, info.replica, info.replicas, local_rank, info.rank, local_rank, world)
 
 
 @contextlib.contextmanager
@@ -111,9 +122,25 @@ def as_main() -> Iterator[None]:
         _show_indices(*before)
 
 
+@contextlib.contextmanager
+def without_barriers() -> Iterator[None]:
+    before, seat().acts_alone = seat().acts_alone, True
+    try:
+        yield
+    finally:
+        seat().acts_alone = before
+
+
+def _wait_for_everyone() -> None:
+    is_training = Worker.current and Worker.current.has_joined
+    if not is_training and not seat().acts_alone:
+        seat().circle.meet("barrier", torch.empty(0, dtype=torch.uint8))
+
+
 def _keep_state_alone() -> None:
     """Accelerate has no way to bring a backend, and its state is made by whoever asks first."""
     stock_init, stock_use_distributed = PartialState.__init__, PartialState.use_distributed
+    stock_wait = PartialState.wait_for_everyone
 
     @functools.wraps(stock_init)
     def init(state: PartialState, cpu: bool = False, **options: Any) -> None:
@@ -128,6 +155,9 @@ def _keep_state_alone() -> None:
         _show_indices(_seat.index, _seat.local_index)
 
     PartialState.__init__ = init
+    PartialState.wait_for_everyone = lambda state: (
+        _wait_for_everyone() if _seat else stock_wait(state)
+    )
     # Without it, what is meant for the main process runs on all.
     PartialState.use_distributed = property(
         lambda state: _seat is not None or stock_use_distributed.fget(state)

@@ -17,9 +17,6 @@ from rumor.torch._meetings import Circle
 
 Value = TypeVar("Value")
 
-# Long enough for prepare_data to download something.
-_MEETING_SECONDS = 24 * 3600
-
 
 class Seat:
     def __init__(self, wants_gpu: bool) -> None:
@@ -41,11 +38,7 @@ class Seat:
         pl.utilities.rank_zero_only.rank = 0 if is_first else max(self.info.rank, 1)  # type: ignore[attr-defined]
 
     def _circle(self) -> Circle:
-        ranks = list(range(self.info.workers))
-        circle = Circle(World.of(self.worker), self.info.rank, ranks, True, _MEETING_SECONDS)
-        # Nothing is summed here, so a rank that is absent changes no result.
-        circle._has_warned = True
-        return circle
+        return Circle.of_job(World.of(self.worker))
 
     def find_neighbours(self) -> None:
         """`prepare_data` runs on local rank 0, which must be a host's lowest rank."""

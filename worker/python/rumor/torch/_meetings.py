@@ -18,6 +18,8 @@ from rumor.errors import Error
 _logger = logging.getLogger("rumor")
 # Above this, each rank reduces one slice, which takes more round trips and fewer bytes.
 _SLICED_BYTES = 256 << 10
+# Long enough for one worker to download or prepare a data set.
+_FRAMEWORK_SECONDS = 24 * 3600
 _Fold = Callable[[Tensor, Tensor], Tensor]
 _FOLDS: dict[str, _Fold] = {
     "sum": torch.add,
@@ -119,6 +121,14 @@ class Circle:
         self._world = world if is_all or len(ranks) > 1 else None
         self._call = Call("", timeout_seconds, () if is_all else sorted(ranks))
         self._has_warned = False
+
+    @classmethod
+    def of_job(cls, world: World) -> "Circle":
+        """For a framework's own meetings. They sum nothing, so an absent rank changes no result."""
+        info = world.worker.info
+        circle = cls(world, info.rank, list(range(info.workers)), True, _FRAMEWORK_SECONDS)
+        circle._has_warned = True
+        return circle
 
     def meet(
         self,

@@ -1,5 +1,6 @@
 """TrainingArguments within a job. Making them picks a device and starts torch.distributed."""
 
+import contextlib
 import functools
 import os
 from typing import Any
@@ -53,4 +54,20 @@ def _take_the_workers_device() -> None:
     TrainingArguments._setup_devices.__set_name__(TrainingArguments, "_setup_devices")
 
 
+def _let_the_main_process_go_first() -> None:
+    """The stock method does nothing in a process that is alone."""
+    stock = TrainingArguments.main_process_first
+
+    def go_first(
+        args: Any, local: bool = True, desc: str = "work"
+    ) -> contextlib.AbstractContextManager[None]:
+        state = PartialState() if is_in_job() else None
+        if not state:
+            return stock(args, local, desc)  # type: ignore[no-any-return]
+        return state.local_main_process_first() if local else state.main_process_first()  # type: ignore[no-any-return]
+
+    TrainingArguments.main_process_first = go_first
+
+
 _take_the_workers_device()
+_let_the_main_process_go_first()

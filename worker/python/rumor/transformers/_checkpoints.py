@@ -1,6 +1,7 @@
 """The folders `checkpoint-N` under `output_dir`, which several workers may be writing at once."""
 
 import contextlib
+import json
 import shutil
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from rumor.accelerate import _process
+from rumor.errors import Error
 
 
 def folder_of(output_dir: str, step: int) -> Path:
@@ -21,6 +23,42 @@ def complete_steps(output_dir: str) -> list[int]:
     files = Path(output_dir).glob(f"{PREFIX_CHECKPOINT_DIR}-*/{TRAINER_STATE_NAME}")
     numbers = (file.parent.name.removeprefix(f"{PREFIX_CHECKPOINT_DIR}-") for file in files)
     return sorted(int(number) for number in numbers if number.isdecimal())
+
+
+def _find_here(output_dir: str, wanted: str | bool) -> tuple[str | None, int]:
+    """A complete checkpoint and its step, or -1. The stock search would take any."""
+    if wanted is True:
+        steps = complete_steps(output_dir)
+        return (str(folder_of(output_dir, steps[-1])), steps[-1]) if steps else (None, -1)
+    try:
+        state = json.loads(Path(str(wanted), TRAINER_STATE_NAME).read_text(encoding="utf-8"))
+    except FileNotFoundError:
+        return None, -1
+    return str(wanted), state["global_step"]
+
+
+def find(output_dir: str, wanted: str | bool | None) -> tuple[str | None, int]:
+    """What this worker loads, and the step that the job must have reached when it has joined.
+
+    All start from the first rank's state, and a replacement from its peers'. So neither needs the
+    checkpoint, which may be on another machine or have made way for later ones.
+    """
+    folder, step = _find_here(output_dir, wanted) if wanted else (None, 0)
+    met = _process.seat().circle.meet("choice of a checkpoint", torch.tensor([step]))
+    steps = {rank: int(each) for rank, each in met.of.items()}
+    newest = max(steps.values(), default=0)
+    if met.was_missed:
+        return folder, newest
+    if newest < 0:
+        place = f"in {output_dir}" if wanted is True else f"at {wanted}"
+        raise ValueError(f"there is no complete checkpoint {place}")
+    if steps[min(steps)] < newest:
+        raise Error(
+            f"rank {max(steps, key=steps.__getitem__)} has a checkpoint of step {newest}, which "
+            f"rank {min(steps)} lacks; copy it to that rank's machine, or use a shared volume",
+            "precondition",
+        )
+    return folder if step == newest else None, newest
 
 
 def save(trainer: Any) -> None:

@@ -32,6 +32,7 @@ class Results:
         # Those that this process's other callbacks have heard.
         self._heard: set[str] = set()
         self._logged_step = 0
+        self.saved_here: set[int] = set()
 
     def follow(self, run: rt.Run) -> None:
         """Once it has joined. What the job had found before is no news."""
@@ -83,6 +84,7 @@ class Results:
             saves = is_best if trainer.args.save_strategy == "best" else saves
         if saves:
             _checkpoints.save(trainer)
+            self.saved_here.add(trainer.state.global_step)
             reports.append(self._describe("checkpoint", events=[("on_save", {})]))
             self._take_in(reports[-1])
         self._reports.post(reports)

@@ -30,8 +30,8 @@ class Trainer(transformers.Trainer):
     """Outside a job it is the stock class."""
 
     _training: Training | None = None
-    # The checkpoint to resume from and the keys to ignore, while train() runs in a job.
-    _request: tuple[str | None, list[str] | None] | None = None
+    # While train() runs in a job: what _checkpoints.find has said, and the keys to ignore.
+    _request: tuple[str | None, int, list[str] | None] | None = None
 
     def create_accelerator_and_postprocess(self) -> None:
         if is_in_job():
@@ -56,8 +56,8 @@ class Trainer(transformers.Trainer):
                 f"the model must be whole on this worker's device, {self.args.device}; load it "
                 'with device_map={"": rumor.torch.device()}, or with no device_map'
             )
-        checkpoint = self._find_checkpoint(resume_from_checkpoint)
-        self._request = (checkpoint, ignore_keys_for_eval)
+        checkpoint, least_step = _checkpoints.find(self.args.output_dir, resume_from_checkpoint)
+        self._request = (checkpoint, least_step, ignore_keys_for_eval)
         try:
             return self._train_in_job(checkpoint, ignore_keys_for_eval)
         except Stopped as stopped:
@@ -68,14 +68,6 @@ class Trainer(transformers.Trainer):
                 self._training.callbacks.release()
                 self.remove_callback(self._training)
             self._training = self._request = None
-
-    def _find_checkpoint(self, wanted: str | bool | None) -> str | None:
-        if wanted is not True:
-            return wanted or None
-        # The stock search would take one that a lost worker had only begun.
-        if not (steps := _checkpoints.complete_steps(self.args.output_dir)):
-            raise ValueError(f"there is no complete checkpoint in {self.args.output_dir}")
-        return str(_checkpoints.folder_of(self.args.output_dir, steps[-1]))
 
     def _train_in_job(self, checkpoint: str | None, ignored_keys: list[str] | None) -> Any:
         try:
@@ -99,12 +91,12 @@ class Trainer(transformers.Trainer):
         values = super().set_initial_training_values(args, dataloader)
         if not self._request:
             return values
-        checkpoint, ignored_keys = self._request
+        checkpoint, least_step, ignored_keys = self._request
         start = transformers.TrainerState()
         if checkpoint:
             start = start.load_from_json(os.path.join(checkpoint, TRAINER_STATE_NAME))
         loader = stock_loader(dataloader)
-        self._training = Training(self, loader, start.global_step, start.epoch or 0, ignored_keys)
+        self._training = Training(self, loader, start, least_step, ignored_keys)
         self.callback_handler.callbacks.insert(0, self._training)
         total, examples = self._training.plan.total, values[2]
         batch = values[4] * _process.seat().replicas

@@ -4,19 +4,20 @@ each step's batches, and reports here after each update."""
 import dataclasses
 import logging
 import math
-import os
 import time
 from collections.abc import Iterator
 from typing import Any
 
 from torch.optim.lr_scheduler import LambdaLR
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerState
 from transformers.trainer_utils import has_length
 
 import rumor.torch as rt
 from rumor._worker import Worker
 from rumor.accelerate import _process
 from rumor.accelerate._preparing import NO_LIMIT, unwrapped
+from rumor.errors import Error
+from rumor.transformers._best_model import BestModel
 from rumor.transformers._callbacks import Callbacks
 from rumor.transformers._losses import Losses
 from rumor.transformers._plan import Plan
@@ -31,11 +32,18 @@ class Training(TrainerCallback):
     """It is in the run's `state`. Steps are the Trainer's, unless they are called the job's."""
 
     run: rt.Run
+    _best_model: BestModel
 
     def __init__(
-        self, trainer: Any, loader: Any, step: int, epoch: float, ignored_keys: list[str] | None
+        self,
+        trainer: Any,
+        loader: Any,
+        start: TrainerState,
+        least_step: int,
+        ignored_keys: list[str] | None,
     ) -> None:
-        args = trainer.args
+        args, step, epoch = trainer.args, start.global_step, start.epoch or 0
+        self._least_step = least_step
         self._trainer = trainer
         self._loader = loader
         self._batches = len(loader) if has_length(loader) else None
@@ -108,6 +116,8 @@ class Training(TrainerCallback):
             state["scaler"] = trainer.accelerator.scaler
         seed = args.seed if args.data_seed is None else args.data_seed
         self.run = rt.join(trainer.model, optimizer, state=state, seed=seed)
+        self._check_start()
+        self._best_model = BestModel(trainer)
         self._results.follow(self.run)
         plan = self.plan
         self._reached = trainer._initial_global_step = plan.first_step + self.run.step
@@ -117,11 +127,20 @@ class Training(TrainerCallback):
         data = self.run.shard(self._loader, micro_batches=count, skip=plan.first_batch)
         return self.run.steps(max(plan.total - plan.first_step, 0), data)
 
+    def _check_start(self) -> None:
+        if self.plan.first_step + self.run.step < self._least_step and not self._resumes:
+            assert Worker.current
+            reason = f"the checkpoint of step {self._least_step} was lost with its worker"
+            Worker.current.fail(reason)
+            raise Error(f"{reason}; run the job again where it is", "precondition")
+
     def _show(self, step: int) -> None:
         state = self._trainer.state
         state.global_step, state.epoch = step, self.plan.epoch_at(step)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        # A checkpoint has brought its own intervals, and not every worker has loaded it.
+        state.compute_steps(args, self.plan.total)
         state.num_train_epochs = math.ceil(self.plan.epoch_at(self.plan.total))
 
     def begin_step(self) -> list[Any]:
@@ -244,10 +263,7 @@ class Training(TrainerCallback):
         self.run.finish(self._conclude)
         self.callbacks.appoint(self.run.is_leader, on_each_host=args.save_on_each_node)
         self._results.catch_up()
-        best = trainer.state.best_model_checkpoint
-        if best and not os.path.isdir(best):
-            trainer.state.best_model_checkpoint = None
-            _logger.warning("rumor: the best checkpoint, %s, is not on this machine", best)
+        self._best_model.settle(trainer.state.best_global_step in self._results.saved_here)
         steps = step - trainer._initial_global_step
         trainer._total_loss_scalar = self._losses.mean() * steps
         trainer.control.should_training_stop = True

@@ -99,6 +99,8 @@ class Regression(pl.LightningModule):
     def on_train_epoch_end(self):
         self.log("mean_loss", torch.stack(self.losses).mean())
         self.losses.clear()
+        self.net[2].weight.data.mul_(0.9)
+        assert len(self.optimizers().state) in (0, 4)
         self.last_score = self.trainer.callback_metrics["val_loss"]
 
     def validation_step(self, batch):
@@ -218,9 +220,10 @@ def regression(
 
 
 class Gan(pl.LightningModule):
-    def __init__(self):
+    def __init__(self, in_last_batch):
         super().__init__()
         torch.manual_seed(0)
+        self.in_last_batch = in_last_batch
         self.automatic_optimization = False
         self.generator = nn.Linear(6, 2)
         self.critic = nn.Sequential(nn.Linear(2, 4), nn.Tanh(), nn.Linear(4, 1))
@@ -237,9 +240,13 @@ class Gan(pl.LightningModule):
                 self.manual_backward(loss)
                 self.clip_gradients(optimizer, 0.05)
                 optimizer.step()
+        # The second worker is as if it jumped over every such batch.
+        if self.in_last_batch and self.trainer.is_last_batch and self.global_rank == 0:
+            self.lr_schedulers().step()
 
     def on_train_epoch_end(self):
-        self.lr_schedulers().step()
+        if not self.in_last_batch:
+            self.lr_schedulers().step()
 
     def configure_optimizers(self):
         first = torch.optim.SGD(self.generator.parameters(), 0.1, momentum=0.5)
@@ -247,7 +254,7 @@ class Gan(pl.LightningModule):
         return [first, second], [lr_scheduler.ExponentialLR(first, 0.5)]
 
 
-def gan(batch=BATCH, slow_rank=None, **arguments):
+def gan(batch=BATCH, slow_rank=None, in_last_batch=False, **arguments):
     trainer = pl.Trainer(
         strategy=make_strategy(),
         callbacks=[Watcher(slow_rank=slow_rank), pl.callbacks.EMAWeightAveraging(decay=0.8)],
@@ -256,7 +263,7 @@ def gan(batch=BATCH, slow_rank=None, **arguments):
         **QUIET,
         **arguments,
     )
-    model = Gan()
+    model = Gan(in_last_batch)
     loaders = {"pairs": DataLoader(make_data(), batch), "scales": DataLoader(make_data(48), batch)}
     trainer.fit(model, loaders)
     return {

@@ -189,6 +189,11 @@ def test_a_gan_with_two_optimizers_and_two_loaders(job):
         assert (worker["end"], worker["rate"]) == (stock["end"], stock["rate"])
 
 
+def test_a_worker_that_misses_a_schedulers_step_makes_up_for_it(job):
+    workers = job.run(Script("gan"), fields=ALLREDUCE, max_steps=60, in_last_batch=True)
+    assert [worker["rate"] for worker in workers] == pytest.approx([0.1 / 4] * 2)
+
+
 def test_what_would_not_train_as_one_job_is_refused(job):
     ((stock, sync_batchnorm, ddp),) = job.run(Script("refusals"), workers=1)
     assert "give it strategy=RumorStrategy()" in stock

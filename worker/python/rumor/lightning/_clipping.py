@@ -34,6 +34,8 @@ class Clipping:
         self._managed = [
             o for o in optimizers if self._limit and not o.defaults.get("max_grad_norm")
         ]
+        # It is clipped here instead, which a scale would spoil.
+        self._reads_gradients |= bool(self._limit) and len(self._managed) < len(optimizers)
         self.set_limits()
 
     def set_limits(self) -> None:

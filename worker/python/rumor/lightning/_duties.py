@@ -8,6 +8,7 @@ from typing import Any
 
 import rumor.torch as rt
 from rumor.lightning import _loggers
+from rumor.lightning._edits import Edits
 from rumor.lightning._framework import Trainer, replaced
 from rumor.lightning._position import Duty, Position
 from rumor.lightning._results import MONITORS, Results
@@ -151,12 +152,14 @@ class Duties:
         trainer = self._trainer
         self.may_have_been_away = True
         self._end_batch(duty.at)
+        edits = Edits(trainer.lightning_module)
         # The checkpoint must hold the very model that was scored.
         with self._run.averaged() if duty.validates else contextlib.nullcontext():
             if duty.validates:
                 self._validate()
             self._loop._update_learning_rates("step", update_plateau_schedulers=True)
-            has_called_hooks = end_epoch is not None and end_epoch()
+            with edits.watching() if end_epoch and duty.validates else contextlib.nullcontext():
+                has_called_hooks = end_epoch is not None and end_epoch()
             if duty.ends_epoch:
                 self._judge_epoch(duty.at, has_called_hooks)
             # Or else the worker that has taken over does it again.
@@ -164,6 +167,7 @@ class Duties:
                 self._results.done = duty.order
                 self._results.has_stopped = trainer.should_stop and not self._is_concluding
                 self._publish()
+        edits.repeat()
 
     def _validate(self) -> None:
         trainer, connector = self._trainer, self._trainer._logger_connector

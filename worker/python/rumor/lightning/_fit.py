@@ -18,6 +18,7 @@ from rumor.lightning._data import Data, Fetcher
 from rumor.lightning._duties import Duties
 from rumor.lightning._epochs import Epochs
 from rumor.lightning._framework import Trainer, replaced
+from rumor.lightning._manual_schedules import ManualSchedules
 from rumor.lightning._plateaus import Plateaus
 from rumor.lightning._position import Position, add_duty
 from rumor.lightning._refusals import refuse
@@ -69,6 +70,7 @@ class _Fit:
         self._data = Data(trainer, seat.info, run)
         self._duties = Duties(trainer, seat, results, run)
         self._epochs = Epochs(trainer, state)
+        self._manual_schedules = ManualSchedules(run, self._membership._schedules)
         self._has_asked_to_stop = False
         # The last step that was trained here, and by how much it raised global_step.
         self._trained: tuple[int, int] | None = None
@@ -140,6 +142,8 @@ class _Fit:
             if self._position.job_step >= step:
                 break
             self._count_step()
+        if not self._is_automatic:
+            self._manual_schedules.catch_up(self._position.epoch)
         if not self._seat.is_first:
             self._duties.pause_if_ahead(self._state.duties)
         total = self._position.job_step + self._position.steps_left(self._trainer)
@@ -219,7 +223,7 @@ class _Fit:
             has_called_hooks = self._epochs.end(position)
             position.begin_next_epoch()
             if not self._is_automatic:
-                self._membership._schedules.accept_moves()
+                self._manual_schedules.end_epoch(position.epoch - 1)
             return has_called_hooks
 
         duties = self._state.duties

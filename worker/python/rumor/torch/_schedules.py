@@ -37,9 +37,7 @@ def outermost(state: Mapping[str, Any]) -> dict[str, LRScheduler]:
 def has_ended(scheduler: LRScheduler) -> bool:
     """OneCycleLR raises when it is stepped past its end."""
     if parts := getattr(scheduler, "_schedulers", None):
-        return any(
-            map(has_ended, parts if isinstance(scheduler, ChainedScheduler) else parts[-1:])
-        )
+        return any(map(has_ended, parts if isinstance(scheduler, ChainedScheduler) else parts[-1:]))
     return isinstance(scheduler, OneCycleLR) and scheduler.last_epoch >= scheduler.total_steps
 
 
@@ -100,6 +98,11 @@ class Schedules:
         for each in self._followed.values():
             each.position = position(each.scheduler)
         self.hold()
+
+    def seldom_stepped(self) -> dict[str, int]:
+        """The positions of those that are not moved through jumps."""
+        followed = self._followed.items()
+        return {name: position(each.scheduler) for name, each in followed if each.habit < _STEPPED}
 
     def count_step(self, was_taken: bool) -> None:
         """The caller is about to step its schedulers, whether or not the step was taken."""

@@ -136,7 +136,9 @@ class Fused(Optimizer):
     @property
     def state(self) -> Any:
         """Between engines it waits here, as torch.optim keeps it."""
-        state = vars(self)["state"]
+        if (state := vars(self).get("state")) is None:
+            # Lightning's wrapper derives from this class, and then asks the optimizer within it.
+            raise AttributeError("state")
         if self._live:
             self._live.show_updated(state)
         return state

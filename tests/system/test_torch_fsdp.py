@@ -65,6 +65,15 @@ def test_shards_train_like_one_process_and_resume_under_any_mesh(job, rumor, kin
         assert result["loss"] == pytest.approx(plain(torch.arange(scripts.BATCH)).item(), 1e-4)
 
 
+def test_a_wrapped_optimizer_takes_up_the_moments_of_a_fused_one_under_another_mesh(job):
+    saving = {"sync": LOCK_STEP, "output": str(job.folder / "out"), "checkpoint": {"every": 3}}
+    job.run(scripts.exact, 1, saving, kind="fused", steps=3, is_sharded=False)
+    fields = saving | {"grid": grid(1, 2)}
+    for kind, steps in (("wrapped_adamw", 6), ("fused", 9), ("wrapped_adamw", 12)):
+        results = job.run(scripts.exact, 2, fields, kind=kind, steps=steps)
+        assert_like_one_process(results, "fused", steps - 3, steps)
+
+
 def test_norms_are_of_whole_tensors_and_models_that_would_train_wrongly_are_refused(job):
     fields = {"grid": grid(1, 2), "sync": LOCK_STEP}
     results = job.run(scripts.refusals_then_lamb, 2, fields)

@@ -21,6 +21,7 @@ lr = torch.optim.lr_scheduler
 pytestmark = pytest.mark.gpu
 
 RELEASED = Path(__file__).parent / "torch_checkpoint_0_1"
+RELEASED_OPTIMIZERS = Path(__file__).parent / "torch_optimizers_0_1"
 
 
 @pytest.fixture
@@ -127,6 +128,102 @@ def test_a_checkpoint_of_the_first_release_resumes(new_job, tmp_path):
         torch.testing.assert_close(model.state_dict()[name].cpu(), tensor)
     new_job()
     assert script(0.04)[1] == {step: 4 * rate for step, rate in rates.items()}
+
+
+@pytest.mark.parametrize("name", ["fused", "stock", "wrapped"])
+def test_two_optimizers_of_the_first_release_resume_whole(new_job, tmp_path, name):
+    script = runpy.run_path(str(RELEASED_OPTIMIZERS / "train.py"))
+    kind, dtype = script["KINDS"][name]
+    end = torch.load(RELEASED_OPTIMIZERS / name / "end.pt")
+
+    def resumed(run):
+        assert run.step == 10
+        return run
+
+    def unchanged(*arguments):
+        return resumed(script["join_with_state"](*arguments))
+
+    def as_a_list(model, first, second, state):
+        return resumed(rt.join(model, [first, second], state=state))
+
+    variants = [(kind, dtype, unchanged), (kind, dtype, as_a_list)]
+    if name == "stock":
+        variants.append((torch.optim.AdamW, dtype, unchanged))
+    for options in variants:
+        shutil.rmtree(tmp_path / "out", ignore_errors=True)
+        shutil.copytree(RELEASED_OPTIMIZERS / name / "checkpoints", tmp_path / "out/checkpoints")
+        new_job()
+        torch.testing.assert_close(script["train"](*options), end, check_device=False)
+
+
+def wrapped_adamw(parameters):
+    return rt.wrap(torch.optim.AdamW(parameters))
+
+
+@pytest.fixture
+def train_layers(new_job, tmp_path):
+    def train_layers(*optimizers, dtype=torch.float32):
+        """Each is a kind and its layers. Returns each layer's state at step 10."""
+        new_job()
+        model = torch.nn.ModuleList(torch.nn.Conv2d(2, 2, 2, bias=False) for _ in range(2))
+        model.to(rt.device(), dtype, memory_format=torch.channels_last)
+        made = [kind([model[i].weight for i in layers]) for kind, layers in optimizers]
+        states, is_resume = None, (tmp_path / "out").exists()
+        with rt.join(model, made) as run:
+            assert run.step == (10 if is_resume else 0)
+            for step in run.steps(11):
+                if step == 10:
+                    states = {
+                        layer: {k: v.clone() for k, v in each.state[model[layer].weight].items()}
+                        for each, (_, layers) in zip(made, optimizers, strict=True)
+                        for layer in layers
+                    }
+                for layer, each in enumerate(model):
+                    values = torch.arange(16).view_as(each.weight) + step + layer
+                    each.weight.grad = values.to(each.weight)
+                for each in made:
+                    each.step()
+        return states
+
+    return train_layers
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_moments_stay_when_optimizers_are_rearranged(train_layers, tmp_path, caplog, dtype):
+    fused, wrapped = torch.optim.AdamW, wrapped_adamw
+    arrangements = [
+        [(fused, [0, 1])],
+        [(wrapped, [0, 1])],
+        [(fused, [0]), (fused, [1])],
+        [(wrapped, [1]), (fused, [0])],
+    ]
+    for before in arrangements:
+        shutil.rmtree(tmp_path / "out", ignore_errors=True)
+        saved = train_layers(*before, dtype=dtype)
+        for after in (each for each in arrangements if each is not before):
+            for layer, state in train_layers(*after, dtype=dtype).items():
+                assert state.keys() >= {"step", "exp_avg", "exp_avg_sq"}
+                for slot in state.keys() & saved[layer].keys():
+                    assert torch.equal(state[slot], saved[layer][slot].to(state[slot])), after
+    assert "left behind" not in caplog.text
+
+
+def test_a_second_optimizer_can_come_and_go(train_layers, tmp_path, caplog):
+    first, second = (torch.optim.AdamW, [0]), (torch.optim.NAdam, [1])
+    for before, after in itertools.permutations([[first], [second, first]]):
+        shutil.rmtree(tmp_path / "out", ignore_errors=True)
+        saved, resumed = train_layers(*before), train_layers(*after)
+        assert not resumed.get(1)
+        torch.testing.assert_close(resumed[0], saved[0], rtol=0, atol=0)
+    assert caplog.text.count("NAdam of '1.weight', whose state is left behind") == 1
+
+
+def test_moments_that_an_optimizer_cannot_use_are_refused(train_layers):
+    saved = train_layers((torch.optim.AdamW, [0, 1]))
+    for kind in (torch.optim.NAdam, torch.optim.RMSprop):
+        with pytest.raises(rumor.Error, match=r"exp_avg_sq for '1\.weight', which this .* cannot"):
+            train_layers((torch.optim.AdamW, [0]), (kind, [1]))
+    torch.testing.assert_close(train_layers((torch.optim.AdamW, [0, 1])), saved, rtol=0, atol=0)
 
 
 def test_without_a_scheduler_such_a_checkpoint_keeps_its_rate():

@@ -79,6 +79,8 @@ def make_optimizer(model, kind):
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if kind == "lamb":
         return rt.Lamb(trained, 0.02)
+    if kind == "wrapped_adamw":
+        return rt.wrap(make_optimizer(model, "fused"))
     # A large eps lets the gradients' scale show. NAdam has no fused twin.
     return {"fused": torch.optim.AdamW, "wrapped": torch.optim.NAdam}[kind](trained, 0.02, eps=0.01)
 

@@ -115,6 +115,11 @@ typedef struct {
      * first's stays. All replicas list the same, and `save` should hold them. */
     rumor_status (*list_shadows)(void *context, const rumor_tensor **tensors, uint32_t *count,
                                  rumor_error *err);
+    /* Under the kind "none", before `restore`: the checkpoint is of another kind, and has this slot
+     * of a tensor. To have it loaded, give room on the device, with the tensor's strides. You may
+     * change the slot's type from one float to another. */
+    rumor_status (*place_slot)(void *context, uint32_t tensor, rumor_slot *slot, void **data,
+                               rumor_error *err);
 } rumor_hooks;
 
 /* Enter the job with the optimizer's tensors, and wait until they hold the job's state: the first

@@ -139,6 +139,7 @@ static rumor_status take_hooks(rumor_worker *worker, const rumor_hooks *hooks, r
         worker->hooks.update = NULL;
         worker->hooks.add_gradient = NULL;
         worker->hooks.measure = NULL;
+        worker->hooks.place_slot = NULL;
     }
     return RUMOR_OK;
 }

@@ -1,6 +1,7 @@
 /* Writing state from images or files, which may have been split over another grid. */
 #include "worker/state/load.h"
 
+#include <jansson.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -341,6 +342,68 @@ static rumor_status load_entries(loader *load, rumor_error *err)
     return rumor_engine_restored(optimizer, lacks_masters, load->stream, err);
 }
 
+static rumor_status hand_over_slot(loader *load, const rumor_stored_tensor *stored, int32_t tensor,
+                                   const char *name, rumor_error *err)
+{
+    const rumor_hooks *hooks = &load->state->hooks;
+    bool is_scalar = strcmp(name, "step") == 0;
+    size_t count = is_scalar ? 1 : load->state->layout->tensors[tensor].count;
+    rumor_slot slot = {.size = sizeof slot, .name = name, .dtype = stored->dtype, .count = count};
+    rumor_state_entry entry = {.kind = is_scalar ? RUMOR_STATE_SCALAR : RUMOR_STATE_MOMENT,
+                               .tensor = tensor,
+                               .slot = name,
+                               .count = count};
+    RUMOR_TRY(hooks->place_slot(hooks->context, (uint32_t)tensor, &slot, &entry.data, err));
+    if (!entry.data || count == 0) {
+        return RUMOR_OK;
+    }
+    entry.dtype = slot.dtype;
+    const rumor_state_entry in_any_float = entry;
+    assembly target;
+    RUMOR_TRY(find_entry(load, &entry, &in_any_float, &target, err));
+    return target.rows_found > 0
+               ? write_entry(load, &target, err)
+               : rumor_fail(err, RUMOR_INVALID, "tensor '%s' does not fit", stored->name);
+}
+
+/* If it is "state/SLOT/NAME" of a trainable tensor, and no outer state. */
+static rumor_status offer_slot(loader *load, const rumor_stored_tensor *stored,
+                               const json_t *numbers, rumor_error *err)
+{
+    static const char prefix[] = "state/";
+    if (strncmp(stored->name, prefix, sizeof prefix - 1) != 0) {
+        return RUMOR_OK;
+    }
+    const char *slot = stored->name + sizeof prefix - 1;
+    const char *end = strchr(slot, '/');
+    const json_t *number = end ? json_object_get(numbers, end + 1) : NULL;
+    int32_t tensor = (int32_t)json_integer_value(number);
+    if (!number || load->state->layout->tensors[tensor].tensor.role != RUMOR_TRAINABLE) {
+        return RUMOR_OK;
+    }
+    const char *name = rumor_arena_printf(&load->arena, "%.*s", (int)(end - slot), slot);
+    if (!name) {
+        return rumor_fail_memory(err, "a slot's name");
+    }
+    bool is_optimizers = strcmp(name, "model") != 0 && strcmp(name, "outer_anchor") != 0 &&
+                         strcmp(name, "outer_momentum") != 0;
+    return is_optimizers ? hand_over_slot(load, stored, tensor, name, err) : RUMOR_OK;
+}
+
+/* The state of a fused optimizer, for a caller that now makes the updates itself. */
+static rumor_status offer_slots(loader *load, rumor_error *err)
+{
+    json_auto_t *numbers = rumor_state_numbers(load->state);
+    if (!numbers) {
+        return rumor_fail_memory(err, "a list of the tensors");
+    }
+    const rumor_safetensors *header = load->sources[0].header;
+    for (size_t i = 0; i < header->count; i++) {
+        RUMOR_TRY(offer_slot(load, &header->tensors[i], numbers, err));
+    }
+    return RUMOR_OK;
+}
+
 /* Close the mapping even after a failure. */
 static rumor_status open_blob(const rumor_load_source *source, const char *name, rumor_blob *blob,
                               rumor_mapping *mapping, rumor_error *err)
@@ -427,6 +490,9 @@ rumor_status rumor_load(rumor_state *state, rumor_scope scope, const rumor_load_
                    .source_count = count,
                    .stream = stream};
     rumor_status status = load_entries(&load, err);
+    if (status == RUMOR_OK && scope.kind == RUMOR_SCOPE_ALL && state->hooks.place_slot) {
+        status = offer_slots(&load, err);
+    }
     rumor_arena_free(&load.arena);
     free(load.chunk);
     RUMOR_TRY(status);

@@ -120,6 +120,7 @@ Restore = CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t, c_void_p)
 RestoreOwn = CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t, c_uint32, c_void_p)
 RestoreShards = CFUNCTYPE(c_int, c_void_p, POINTER(c_void_p), POINTER(c_size_t), c_uint32, c_void_p)
 ListModel = CFUNCTYPE(c_int, c_void_p, POINTER(c_void_p), POINTER(c_uint32), c_void_p)
+PlaceSlot = CFUNCTYPE(c_int, c_void_p, c_uint32, POINTER(Slot), POINTER(c_void_p), c_void_p)
 Update = CFUNCTYPE(c_int, c_void_p, c_void_p)
 Measure = CFUNCTYPE(c_int, c_void_p, POINTER(c_double), c_void_p)
 AddGradient = CFUNCTYPE(c_int, c_void_p, c_uint32, c_void_p)
@@ -141,6 +142,7 @@ class Hooks(Sized):
         ("restore_shards", RestoreShards),
         ("measure", Measure),
         ("list_shadows", ListModel),
+        ("place_slot", PlaceSlot),
     )
 
 

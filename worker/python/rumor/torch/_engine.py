@@ -230,7 +230,7 @@ class Engine:
                 if state:
                     continue
                 given = self._bound[index] if name == "master" else value.zero_()
-            given = local(torch.as_tensor(given))
+            given = local(torch.as_tensor(given)).to_dense()
             rows = self.entries[index].rows
             if rows and value.dim() and given.shape == self.entries[index].tensor.shape:
                 given = given[rows.first : rows.end]

@@ -14,8 +14,9 @@ from rumor.torch._other_optimizers import OtherOptimizers
 from rumor.torch._packing import check_loadable
 from rumor.torch._schedules import Schedules
 from rumor.torch._settings import Settings
-from rumor.torch._several import LISTED, SCHEDULED, Several
+from rumor.torch._several import LISTED, Several
 from rumor.torch._shadows import Shadows, travelling
+from rumor.torch._succession import Succession
 from rumor.torch._tensors import ModelTensors
 from rumor.torch.batches import Order
 from rumor.torch.optimizer import Optimizer
@@ -57,6 +58,7 @@ class Extra:
         loose = {name: other for name, other in others.items() if not name.startswith(LISTED)}
         self.tensors = ModelTensors(model, self._members, self._named, loose)
         self.shadows = Shadows(self._named, self.tensors)
+        self.succession = Succession({"": self._optimizer, **others}, self.tensors)
         self.schedules = Schedules(self._named)
         self.other_optimizers = OtherOptimizers(self._members, self.tensors)
         self._settings = Settings(self._optimizer, self._named)
@@ -67,6 +69,7 @@ class Extra:
     def state_dict(self) -> dict[str, Any]:
         return {
             "optimizer": self._optimizer._extra_state(),
+            "optimizers": self.succession.describe(),
             "objects": {name: _state_of(value) for name, value in self._named.items()},
             "model": self._remainder.state_dict(),
             "other_optimizers": self.other_optimizers.state_dict(),
@@ -94,14 +97,12 @@ class Extra:
 
     def load_state_dict(self, state: Mapping[str, Any], is_resume: bool) -> None:
         self.shadows.note_restore()
+        if is_resume:
+            state = self.succession.rearrange(state, set(self._named))
         saved = state["objects"]
-        # An earlier release did not save an optimizer for its scheduler's sake.
-        needed = {name for name in self._named if name in saved or not name.endswith(SCHEDULED)}
-        if missing := needed - saved.keys():
+        if missing := self._named.keys() - saved.keys():
             raise Error(f"the job's state has no '{min(missing)}', which was given to join()")
         for name, value in self._named.items():
-            if name not in needed:
-                continue
             if isinstance(value, dict):
                 value.clear()
                 value.update(saved[name])

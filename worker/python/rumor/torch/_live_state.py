@@ -53,6 +53,10 @@ class LiveState:
         """For each tensor that the engine updates."""
         return [dict(_view_slots(self._engine, i)) for i in range(len(self._engine.updated))]
 
+    @functools.cached_property
+    def slots_by_id(self) -> dict[int, dict[str, torch.Tensor]]:
+        return dict(zip(map(id, self._engine.updated), self.slots, strict=True))
+
     def _show(self, state: State, index: int) -> None:
         state.setdefault(self._engine.updated[index], {}).update(self.slots[index])
         self._shown.add(index)

@@ -20,7 +20,7 @@ from rumor.torch import _packing
 from rumor.torch._announcer import Announcer
 from rumor.torch._buffers import Buffers
 from rumor.torch._engine import Engine
-from rumor.torch._entry import FILE_DTYPES, Entry
+from rumor.torch._entry import DTYPES, FILE_DTYPES, Entry
 from rumor.torch._extra import Extra
 from rumor.torch._first_steps import FirstSteps
 from rumor.torch._generators import Generators
@@ -104,6 +104,7 @@ class Membership:
             list_model=_abi.ListModel(worker.hook(self._list_model)),
             restore_shards=_abi.RestoreShards(worker.hook(self._restore_shards)),
             list_shadows=_abi.ListModel(worker.hook(self._list_shadows)),
+            place_slot=_abi.PlaceSlot(worker.hook(self._place_slot)),
         )
 
     def _call(self, name: str, *arguments: Any) -> None:
@@ -367,6 +368,12 @@ class Membership:
         self._extra.load_state_dict(self._unpack(parts, borrows, like), is_resume)
         # A module's own way of loading may have replaced a buffer.
         self._follow_storage()
+
+    def _place_slot(self, index: int, slot: Any, data: Any) -> None:
+        entry, name = self._engine.entries[index], slot[0].name.decode()
+        room = self._extra.succession.place_slot(entry, name, DTYPES[slot[0].dtype])
+        if room is not None:
+            slot[0].dtype, data[0] = DTYPES.index(room.dtype), room.data_ptr()
 
     def _save_own(self, data: Any, size: Any) -> None:
         self.worker.look()

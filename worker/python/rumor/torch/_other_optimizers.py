@@ -19,6 +19,15 @@ from rumor.torch.optimizer import load_exactly, scaled_rates
 _LASTING_STEPS = 3
 
 
+def key_of(optimizer: torch.optim.Optimizer, tensors: ModelTensors) -> str:
+    """What its state is saved under. Empty if it trains none of the tensors."""
+    parameters = parameters_of(optimizer)
+    entries = (tensors.by_id.get(id(parameter)) for parameter in parameters)
+    first = next((entry for entry in entries if entry and entry.role == Role.TRAINABLE), None)
+    kind = type(optimizer).__name__
+    return f"{kind} of {first.name} and {len(parameters) - 1} more" if first else ""
+
+
 class OtherOptimizers:
     """Finds them as they step. Their state travels too, and their updates are scaled alike."""
 
@@ -53,7 +62,6 @@ class OtherOptimizers:
 
     def _examine(self, optimizer: torch.optim.Optimizer, info: Info, is_lasting: bool) -> None:
         parameters = parameters_of(optimizer)
-        entries = [entry for p in parameters if (entry := self._tensors.by_id.get(id(p)))]
         kind = type(optimizer).__name__
         strangers = (p for p in parameters if id(p) not in self._tensors.by_id)
         if (
@@ -66,12 +74,11 @@ class OtherOptimizers:
                 "its own; give join() a list of all the optimizers, and an nn.ModuleDict of all "
                 "the models"
             )
-        names = [entry.name for entry in entries if entry.role == Role.TRAINABLE]
-        if names and not isinstance(optimizer, Fused):
+        key = key_of(optimizer, self._tensors)
+        if key and not isinstance(optimizer, Fused):
             own_class = getattr(optimizer, "_own_class", type(optimizer))
             self._copies.setdefault(id(optimizer), WeightCopies(optimizer, own_class))
-        if names:
-            key = f"{kind} of {names[0]} and {len(parameters) - 1} more"
+        if key:
             # One that is made anew for every step is an inner loop's, whose rate is its own.
             if key not in self._found or is_lasting:
                 self._scaled.add(optimizer)

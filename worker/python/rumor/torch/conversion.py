@@ -28,6 +28,11 @@ _GROUP_OPTIONS = {"maximize", "decoupled_weight_decay"}
 _HINTS = {*fused.HINTS, "differentiable"}
 
 
+def stock_class_of(optimizer: torch.optim.Optimizer) -> Callable[..., torch.optim.Optimizer] | None:
+    """The nearest among its classes that has a fused twin."""
+    return next((kind for kind in type(optimizer).__mro__ if kind in _TWINS), None)
+
+
 def _has_plain_parameters(optimizer: torch.optim.Optimizer) -> bool:
     parameters = parameters_of(optimizer)
     devices = {parameter.device for parameter in parameters}

@@ -1,7 +1,6 @@
 """The fused optimizers. They take torch.optim's arguments, and read and write its state_dict."""
 
 import dataclasses
-import logging
 import math
 from collections import defaultdict
 from collections.abc import Mapping
@@ -202,15 +201,15 @@ class Fused(Optimizer):
         return self._state_dict_of(dict(zip(self._engine.updated, self._live.slots, strict=True)))
 
     def _load_extra_state(self, extra: dict[str, Any]) -> None:
-        if self._is_member and "state" in extra:
+        if "state" in extra:
             self.load_state_dict(extra)
-            return
-        if self._is_member:
-            logging.getLogger("rumor").warning(
-                "rumor: the checkpoint has %s as the job's only optimizer; its moments start anew",
-                type(self).__name__,
-            )
-        super()._load_extra_state(extra)
+        else:
+            super()._load_extra_state(extra)
+
+    def _slots_of(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
+        """In the engine's own memory. A frozen parameter has none."""
+        assert self._live
+        return self._live.slots_by_id.get(id(parameter), {})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self._refuse_in_job("add_param_group")

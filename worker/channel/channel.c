@@ -17,6 +17,8 @@ struct rumor_channel {
     uint32_t expected_steps;
     bool stops_short;
     rumor_accord accord;
+    uint32_t heeded_refusals;
+    bool is_alarmed;
     double stop_seconds; /* when a move first found that the worker is to stop, or 0 */
 };
 
@@ -256,8 +258,25 @@ rumor_status rumor_channel_widen_accord(rumor_channel *channel, rumor_accord *ac
     if (rumor_control_seat(channel->control)->spec->model) {
         return RUMOR_OK;
     }
-    rumor_reduce_part part = {RUMOR_MAX_HOST_DOUBLES, accord, sizeof *accord / sizeof(double)};
-    return rumor_channel_reduce(channel, channel->assignment->replica, &part, 1, stream, err);
+    struct {
+        rumor_accord accord;
+        double alarm;
+    } bid = {*accord, rumor_control_look(channel->control).refusals != channel->heeded_refusals};
+    rumor_reduce_part part = {RUMOR_MAX_HOST_DOUBLES, &bid, sizeof bid / sizeof(double)};
+    RUMOR_TRY(rumor_channel_reduce(channel, channel->assignment->replica, &part, 1, stream, err));
+    *accord = bid.accord;
+    channel->is_alarmed |= bid.alarm > 0;
+    return RUMOR_OK;
+}
+
+bool rumor_channel_take_alarm(rumor_channel *channel)
+{
+    bool was_alarmed = channel->is_alarmed;
+    if (was_alarmed) {
+        channel->is_alarmed = false;
+        channel->heeded_refusals = rumor_control_look(channel->control).refusals;
+    }
+    return was_alarmed;
 }
 
 rumor_progress rumor_channel_progress(const rumor_channel *channel)

@@ -84,6 +84,8 @@ void rumor_channel_agree(rumor_channel *channel, rumor_accord accord);
 /* In a step, after those who share gradients: take it over the ranks of the replica. */
 rumor_status rumor_channel_widen_accord(rumor_channel *channel, rumor_accord *accord, void *stream,
                                         rumor_error *err);
+/* Whether that has shown, since the last call, that the coordinator has refused one of them. */
+bool rumor_channel_take_alarm(rumor_channel *channel);
 
 /* What was last committed. */
 rumor_progress rumor_channel_progress(const rumor_channel *channel);

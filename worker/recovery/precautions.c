@@ -37,7 +37,12 @@ void rumor_precautions_heed_refusal(rumor_recovery *self, void *stream)
 {
     struct rumor_precautions *own = self->precautions;
     uint32_t refusals = rumor_control_look(self->control).refusals;
-    if (own->alarm == POOL_IS_ALARMED) {
+    if (self->kit->sync->is_sharded && !self->spec->model) {
+        /* A program's shards pool their alarms in every step. */
+        if (rumor_channel_take_alarm(self->channel)) {
+            save_now(self, refusals, stream);
+        }
+    } else if (own->alarm == POOL_IS_ALARMED) {
         own->alarm = POOL_IS_CALM;
         save_now(self, refusals, stream);
     } else if (own->alarm == ON_ITS_OWN && refusals != own->heeded_refusals) {

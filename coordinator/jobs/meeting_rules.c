@@ -44,7 +44,7 @@ const struct caller *rumor_meeting_caller(const rumor_cluster *cluster, uint32_t
     return is_present(member) && strcmp(member->id, caller->worker_id) == 0 ? caller : NULL;
 }
 
-static bool is_gone(const rumor_cluster *cluster, uint32_t rank)
+bool rumor_meeting_is_gone(const rumor_cluster *cluster, uint32_t rank)
 {
     const struct member *member = cluster->members[rank];
     if (!is_present(member) || member->record.leaving) {
@@ -183,7 +183,8 @@ static enum role_in_meeting when_named(const rumor_cluster *cluster, const struc
                                        uint32_t rank)
 {
     const Rumor__V1__Occasion *occasion = own->occasion;
-    const struct caller *other = is_gone(cluster, rank) ? NULL : &cluster->meetings->callers[rank];
+    const struct caller *other =
+        rumor_meeting_is_gone(cluster, rank) ? NULL : &cluster->meetings->callers[rank];
     const Rumor__V1__Occasion *its =
         other && rumor_meeting_caller(cluster, rank) ? other->occasion : NULL;
     if (its && its->needs_all == occasion->needs_all && its->follows == occasion->follows &&
@@ -222,7 +223,7 @@ enum role_in_meeting rumor_meeting_role(const rumor_cluster *cluster, uint32_t h
     if (occasion->needs_all || occasion->follows) {
         return when_named(cluster, own, rank);
     }
-    if (is_gone(cluster, rank)) {
+    if (rumor_meeting_is_gone(cluster, rank)) {
         return while_missing(cluster, occasion, rank);
     }
     const struct caller *other = rumor_meeting_caller(cluster, rank);

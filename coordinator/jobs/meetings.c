@@ -332,18 +332,29 @@ rumor_status rumor_cluster_meet(rumor_cluster *cluster, const Rumor__V1__MeetReq
     return RUMOR_OK;
 }
 
-static bool has_lost_companion(const struct meetings *meetings,
-                               const Rumor__V1__MeetRequest *request)
+/* One that has closed its world, as after the finish, has only ended before the others. */
+static bool is_missing(const rumor_cluster *cluster, uint32_t rank)
 {
-    for (size_t i = 0; i < request->n_companions; i++) {
+    const struct caller *caller = rumor_meeting_caller(cluster, rank);
+    return rumor_meeting_is_gone(cluster, rank) && !(caller && caller->has_closed);
+}
+
+static void find_missing_companion(const rumor_cluster *cluster,
+                                   const Rumor__V1__MeetRequest *request,
+                                   Rumor__V1__MeetResponse *response)
+{
+    for (size_t i = 0; i < request->n_companions && !response->is_replaced; i++) {
         const Rumor__V1__Attendance *companion = request->companions[i];
-        uint64_t number =
-            companion->rank < meetings->capacity ? meetings->callers[companion->rank].number : 0;
-        if (number != 0 && number != companion->caller) {
-            return true;
+        if (companion->rank >= cluster->spec->workers) {
+            continue;
+        }
+        uint64_t number = cluster->meetings->callers[companion->rank].number;
+        response->is_replaced = number != 0 && number != companion->caller;
+        if (response->is_replaced || is_missing(cluster, companion->rank)) {
+            response->has_missing_case = RUMOR__V1__MEET_RESPONSE__HAS_MISSING_MISSING_COMPANION;
+            response->missing_companion = companion->rank;
         }
     }
-    return false;
 }
 
 rumor_status rumor_cluster_meeting(const rumor_cluster *cluster,
@@ -364,7 +375,7 @@ rumor_status rumor_cluster_meeting(const rumor_cluster *cluster,
     char awaited[REASON_BYTES] = "";
     response.memory = meetings->memory;
     response.awaited = awaited;
-    response.lost_companion = has_lost_companion(meetings, request);
+    find_missing_companion(cluster, request, &response);
     response.has_call = request->serial != 0 && caller->number == request->caller &&
                         caller->serial == request->serial && (caller->occasion || caller->answer);
     bool is_wanted = response.has_call && request->waits;

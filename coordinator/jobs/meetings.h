@@ -95,6 +95,8 @@ enum role_in_meeting {
 bool rumor_occasions_share_ranks(const Rumor__V1__Occasion *one, const Rumor__V1__Occasion *other);
 /* NULL unless the rank's worker is in the job and has a world open. */
 const struct caller *rumor_meeting_caller(const rumor_cluster *cluster, uint32_t rank);
+/* Whether the rank's worker will make no more calls. */
+bool rumor_meeting_is_gone(const rumor_cluster *cluster, uint32_t rank);
 /* What `rank` is to the meeting that `host` has an open call for. */
 enum role_in_meeting rumor_meeting_role(const rumor_cluster *cluster, uint32_t host, uint32_t rank);
 /* Whether one that is awaited cannot come before the host has entered an epoch, or lent. */

@@ -2,12 +2,13 @@
 
 import ctypes
 import difflib
+import os
 import signal
 
 import pytest
 
 from support import binding
-from support.processes import ROOT, TIMEOUT
+from support.processes import ROOT, TIMEOUT, wait_until
 
 binding.require()
 torch = pytest.importorskip("torch")
@@ -129,7 +130,16 @@ def test_a_replica_that_loses_a_rank_starts_again_while_the_other_trains(
         assert healed["first"] >= lost_at
         assert healed["updates"] >= 10
     loss = job.coordinator.wait_for_state("job", "succeeded")["result"]["loss"]
-    assert loss < scripts.make_model()(torch.arange(scripts.BATCH)).item() - 0.1
+    untrained = scripts.make_model()(torch.arange(scripts.BATCH)).item()
+    assert loss < untrained - 0.1
+    # A turn is for all ranks of one replica, and in it they have one mean model.
+    turns = [result["turns"] for result in results]
+    assert (turns[0], turns[2]) == (turns[1], turns[3])
+    periods, losses = zip(
+        *sorted((at // 16, loss) for at, loss in turns[0] + turns[2]), strict=True
+    )
+    assert len(set(periods)) == len(periods) > 1
+    assert losses[-1] < losses[0]
 
 
 def test_an_epoch_may_end_when_one_rank_has_begun_a_step_and_its_mate_has_not(job):
@@ -148,6 +158,82 @@ def test_an_epoch_may_end_when_one_rank_has_begun_a_step_and_its_mate_has_not(jo
     assert [exit_code(worker) for worker in workers[:2]] == [1, 1]
     (folder,) = job.folder.glob("rumor-rescue/*/checkpoints/step-*")
     assert sorted(path.stem for path in folder.iterdir()) == ["rank-0", "rank-1"]
+
+
+def saved_steps(output):
+    """Of each folder, the steps that its files are of."""
+    steps = {}
+    for file in output.glob("checkpoints/step-*/rank-*.safetensors"):
+        with safetensors.safe_open(file, "pt") as opened:
+            steps.setdefault(file.parent.name, []).append(int(opened.metadata()["step"]))
+    return steps
+
+
+def test_shards_save_one_step_when_they_are_refused_and_when_one_freezes(job, rumor):
+    output, coordinator = job.folder / "out", job.coordinator
+    job.create(workers=2, grid=grid(1, 2), output=str(output))
+    survivor = job.start(0, scripts.last_words, kind="wrapped")
+    frozen = job.start(
+        1, scripts.until_told, kind="wrapped", dies_in="backward", dies_by=signal.SIGSTOP
+    )
+    job.wait_for_more_steps(0, 2)
+    kept, coordinator.db = coordinator.db, job.folder / "empty.db"
+    coordinator.restart()
+    wait_until(lambda: 2 in map(len, saved_steps(output).values()), "a checkpoint of both shards")
+    coordinator.db = kept
+    coordinator.restart()
+    job.wait_for_more_steps(0, 2)
+
+    (job.folder / "die").touch()
+    words = job.result(survivor)
+    assert words.startswith("rank 1 of this replica is lost")
+    (job.folder / "die").unlink()
+    os.kill(frozen.pid, signal.SIGCONT)
+    assert exit_code(frozen) == 1
+    saved = saved_steps(output)
+    assert all(len(steps) == 2 and steps[0] == steps[1] for steps in saved.values())
+    last = max(saved.values())[0]
+    assert f"step {last} is saved" in words
+    rumor("export", output / f"checkpoints/step-{last}", "-o", job.folder / "exported")
+    scripts.make_model().load_state_dict(safetensors.load_file(job.folder / "exported"))
+
+
+def test_a_break_out_of_steps_finishes_the_job_with_one_model(job):
+    first, second = job.run(scripts.breaks, 2)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert job.coordinator.job(job.name)["state"] == "succeeded"
+
+
+def test_steps_finishes_after_a_break_but_never_after_an_exception(monkeypatch):
+    import rumor.torch as rt
+
+    class Bar:
+        def __init__(self, steps):
+            self.steps = steps
+
+        def __iter__(self):
+            yield from self.steps
+
+    def loop(wrap, way_out):
+        model = torch.nn.Linear(1, 1)
+        for _ in wrap(rt.steps(model, torch.optim.SGD(model.parameters()), 3, [0, 1, 2])):
+            if way_out == "break":
+                break
+            if way_out == "return":
+                return
+            raise KeyError
+
+    def finish(_):
+        raise LookupError("finished")
+
+    monkeypatch.setattr(rt.Run, "finish", finish)
+    for wrap in (iter, enumerate, Bar):
+        for way_out in ("break", "return"):
+            # What the finish raises reaches the script.
+            with pytest.raises(LookupError, match="finished"):
+                loop(wrap, way_out)
+        with pytest.raises(KeyError):
+            loop(wrap, "raise")
 
 
 def test_the_example_differs_from_its_stock_version_in_three_lines_as_the_manual_shows():

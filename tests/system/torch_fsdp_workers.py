@@ -6,6 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
@@ -143,13 +144,13 @@ def exact(kind, steps, is_sharded=True, torch_clips=False):
     return results | {"model": whole_model(model), "total": whole(notes["total"])}
 
 
-def until_told(kind, dies_in=None):
+def until_told(kind, dies_in=None, dies_by=signal.SIGKILL):
     """Trains until the file `stop` exists. Once `die` does, it dies within a pass of FSDP."""
     model = make_sharded(mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
 
     def die(*_):
         if Path("die").exists():
-            signal.raise_signal(signal.SIGKILL)
+            signal.raise_signal(dies_by)
 
     if dies_in == "forward":
         model.block.register_forward_pre_hook(die, prepend=True)
@@ -163,21 +164,41 @@ def until_told(kind, dies_in=None):
     with rt.join(model, optimizers) as run:
         first, moments = run.step, optimizer.state_dict()["state"]
         updates = int(moments[1]["step"]) if moments else 0
-        for _ in run.steps(FOR_EVER):
+        turns = []
+        for step in run.steps(FOR_EVER):
             model(run.indices(SAMPLES, 4)).backward()
             for each in optimizers:
                 each.step()
             model.zero_grad()
             if run.every(16):
                 with run.averaged(), torch.no_grad():
-                    model(torch.arange(BATCH))
+                    turns.append((step, model(torch.arange(BATCH)).item()))
             if run.rank == 1 and Path("hold").exists():
                 Path("hold").rename("holding")
                 wait_until(Path("release").exists, "the file 'release'")
             if Path("stop").exists():
                 run.stop()
         run.finish(lambda: {"loss": model(torch.arange(BATCH))})
-    return {"first": first, "updates": updates, "model": whole_model(model)}
+    return {"first": first, "updates": updates, "turns": turns, "model": whole_model(model)}
+
+
+def last_words(**options):
+    with pytest.raises(rumor.Stopped) as stopped:
+        until_told(**options)
+    return str(stopped.value)
+
+
+def breaks():
+    model = make_model().to(rt.device())
+    optimizer = make_optimizer(model, "fused")
+    steps = rt.steps(model, optimizer, FOR_EVER, torch.arange(SAMPLES).split(4))
+    for step, samples in steps:
+        model(samples).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if step >= 5:
+            break
+    return model.state_dict()
 
 
 def example(command, dies_at=None, environment=None):
@@ -198,8 +219,6 @@ def example(command, dies_at=None, environment=None):
 
 
 def refusals_then_lamb():
-    import pytest
-
     def refused(model, match):
         """As `join` would, but for its leaving the job."""
         with pytest.raises(rumor.Error, match=match):

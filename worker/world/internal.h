@@ -34,7 +34,7 @@ struct rumor_world {
     pthread_t thread;
     bool was_opened;
     bool is_open;
-    atomic_bool lost_companion;
+    atomic_int lost_companion; /* its rank, or RUMOR_NO_RANK */
 
     /* The calling thread's. */
     rumor_call_count *counts;

@@ -65,9 +65,6 @@ rumor_status rumor_world_ask(rumor_world *world, rumor_client *client,
         pthread_cond_broadcast(&world->changed);
     }
     pthread_mutex_unlock(&world->mutex);
-    if ((*response)->lost_companion) {
-        atomic_store(&world->lost_companion, true);
-    }
     return RUMOR_OK;
 }
 
@@ -128,20 +125,37 @@ static bool await_turn(rumor_world *world, int64_t deadline_ms)
     return goes_on;
 }
 
+/* A companion that was dropped and lives gets a lease to come back. Time without an answer does not
+ * count, since then all may have been cut off together. */
+static void watch_companions(rumor_world *world, const Rumor__V1__MeetResponse *response,
+                             int64_t *missed_since_ms)
+{
+    if (!response || !response->has_missing_case) {
+        *missed_since_ms = 0;
+        return;
+    }
+    *missed_since_ms = *missed_since_ms ? *missed_since_ms : rumor_now_ms();
+    if (response->is_replaced || rumor_now_ms() - *missed_since_ms > world->contact.lease_ms) {
+        atomic_store(&world->lost_companion, (int)response->missing_companion);
+    }
+}
+
 void *rumor_world_keep_present(void *argument)
 {
     rumor_world *world = argument;
     int64_t lease_ms = world->contact.lease_ms;
     int64_t period_ms =
         RUMOR_MIN(RUMOR_MAX((int64_t)world->contact.workers, SHORTEST_PERIOD_MS), lease_ms / 3);
+    int64_t missed_since_ms = 0;
     for (int64_t next_ms = 0; await_turn(world, next_ms); next_ms = rumor_now_ms() + period_ms) {
         Rumor__V1__MeetRequest request = RUMOR__V1__MEET_REQUEST__INIT;
         Rumor__V1__MeetResponse *response = NULL;
         rumor_arena arena = {0};
         rumor_error problem;
         /* The control thread deals with a coordinator that is away, or refuses this worker. */
-        (void)rumor_world_ask(world, world->presence_client, &request, lease_ms, &arena, &response,
-                              &problem);
+        rumor_status status = rumor_world_ask(world, world->presence_client, &request, lease_ms,
+                                              &arena, &response, &problem);
+        watch_companions(world, status == RUMOR_OK ? response : NULL, &missed_since_ms);
         rumor_arena_free(&arena);
     }
     return NULL;

@@ -25,6 +25,7 @@ rumor_world *rumor_world_create(rumor_control *control, const rumor_worker_optio
     world->serve = serve;
     world->worker = worker;
     world->control = control;
+    world->lost_companion = RUMOR_NO_RANK;
     pthread_mutex_init(&world->mutex, NULL);
     rumor_cond_init(&world->changed);
     rumor__v1__whereabouts__init(&world->at);

@@ -66,8 +66,8 @@ RUMOR_API rumor_status rumor_world_meet(rumor_world *world, const rumor_meeting 
 /* Accepts NULL. */
 RUMOR_API void rumor_attendance_destroy(rumor_attendance *attendance);
 
-/* Whether another process has taken the rank of one that this worker has met under `needs_all`.
- * Thread-safe. */
+/* The rank of one that this worker has met under `needs_all`, and that has been replaced or has
+ * been out of the job for a lease; or -1. Thread-safe. */
 RUMOR_API int rumor_world_lost_companion(rumor_world *world);
 
 #ifdef __cplusplus

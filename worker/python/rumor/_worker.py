@@ -44,6 +44,7 @@ class Worker:
         self._is_closing = False
         self._child_handler: Any = None
         self._whereabouts = ""
+        self._stop_cause = ""
         self._raised: BaseException | None = None
         self._variables = Variables()
         self._take_signals()
@@ -121,11 +122,13 @@ class Worker:
         try:
             self._guard_children()
             _abi.call(name, *arguments)
-        except Stopped:
+        except Stopped as stopped:
             # Whatever else went wrong on the way out came of the stop.
             if isinstance(self._raised, Exception):
                 _logger.warning("rumor: while stopping: %r", self._raised)
                 self._raised = None
+            if self._stop_cause:
+                raise Stopped(f"{self._stop_cause}; {stopped}") from None
             raise
         finally:
             self.is_in_call = was_in_call
@@ -173,10 +176,19 @@ class Worker:
         if raised_within:
             _logger.warning("rumor: while leaving: %r", raised_within)
 
+    def stop_because(self, cause: str) -> None:
+        """As SIGTERM does, from any thread."""
+        self._stop_cause = cause
+        self.stops = True
+
     def explain_stop(self) -> Stopped:
         """For a stop that reached the script as some other exception."""
-        reason = f"stopped on request at step {self.info.step}"
-        return Stopped(f"{reason}; {self._whereabouts}" if self._whereabouts else reason)
+        parts = (
+            self._stop_cause,
+            f"stopped on request at step {self.info.step}",
+            self._whereabouts,
+        )
+        return Stopped("; ".join(filter(None, parts)))
 
     def _on_signal(self, number: int, _frame: FrameType | None) -> None:
         if number == signal.SIGINT:

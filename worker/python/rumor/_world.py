@@ -74,9 +74,10 @@ class World:
         weakref.finalize(attendance, _abi.function("attendance_destroy"), address)
         return attendance
 
-    def has_lost_companion(self) -> bool:
+    def lost_companion(self) -> int | None:
         with self._closing:
-            return bool(self._handle and _abi.function("world_lost_companion")(self._handle))
+            rank: int = _abi.function("world_lost_companion")(self._handle) if self._handle else -1
+        return rank if rank >= 0 else None
 
     def close(self) -> None:
         with self._meeting, self._closing:

@@ -19,6 +19,7 @@ from rumor import _abi
 from rumor._world import Call, World
 from rumor.grid import Grid
 from rumor.torch import _backend
+from rumor.torch._sockets import Sockets
 from rumor.torch.run import device
 
 _logger = logging.getLogger("rumor")
@@ -28,7 +29,6 @@ _TIMEOUT = timedelta(minutes=30)
 _CONNECT_TIMEOUT = timedelta(seconds=60)
 _ADDRESS_BYTES = 300
 _WATCH_SECONDS = 0.25
-_LEAVING_SECONDS = 30
 
 
 @dataclass
@@ -39,6 +39,7 @@ class _Groups:
 
 
 _groups: dict[str, _Groups] = {}
+_gloo_sockets = Sockets()
 
 
 def axis_group(axis: str) -> dist.ProcessGroup:
@@ -52,8 +53,8 @@ def host_group(axis: str) -> dist.ProcessGroup:
 
 
 def is_broken() -> bool:
-    """Whether one of those ranks has been replaced, so that this process must be too."""
-    return bool(World.current and World.current.has_lost_companion())
+    """Whether one of those ranks is lost, so that this process must be replaced too."""
+    return World.current is not None and World.current.lost_companion() is not None
 
 
 def _find(axis: str) -> _Groups:
@@ -67,7 +68,7 @@ def _find(axis: str) -> _Groups:
         ]
         _groups[axis] = _Groups(dist.group.WORLD, *groups)
         if World.current and len(ranks) > 1:
-            watch = (World.current, groups)
+            watch = (World.current, groups[0] if device().type == "cuda" else None)
             threading.Thread(target=_watch, args=watch, name="rumor-replica", daemon=True).start()
     return _groups[axis]
 
@@ -135,7 +136,8 @@ def _create_gloo(options: Any, _backend_options: Any) -> Any:
         settings._timeout = _CONNECT_TIMEOUT
         settings._devices = [dist.ProcessGroupGloo.create_device(hostname=_host())]
     store = _meet_at_store(list(options.global_ranks_in_group))
-    backend = dist.ProcessGroupGloo(store, options.group_rank, options.group_size, settings)
+    with _gloo_sockets.collect():
+        backend = dist.ProcessGroupGloo(store, options.group_rank, options.group_size, settings)
     backend._set_default_timeout(options.timeout)
     return backend
 
@@ -149,17 +151,23 @@ def _create_nccl(options: Any, _backend_options: Any) -> Any:
     return dist.ProcessGroupNCCL(store, options.group_rank, options.group_size, settings)
 
 
-def _watch(world: World, groups: list[dist.ProcessGroup]) -> None:
-    while not world.has_lost_companion():
+def _watch(world: World, gpu_group: dist.ProcessGroup | None) -> None:
+    """A frozen rank keeps its connections open, and NCCL may not notice a dead one. Ending the
+    collectives, and not the process, lets this rank save what may be a shard's last copy."""
+    while (rank := world.lost_companion()) is None:
         if World.current is not world:
             return
         time.sleep(_WATCH_SECONDS)
-    _logger.warning("rumor: a rank of this replica has been replaced, so this one must be too")
-    world.worker.stops = True
-    # A frozen rank keeps its connections open, and NCCL may not notice a dead one.
-    time.sleep(_LEAVING_SECONDS)
-    if not world.worker.is_in_call and world.worker.handle:
-        os._exit(1)
+    cause = f"rank {rank} of this replica is lost"
+    _logger.warning(
+        "rumor: %s, so nothing waits for it any longer, and its collectives fail", cause
+    )
+    if world.worker.handle:
+        world.worker.stop_because(cause)
+    # Gloo has no abort.
+    _gloo_sockets.shut_down()
+    if gpu_group:
+        gpu_group.abort()
 
 
 dist.Backend.register_backend(_HOST, _create_gloo, extended_api=True, devices=["cpu"])

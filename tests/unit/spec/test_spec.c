@@ -122,6 +122,7 @@ static void what_cannot_work_is_refused(void **state)
         {JOB "device: CUDA", "device: unknown device 'CUDA'; did you mean 'cuda'?"},
         {JOB "grid: {axes: [data], dims: [4]}", "grid.dims"},
         {JOB "timeouts: {leaseSeconds: 0}", "timeouts.leaseSeconds: must be from"},
+        {JOB "timeouts: {awaySeconds: -1}", "timeouts.awaySeconds: must be from"},
         {JOB "lrScale: NaN", "lrScale: must be from"},
         {JOB "sync: {algorithm: all-reduce}", "did you mean 'allreduce'?"},
         {JOB "sync: {algorithm: Auto}", "did you mean 'auto'?"},

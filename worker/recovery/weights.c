@@ -77,6 +77,17 @@ rumor_status rumor_weights_hash_shared(rumor_weights *weights, rumor_weights_has
     return status;
 }
 
+static rumor_status fetch_own_and_mean(rumor_weights *weights, const rumor_state_entry *entry,
+                                       const float *mean, size_t first, size_t count, void *stream,
+                                       rumor_error *err)
+{
+    const void *values = NULL;
+    RUMOR_TRY(fetch(weights, entry, first, count, &values, stream, err));
+    rumor_dtype_convert(weights->own, RUMOR_FP32, values, entry->dtype, count);
+    return rumor_device_copy_now(weights->kit->device, weights->mean, mean + first,
+                                 count * sizeof(float), stream, err);
+}
+
 static rumor_status divide(rumor_weights *weights, const rumor_state_entry *entry, float *sum,
                            double total_weight, rumor_square_norms *norms, void *stream,
                            rumor_error *err)
@@ -86,10 +97,7 @@ static rumor_status divide(rumor_weights *weights, const rumor_state_entry *entr
     for (size_t done = 0; done < entry->count; done += weights->chunk_count) {
         size_t count = RUMOR_MIN(entry->count - done, weights->chunk_count);
         size_t bytes = count * sizeof(float);
-        const void *values = NULL;
-        RUMOR_TRY(fetch(weights, entry, done, count, &values, stream, err));
-        rumor_dtype_convert(weights->own, RUMOR_FP32, values, entry->dtype, count);
-        RUMOR_TRY(rumor_device_copy_now(device, mean, sum + done, bytes, stream, err));
+        RUMOR_TRY(fetch_own_and_mean(weights, entry, sum, done, count, stream, err));
         for (size_t i = 0; i < count; i++) {
             mean[i] = (float)(mean[i] / total_weight);
             double difference = (double)weights->own[i] - mean[i];
@@ -123,10 +131,7 @@ static rumor_status blend(rumor_weights *weights, const rumor_state_entry *entry
     for (size_t done = 0; done < entry->count; done += weights->chunk_count) {
         size_t count = RUMOR_MIN(entry->count - done, weights->chunk_count);
         size_t bytes = count * sizeof(float);
-        const void *values = NULL;
-        RUMOR_TRY(fetch(weights, entry, done, count, &values, stream, err));
-        rumor_dtype_convert(weights->own, RUMOR_FP32, values, entry->dtype, count);
-        RUMOR_TRY(rumor_device_copy_now(device, mean, flat + done, bytes, stream, err));
+        RUMOR_TRY(fetch_own_and_mean(weights, entry, flat, done, count, stream, err));
         for (size_t i = 0; i < count; i++) {
             double gap = (double)weights->own[i] - mean[i];
             mean[i] = gap == 0 ? mean[i] : (float)(mean[i] + fraction * gap);

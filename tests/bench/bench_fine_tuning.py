@@ -15,19 +15,16 @@ from support import bench
 
 MODEL = "distilbert/distilgpt2"
 CONTEXT = 32
-RATE = 2e-4
+RATE = 1e-4
 
 
 class Tuned(nn.Module):
-    """The blocks learn. The embeddings are frozen, which halves the time and the memory."""
+    """All of it learns, also the embeddings, whose gradients are the hardest to round."""
 
     def __init__(self, pretrained: nn.Module) -> None:
         super().__init__()
         # Without dropout, DDP's arithmetic is that of one process on the joined batch.
         self.pretrained = pretrained.eval()
-        for module in pretrained.modules():
-            if isinstance(module, nn.Embedding):
-                module.requires_grad_(False)
 
     def forward(self, samples: Tensor) -> Tensor:
         logits = self.pretrained(samples[:, :-1], use_cache=False).logits
@@ -58,7 +55,7 @@ def tuning_task(quick: bool) -> Task:
         batch_of=training.__getitem__,
         samples=len(training),
         batch=1,
-        steps=2 if quick else 32,
+        steps=2 if quick else 64,
         workers=2,
         lr=RATE,
         max_grad_norm=1.0,

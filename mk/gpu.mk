@@ -8,7 +8,7 @@ DEVICE_READERS = $(shell grep -l RUMOR_TEST_DEVICE tests/unit/*/*.[ch])
 GPU_SOURCES = $(sort $(filter $(UNIT_SOURCES),$(DEVICE_READERS)) $(filter $(addsuffix %,\
     $(dir $(filter-out $(UNIT_SOURCES),$(DEVICE_READERS)))),$(UNIT_SOURCES)))
 GPU_PROGRAMS = $(GPU_SOURCES:%.c=$(BUILD)/%) $(SYSTEM_PROGRAMS) $(EXAMPLE_PROGRAMS) \
-    $(BUILD)/tests/bench/bench_optimizer $(STANDIN_LIBRARY)
+    $(BUILD)/tests/bench/bench_optimizer $(BUILD)/tests/bench/bench_codecs $(STANDIN_LIBRARY)
 
 .PHONY: test-gpu gpu-bundle gpu-folder
 gpu-folder:

@@ -1,4 +1,4 @@
-"""The GPU's parts of two benchmarks, cut to fit a stage."""
+"""The GPU's parts of three benchmarks, cut to fit a stage."""
 
 import argparse
 from dataclasses import replace
@@ -19,6 +19,18 @@ def fused(rehearse: bool) -> None:
                 raise RuntimeError("PyTorch sees no GPU")
 
 
+def codecs(rehearse: bool) -> None:
+    import bench_codecs
+    from support import bench
+
+    values = 1 << 12 if rehearse else 124_000_000
+    with bench.scratch() as processes:
+        shares, times = bench_codecs.measure(processes, "cuda", values, 1 if rehearse else 3)
+    if not shares:
+        raise RuntimeError("Rumor cannot use cuda")
+    bench_codecs.report("on cuda", values, shares, times)
+
+
 def ranks(seconds: float, rehearse: bool) -> None:
     import bench_one_gpu
 
@@ -31,11 +43,13 @@ def ranks(seconds: float, rehearse: bool) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["fused", "ranks"])
+    parser.add_argument("what", choices=["fused", "codecs", "ranks"])
     parser.add_argument("seconds", type=float, help="the stage's limit")
     parser.add_argument("--rehearse", action="store_true", help="small, with PyTorch on the CPU")
     arguments = parser.parse_args()
     if arguments.what == "fused":
         fused(arguments.rehearse)
+    elif arguments.what == "codecs":
+        codecs(arguments.rehearse)
     else:
         ranks(arguments.seconds, arguments.rehearse)

@@ -208,6 +208,9 @@ class Machine:
         if not re.search(r": (met|MISSED)", self.measure(attempt, "ranks")):
             raise Failed("fairscale did not run, so the target is not judged")
 
+    def codecs(self, attempt: Attempt) -> None:
+        self.measure(attempt, "codecs")
+
     def large(self, attempt: Attempt) -> None:
         self.need_gpu()
         if self.on_host:
@@ -249,6 +252,7 @@ def stages_of(machine: Machine) -> list[Stage]:
         Stage("gpt", "examples/gpt.py on four workers", 65, machine.gpt),
         Stage("fused", "the fused step beside PyTorch and a copy", 45, machine.fused),
         Stage("ranks", "four ranks beside DDP and fairscale", 110, machine.ranks),
+        Stage("codecs", "each wire's codecs beside a copy", 30, machine.codecs),
         Stage("large", "a step on more than 2^31 elements", 20, machine.large),
         Stage("rest", "the system tests marked `gpu`", 540, machine.rest),
     ]

@@ -11,11 +11,16 @@ FUZZ_OPTIMIZATION ?= -O1
 # Unlike gcc, clang does not announce its sanitizer. Warnings are the main build's business.
 FUZZ_CFLAGS := $(FUZZ_OPTIMIZATION) -g -D__SANITIZE_ADDRESS__ -w
 
-.PHONY: fuzz
+FOR_FUZZING = $(PARALLEL) --keep-going BUILD=$(BUILD)/fuzz CC='$(FUZZ_CC)' CFLAGS='$(FUZZ_CFLAGS)' \
+    SANITIZE=fuzzer-no-link,address,undefined
+
+.PHONY: fuzz fuzz-programs
 fuzz:
 	$(call install_deps,fuzz)
-	@$(MAKE) $(PARALLEL) --keep-going BUILD=$(BUILD)/fuzz CC='$(FUZZ_CC)' CFLAGS='$(FUZZ_CFLAGS)' \
-	    SANITIZE=fuzzer-no-link,address,undefined $(FUZZ:%=run-fuzzer-%)
+	@$(MAKE) $(FOR_FUZZING) $(FUZZ:%=run-fuzzer-%)
+
+fuzz-programs:
+	@$(MAKE) $(FOR_FUZZING) $(FUZZ:%=$(BUILD)/fuzz/tests/fuzz/fuzz_%)
 
 $(BUILD)/tests/fuzz/%: $(BUILD)/obj/tests/fuzz/%.o $(ALL_ARCHIVES)
 	$(call say,LINK)

@@ -40,10 +40,12 @@ $(foreach folder,$(CUDA_FOLDERS) tests/standin tests/unit/standin,$(BUILD)/tidy/
     RUMOR_CPPFLAGS += $(STANDIN_CPPFLAGS)
 $(BUILD)/tidy/%.cu.ok: TIDY_LANGUAGE := $(KERNEL_LANGUAGE)
 
+# The dependencies arrive by renaming, so that another make never reads half of them.
 define run_tidy
 @echo '  TIDY $<'; mkdir -p $(@D)
 $(Q)clang-tidy --quiet $< -- $(TIDY_FLAGS) >$@.log 2>&1 || { cat $@.log; exit 1; }
-$(Q)$(CC) $(RUMOR_CPPFLAGS) $(CPPFLAGS) $(TIDY_LANGUAGE) -M -MP -MT $@ $< -MF $(@:.ok=.d) && touch $@
+$(Q)$(CC) $(RUMOR_CPPFLAGS) $(CPPFLAGS) $(TIDY_LANGUAGE) -M -MP -MT $@ $< -MF $@.new
+$(Q)mv $@.new $(@:.ok=.d) && touch $@
 endef
 
 $(BUILD)/tidy/%.ok: %.c .clang-tidy | $(PROTO_HEADERS)

@@ -6,10 +6,12 @@ endif
 with_unit = $(if $(filter unit,$(ONLY)),$(1))
 with_system = $(if $(filter system,$(ONLY)),$(1))
 
-# More at once would starve the workers that the tests start.
-PYTEST = $(VENV)/bin/python -m pytest -q --numprocesses $(JOBS) --maxprocesses 4 --dist worksteal
+# One more than the cores, since many tests wait for a timeout. More would starve their workers.
+PYTEST = $(VENV)/bin/python -m pytest -q --numprocesses $$(($(JOBS) + 1)) --maxprocesses 4 \
+    --dist worksteal
+UNDER_ASAN = --no-print-directory BUILD=$(BUILD)/asan SANITIZE=address,undefined CFLAGS='-O1 -g'
 
-.PHONY: test test-asan test-tsan test-programs
+.PHONY: test test-asan test-tsan test-programs asan-programs
 test:
 	$(call install_deps,test)
 	@$(MAKE) $(PARALLEL) $(call with_system,python-packages) test-programs
@@ -20,8 +22,10 @@ test-programs: all $(call with_unit,$(UNIT_PROGRAMS)) \
     $(call with_system,$(SYSTEM_PROGRAMS) $(EXAMPLE_PROGRAMS) $(BENCH_PROGRAMS))
 
 test-asan:
-	@UBSAN_OPTIONS=print_stacktrace=1 $(MAKE) --no-print-directory test BUILD=$(BUILD)/asan \
-	    SANITIZE=address,undefined CFLAGS='-O1 -g'
+	@UBSAN_OPTIONS=print_stacktrace=1 $(MAKE) $(UNDER_ASAN) test
+
+asan-programs:
+	@$(MAKE) $(UNDER_ASAN) test-programs
 
 test-tsan:
 	@$(MAKE) --no-print-directory test BUILD=$(BUILD)/tsan SANITIZE=thread CFLAGS='-O1 -g'

@@ -118,7 +118,7 @@ import os, sys, torch, torch.distributed as dist
 dist.init_process_group("gloo")
 total = torch.tensor(dist.get_rank() + 1)
 dist.all_reduce(total)
-print("total", total.item(), flush=True)
+os.write(1, f"total {total.item()}\\n".encode())  # in one piece, since both ranks write at once
 dist.destroy_process_group()
 os.execv(sys.argv[1], sys.argv[1:])
 """

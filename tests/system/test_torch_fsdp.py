@@ -243,7 +243,7 @@ def test_the_example_differs_from_its_stock_version_in_three_lines_as_the_manual
     )
     changes = [line for line in difflib.ndiff(stock, ours) if line[0] in "+-" and line[1:].strip()]
     assert sorted(line[0] for line in changes) == list("+++---")
-    manual = (ROOT / "docs/fsdp.md").read_text().splitlines()
+    manual = (ROOT / "docs/reference/fsdp.md").read_text().splitlines()
     shown = [line[0] + line[1:].strip() for line in manual if line]
     assert all(line[0] + line[1:].strip() in shown for line in changes)
 

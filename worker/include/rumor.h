@@ -177,8 +177,8 @@ RUMOR_API int rumor_worker_is_interrupted(const rumor_worker *worker);
 
 /* Put the mean of the replicas' trainable weights in the tensors, for an evaluation or a save, and
  * this worker's own back, bit for bit. No other worker need call them, and none is kept waiting for
- * more than a moment: docs/algorithms.md says which mean it is. The ranks of one replica call them
- * at the same step.
+ * more than a moment: docs/reference/algorithms.md says which mean it is. The ranks of one replica
+ * call them at the same step.
  *
  * They may come between steps or within one. Between the two a worker cannot step or finish, and
  * should not count on its peers for an all-reduce. Closing it puts its weights back first. In a

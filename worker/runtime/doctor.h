@@ -6,8 +6,9 @@
 #include <stdbool.h>
 #include <stdio.h>
 
-/* The findings, as docs/operations.md describes them; NULL without memory. With *is_stuck, a thread
- * still waits for a GPU, and the process must end without running its exit handlers. */
+/* The findings, as docs/reference/installing.md describes them; NULL without memory. With
+ * *is_stuck, a thread still waits for a GPU, and the process must end without running its exit
+ * handlers. */
 json_t *rumor_doctor_examine(bool *is_stuck);
 
 void rumor_doctor_write_text(const json_t *findings, FILE *stream);

@@ -1,4 +1,4 @@
-/* Where a worker is in its life. docs/architecture.md has the diagram. */
+/* Where a worker is in its life. docs/internals/architecture.md has the diagram. */
 #ifndef RUMOR_WORKER_SESSION_PHASE_H
 #define RUMOR_WORKER_SESSION_PHASE_H
 

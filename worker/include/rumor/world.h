@@ -1,5 +1,5 @@
 /* A program's own collectives, over the job's live workers: before joining, in any step, under any
- * method, and after the job has ended. docs/c-api.md says who is waited for. */
+ * method, and after the job has ended. docs/reference/c-api.md says who is waited for. */
 #ifndef RUMOR_WORLD_H
 #define RUMOR_WORLD_H
 

@@ -1,5 +1,5 @@
 # Builds everything into $(BUILD). Each file under mk/ adds one group of targets.
-VERSION := 0.3.0
+VERSION := 0.4.0
 BUILD ?= build
 CFLAGS ?= -O2 -g
 

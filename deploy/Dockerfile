@@ -1,6 +1,6 @@
 # Rumor's programs and library, for the coordinator and for workers. From the repository's root:
-#   docker build -f deploy/Dockerfile --target cpu -t rumor:0.3.0 .
-#   docker build -f deploy/Dockerfile --target cuda -t rumor:0.3.0-cuda .
+#   docker build -f deploy/Dockerfile --target cpu -t rumor:0.4.0 .
+#   docker build -f deploy/Dockerfile --target cuda -t rumor:0.4.0-cuda .
 ARG CUDA_VERSION=13.0.0
 
 FROM debian:12-slim AS cpu-build

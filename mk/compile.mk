@@ -5,10 +5,9 @@ objects_of = $(patsubst %.c,$(BUILD)/obj/%.o,$(1))
 Q := $(if $(V),,@)
 say = @echo '  $(1) $@'; mkdir -p $(@D)
 
-COMMON_PACKAGES := libprotobuf-c jansson libcurl yaml-0.1 zlib libxxhash
+COMMON_PACKAGES := libprotobuf-c jansson libcurl yaml-0.1 zlib libxxhash gnutls
 COMMON_LIBS = $(shell pkg-config --libs $(COMMON_PACKAGES)) -lm -ldl -pthread
-# The coordinator hands renewed certificates to libmicrohttpd's own TLS library.
-COORDINATOR_LIBS = $(shell pkg-config --libs libmicrohttpd gnutls sqlite3)
+COORDINATOR_LIBS = $(shell pkg-config --libs libmicrohttpd sqlite3)
 
 RUMOR_CPPFLAGS := -D_GNU_SOURCE -DRUMOR_VERSION='"$(VERSION)"' -I. -Icommon/include \
     -Iworker/include -isystem $(BUILD)/gen

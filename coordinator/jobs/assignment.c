@@ -294,6 +294,7 @@ static void list_peers(struct builder *builder, Rumor__V1__Assignment *out)
         Rumor__V1__Peer *peer = out->peers[i];
         peer->rank = builder->peers[i];
         peer->index = builder->epoch->seat_of[peer->rank];
+        peer->machine = builder->epoch->record->seats[peer->index]->machine;
         peer->address = checked(
             builder, rumor_arena_strdup(builder->arena,
                                         builder->epoch->record->seats[peer->index]->address));
@@ -321,6 +322,8 @@ static void add_facts(struct builder *builder, Rumor__V1__Assignment *out)
                                          rumor_sync_shares_anchor(builder->cluster->spec->sync));
     out->sync_is_automatic = record->sync_is_automatic;
     out->probes = record->probes;
+    const Rumor__V1__NetworkSpec *network = builder->cluster->spec->network;
+    out->forces_tls = network && strcmp(network->routes, "tls") == 0;
     out->grid = checked(builder, rumor_message_copy(builder->arena, record->grid));
 
     const Rumor__V1__Seat *seat = record->seats[out->index];

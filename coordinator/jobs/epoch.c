@@ -272,6 +272,7 @@ static rumor_status take_entry(rumor_cluster *cluster, uint32_t seat,
         epoch->record->bootstrap = (ProtobufCBinaryData){.len = size, .data = bootstrap};
     }
     epoch->record->seats[seat]->address = address;
+    epoch->record->seats[seat]->machine = request->machine;
     epoch->attendance[seat].entered = true;
     while (epoch->entered < epoch->record->n_seats && epoch->attendance[epoch->entered].entered) {
         epoch->entered++;

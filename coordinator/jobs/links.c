@@ -22,8 +22,9 @@ bool rumor_links_reserve(rumor_cluster *cluster, uint32_t ranks)
 
 static void place(struct link *link, const struct member *member, const char *address)
 {
-    const char *port = strrchr(address, ':');
-    int length = (int)(port ? (size_t)(port - address) : strlen(address));
+    size_t best_bytes = strcspn(address, " ");
+    const char *port = memrchr(address, ':', best_bytes);
+    int length = (int)(port ? (size_t)(port - address) : best_bytes);
     char text[REASON_BYTES];
     rumor_wording_format(text, "%s %.*s", member->host, length, address);
     uint64_t site = rumor_table_hash(text) | 1;

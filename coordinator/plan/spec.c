@@ -61,6 +61,14 @@ static rumor_status normalize_timeouts(rumor_arena *arena, Rumor__V1__JobSpec *s
                             err);
 }
 
+static rumor_status normalize_network(Rumor__V1__NetworkSpec *network, rumor_error *err)
+{
+    static const char *const choices[] = {"auto", "tls"};
+    size_t choice;
+    network->routes = *network->routes ? network->routes : "auto";
+    return RUMOR_CHOOSE("network.routes", "choice", network->routes, choices, &choice, err);
+}
+
 /* Each in-edge costs its node a copy of the model. */
 static rumor_status check_in_edges(const Rumor__V1__TopologySpec *topology, uint32_t nodes,
                                    rumor_error *err)
@@ -210,6 +218,7 @@ static rumor_status normalize(rumor_arena *arena, Rumor__V1__JobSpec *spec, bool
     RUMOR_TRY(rumor_spec_normalize_sync(arena, spec, err));
     RUMOR_TRY(normalize_topology(arena, spec, topology_must_fit, err));
     RUMOR_TRY(normalize_timeouts(arena, spec, err));
+    RUMOR_TRY(spec->network ? normalize_network(spec->network, err) : RUMOR_OK);
     if (spec->checkpoint && !*spec->output) {
         return rumor_fail(err, RUMOR_INVALID,
                           "checkpoint: needs `output`, the folder that checkpoints go to");

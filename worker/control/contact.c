@@ -22,6 +22,8 @@ rumor_status rumor_control_copy_contact(const rumor_control *control, rumor_aren
         .coordinator = rumor_arena_strdup(arena, settings->coordinator),
         .token = settings->token ? rumor_arena_strdup(arena, settings->token) : NULL,
         .advertise = rumor_arena_strdup(arena, control->advertise),
+        .machine = settings->machine,
+        .forces_tls = spec->network && strcmp(spec->network->routes, "tls") == 0,
         .secret = {control->link_secret.len, secret},
         .workers = spec->workers,
         .lease_ms = (int64_t)(spec->timeouts->lease_seconds * 1000),

@@ -64,6 +64,7 @@ static rumor_status take_seat(rumor_control *control, const Rumor__V1__JoinRespo
 
     rumor_link_options link = {
         .rank = seat->rank,
+        .machine = settings->machine,
         .advertise =
             settings->advertise ? settings->advertise : rumor_client_local_address(control->client),
         .secret = joined->link_secret.data,

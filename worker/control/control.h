@@ -42,6 +42,8 @@ typedef struct {
     const char *coordinator;
     const char *token; /* may be NULL */
     const char *advertise;
+    uint64_t machine;
+    bool forces_tls;
     ProtobufCBinaryData secret;
     uint32_t workers;
     int64_t lease_ms;

@@ -99,6 +99,7 @@ static rumor_status enter(rumor_control *control, next_call *call, rumor_arena *
     request.standing = call->standing;
     request.epoch = call->link.epoch;
     request.address = call->link.address;
+    request.machine = control->settings.machine;
     request.bootstrap = (ProtobufCBinaryData){call->link.bootstrap_size, call->link.bootstrap};
     Rumor__V1__EnterEpochResponse *response = NULL;
     RUMOR_TRY(rumor_client_call(control->client, "EnterEpoch", &request,

@@ -3,8 +3,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
+#include <xxhash.h>
 
+#include "common/files.h"
 #include "common/macros.h"
 #include "worker/backend/driver.h"
 
@@ -65,6 +68,17 @@ static rumor_status read_ranks(int32_t given, rumor_settings *settings, rumor_er
     return RUMOR_OK;
 }
 
+/* A host's name will not do: containers may share one, and have networks of their own. */
+static uint64_t identify_machine(void)
+{
+    char boot_id[36];
+    struct stat network;
+    bool is_known = rumor_file_read_part("/proc/sys/kernel/random/boot_id", 0, sizeof boot_id,
+                                         boot_id, NULL) == RUMOR_OK &&
+                    stat("/proc/self/ns/net", &network) == 0;
+    return is_known ? XXH3_64bits_withSeed(boot_id, sizeof boot_id, network.st_ino) : 0;
+}
+
 /* Training on the CPU beside a GPU is too slow to happen by accident. Offered as unusable, the GPU
  * makes the coordinator refuse this worker, unless the job runs on the CPU anyway. */
 static void notice_unusable_gpu(rumor_settings *settings)
@@ -119,6 +133,7 @@ rumor_status rumor_settings_read(const rumor_worker_options *options, rumor_aren
     }
     RUMOR_TRY(read_ranks(options->rank, settings, err));
     (void)gethostname(settings->host, sizeof settings->host - 1);
+    settings->machine = identify_machine();
     return find_backends(settings, err);
 }
 

@@ -11,9 +11,10 @@
 typedef struct {
     char *coordinator;
     char *job;
-    char *token;     /* may be NULL */
-    char *advertise; /* may be NULL */
-    char *device;    /* may be NULL */
+    char *token;      /* may be NULL */
+    char *advertise;  /* may be NULL */
+    uint64_t machine; /* as in Peer */
+    char *device;     /* may be NULL */
     /* Each of these three is -1 when nothing says. */
     int64_t rank;
     int64_t local_rank;

@@ -17,6 +17,7 @@ typedef struct rumor_link rumor_link;
 typedef struct {
     rumor_device device;
     uint32_t rank;
+    uint64_t machine;      /* as in Peer */
     const char *advertise; /* a host, or host:port where peers must use another port */
     const uint8_t *secret; /* the job's; a connection that cannot prove it is closed */
     size_t secret_size;
@@ -55,6 +56,7 @@ typedef struct {
     size_t bootstrap_size;
     int32_t failed_peer; /* FAILED: the rank at the other end, or RUMOR_NO_RANK */
     bool is_hopeless;    /* FAILED: NCCL has never worked here, and a new epoch will not help */
+    rumor_unreached unreached; /* FAILED: empty unless it failed to connect */
     rumor_error failure;
 } rumor_link_state;
 

@@ -54,6 +54,7 @@ rumor_status rumor_router_create(const rumor_link_options *options, rumor_router
     }
     router->options = (rumor_transport_options){.device = options->device,
                                                 .rank = options->rank,
+                                                .machine = options->machine,
                                                 .advertise = options->advertise,
                                                 .secret = options->secret,
                                                 .secret_size = options->secret_size,

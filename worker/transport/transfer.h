@@ -6,7 +6,18 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { RUMOR_NO_RANK = -1, RUMOR_ADDRESS_BYTES = 288, RUMOR_BOOTSTRAP_BYTES = 128 };
+enum {
+    RUMOR_NO_RANK = -1,
+    RUMOR_ADDRESS_BYTES = 512, /* for all of a worker's addresses */
+    RUMOR_BOOTSTRAP_BYTES = 128,
+    RUMOR_MOST_UNREACHED = 64,
+};
+
+/* The peers with which no connection has been made, in rank order. */
+typedef struct {
+    uint32_t ranks[RUMOR_MOST_UNREACHED];
+    size_t count;
+} rumor_unreached;
 
 typedef struct {
     uint32_t peer; /* a rank among the assignment's peers */

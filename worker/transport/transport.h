@@ -46,6 +46,7 @@ typedef struct {
 typedef struct {
     rumor_device device;
     uint32_t rank;
+    uint64_t machine; /* as in Peer */
     const char *advertise;
     const uint8_t *secret;
     size_t secret_size;
@@ -55,6 +56,13 @@ typedef struct {
     rumor_poller *poller;               /* where the transport thread sleeps */
     void (*wake)(rumor_poller *poller); /* rumor_poller_wake, for a transport in another library */
 } rumor_transport_options;
+
+/* Both ends get the same answer. */
+static inline bool rumor_shares_machine(const rumor_transport_options *options,
+                                        const Rumor__V1__Peer *peer)
+{
+    return options->machine != 0 && options->machine == peer->machine;
+}
 
 typedef struct {
     const Rumor__V1__Assignment *assignment;

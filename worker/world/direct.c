@@ -1,6 +1,8 @@
 /* Large meetings. The data goes over a link of their own, and all then meet again to say whether it
  * has come. If anyone lacks some, those who are left move it again. */
+#include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "common/clock.h"
@@ -8,8 +10,8 @@
 #include "worker/world/internal.h"
 
 enum { SLICE_MS = 100, MOST_FRUITLESS_TRIES = 3 };
-/* A part is this mark, and then the worker's address. */
-enum { HAS_ALL = '+', LACKS_SOME = '-', NOTE_BYTES = 1 + RUMOR_ADDRESS_BYTES };
+/* A part is this mark, the worker's machine in hexadecimal, a space, and its addresses. */
+enum { HAS_ALL = '+', LACKS_SOME = '-', NOTE_BYTES = 18 + RUMOR_ADDRESS_BYTES };
 
 static void notice_change(void *context)
 {
@@ -55,6 +57,7 @@ static rumor_status make_link(rumor_world *world, rumor_error *err)
                           "a range");
     }
     rumor_link_options options = {.rank = world->rank,
+                                  .machine = contact->machine,
                                   .advertise = contact->advertise,
                                   .secret = contact->secret.data,
                                   .secret_size = contact->secret.len,
@@ -65,12 +68,26 @@ static rumor_status make_link(rumor_world *world, rumor_error *err)
     return rumor_link_create(&options, &world->link, err);
 }
 
+static bool read_part(rumor_arena *arena, const ProtobufCBinaryData *part, Rumor__V1__Peer *peer)
+{
+    if (part->len == 0) {
+        return true;
+    }
+    char *text = rumor_arena_printf(arena, "%.*s", (int)part->len - 1, (char *)part->data + 1);
+    if (text) {
+        peer->machine = strtoull(text, &peer->address, 16);
+        peer->address += *peer->address == ' ';
+    }
+    return text != NULL;
+}
+
 static rumor_status open_link(rumor_visit *visit, const Rumor__V1__Outcome *outcome,
                               rumor_error *err)
 {
     rumor_world *world = visit->world;
     Rumor__V1__Assignment assignment = RUMOR__V1__ASSIGNMENT__INIT;
     assignment.epoch = outcome->number;
+    assignment.forces_tls = world->contact.forces_tls;
     assignment.members = (uint32_t)outcome->n_present;
     assignment.peers =
         rumor_message_array(&visit->arena, &rumor__v1__peer__descriptor, outcome->n_present);
@@ -83,11 +100,7 @@ static rumor_status open_link(rumor_visit *visit, const Rumor__V1__Outcome *outc
         Rumor__V1__Peer *peer = assignment.peers[assignment.n_peers++];
         peer->rank = one->rank;
         peer->index = i;
-        peer->address = one->part.len == 0
-                            ? ""
-                            : rumor_arena_printf(&visit->arena, "%.*s", (int)one->part.len - 1,
-                                                 (const char *)one->part.data + 1);
-        assignment.peers = peer->address ? assignment.peers : NULL;
+        assignment.peers = read_part(&visit->arena, &one->part, peer) ? assignment.peers : NULL;
     }
     if (!assignment.peers) {
         return rumor_fail_memory(err, "the list of peers");
@@ -244,7 +257,8 @@ rumor_status rumor_visit_directly(rumor_visit *visit, Rumor__V1__Outcome **outco
         return rumor_fail_within(err, status, "%s needs a second port", visit->occasion.name);
     }
     char note[NOTE_BYTES];
-    snprintf(note, sizeof note, "%c%s", LACKS_SOME, reset_link(world, 0).address);
+    snprintf(note, sizeof note, "%c%" PRIx64 " %s", LACKS_SOME, world->contact.machine,
+             reset_link(world, 0).address);
     RUMOR_TRY(rumor_visit_attend(visit, note, strlen(note), outcome, err));
     inbox in = {.first = *outcome};
     RUMOR_TRY(make_room(visit, &in, err));

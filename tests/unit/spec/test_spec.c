@@ -123,6 +123,7 @@ static void what_cannot_work_is_refused(void **state)
         {JOB "grid: {axes: [data], dims: [4]}", "grid.dims"},
         {JOB "timeouts: {leaseSeconds: 0}", "timeouts.leaseSeconds: must be from"},
         {JOB "timeouts: {awaySeconds: -1}", "timeouts.awaySeconds: must be from"},
+        {JOB "network: {routes: TLS}", "network.routes: unknown choice 'TLS'; did you mean 'tls'?"},
         {JOB "lrScale: NaN", "lrScale: must be from"},
         {JOB "sync: {algorithm: all-reduce}", "did you mean 'allreduce'?"},
         {JOB "sync: {algorithm: Auto}", "did you mean 'auto'?"},

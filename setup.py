@@ -32,6 +32,9 @@ class BuildWithMake(build_py):
         for product in PRODUCTS + [CUDA_BACKEND] * (BUILD / CUDA_BACKEND).exists():
             (package / product).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(BUILD / product, package / product)
+        # `make wheel` adds what makes the wheel portable.
+        if cargo := os.environ.get("RUMOR_WHEEL_CARGO"):
+            shutil.copytree(cargo, package, dirs_exist_ok=True)
 
 
 class NativeDistribution(Distribution):

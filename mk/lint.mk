@@ -9,7 +9,7 @@ TIDY_LANGUAGE := -std=c11
 TYPED_PYTHON = tests/support $(wildcard worker/python/rumor examples/*.py)
 LINT_TOOLS = $(VENV)/requirements-lint.installed
 
-.PHONY: format lint lint-layers lint-layout lint-python tidy
+.PHONY: format lint lint-javascript lint-layers lint-layout lint-python tidy
 format:
 	$(call install_deps,lint)
 	@$(MAKE) $(PARALLEL) --silent $(LINT_TOOLS)
@@ -19,7 +19,7 @@ format:
 
 lint:
 	$(call install_deps,lint)
-	@$(MAKE) $(PARALLEL) --keep-going lint-python lint-layers lint-layout tidy
+	@$(MAKE) $(PARALLEL) --keep-going lint-python lint-javascript lint-layers lint-layout tidy
 	@echo 'Lint passed'
 
 lint-layers:
@@ -27,6 +27,11 @@ lint-layers:
 
 lint-layout:
 	$(Q)clang-format --dry-run -Werror $(FILES)
+
+# The file that is left out is older than this check.
+lint-javascript: $(LINT_TOOLS)
+	$(Q)DENO_NO_UPDATE_CHECK=1 DENO_DIR=$(BUILD)/deno $(VENV)/bin/deno lint --quiet \
+	    --ignore=web/js/pages/new-job.js web/js
 
 lint-python: $(LINT_TOOLS) python-packages
 	$(Q)$(VENV)/bin/ruff format --check

@@ -6,10 +6,8 @@ from typing import Any
 from support.page import PAGE, section
 
 
-def record(description: str, draw: Callable[..., None], panels: int = 1) -> None:
-    """`draw` gets the axes of each panel."""
-    if not section.is_recorded:
-        return
+def save(name: str, draw: Callable[..., None], panels: int = 1) -> None:
+    """Into the manual's images. `draw` gets the axes of each panel."""
     import matplotlib
     from matplotlib.figure import Figure
 
@@ -19,6 +17,10 @@ def record(description: str, draw: Callable[..., None], panels: int = 1) -> None
     with matplotlib.rc_context(style):
         figure = Figure((8, 2.8), layout="constrained")
         draw(*figure.subplots(1, panels, squeeze=False)[0])
-        image = f"images/{section.name}.svg"
-        figure.savefig(PAGE.parent / image, metadata={"Date": None, "Creator": None})
-    section.add(f"![{description}]({image})")
+        figure.savefig(PAGE.parent / f"images/{name}.svg", metadata={"Date": None, "Creator": None})
+
+
+def record(description: str, draw: Callable[..., None], panels: int = 1) -> None:
+    if section.is_recorded:
+        save(section.name, draw, panels)
+        section.add(f"![{description}](images/{section.name}.svg)")

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import math
 import statistics
 import tempfile
@@ -98,10 +99,22 @@ def ratio_rows(
         yield name, rate, ratio, at_least(ratio.median, targets[name]) if name in targets else ""
 
 
+def _table(title: str, rows: Sequence[Sequence[str]]) -> str:
+    header, *body = rows
+    lines = (f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *body))
+    return "\n".join([f"{title}:", "", *lines])
+
+
+def _without_targets(rows: Sequence[Sequence[str]]) -> list[list[str]]:
+    """Targets and verdicts are for whoever runs the benchmark, and stay out of the manual."""
+    kept = [not name.startswith(("Target", "Verdict")) for name in rows[0]]
+    return [list(itertools.compress(row, kept)) for row in rows if not row[0].startswith("Target")]
+
+
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    lines = [f"{title}:", ""]
-    for row in (header, ["---"] * len(header), *rows):
-        cells = (_number(cell) if isinstance(cell, float) else str(cell) for cell in row)
-        lines.append(f"| {' | '.join(cells)} |")
-    print("", *lines, sep="\n", flush=True)
-    section.add("\n".join(lines))
+    cells = [
+        [_number(cell) if isinstance(cell, float) else str(cell) for cell in row]
+        for row in (header, *rows)
+    ]
+    print("", _table(title, cells), sep="\n", flush=True)
+    section.add(_table(title, _without_targets(cells)))

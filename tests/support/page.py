@@ -1,4 +1,4 @@
-"""The running benchmark's part of docs/performance.md, which `make bench RECORD=1` rewrites."""
+"""The benchmarks' parts of the manual, which `make bench RECORD=1` rewrites."""
 
 import sys
 from pathlib import Path
@@ -8,8 +8,27 @@ from support.processes import ROOT
 PAGE = ROOT / "docs/performance.md"
 
 
+def _split(page: Path, name: str) -> tuple[str, str, str]:
+    opening, closing = f"<!-- {name} -->", f"<!-- /{name} -->"
+    before, _, rest = page.read_text("utf-8").partition(opening)
+    part, found, after = rest.partition(closing)
+    if not found:
+        raise ValueError(f"{page} needs the lines {opening} and {closing}")
+    return before + opening, part.strip(), closing + after
+
+
+def read_part(page: Path, name: str) -> str:
+    """What stands between `<!-- NAME -->` and `<!-- /NAME -->`."""
+    return _split(page, name)[1]
+
+
+def write_part(page: Path, name: str, *blocks: str) -> None:
+    before, _, after = _split(page, name)
+    page.write_text("\n\n".join([before, *blocks, after]), "utf-8")
+
+
 class Section:
-    """What stands between `<!-- NAME -->` and `<!-- /NAME -->`, for bench_NAME.py."""
+    """The part that bench_NAME.py fills."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -17,15 +36,9 @@ class Section:
         self._blocks: list[str] = []
 
     def add(self, markdown: str) -> None:
-        if not self.is_recorded:
-            return
-        self._blocks.append(markdown)
-        opening, closing = f"<!-- {self.name} -->", f"<!-- /{self.name} -->"
-        before, _, rest = PAGE.read_text("utf-8").partition(opening)
-        _, found, after = rest.partition(closing)
-        if not found:
-            raise ValueError(f"{PAGE} needs the lines {opening} and {closing}")
-        PAGE.write_text("\n\n".join([before + opening, *self._blocks, closing + after]), "utf-8")
+        if self.is_recorded:
+            self._blocks.append(markdown)
+            write_part(PAGE, self.name, *self._blocks)
 
 
 section = Section(Path(sys.argv[0]).stem.removeprefix("bench_"))

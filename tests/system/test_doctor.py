@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 
@@ -123,13 +124,18 @@ def test_a_refused_worker_leaves_the_job_as_it_was(processes, coordinator, small
 
 
 @pytest.fixture
-def needy_backend(processes, tmp_path):
-    """The stand-in behind a library that needs NEEDED, and a function that installs that."""
-
-    def link(path, *flags):
+def link(processes):
+    def empty_library(path, *flags):
         path.parent.mkdir(parents=True, exist_ok=True)
         processes.run(["cc", "-shared", "-o", path, "-x", "c", os.devnull, "-x", "none", *flags])
         return path
+
+    return empty_library
+
+
+@pytest.fixture
+def needy_backend(link, tmp_path):
+    """The stand-in behind a library that needs NEEDED, and a function that installs that."""
 
     def install(folder):
         return link(folder / NEEDED, f"-Wl,-soname,{NEEDED}")
@@ -186,3 +192,27 @@ def test_in_python_a_copy_that_is_loaded_wins(processes, needy_backend, tmp_path
         assert "the last GPU here" in printed
         assert str(used) in printed
         assert str(unused) not in printed
+
+
+def test_the_portable_wheel_takes_the_backend_that_suits(processes, doctor, link, tmp_path):
+    rumor = copy_programs(tmp_path / "site/rumor")
+    for major in (12, 13):
+        # No machine has a library of this name, as some have CUDA's runtime.
+        name = f"libneeded.so.{major}"
+        needed = link(tmp_path / f"cu{major}/nvidia/any/lib/{name}", f"-Wl,-soname,{name}")
+        needs = ["-Wl,--no-as-needed", needed, STANDIN, f"-Wl,-rpath,{STANDIN.parent}"]
+        link(tmp_path / f"site/rumor/lib/librumor-cuda-{major}.so", *needs)
+    loaded_13 = link(tmp_path / "libcudart.so.13", "-Wl,-soname,libcudart.so.13")
+
+    def loads(*installed, **env):
+        env |= UNUSABLE_GPU | {"RUMOR_CUDA_LIBRARY": "", "LD_DEBUG": "files"}
+        env["PYTHONPATH"] = ":".join(str(tmp_path / f"cu{major}") for major in installed)
+        said = processes.run([rumor, "doctor"], env=env).stderr
+        return re.findall(r"calling init: .*/librumor-cuda-(\d+)\.so", said)
+
+    # The driver runs CUDA 12.8.
+    assert loads(13, 12) == ["12"]
+    assert loads(13) == ["13"]
+    assert loads(13, 12, LD_PRELOAD=loaded_13) == ["13"]
+    found = doctor(UNUSABLE_GPU | {"RUMOR_CUDA_LIBRARY": ""}, expect=1, program=rumor)
+    assert "needs libneeded.so.12, which was not found" in found["whyNoGpu"]

@@ -20,7 +20,7 @@ static rumor_error cuda_absence;
 
 static void load_cuda_library(void)
 {
-    cuda_library = rumor_cuda_library_open(&cuda_absence);
+    cuda_library = rumor_cuda_library_open(rumor_driver_cuda_version(), &cuda_absence);
 }
 
 const void *rumor_cuda_table(const char *symbol)

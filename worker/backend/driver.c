@@ -90,6 +90,13 @@ void rumor_driver_ask(rumor_driver *out)
     }
 }
 
+int rumor_driver_cuda_version(void)
+{
+    driver_calls calls;
+    int version = 0;
+    return find_calls(0, &calls) && calls.get_version(&version) == 0 ? version : 0;
+}
+
 void rumor_driver_identify(int ordinal, rumor_gpu_facts *gpu)
 {
     driver_calls calls;

@@ -15,6 +15,9 @@ typedef struct {
 /* Starts the driver, after which a forked child cannot use it. Creates no context. */
 void rumor_driver_ask(rumor_driver *out);
 
+/* As `cuda_version`, or 0 where there is no driver. Does not start it. */
+int rumor_driver_cuda_version(void);
+
 static inline bool rumor_driver_has_gpu(const rumor_driver *driver)
 {
     return driver->gpu_count > 0 || driver->failure.code != RUMOR_OK;

@@ -9,6 +9,8 @@
 #include <string.h>
 
 #define BACKEND_NAME "librumor-cuda.so"
+#define BACKEND_FOR_12 "librumor-cuda-12.so"
+#define BACKEND_FOR_13 "librumor-cuda-13.so"
 /* Debian's Python says dist-packages, and every other one site-packages. */
 #define PACKAGES_OF_PREFIX "/lib/python3*/*-packages"
 
@@ -86,10 +88,9 @@ static bool name_missing(const char *message, char name[static NAME_MAX])
     return message[length] == ':';
 }
 
-void *rumor_cuda_library_open(rumor_error *err)
+/* NULL and no error where `path` is a name that the run path does not have. */
+static void *open_backend(const char *path, bool given, rumor_error *err)
 {
-    const char *given = getenv("RUMOR_CUDA_LIBRARY");
-    const char *path = given && *given ? given : BACKEND_NAME;
     for (int attempt = 0;; attempt++) {
         void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
         if (library) {
@@ -97,26 +98,60 @@ void *rumor_cuda_library_open(rumor_error *err)
         }
         const char *message = dlerror();
         char missing[NAME_MAX];
-        if (!name_missing(message, missing) || (path == given && strcmp(missing, path) == 0)) {
-            rumor_error_set(err, RUMOR_DEVICE, "the CUDA backend cannot be loaded: %s; %s", message,
-                            path == given ? "check RUMOR_CUDA_LIBRARY"
-                                          : "build Rumor again on this machine");
+        bool is_named = name_missing(message, missing);
+        bool is_itself = is_named && strcmp(missing, path) == 0;
+        if (is_itself && !given) {
             return NULL;
         }
-        if (strcmp(missing, BACKEND_NAME) == 0) {
-            rumor_error_set(err, RUMOR_DEVICE,
-                            "the CUDA backend (" BACKEND_NAME ") was not built; install nvcc and "
-                            "NCCL (beside PyTorch, pip install 'cuda-toolkit[nvcc,cccl]' does "
-                            "it), then build or install Rumor again");
+        if (!is_named || is_itself) {
+            rumor_error_set(err, RUMOR_DEVICE, "the CUDA backend cannot be loaded: %s; %s", message,
+                            given ? "check RUMOR_CUDA_LIBRARY"
+                                  : "build Rumor again on this machine");
             return NULL;
         }
         if (attempt == MOST_NEEDS || !load_from_pip(missing)) {
             rumor_error_set(err, RUMOR_DEVICE,
                             "the CUDA backend needs %s, which was not found; add its folder to "
                             "LD_LIBRARY_PATH, or activate a Python environment that has it among "
-                            "its `nvidia` packages",
+                            "its `nvidia` packages, as one with PyTorch does",
                             missing);
             return NULL;
         }
     }
+}
+
+/* A process should not get a second runtime beside PyTorch's, nor one that its driver refuses. */
+static bool prefers_cuda_12(int driver_version)
+{
+    if (dlopen("libcudart.so.13", RTLD_LAZY | RTLD_NOLOAD)) {
+        return false;
+    }
+    return dlopen("libcudart.so.12", RTLD_LAZY | RTLD_NOLOAD) || driver_version < 13000;
+}
+
+void *rumor_cuda_library_open(int driver_version, rumor_error *err)
+{
+    const char *given = getenv("RUMOR_CUDA_LIBRARY");
+    if (given && *given) {
+        return open_backend(given, true, err);
+    }
+    /* A build from source has the first, and the portable wheel has the others. */
+    bool older_first = prefers_cuda_12(driver_version);
+    const char *names[] = {BACKEND_NAME, older_first ? BACKEND_FOR_12 : BACKEND_FOR_13,
+                           older_first ? BACKEND_FOR_13 : BACKEND_FOR_12};
+    rumor_error first = {0};
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
+        rumor_error later = {0};
+        void *library = open_backend(names[i], false, first.code == RUMOR_OK ? &first : &later);
+        if (library) {
+            return library;
+        }
+    }
+    rumor_error_set(err, RUMOR_DEVICE, "%s",
+                    first.code != RUMOR_OK
+                        ? first.message
+                        : "the CUDA backend (" BACKEND_NAME ") was not built; install nvcc and "
+                          "NCCL (beside PyTorch, pip install 'cuda-toolkit[nvcc,cccl]' does it), "
+                          "then build or install Rumor again");
+    return NULL;
 }

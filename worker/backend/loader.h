@@ -6,8 +6,9 @@
 
 /* From $RUMOR_CUDA_LIBRARY or the run path. A library that it needs is the copy that the process
  * has already, else the one that the system's loader finds, else one from pip's `nvidia` packages.
- * NULL, with the cause and the remedy, on failure. */
-void *rumor_cuda_library_open(rumor_error *err);
+ * `driver_version` is the newest CUDA that the driver runs. NULL, with the cause and the remedy,
+ * on failure. */
+void *rumor_cuda_library_open(int driver_version, rumor_error *err);
 
 /* The path of the loaded file that holds `address`, or NULL. */
 const char *rumor_library_holding(const void *address);

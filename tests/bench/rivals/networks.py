@@ -100,6 +100,7 @@ def main(description: str | None, hosts: int) -> None:
         f"{1000 * PACE_SECONDS:.0f} ms)",
         [
             "An fp32 all-reduce takes",
+            "Mbit/s",
             "No `sync`",
             "Target",
             "Best fixed `sync`",
@@ -109,6 +110,7 @@ def main(description: str | None, hosts: int) -> None:
         [
             [
                 row.course.name,
+                8e-6 * row.course.bytes_a_second(task) if row.course.all_reduce_steps else "",
                 f"**{_speed(each, AUTO):.3g}**" if best(each, AUTO) else "did not run",
                 f"{row.times_as_fast:g}",
                 *(_cell(each, family) for family in (FIXED, *RIVALS)),

@@ -89,7 +89,7 @@ static void update_edges(rumor_gauge *gauge, const Rumor__V1__WorkerMetrics *met
             .peer = edge->peer,
             .sent_bytes = tame(edge->sent_bytes),
             .wait_seconds = tame(edge->wait_seconds),
-            .speed = {tame(edge->bytes_per_second), tame(edge->round_trip_seconds)},
+            .speed = {tame(edge->bytes_per_second), tame(edge->round_trip_seconds), edge->route},
         };
     }
 }

@@ -3,6 +3,7 @@
 #define RUMOR_COORDINATOR_SERVICE_GAUGES_H
 
 #include <rumor/v1/coordinator.pb-c.h>
+#include <rumor/v1/worker.pb-c.h>
 #include <stdbool.h>
 
 #include "common/arena.h"
@@ -23,6 +24,7 @@ typedef struct {
 /* Each is 0 while unknown. */
 typedef struct {
     double bytes_per_second, round_trip_seconds;
+    Rumor__V1__PeerRoute route;
 } rumor_gauge_speed;
 
 typedef struct {

@@ -231,6 +231,11 @@ static void keep_slower(rumor_gauge_speed *slowest, rumor_gauge_speed speed)
         slowest->bytes_per_second = speed.bytes_per_second;
     }
     slowest->round_trip_seconds = RUMOR_MAX(slowest->round_trip_seconds, speed.round_trip_seconds);
+    if (speed.route != RUMOR__V1__PEER_ROUTE__PEER_ROUTE_UNKNOWN &&
+        (slowest->route == RUMOR__V1__PEER_ROUTE__PEER_ROUTE_UNKNOWN ||
+         speed.route < slowest->route)) {
+        slowest->route = speed.route;
+    }
 }
 
 static void add_load(struct load *sum, const struct load *load)
@@ -246,8 +251,23 @@ static double first_known(double first, double second)
     return first > 0 ? first : second;
 }
 
+static char *name_route(const struct load *load)
+{
+    switch (load->at_src.route ? load->at_src.route : load->at_dst.route) {
+    case RUMOR__V1__PEER_ROUTE__PEER_ROUTE_TLS:
+        return "tls";
+    case RUMOR__V1__PEER_ROUTE__PEER_ROUTE_SHM:
+        return "shm";
+    case RUMOR__V1__PEER_ROUTE__PEER_ROUTE_NCCL:
+        return "nccl";
+    default:
+        return "";
+    }
+}
+
 static void describe_load(const struct load *load, Rumor__V1__EdgeLoad *edge)
 {
+    edge->route = name_route(load);
     edge->src = (uint32_t)(load->pair >> 32);
     edge->dst = (uint32_t)load->pair;
     edge->bytes = load->bytes;

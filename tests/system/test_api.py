@@ -213,19 +213,20 @@ def test_the_topology_shows_each_epoch_with_its_traffic(coordinator, rumor):
 def test_an_edge_shows_the_speed_of_its_slowest_route(coordinator):
     talkers = start_talkers(coordinator, 6, sync={"group": {"size": 2}})
     reports = {
-        0: [(2, 10, 900, 0.25), (4, 10, 0, 0)],
-        1: [(3, 10, 700, 0.125), (5, 10, 0, 0)],
-        2: [(0, 0, 5, 8), (4, 10, 300, 0)],
-        3: [(5, 10, 0, 0)],
-        4: [(0, 0, 40, 2), (2, 0, 5, 0.5)],
+        0: [(2, 10, 900, 0.25, "PEER_ROUTE_NCCL"), (4, 10, 0, 0, 0)],
+        1: [(3, 10, 700, 0.125, "PEER_ROUTE_TLS"), (5, 10, 0, 0, 0)],
+        2: [(0, 0, 5, 8, 0), (4, 10, 300, 0, "PEER_ROUTE_NCCL")],
+        3: [(5, 10, 0, 0, 0)],
+        4: [(0, 0, 40, 2, "PEER_ROUTE_SHM"), (2, 0, 5, 0.5, 0)],
     }
-    fields = ("peer", "sentBytes", "bytesPerSecond", "roundTripSeconds")
+    fields = ("peer", "sentBytes", "bytesPerSecond", "roundTripSeconds", "route")
     for rank, edges in reports.items():
         talkers[rank].beat(epoch=1, edges=[dict(zip(fields, edge, strict=True)) for edge in edges])
     traffic = coordinator.call("GET", "/v1/jobs/talk/topology")["traffic"]
     speeds = {(e["src"], e["dst"]): (e["bytesPerSecond"], e["roundTripSeconds"]) for e in traffic}
     # The receiver's figures stand in for those that the sender lacks, and make no edge themselves.
     assert speeds == {(0, 1): (700, 0.25), (0, 2): (40, 2), (1, 2): (300, 0.5)}
+    assert [edge["route"] for edge in traffic] == ["tls", "shm", "nccl"]
 
 
 def test_every_choice_makes_a_job_that_shows_its_traits(coordinator):

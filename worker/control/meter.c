@@ -171,6 +171,7 @@ static void read_edges(const rumor_meter *meter, rumor_link *link,
             rumor_route_speed speed = rumor_link_speed(link, edge->peer);
             edge->bytes_per_second = speed.bytes_per_second;
             edge->round_trip_seconds = speed.round_trip_seconds;
+            edge->route = rumor_link_route(link, edge->peer);
         }
     }
 }

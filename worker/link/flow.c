@@ -99,7 +99,7 @@ rumor_status rumor_flow_start(rumor_flow *flow, int64_t *limit_us, rumor_error *
     rumor_posting *posting = NULL;
     while ((posting = rumor_queue_unstarted(flow->parts.queues[RUMOR_BACKGROUND_QUEUE], NULL))) {
         note_start(flow, RUMOR_BACKGROUND_QUEUE, posting);
-        rumor_router_start_on_base(flow->parts.router, posting->operations, posting->count);
+        rumor_router_start(flow->parts.router, posting->operations, posting->count);
     }
     for (;;) {
         RUMOR_TRY(rumor_turns_next(flow->turns, flow->running[RUMOR_STEP_QUEUE], &posting, limit_us,

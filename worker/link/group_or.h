@@ -5,8 +5,6 @@
 
 #include "worker/link/peers.h"
 
-typedef void rumor_signal(void *context, rumor_operation *operations, size_t count);
-
 typedef struct {
     const rumor_peers *peers;
     rumor_signal *signal;

@@ -73,10 +73,12 @@ void rumor_ledger_book(rumor_ledger *ledger, const rumor_operation *operations, 
     pthread_mutex_unlock(&ledger->mutex);
 }
 
-void rumor_ledger_note_speed(rumor_ledger *ledger, size_t slot, rumor_route_speed speed)
+void rumor_ledger_note_route(rumor_ledger *ledger, size_t slot, Rumor__V1__PeerRoute route,
+                             rumor_route_speed speed)
 {
     pthread_mutex_lock(&ledger->mutex);
     ledger->accounts[slot].entry.speed = speed;
+    ledger->accounts[slot].entry.route = route;
     pthread_mutex_unlock(&ledger->mutex);
 }
 

@@ -10,6 +10,7 @@ typedef struct rumor_ledger rumor_ledger;
 typedef struct {
     uint64_t sent, received;
     rumor_route_speed speed;
+    Rumor__V1__PeerRoute route;
 } rumor_ledger_entry;
 
 /* NULL when memory runs out. */
@@ -21,8 +22,9 @@ rumor_status rumor_ledger_begin_epoch(rumor_ledger *ledger, const rumor_peers *p
                                       rumor_error *err);
 /* Of operations that are done. */
 void rumor_ledger_book(rumor_ledger *ledger, const rumor_operation *operations, size_t count);
-/* What the route's transport has measured. */
-void rumor_ledger_note_speed(rumor_ledger *ledger, size_t slot, rumor_route_speed speed);
+/* With what its transport has measured. */
+void rumor_ledger_note_route(rumor_ledger *ledger, size_t slot, Rumor__V1__PeerRoute route,
+                             rumor_route_speed speed);
 /* So many bytes took no longer than this. It counts where the transport measures no rate. */
 void rumor_ledger_note_time(rumor_ledger *ledger, size_t slot, uint64_t bytes, double seconds);
 

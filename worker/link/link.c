@@ -156,6 +156,11 @@ rumor_route_speed rumor_link_speed(rumor_link *link, uint32_t peer)
     return read_entry(link, peer).speed;
 }
 
+Rumor__V1__PeerRoute rumor_link_route(rumor_link *link, uint32_t peer)
+{
+    return read_entry(link, peer).route;
+}
+
 void rumor_link_traffic(rumor_link *link, uint32_t peer, uint64_t *sent, uint64_t *received)
 {
     rumor_ledger_entry entry = read_entry(link, peer);

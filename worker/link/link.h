@@ -160,6 +160,7 @@ uint64_t rumor_link_moved_bytes(rumor_link *link, rumor_ticket ticket);
 
 /* Of the route to a peer of the current epoch, as its traffic has shown it. */
 rumor_route_speed rumor_link_speed(rumor_link *link, uint32_t peer);
+Rumor__V1__PeerRoute rumor_link_route(rumor_link *link, uint32_t peer);
 
 /* Bytes moved with one peer in the current epoch, in both queues and collectives included, and
  * bytes sent to anyone since the link was created. */

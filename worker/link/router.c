@@ -29,20 +29,42 @@ struct rumor_router {
     router_phase phase;
     const rumor_peers *peers;
     rumor_arena arena;
-    size_t *routes; /* by slot: a row of the table */
+    size_t *routes[RUMOR_QUEUES]; /* by slot: a row of the table */
+    size_t opened;                /* the first row that has been */
     rumor_group_or group_bootstrap;
     int64_t start_deadline_ms;
 };
 
-static size_t choose_route(const rumor_router *router, const Rumor__V1__Peer *peer)
+static bool reaches(const rumor_router *router, size_t row, size_t slot)
 {
-    for (size_t row = 0; row < router->base; row++) {
-        const rumor_transport *transport = router->table[row];
-        if (!transport->reaches || transport->reaches(router->states[row], peer)) {
-            return row;
+    const rumor_transport *transport = router->table[row];
+    if (row != router->base && router->peers->assignment->forces_tls &&
+        !transport->moves_device_memory) {
+        return false;
+    }
+    return !transport->reaches ||
+           transport->reaches(router->states[row], router->peers->assignment->peers[slot]);
+}
+
+/* It has come up, and beats those that did so before it. */
+static void take_routes(rumor_router *router, size_t row)
+{
+    const rumor_transport *transport = router->table[row];
+    for (size_t slot = 0; slot < router->peers->assignment->n_peers; slot++) {
+        if (reaches(router, row, slot) &&
+            (!transport->has_connected || transport->has_connected(router->states[row], slot))) {
+            router->routes[RUMOR_STEP_QUEUE][slot] = row;
+            if (!transport->moves_device_memory) {
+                router->routes[RUMOR_BACKGROUND_QUEUE][slot] = row;
+            }
         }
     }
-    return router->base;
+}
+
+static void signal_while_opening(void *router, rumor_operation *operations, size_t count)
+{
+    rumor_router_start_on_base(router, operations, count);
+    rumor_router_wake(router);
 }
 
 rumor_status rumor_router_create(const rumor_link_options *options, rumor_router **out,
@@ -151,10 +173,12 @@ static rumor_status open_transport(rumor_router *router, size_t row, rumor_error
         return rumor_fail_memory(err, "the routes");
     }
     for (size_t slot = 0; slot < assignment->n_peers; slot++) {
-        carries[slot] = router->routes[slot] == row;
+        carries[slot] = reaches(router, row, slot);
     }
-    const rumor_transport_epoch epoch = {assignment, carries, router->peers->group,
-                                         router->group_bootstrap.value};
+    const rumor_transport_epoch epoch = {assignment,           carries,
+                                         signal_while_opening, router,
+                                         router->peers->group, router->group_bootstrap.value};
+    router->opened = row;
     return router->table[row]->open(router->states[row], &epoch, err);
 }
 
@@ -162,14 +186,14 @@ rumor_status rumor_router_open(rumor_router *router, const rumor_peers *peers, r
 {
     const Rumor__V1__Assignment *assignment = peers->assignment;
     rumor_arena_free(&router->arena);
-    router->routes = RUMOR_NEW(&router->arena, size_t, assignment->n_peers);
-    if (!router->routes) {
-        return rumor_fail_memory(err, "the routes");
-    }
-    for (size_t slot = 0; slot < assignment->n_peers; slot++) {
-        router->routes[slot] = choose_route(router, assignment->peers[slot]);
+    for (size_t queue = 0; queue < RUMOR_QUEUES; queue++) {
+        router->routes[queue] = RUMOR_NEW(&router->arena, size_t, assignment->n_peers);
+        if (!router->routes[queue]) {
+            return rumor_fail_memory(err, "the routes");
+        }
     }
     router->peers = peers;
+    take_routes(router, router->base);
     router->phase = CONNECTING;
     return open_transport(router, router->base, err);
 }
@@ -177,6 +201,7 @@ rumor_status rumor_router_open(rumor_router *router, const rumor_peers *peers, r
 static void close_others(rumor_router *router)
 {
     router->phase = CLOSED;
+    router->opened = router->base;
     for (size_t row = 0; row < router->base; row++) {
         router->table[row]->close(router->states[row]);
     }
@@ -210,10 +235,11 @@ static void sort_by_route(const size_t *routes, rumor_operation *operations, siz
 
 void rumor_router_start(rumor_router *router, rumor_operation *operations, size_t count)
 {
-    sort_by_route(router->routes, operations, count);
+    const size_t *routes = router->routes[count > 0 ? operations->queue : RUMOR_STEP_QUEUE];
+    sort_by_route(routes, operations, count);
     for (size_t begin = 0, end = 0; begin < count; begin = end) {
-        size_t row = router->routes[operations[begin].slot];
-        while (end < count && router->routes[operations[end].slot] == row) {
+        size_t row = routes[operations[begin].slot];
+        while (end < count && routes[operations[end].slot] == row) {
             end++;
         }
         router->table[row]->start(router->states[row], operations + begin, end - begin);
@@ -265,10 +291,10 @@ static rumor_status keep_sharing(rumor_router *router, size_t *row, rumor_error 
     if (moved) {
         rumor_router_wake(router);
     }
-    for (size_t i = 0; router->group_bootstrap.done && i < router->base; i++) {
-        *row = i;
+    if (router->group_bootstrap.done) {
+        *row = router->base - 1;
         router->phase = STARTING;
-        RUMOR_TRY(open_transport(router, i, err));
+        RUMOR_TRY(open_transport(router, *row, err));
     }
     return RUMOR_OK;
 }
@@ -282,16 +308,18 @@ static rumor_status advance_others(rumor_router *router, size_t *row,
     if (router->phase == SHARING_BOOTSTRAP) {
         RUMOR_TRY(keep_sharing(router, row, err));
     }
-    size_t late = router->phase == SHARING_BOOTSTRAP ? 0 : router->base;
-    for (size_t i = 0; router->phase != SHARING_BOOTSTRAP && i < router->base; i++) {
+    for (size_t i = router->base; i-- > router->opened;) {
         *row = i;
         report->up = false;
         RUMOR_TRY(router->table[i]->advance(router->states[i], report, err));
-        late = report->up ? late : i;
+        if (router->phase == STARTING && i == router->opened && report->up) {
+            take_routes(router, i);
+            router->phase = i == 0 ? UP : STARTING;
+            RUMOR_TRY(i == 0 ? RUMOR_OK : open_transport(router, i - 1, err));
+        }
     }
-    if (late == router->base) {
-        router->phase = UP;
-    } else if (rumor_now_ms() >= router->start_deadline_ms) {
+    size_t late = router->phase == SHARING_BOOTSTRAP ? 0 : router->opened;
+    if (router->phase != UP && rumor_now_ms() >= router->start_deadline_ms) {
         *row = late;
         return rumor_fail(err, RUMOR_TIMEOUT, "%s did not connect the epoch's %u members in %g s",
                           router->table[late]->name, router->peers->assignment->members,
@@ -359,9 +387,15 @@ void rumor_router_sleep(rumor_router *router, int64_t limit_us)
     sleep_for(router, 0, limit_us);
 }
 
+Rumor__V1__PeerRoute rumor_router_route(const rumor_router *router, size_t slot)
+{
+    size_t row = router->routes[RUMOR_STEP_QUEUE][slot];
+    return row == router->base ? RUMOR__V1__PEER_ROUTE__PEER_ROUTE_TLS : router->table[row]->route;
+}
+
 rumor_route_speed rumor_router_speed(rumor_router *router, size_t slot)
 {
-    size_t row = router->routes[slot];
+    size_t row = router->routes[RUMOR_STEP_QUEUE][slot];
     if (router->table[row]->speed) {
         return router->table[row]->speed(router->states[row], slot);
     }

@@ -40,7 +40,7 @@ void rumor_router_close(rumor_router *router);
 
 /* Each by its peer's route. It may reorder operations with different peers. */
 void rumor_router_start(rumor_router *router, rumor_operation *operations, size_t count);
-/* By the base transport: signals and the background's. Takes a router, and is a rumor_signal. */
+/* By the base transport. Takes a router, and is a rumor_signal. */
 void rumor_router_start_on_base(void *router, rumor_operation *operations, size_t count);
 /* As in rumor_transport, if the traits say so. */
 void rumor_router_start_collective(rumor_router *router, const rumor_collective *collective,
@@ -52,6 +52,7 @@ rumor_status rumor_router_advance(rumor_router *router, rumor_router_report *rep
 /* Until there may be more, rumor_router_wake is called, or the time is up. */
 void rumor_router_sleep(rumor_router *router, int64_t limit_us);
 
+Rumor__V1__PeerRoute rumor_router_route(const rumor_router *router, size_t slot);
 /* A route that does not measure itself has no rate, and the base's round trip. */
 rumor_route_speed rumor_router_speed(rumor_router *router, size_t slot);
 

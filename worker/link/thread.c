@@ -75,7 +75,8 @@ static rumor_status fail_open(const rumor_link *link, int32_t peer, rumor_error 
 static void note_speeds(rumor_link *link)
 {
     for (size_t slot = 0; slot < link->peers.assignment->n_peers; slot++) {
-        rumor_ledger_note_speed(link->ledger, slot, rumor_router_speed(link->router, slot));
+        rumor_ledger_note_route(link->ledger, slot, rumor_router_route(link->router, slot),
+                                rumor_router_speed(link->router, slot));
     }
 }
 

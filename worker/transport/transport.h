@@ -1,12 +1,13 @@
 /* A way to move bytes between ranks. Only `create`, `destroy` and `share_gpu` are called from
  * outside the transport thread, and no call waits for a peer.
  *
- * One transport is the *base*. It reaches every peer, tells which one is lost, and carries the
- * background's transfers and the link's own signals. The others open once it is up. */
+ * One transport is the *base*. It reaches every peer, tells which one is lost, and carries signals.
+ * The others open once it is up, one after the other, from the table's end to its start. */
 #ifndef RUMOR_WORKER_TRANSPORT_TRANSPORT_H
 #define RUMOR_WORKER_TRANSPORT_TRANSPORT_H
 
 #include <rumor/v1/worker.pb-c.h>
+#include <sys/socket.h>
 
 #include "worker/backend/device.h"
 #include "worker/transport/poller.h"
@@ -64,9 +65,21 @@ static inline bool rumor_shares_machine(const rumor_transport_options *options,
     return options->machine != 0 && options->machine == peer->machine;
 }
 
+/* Start *signals*: small transfers of host memory by the base, in the step's queue. */
+typedef void rumor_signal(void *context, rumor_operation *operations, size_t count);
+
+/* A connection of the base, as this worker's kernel sees it. */
+typedef struct {
+    struct sockaddr_storage own, other;
+} rumor_connection_ends;
+
 typedef struct {
     const Rumor__V1__Assignment *assignment;
-    const bool *carries; /* by slot: this transport is the peer's route */
+    const bool *carries; /* by slot: it `reaches` the peer */
+    /* For agreeing with peers, until it reports that it is up. By then all that it started must be
+     * done, and have paired up with the signals of the same transport at the other end. */
+    rumor_signal *signal;
+    void *context;
     /* The ranks that share gradients at every step, or NULL, and their own bootstrap data. */
     const Rumor__V1__Team *group;
     const uint8_t *group_bootstrap;
@@ -80,11 +93,14 @@ typedef struct {
 
 typedef struct {
     const char *name;
+    Rumor__V1__PeerRoute route; /* unless it is the base */
     /* Work may be started while earlier work is in flight. */
     bool concurrent;
     /* An abort may let the peer's side of a transfer end as done, with wrong data: NCCL's aborted
      * kernel skips its copies, but still tells the peer that they were made. */
     bool aborts_look_done;
+    /* Any other transport is given host memory alone, and the background's transfers too. */
+    bool moves_device_memory;
 
     /* `options` outlives the transport. A failed `create` leaves something for `destroy`, which
      * accepts NULL. */
@@ -99,7 +115,8 @@ typedef struct {
      * base's is called between epochs too, and does not fail then. */
     rumor_status (*advance)(void *self, rumor_transport_report *report, rumor_error *err);
 
-    /* The base has these two. */
+    /* The base has these three. Both ends of a pair describe the same connection. */
+    rumor_connection_ends (*ends)(void *self, size_t slot);
     const char *(*address)(void *self);
     /* As `close`, after a failure, except that peers are not told: they would blame this worker. */
     void (*halt)(void *self);
@@ -108,6 +125,9 @@ typedef struct {
 
     /* Whether it can be this peer's route, if not always. Both ends must get the same answer. */
     bool (*reaches)(void *self, const Rumor__V1__Peer *peer);
+    /* Once it is up: whether it does carry a peer that it reaches. If not, the next in the table
+     * does. Both ends must get the same answer. */
+    bool (*has_connected)(void *self, size_t slot);
     /* How soon `advance` is due even if nothing wakes the poller. */
     int64_t (*longest_sleep_us)(void *self);
     /* What it has measured. Without it, the link times its postings. */

@@ -260,6 +260,12 @@ rumor_route_speed rumor_link_speed(rumor_link *link, uint32_t peer)
     return (rumor_route_speed){0};
 }
 
+Rumor__V1__PeerRoute rumor_link_route(rumor_link *link, uint32_t peer)
+{
+    (void)link, (void)peer;
+    return RUMOR__V1__PEER_ROUTE__PEER_ROUTE_UNKNOWN;
+}
+
 uint64_t rumor_link_total_sent(rumor_link *link)
 {
     return link->total_sent;

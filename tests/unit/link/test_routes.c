@@ -160,13 +160,13 @@ static void a_collective_crosses_routes_in_each_epoch(member *self)
     }
 }
 
-static void the_base_carries_the_background_and_names_a_dead_peer(member *self)
+static void the_background_takes_the_route_and_the_base_names_a_dead_peer(member *self)
 {
     cluster_enter(self, 1, EVERYONE);
     uint32_t value = self->rank + 7;
     rumor_transfer transfer = {1 - self->rank, self->rank == 0, true, &value, sizeof value};
     await_ticket(self, post_background(self, transfer), RUMOR_OK);
-    assert_true(value == 7 && carried_bytes(self) == 0);
+    assert_true(value == 7 && carried_bytes(self) == (self->rank == 1 ? sizeof value : 0));
     cluster_meet(self);
     if (self->rank == 1) {
         cluster_die(self);
@@ -188,7 +188,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         ON_RANKS(each_peers_transfers_take_its_route_in_order, 4),
         ON_RANKS(a_collective_crosses_routes_in_each_epoch, 4),
-        ON_RANKS(the_base_carries_the_background_and_names_a_dead_peer, 2),
+        ON_RANKS(the_background_takes_the_route_and_the_base_names_a_dead_peer, 2),
         ON_RANKS(a_speed_is_that_of_the_peers_route, 4),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -250,7 +250,9 @@ static int64_t nccl_longest_sleep_us(void *self)
 
 const rumor_transport rumor_nccl_transport = {
     .name = "NCCL",
+    .route = RUMOR__V1__PEER_ROUTE__PEER_ROUTE_NCCL,
     .aborts_look_done = true,
+    .moves_device_memory = true,
     .create = nccl_create,
     .destroy = nccl_destroy,
     .open = nccl_open,

@@ -192,6 +192,12 @@ rumor_status rumor_sql_integer(rumor_sql *sql, const rumor_sql_query *query, int
     return finish(sql, statement, step, err);
 }
 
+char *rumor_sql_text(rumor_arena *arena, sqlite3_stmt *row, int column)
+{
+    const char *text = (const char *)sqlite3_column_text(row, column);
+    return text ? rumor_arena_strdup(arena, text) : NULL;
+}
+
 static void *read_message(const rumor_sql_reader *reader, sqlite3_stmt *row)
 {
     const void *bytes = sqlite3_column_blob(row, 0);

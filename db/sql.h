@@ -9,7 +9,7 @@
 #include "common/arena.h"
 #include "common/error.h"
 
-enum { RUMOR_SQL_STATEMENTS = 48 };
+enum { RUMOR_SQL_STATEMENTS = 64 };
 
 typedef struct rumor_store {
     sqlite3 *db;
@@ -74,6 +74,8 @@ typedef struct rumor_sql_reader {
     const ProtobufCMessageDescriptor *type; /* NULL when the item is no message */
 } rumor_sql_reader;
 
+/* A copy of a column; NULL for NULL, or when memory runs out. */
+char *rumor_sql_text(rumor_arena *arena, sqlite3_stmt *row, int column);
 /* Reads the first column as a message of this type. */
 rumor_sql_reader rumor_sql_messages(rumor_arena *arena, const ProtobufCMessageDescriptor *type);
 

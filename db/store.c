@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "db/logs.h"
 #include "db/metrics.h"
 #include "db/migrate.h"
 
@@ -144,6 +145,9 @@ static rumor_status write_change(rumor_store *store, const rumor_store_change *c
     }
     RUMOR_TRY(write_records(store, change, err));
     RUMOR_TRY(write_events(store, change, err));
+    if (change->log) {
+        RUMOR_TRY(rumor_logs_write(store, change->job, change->log, err));
+    }
     return rumor_metrics_write(store, change->job, change->points, change->point_count, err);
 }
 
@@ -170,15 +174,9 @@ rumor_status rumor_store_next_job(rumor_store *store, int64_t after, int64_t *ke
         err);
 }
 
-static const char *copy_text(rumor_arena *arena, sqlite3_stmt *row, int column)
-{
-    const char *text = (const char *)sqlite3_column_text(row, column);
-    return text ? rumor_arena_strdup(arena, text) : NULL;
-}
-
 static void *read_text(const rumor_sql_reader *reader, sqlite3_stmt *found)
 {
-    return (void *)copy_text(reader->arena, found, 0);
+    return rumor_sql_text(reader->arena, found, 0);
 }
 
 rumor_status rumor_store_read_id(rumor_store *store, rumor_arena *arena, const char **id,
@@ -199,9 +197,9 @@ static void *read_row(const rumor_sql_reader *reader, sqlite3_stmt *found)
     *row = (rumor_job_row){
         .spec = rumor_sql_messages(arena, reader->type).read(reader, found),
         .key = sqlite3_column_int64(found, 1),
-        .id = copy_text(arena, found, 2),
-        .token = copy_text(arena, found, 3),
-        .link_secret = copy_text(arena, found, 4),
+        .id = rumor_sql_text(arena, found, 2),
+        .token = rumor_sql_text(arena, found, 3),
+        .link_secret = rumor_sql_text(arena, found, 4),
         .create_time = sqlite3_column_double(found, 5),
         .shrunk_to = (uint32_t)sqlite3_column_int64(found, 6),
     };

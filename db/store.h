@@ -8,7 +8,9 @@
 #include "coordinator/jobs/cluster.h"
 
 /* Of each job, the newest so many are kept. */
-enum { RUMOR_KEPT_EVENTS = 100000, RUMOR_KEPT_EPOCHS = 1000 };
+enum { RUMOR_KEPT_EVENTS = 100000, RUMOR_KEPT_EPOCHS = 1000, RUMOR_KEPT_LOGS = 1024 };
+/* And the newest logs of processes that failed, however many others came after them. */
+enum { RUMOR_KEPT_FAILED_LOGS = 100 };
 
 typedef struct rumor_store rumor_store;
 
@@ -43,6 +45,7 @@ typedef struct rumor_store_change {
     size_t event_count;
     const Rumor__V1__MetricPoint *points;
     size_t point_count;
+    const Rumor__V1__Log *log; /* adds to what is known of its process */
 } rumor_store_change;
 
 /* A list of changes in order, all or none. They are on disk when it returns. */
@@ -77,6 +80,11 @@ rumor_status rumor_store_list_events(rumor_store *store, int64_t job, rumor_stor
 rumor_status rumor_store_list_epochs(rumor_store *store, int64_t job, rumor_store_page page,
                                      rumor_arena *arena, Rumor__V1__ListEpochsResponse *out,
                                      rumor_error *err);
+
+/* At most `page_size`, oldest first. It reads neither `name` nor `page_token`. */
+rumor_status rumor_store_list_logs(rumor_store *store, int64_t job,
+                                   const Rumor__V1__ListLogsRequest *which, rumor_arena *arena,
+                                   Rumor__V1__ListLogsResponse *out, rumor_error *err);
 
 /* The points and epochs later than `after`, oldest first. Old points are merged into longer ones,
  * so their number grows only with the logarithm of a job's age. */

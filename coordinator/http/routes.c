@@ -22,6 +22,7 @@ const rumor_route rumor_routes[] = {
     {"GET", "/v1/jobs/{name}/plan", "GetPlan", "Show a job's plan", REST, .draws_plans = true},
     {"GET", "/v1/jobs/{name}/metrics", "GetMetrics", "Show a job's figures over time", REST},
     {"GET", "/v1/jobs/{name}/events", "ListEvents", "List a job's events", REST},
+    {"GET", "/v1/jobs/{name}/logs", "ListLogs", "List what a job's processes printed last", REST},
     {"GET", "/v1/jobs/{name}/manifest", "GetManifest", "Show a job's Kubernetes objects", REST,
      .is_manifest = true},
     {"POST", "/v1/plans", "CreatePlan", "Check and plan a job without creating it", REST,

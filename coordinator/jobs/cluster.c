@@ -75,6 +75,8 @@ static void adopt_record(rumor_cluster *cluster, const Rumor__V1__ClusterRecord 
     cluster->record = *record;
     cluster->record.base = blank.base;
     cluster->record.reason = cluster->reason;
+    rumor_wording_format(cluster->crash, "%s", record->crash);
+    cluster->record.crash = cluster->crash;
     rumor_wording_format(cluster->sync_reason, "%s", record->sync_reason);
     cluster->record.sync_reason = cluster->sync_reason;
     cluster->record.backend = cluster->backend;

@@ -87,6 +87,15 @@ rumor_status rumor_cluster_leave(rumor_cluster *cluster, const Rumor__V1__LeaveR
                                  int64_t now_ms, rumor_arena *arena, Rumor__V1__LeaveResponse **out,
                                  rumor_error *err);
 
+/* What is said of a worker's process. Its texts are clean, and its `process_id` is not 0. */
+
+/* False, leaving *rank, unless it is some rank's latest worker. */
+bool rumor_cluster_find_process(const rumor_cluster *cluster, uint64_t process_id, uint32_t *rank);
+/* An event, and part of the reason if the job cannot go on. */
+void rumor_cluster_note_crash(rumor_cluster *cluster, const Rumor__V1__Log *log, int64_t now_ms);
+/* It is gone, so its rank need not wait for the lease. */
+void rumor_cluster_note_exit(rumor_cluster *cluster, const Rumor__V1__Log *log, int64_t now_ms);
+
 /* The answers to long polls. They change nothing and renew no lease. Ask only when all that
  * rumor_cluster_advance returned is committed, or hold the answer back until it is.
  * A Heartbeat is answered once `version` is not the known one. An EnterEpoch is answered once there

@@ -199,6 +199,7 @@ static rumor_status admit(rumor_cluster *cluster, const Rumor__V1__JoinRequest *
     record.worker_id = request->identity->worker_id;
     record.host = request->host;
     record.pid = request->pid;
+    record.process_id = request->process_id;
     RUMOR_TRY(request->has_rank_case ? claim_rank(cluster, request, err)
                                      : pick_rank(cluster, request, &record.rank, err));
     inherit(cluster, request->previous_worker_id, &record);

@@ -44,8 +44,11 @@ void rumor_phase_set(rumor_cluster *cluster, Rumor__V1__JobPhase phase, const ch
     if (rumor_cluster_has_ended(cluster)) {
         return;
     }
+    char given[REASON_BYTES];
+    FORMAT_ARGUMENTS(given);
+    const char *crash = *given ? rumor_crashes_explain(cluster) : "";
     char reason[REASON_BYTES];
-    FORMAT_ARGUMENTS(reason);
+    rumor_wording_format(reason, "%s%s%s", given, *crash ? "; " : "", crash);
     if (strcmp(reason, cluster->reason) != 0) {
         memcpy(cluster->reason, reason, sizeof reason);
         cluster->journal.cluster = true;

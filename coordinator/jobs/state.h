@@ -172,6 +172,7 @@ struct rumor_cluster {
     rumor_notes turns;
     uint32_t next_unsaved; /* where the search for unsaved work goes on */
     char reason[REASON_BYTES];
+    char crash[REASON_BYTES];
     char backend[8];
 
     struct member **members; /* by rank; NULL where there has been none */
@@ -440,6 +441,11 @@ bool rumor_loans_are_settled(const rumor_cluster *cluster, const struct member *
 bool rumor_loans_keep_seat(const rumor_cluster *cluster, const struct member *member);
 /* For an epoch that all have entered. */
 void rumor_loans_plan(rumor_cluster *cluster);
+
+/* crashes.c */
+
+/* The crash that the job has not got over, or "". */
+const char *rumor_crashes_explain(const rumor_cluster *cluster);
 
 /* phase.c */
 

@@ -104,6 +104,7 @@ void rumor_job_remove(rumor_job *job)
     free(job->gauges);
     free((void *)job->parked_by_rank);
     free(job->series.points);
+    free(job->failed_processes);
     free(job->holdup);
     rumor_arena_free(&job->outline_arena);
     rumor_cluster_destroy(job->cluster);

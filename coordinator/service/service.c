@@ -35,6 +35,7 @@ static const struct method {
     {"GetTasks", rumor_handle_get_tasks, BY_IDENTITY, false},
     {"Declare", rumor_handle_declare, BY_IDENTITY, false},
     {"Leave", rumor_handle_leave, BY_IDENTITY, false},
+    {"SendLog", rumor_handle_send_log, BY_IDENTITY, false},
     {"CreateJob", rumor_handle_create_job, NO_JOB, false},
     {"UpdateJob", rumor_handle_update_job, BY_NAME, false},
     {"CancelJob", rumor_handle_cancel_job, BY_NAME, false},
@@ -43,6 +44,7 @@ static const struct method {
     {"ListJobs", rumor_handle_list_jobs, NO_JOB, true},
     {"ListWorkers", rumor_handle_list_workers, BY_NAME, true},
     {"ListEvents", rumor_handle_list_events, BY_NAME, true},
+    {"ListLogs", rumor_handle_list_logs, BY_NAME, true},
     {"ListEpochs", rumor_handle_list_epochs, BY_NAME, true},
     {"GetTopology", rumor_handle_get_topology, BY_NAME, true},
     {"GetMetrics", rumor_handle_get_metrics, BY_NAME, true},
@@ -186,8 +188,9 @@ static rumor_status find_workers_job(rumor_service *service, rumor_call *call, r
         return refuse_release(named, identity, err);
     }
     RUMOR_TRY(find_named(service, identity->job, job, err));
-    bool first_join = !identity->job_id[0] && strcmp(call->method->name, "Join") == 0;
-    if (!first_join && !is_its_job) {
+    bool may_be_first =
+        strcmp(call->method->name, "Join") == 0 || strcmp(call->method->name, "SendLog") == 0;
+    if (!is_its_job && (identity->job_id[0] || !may_be_first)) {
         return rumor_fail(err, RUMOR_NOT_FOUND,
                           "this worker's job '%s' is gone, and another has its name",
                           identity->job);

@@ -59,6 +59,8 @@ typedef struct rumor_job {
     rumor_call **parked_by_rank;
     rumor_gauge *gauges;
     rumor_series series;
+    uint64_t *failed_processes; /* a ring of those that an event has told of; or NULL */
+    size_t failure_count;
 
     /* The last schedule described, without its rounds, since its contraction is slow to find. */
     rumor_arena outline_arena;

@@ -9,6 +9,7 @@
 #include "common/macros.h"
 #include "common/random.h"
 #include "worker/control/internal.h"
+#include "worker/control/process_id.h"
 
 enum { FIRST_PAUSE_MS = 20, LONGEST_PAUSE_MS = 1000, SLICE_MS = 100, FIRST_TIMEOUT_MS = 5000 };
 
@@ -133,6 +134,7 @@ static rumor_status ask_for_rank(rumor_control *control, char *previous_id, rumo
     }
     request.host = settings->host;
     request.pid = (uint32_t)getpid();
+    request.process_id = rumor_process_id();
     request.backends = settings->backends;
     request.n_backends = settings->backend_count;
     request.previous_worker_id = previous_id;

@@ -1,7 +1,12 @@
 #include "db/store.h"
 
+#include <errno.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 
+#include "common/files.h"
+#include "common/log.h"
+#include "common/macros.h"
 #include "db/logs.h"
 #include "db/metrics.h"
 #include "db/migrate.h"
@@ -185,6 +190,36 @@ rumor_status rumor_store_read_id(rumor_store *store, rumor_arena *arena, const c
     RUMOR_TRY(rumor_sql_first(store, RUMOR_SQL("SELECT id FROM coordinator"),
                               (rumor_sql_reader){arena, read_text, NULL}, (void *)id, err));
     return *id ? RUMOR_OK : rumor_fail(err, RUMOR_IO, "%s has lost its id", store->path);
+}
+
+/* A restored copy has whatever mode the copying gave it, and SQLite's other files take that over.
+ */
+static void keep_private(const rumor_store *store)
+{
+    static const char *const suffixes[] = {"", "-wal", "-shm"};
+    const char *file = sqlite3_db_filename(store->db, "main");
+    for (size_t i = 0; file && *file && i < RUMOR_COUNT(suffixes); i++) {
+        char path[PATH_MAX];
+        if (rumor_path_print(path, NULL, "%s%s", file, suffixes[i]) == RUMOR_OK &&
+            chmod(path, S_IRUSR | S_IWUSR) != 0 && errno != ENOENT) {
+            rumor_log(RUMOR_LOG_WARNING, "%s holds a private key, but cannot be made private: %m",
+                      path);
+        }
+    }
+}
+
+rumor_status rumor_store_keep_certificate(rumor_store *store, rumor_arena *arena, const char **pem,
+                                          rumor_error *err)
+{
+    keep_private(store);
+    RUMOR_TRY(rumor_sql_run(
+        store,
+        RUMOR_SQL_WITH("UPDATE coordinator SET certificate = ? WHERE certificate IS NULL",
+                       RUMOR_TEXT(*pem)),
+        err));
+    RUMOR_TRY(rumor_sql_first(store, RUMOR_SQL("SELECT certificate FROM coordinator"),
+                              (rumor_sql_reader){arena, read_text, NULL}, (void *)pem, err));
+    return *pem ? RUMOR_OK : rumor_fail(err, RUMOR_IO, "%s has lost its id", store->path);
 }
 
 static void *read_row(const rumor_sql_reader *reader, sqlite3_stmt *found)

@@ -23,6 +23,11 @@ void rumor_store_close(rumor_store *store);
 rumor_status rumor_store_read_id(rumor_store *store, rumor_arena *arena, const char **id,
                                  rumor_error *err);
 
+/* Stores *pem unless there is one already, and sets *pem to the stored one. It holds a private key,
+ * so the files become their owner's alone. */
+rumor_status rumor_store_keep_certificate(rumor_store *store, rumor_arena *arena, const char **pem,
+                                          rumor_error *err);
+
 typedef struct {
     int64_t key; /* above 0; chosen by the caller */
     const char *id;

@@ -10,10 +10,12 @@
 #include <string.h>
 #include <strings.h>
 
+#include "common/loopback.h"
 #include "common/macros.h"
 #include "common/token.h"
 #include "proto/codes.h"
 #include "proto/json.h"
+#include "proto/pin.h"
 
 enum { LARGEST_REPLY_BYTES = 1 << 28, POLL_MS = 1000 };
 
@@ -22,6 +24,14 @@ static const char content_type[] = "application/proto";
 struct rumor_client {
     rumor_arena arena;
     char *url;
+    uint16_t port;
+    bool is_local;
+    bool uses_tls;
+    bool keeps_to_loopback; /* it has a token, and nothing to protect it with */
+    bool has_held_back;     /* in this call, for that reason */
+    bool has_dialled;       /* in this call */
+    bool may_ask_for_pin;   /* nobody has said whom to trust */
+    char pin[RUMOR_PIN_SIZE];
     CURLM *multi; /* owns the kept-alive connection */
     CURL *easy;
     struct curl_slist *headers;
@@ -41,10 +51,17 @@ static void start_curl(void)
 }
 
 /* A child process that kept the connection open would hide this one's death. */
-static curl_socket_t open_socket(void *unused, curlsocktype purpose, struct curl_sockaddr *address)
+static curl_socket_t open_socket(void *context, curlsocktype purpose, struct curl_sockaddr *address)
 {
-    (void)unused;
     (void)purpose;
+    rumor_client *client = context;
+    /* By address, since a machine's own name may be loopback, and any name may change. */
+    if (client->keeps_to_loopback && !rumor_is_loopback(&address->addr) &&
+        !rumor_is_wildcard(&address->addr)) {
+        client->has_held_back = true;
+        return CURL_SOCKET_BAD;
+    }
+    client->has_dialled = true;
     return socket(address->family, address->socktype | SOCK_CLOEXEC, address->protocol);
 }
 
@@ -73,35 +90,50 @@ static bool is_this_machine(const char *host)
            strcmp(host, "[::]") == 0;
 }
 
-static rumor_status set_url(rumor_client *client, const char *url, rumor_error *err)
+static rumor_status read_url(rumor_client *client, const char *scheme, const char *url,
+                             rumor_error *err)
 {
-    client->url =
-        rumor_arena_printf(&client->arena, "%s%s", strstr(url, "://") ? "" : "http://", url);
+    client->url = rumor_arena_printf(&client->arena, "%s%s", scheme, url);
     if (!client->url) {
         return rumor_fail_memory(err, "a client");
-    }
-    if (strchr(url, '@')) {
-        return rumor_fail(err, RUMOR_INVALID,
-                          "the coordinator's URL takes no user or password; set RUMOR_TOKEN");
     }
     for (char *end = strchr(client->url, '\0'); end[-1] == '/' && end[-2] != ':'; end--) {
         end[-1] = '\0';
     }
     CURLU *parts = curl_url();
     char *host = NULL;
-    bool is_http =
-        strncasecmp(client->url, "http://", 7) == 0 || strncasecmp(client->url, "https://", 8) == 0;
-    bool valid = is_http && !strpbrk(url, "?#") &&
+    char *port = NULL;
+    client->uses_tls = strncasecmp(client->url, "https://", 8) == 0;
+    bool valid = (client->uses_tls || strncasecmp(client->url, "http://", 7) == 0) &&
+                 !strpbrk(url, "?#") &&
                  curl_url_set(parts, CURLUPART_URL, client->url, 0) == CURLUE_OK &&
-                 curl_url_get(parts, CURLUPART_HOST, &host, 0) == CURLUE_OK;
-    if (valid && is_this_machine(host)) {
-        curl_easy_setopt(client->easy, CURLOPT_PROXY, "");
+                 curl_url_get(parts, CURLUPART_HOST, &host, 0) == CURLUE_OK &&
+                 curl_url_get(parts, CURLUPART_PORT, &port, CURLU_DEFAULT_PORT) == CURLUE_OK;
+    if (valid) {
+        client->is_local = is_this_machine(host);
+        client->port = (uint16_t)strtoul(port, NULL, 10);
     }
+    curl_free(port);
     curl_free(host);
     curl_url_cleanup(parts);
     return valid ? RUMOR_OK
                  : rumor_fail(err, RUMOR_INVALID,
                               "'%s' is no coordinator's URL, such as http://127.0.0.1:7460", url);
+}
+
+static rumor_status set_url(rumor_client *client, const char *url, bool allows_plain,
+                            rumor_error *err)
+{
+    if (strchr(url, '@')) {
+        return rumor_fail(err, RUMOR_INVALID,
+                          "the coordinator's URL takes no user or password; set RUMOR_TOKEN");
+    }
+    if (strstr(url, "://")) {
+        return read_url(client, "", url, err);
+    }
+    RUMOR_TRY(read_url(client, "http://", url, err));
+    bool is_plain = !*client->pin && (client->is_local || allows_plain);
+    return is_plain ? RUMOR_OK : read_url(client, "https://", url, err);
 }
 
 static rumor_status add_header(rumor_client *client, const char *header, rumor_error *err)
@@ -129,6 +161,51 @@ static rumor_status set_headers(rumor_client *client, const char *token, rumor_e
     return RUMOR_OK;
 }
 
+/* A pin stands for the issuer and the name, and needs none of the system's certificates. */
+static rumor_status trust_pin(rumor_client *client, const char *pin, rumor_error *err)
+{
+    CURL *easy = client->easy;
+    CURLcode code = curl_easy_setopt(easy, CURLOPT_PINNEDPUBLICKEY, *pin ? pin : NULL);
+    if (code != CURLE_OK) {
+        return rumor_fail(err, RUMOR_UNIMPLEMENTED, "libcurl cannot check a pin: %s",
+                          curl_easy_strerror(code));
+    }
+    snprintf(client->pin, sizeof client->pin, "%s", pin);
+    curl_easy_setopt(easy, CURLOPT_SSL_VERIFYPEER, *pin ? 0L : 1L);
+    curl_easy_setopt(easy, CURLOPT_SSL_VERIFYHOST, *pin ? 0L : 2L);
+    return RUMOR_OK;
+}
+
+static rumor_status set_trust(rumor_client *client, rumor_error *err)
+{
+    const char *pin = getenv("RUMOR_PIN");
+    const char *ca_file = getenv("RUMOR_CA_FILE");
+    if (pin && *pin) {
+        if (rumor_token_copy(&client->arena, "RUMOR_PIN", pin, &pin, NULL) != RUMOR_OK ||
+            !rumor_pin_is_valid(pin)) {
+            return rumor_fail(err, RUMOR_INVALID,
+                              "RUMOR_PIN (or --pin) is not a whole pin: that is " RUMOR_PIN_PREFIX
+                              " and 44 characters, of which the last is =");
+        }
+        return trust_pin(client, pin, err);
+    }
+    client->may_ask_for_pin = !ca_file || !*ca_file;
+    if (!client->may_ask_for_pin) {
+        curl_easy_setopt(client->easy, CURLOPT_CAINFO, ca_file);
+        curl_easy_setopt(client->easy, CURLOPT_CAPATH, NULL);
+    }
+    return RUMOR_OK;
+}
+
+static rumor_status read_plain_http(bool *is_allowed, rumor_error *err)
+{
+    const char *text = getenv("RUMOR_PLAIN_HTTP");
+    *is_allowed = text && strcmp(text, "1") == 0;
+    return *is_allowed || !text || !*text || strcmp(text, "0") == 0
+               ? RUMOR_OK
+               : rumor_fail(err, RUMOR_INVALID, "RUMOR_PLAIN_HTTP is '%.50s'; write 1 or 0", text);
+}
+
 static rumor_status configure(rumor_client *client, const char *url, const char *token,
                               rumor_error *err)
 {
@@ -142,13 +219,16 @@ static rumor_status configure(rumor_client *client, const char *url, const char 
     curl_easy_setopt(easy, CURLOPT_USERAGENT, "rumor/" RUMOR_VERSION);
     curl_easy_setopt(easy, CURLOPT_ERRORBUFFER, client->problem);
     curl_easy_setopt(easy, CURLOPT_OPENSOCKETFUNCTION, open_socket);
+    curl_easy_setopt(easy, CURLOPT_OPENSOCKETDATA, client);
     curl_easy_setopt(easy, CURLOPT_WRITEFUNCTION, append_to_reply);
-    const char *ca_file = getenv("RUMOR_CA_FILE");
-    if (ca_file && *ca_file) {
-        curl_easy_setopt(easy, CURLOPT_CAINFO, ca_file);
-        curl_easy_setopt(easy, CURLOPT_CAPATH, NULL);
+    bool allows_plain = false;
+    RUMOR_TRY(read_plain_http(&allows_plain, err));
+    RUMOR_TRY(set_trust(client, err));
+    RUMOR_TRY(set_url(client, url, allows_plain, err));
+    client->keeps_to_loopback = token && *token && !client->uses_tls && !allows_plain;
+    if (client->is_local || client->keeps_to_loopback) {
+        curl_easy_setopt(easy, CURLOPT_PROXY, "");
     }
-    RUMOR_TRY(set_url(client, url, err));
     return set_headers(client, token, err);
 }
 
@@ -203,6 +283,13 @@ static CURLcode transfer(rumor_client *client)
 static rumor_status explain_silence(const rumor_client *client, CURLcode code, rumor_error *err)
 {
     const char *why = client->problem[0] ? client->problem : curl_easy_strerror(code);
+    if (client->has_held_back && !client->has_dialled) {
+        return rumor_fail(err, RUMOR_INVALID,
+                          "the token is not sent to %s, since plain HTTP would show it to the "
+                          "network. Write https://, or set RUMOR_PLAIN_HTTP=1 if the coordinator "
+                          "runs with --plain-http on a network that you trust",
+                          client->url);
+    }
     switch (code) {
     case CURLE_ABORTED_BY_CALLBACK:
         return rumor_fail(err, RUMOR_INTERRUPTED, "the call to %s was interrupted", client->url);
@@ -212,8 +299,21 @@ static rumor_status explain_silence(const rumor_client *client, CURLcode code, r
     case CURLE_PEER_FAILED_VERIFICATION:
     case CURLE_SSL_CACERT_BADFILE:
         return rumor_fail(err, RUMOR_UNAUTHENTICATED,
-                          "cannot verify the coordinator at %s: %s (RUMOR_CA_FILE names the "
-                          "certificate to trust)",
+                          "cannot verify the coordinator at %s: %s. If it made its own "
+                          "certificate, set RUMOR_PIN as `rumor serve` and `rumor submit` print "
+                          "it. Otherwise RUMOR_CA_FILE names the certificates to trust",
+                          client->url, why);
+    case CURLE_SSL_PINNEDPUBKEYNOTMATCH:
+        return rumor_fail(err, RUMOR_UNAUTHENTICATED,
+                          "the coordinator at %s does not have the key that RUMOR_PIN names, so "
+                          "nothing was sent. Compare the pin with the one that `rumor serve` "
+                          "prints: a new database has a new key. If they agree, something else "
+                          "answers at that address",
+                          client->url);
+    case CURLE_SSL_CONNECT_ERROR:
+        return rumor_fail(err, RUMOR_UNAVAILABLE,
+                          "cannot reach the coordinator at %s: %s (one that listens on loopback, "
+                          "or has --plain-http, takes http://)",
                           client->url, why);
     default:
         return rumor_fail(err, RUMOR_UNAVAILABLE, "cannot reach the coordinator at %s: %s",
@@ -238,16 +338,44 @@ static rumor_status explain_refusal(const rumor_client *client, long http_status
     return status;
 }
 
-/* Leaves a message in `body`, or fails. */
-static rumor_status exchange(rumor_client *client, reply_body *body, rumor_error *err)
+static CURLcode attempt(rumor_client *client)
 {
     client->problem[0] = '\0';
-    curl_easy_setopt(client->easy, CURLOPT_WRITEDATA, body);
+    client->has_held_back = client->has_dialled = false;
     if (curl_multi_add_handle(client->multi, client->easy) != CURLM_OK) {
-        return rumor_fail_memory(err, "a request");
+        return CURLE_OUT_OF_MEMORY;
     }
     CURLcode code = transfer(client);
     curl_multi_remove_handle(client->multi, client->easy);
+    return code;
+}
+
+/* Whatever the URL calls it, only the coordinator on this machine has the key of its pin. */
+static CURLcode attempt_as_its_user(rumor_client *client, CURLcode refusal)
+{
+    char pin[RUMOR_PIN_SIZE];
+    if (!rumor_pin_ask(client->port, pin) || trust_pin(client, pin, NULL) != RUMOR_OK) {
+        return refusal;
+    }
+    CURLcode code = attempt(client);
+    if (code != CURLE_SSL_PINNEDPUBKEYNOTMATCH) {
+        return code;
+    }
+    trust_pin(client, "", NULL);
+    client->problem[0] = '\0';
+    return refusal;
+}
+
+/* Leaves a message in `body`, or fails. */
+static rumor_status exchange(rumor_client *client, reply_body *body, rumor_error *err)
+{
+    curl_easy_setopt(client->easy, CURLOPT_WRITEDATA, body);
+    CURLcode code = attempt(client);
+    if (client->may_ask_for_pin &&
+        (code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_SSL_CACERT_BADFILE ||
+         code == CURLE_SSL_PINNEDPUBKEYNOTMATCH)) {
+        code = attempt_as_its_user(client, code);
+    }
     if (code != CURLE_OK) {
         return explain_silence(client, code, err);
     }
@@ -301,6 +429,21 @@ void rumor_client_interrupt(rumor_client *client)
 {
     client->interrupted = true;
     curl_multi_wakeup(client->multi);
+}
+
+const char *rumor_client_url(const rumor_client *client)
+{
+    return client->url;
+}
+
+bool rumor_client_is_local(const rumor_client *client)
+{
+    return client->is_local;
+}
+
+const char *rumor_client_pin(const rumor_client *client)
+{
+    return client->uses_tls ? client->pin : "";
 }
 
 const char *rumor_client_local_address(const rumor_client *client)

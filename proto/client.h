@@ -2,12 +2,16 @@
 #ifndef RUMOR_PROTO_CLIENT_H
 #define RUMOR_PROTO_CLIENT_H
 
+#include <stdbool.h>
+
 #include "common/arena.h"
 #include "common/error.h"
 
 typedef struct rumor_client rumor_client;
 
-/* Contacts nobody. `token` may be NULL. It trusts $RUMOR_CA_FILE, or else the system's. */
+/* Contacts nobody. `token` may be NULL. It trusts the key in $RUMOR_PIN, else the certificates in
+ * $RUMOR_CA_FILE, else the system's and a coordinator that this user runs on this machine. The
+ * token goes beyond loopback without TLS only if $RUMOR_PLAIN_HTTP is 1. */
 rumor_status rumor_client_create(const char *url, const char *token, rumor_client **out,
                                  rumor_error *err);
 void rumor_client_destroy(rumor_client *client);
@@ -22,6 +26,13 @@ rumor_status rumor_client_call(rumor_client *client, const char *method, const v
 /* From any thread: the call in progress, or else the next one, returns RUMOR_INTERRUPTED at once.
  */
 void rumor_client_interrupt(rumor_client *client);
+
+/* With its scheme. */
+const char *rumor_client_url(const rumor_client *client);
+/* Whether the URL means this machine on every machine, as localhost does. */
+bool rumor_client_is_local(const rumor_client *client);
+/* The pin by which it trusts the coordinator, or "". */
+const char *rumor_client_pin(const rumor_client *client);
 
 /* The local IP address of the last connection; "" before the first. */
 const char *rumor_client_local_address(const rumor_client *client);

@@ -11,7 +11,7 @@
 #include "coordinator/cli/display.h"
 #include "coordinator/cli/summary.h"
 
-enum { TIMEOUT_MS = 60000, SHORTEST_TIMEOUT_MS = 1000, MOST_FLAGS = 8 };
+enum { TIMEOUT_MS = 60000, SHORTEST_TIMEOUT_MS = 1000, MOST_FLAGS = 12 };
 
 int rumor_remote_main(const rumor_remote_command *command, int argc, char **argv)
 {
@@ -20,13 +20,16 @@ int rumor_remote_main(const rumor_remote_command *command, int argc, char **argv
     remote.options = command->options;
     rumor_flag flags[MOST_FLAGS];
     size_t flag_count = 0;
-    assert(command->flag_count + 2 <= MOST_FLAGS);
+    assert(command->flag_count + 3 <= MOST_FLAGS);
     for (; flag_count < command->flag_count; flag_count++) {
         flags[flag_count] = command->flags[flag_count];
     }
     flags[flag_count++] =
         (rumor_flag){"coordinator", "URL", "Default: $RUMOR_COORDINATOR, or http://127.0.0.1:7460",
                      .text = &remote.url};
+    const char *pin = NULL;
+    flags[flag_count++] = (rumor_flag){
+        "pin", "PIN", "Trust the coordinator by its key. Default: $RUMOR_PIN", .text = &pin};
     flags[flag_count++] = (rumor_flag){"json", NULL, "Print one JSON document", .on = &remote.json};
     char synopsis[128];
     char about[512];
@@ -48,6 +51,9 @@ int rumor_remote_main(const rumor_remote_command *command, int argc, char **argv
     int exit_status;
     if (!rumor_flags_parse(&usage, argc, argv, &exit_status)) {
         return exit_status;
+    }
+    if (pin) {
+        setenv("RUMOR_PIN", pin, 1);
     }
     rumor_error err;
     rumor_status status =
@@ -107,6 +113,23 @@ rumor_status rumor_remote_workers(rumor_remote *remote, const char *name,
     Rumor__V1__ListWorkersRequest request = RUMOR__V1__LIST_WORKERS_REQUEST__INIT;
     request.name = (char *)name;
     return rumor_remote_call(remote, "ListWorkers", &request, (void *)workers, err);
+}
+
+rumor_status rumor_remote_contact(rumor_remote *remote, Rumor__V1__Contact **contact,
+                                  rumor_error *err)
+{
+    Rumor__V1__Empty request = RUMOR__V1__EMPTY__INIT;
+    RUMOR_TRY(rumor_remote_call(remote, "GetContact", &request, (void *)contact, err));
+    Rumor__V1__Contact *told = *contact;
+    if (told->is_guess && !rumor_client_is_local(remote->client)) {
+        told->url = (char *)rumor_client_url(remote->client);
+        told->pin = (char *)rumor_client_pin(remote->client);
+        told->plain_http = told->plain_http && strncasecmp(told->url, "http:", 5) == 0;
+        told->is_guess = false;
+    }
+    rumor_log_scrub(told->url);
+    rumor_log_scrub(told->pin);
+    return RUMOR_OK;
 }
 
 void rumor_remote_warn(rumor_remote *remote, const char *name)

@@ -39,6 +39,11 @@ rumor_status rumor_remote_job(rumor_remote *remote, const char *method, const ch
 rumor_status rumor_remote_workers(rumor_remote *remote, const char *name,
                                   Rumor__V1__ListWorkersResponse **workers, rumor_error *err);
 
+/* How other machines reach the coordinator: as it advertises itself, else as this command did if
+ * that was not by loopback, else as it guesses. */
+rumor_status rumor_remote_contact(rumor_remote *remote, Rumor__V1__Contact **contact,
+                                  rumor_error *err);
+
 /* Print the planner's warnings about a job on standard error, if its plan can be had. */
 void rumor_remote_warn(rumor_remote *remote, const char *name);
 

@@ -2,6 +2,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "common/log.h"
 #include "common/macros.h"
@@ -44,6 +45,13 @@ static rumor_status check_advertise(const rumor_server_options *options, rumor_e
     /* Whatever a worker would refuse. */
     rumor_client *client;
     rumor_status status = rumor_client_create(url, NULL, &client, err);
+    if (status == RUMOR_OK && strncasecmp(url, "http:", strlen("http:")) == 0 &&
+        !rumor_client_is_local(client) && !options->plain_http) {
+        status = rumor_fail(err, RUMOR_INVALID,
+                            "tokens would reach %s in the clear; write https://, or add "
+                            "--plain-http",
+                            url);
+    }
     rumor_client_destroy(client);
     return status == RUMOR_OK ? status : rumor_fail_within(err, status, "--advertise");
 }
@@ -66,6 +74,10 @@ static rumor_status serve(rumor_arena *arena, void *context, rumor_error *err)
 
     rumor_server *server;
     RUMOR_TRY(rumor_server_start(options, &server, err));
+    if (rumor_server_pin(server)) {
+        fprintf(stderr, "other machines trust its certificate with RUMOR_PIN=%s\n",
+                rumor_server_pin(server));
+    }
     fprintf(stderr, "listening on %s\n", rumor_server_url(server));
     int received = 0;
     sigwait(&stops, &received);
@@ -92,7 +104,9 @@ int rumor_command_serve(int argc, char **argv)
         {"tls-cert", "FILE", "serve HTTPS with this PEM chain, read again when renewed",
          .text = &options->tls_cert},
         {"tls-key", "FILE", "its PEM private key", .text = &options->tls_key},
-        {"advertise", "URL", "where pods reach this coordinator (where it listens)",
+        {"plain-http", NULL, "serve no HTTPS, as behind a proxy that does",
+         .on = &options->plain_http},
+        {"advertise", "URL", "where other machines reach it (an address that it listens on)",
          .text = &options->advertise},
         {"kubernetes", "URL", "start jobs' pods through this API server; needs --advertise",
          .text = &options->kubernetes},
@@ -113,8 +127,10 @@ int rumor_command_serve(int argc, char **argv)
     };
     const rumor_usage usage = {
         .synopsis = "[options]",
-        .about = "Run the coordinator: the API, the dashboard and the record of jobs.\n"
-                 "Any address but loopback needs an admin token.",
+        .about =
+            "Run the coordinator: the API, the dashboard and the record of jobs.\n"
+            "Any address but loopback needs an admin token, and gets HTTPS: with a certificate\n"
+            "of its own, unless it is given one. Without a token, only this user and root get in.",
         .flags = flags,
         .flag_count = RUMOR_COUNT(flags),
     };

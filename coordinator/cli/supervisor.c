@@ -441,7 +441,7 @@ static rumor_status create_job(supervisor *s, rumor_arena *arena, const Rumor__V
     rumor_log_set_level(RUMOR_LOG_ERROR);
     RUMOR_TRY(rumor_server_start(&(rumor_server_options){.listen = listen}, &s->server, err));
     const char *url = rumor_server_url(s->server);
-    RUMOR_TRY(rumor_client_create(url, NULL, &s->remote.client, err));
+    RUMOR_TRY(rumor_client_create(url, rumor_server_token(s->server), &s->remote.client, err));
     Rumor__V1__Job *job = NULL;
     RUMOR_TRY(rumor_remote_call(&s->remote, "CreateJob", spec, (void *)&job, err));
     bool share_stdout =

@@ -21,7 +21,7 @@ struct credentials {
 
 struct rumor_certificate {
     rumor_arena arena;
-    char *paths[FILES];
+    char *paths[FILES]; /* NULL when it is in no files */
     char *texts[FILES]; /* as last read, whether or not they were of use */
     struct credentials *newest;
     int64_t next_read_ms;
@@ -66,12 +66,29 @@ static rumor_status adopt_texts(rumor_certificate *certificate, rumor_error *err
     if (result < 0) {
         gnutls_certificate_free_credentials(fresh->pair);
         free(fresh);
+        if (!certificate->paths[CHAIN]) {
+            return rumor_fail(err, RUMOR_IO, "cannot use the certificate in the database: %s",
+                              gnutls_strerror(result));
+        }
         return rumor_fail(
             err, RUMOR_INVALID, "%s and %s are not a PEM certificate and its unencrypted key: %s",
             certificate->paths[CHAIN], certificate->paths[KEY], gnutls_strerror(result));
     }
     fresh->older = certificate->newest;
     certificate->newest = fresh;
+    return RUMOR_OK;
+}
+
+/* Takes over `certificate`, whose texts have been set if `status` is RUMOR_OK. */
+static rumor_status finish_opening(rumor_certificate *certificate, rumor_status status,
+                                   rumor_certificate **out, rumor_error *err)
+{
+    status = status == RUMOR_OK ? adopt_texts(certificate, err) : status;
+    if (status != RUMOR_OK) {
+        rumor_certificate_close(certificate);
+        return status;
+    }
+    *out = certificate;
     return RUMOR_OK;
 }
 
@@ -89,13 +106,22 @@ rumor_status rumor_certificate_open(const char *chain_path, const char *key_path
     rumor_status status = certificate->paths[CHAIN] && certificate->paths[KEY]
                               ? read_files(certificate, &changed, err)
                               : rumor_fail_memory(err, "a path");
-    status = status == RUMOR_OK ? adopt_texts(certificate, err) : status;
-    if (status != RUMOR_OK) {
-        rumor_certificate_close(certificate);
-        return status;
+    return finish_opening(certificate, status, out, err);
+}
+
+rumor_status rumor_certificate_adopt(const char *pem, rumor_certificate **out, rumor_error *err)
+{
+    *out = NULL;
+    rumor_certificate *certificate = calloc(1, sizeof *certificate);
+    if (!certificate) {
+        return rumor_fail_memory(err, "a certificate");
     }
-    *out = certificate;
-    return RUMOR_OK;
+    certificate->texts[CHAIN] = strdup(pem);
+    certificate->texts[KEY] = strdup(pem);
+    rumor_status status = certificate->texts[CHAIN] && certificate->texts[KEY]
+                              ? RUMOR_OK
+                              : rumor_fail_memory(err, "a certificate");
+    return finish_opening(certificate, status, out, err);
 }
 
 void rumor_certificate_close(rumor_certificate *certificate)
@@ -156,7 +182,7 @@ static void renew(rumor_certificate *certificate)
 
 void rumor_certificate_present(rumor_certificate *certificate, struct MHD_Connection *connection)
 {
-    if (rumor_now_ms() >= certificate->next_read_ms) {
+    if (certificate->paths[CHAIN] && rumor_now_ms() >= certificate->next_read_ms) {
         certificate->next_read_ms = rumor_now_ms() + READ_GAP_MS;
         renew(certificate);
     }

@@ -11,6 +11,8 @@ typedef struct rumor_certificate rumor_certificate;
 /* RUMOR_INVALID unless the files hold a PEM chain and its key. */
 rumor_status rumor_certificate_open(const char *chain_path, const char *key_path,
                                     rumor_certificate **out, rumor_error *err);
+/* One that never changes, from a text with both. */
+rumor_status rumor_certificate_adopt(const char *pem, rumor_certificate **out, rumor_error *err);
 /* After every connection has been closed. Accepts NULL. */
 void rumor_certificate_close(rumor_certificate *certificate);
 

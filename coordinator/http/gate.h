@@ -1,4 +1,4 @@
-/* Who may make a request: the host and origin checks, and the tokens. */
+/* Who may make a request: the checks of scheme, host and origin, the tokens, and the user. */
 #ifndef RUMOR_COORDINATOR_HTTP_GATE_H
 #define RUMOR_COORDINATOR_HTTP_GATE_H
 
@@ -9,14 +9,27 @@
 typedef struct {
     const rumor_listener *listener;
     const rumor_service *service;
-    const char *admin_token; /* NULL: everyone is the admin */
+    const char *admin_token;
+    bool admits_own_user; /* and root, as the admin: nobody was given a token */
+    bool demands_tls;     /* of callers beyond loopback */
+    int kernel;           /* from rumor_peer_open, if it admits its own user */
 } rumor_gate;
 
-/* These take header values, which are NULL when absent. */
-rumor_status rumor_gate_check_site(const rumor_gate *gate, const char *host, const char *origin,
+/* Header values are NULL when absent. */
+typedef struct {
+    int fd;
+    const struct sockaddr *address;
+    bool uses_tls;
+    const char *host;
+    const char *origin;
+    const char *authorization;
+} rumor_requester;
+
+rumor_status rumor_gate_check_site(const rumor_gate *gate, const rumor_requester *requester,
                                    rumor_error *err);
 /* *only_job is what rumor_call wants. */
-rumor_status rumor_gate_check_token(const rumor_gate *gate, const rumor_match *match,
-                                    const char *authorization, int64_t *only_job, rumor_error *err);
+rumor_status rumor_gate_check_rights(const rumor_gate *gate, const rumor_match *match,
+                                     const rumor_requester *requester, int64_t *only_job,
+                                     rumor_error *err);
 
 #endif

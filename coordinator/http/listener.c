@@ -2,6 +2,8 @@
 
 #include <arpa/inet.h>
 #include <errno.h>
+#include <ifaddrs.h>
+#include <net/if.h>
 #include <netdb.h>
 #include <netinet/tcp.h>
 #include <stdio.h>
@@ -9,8 +11,12 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "common/loopback.h"
+#include "common/macros.h"
+
 /* The kernel lowers it to net.core.somaxconn. */
 enum { BACKLOG = 65535 };
+enum { TLS_HANDSHAKE_BYTE = 0x16 };
 
 /* Copy the host without its brackets, and return what follows it; NULL when it is malformed. */
 static const char *split_host(const char *authority, char host[static RUMOR_HOST_SIZE])
@@ -43,14 +49,6 @@ static bool is_loopback_address(const char *host)
         return ntohl(v4.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
     }
     return inet_pton(AF_INET6, host, &v6) == 1 && IN6_IS_ADDR_LOOPBACK(&v6);
-}
-
-static bool is_loopback(const struct addrinfo *info)
-{
-    char host[NI_MAXHOST];
-    int failure =
-        getnameinfo(info->ai_addr, info->ai_addrlen, host, sizeof host, NULL, 0, NI_NUMERICHOST);
-    return failure == 0 && is_loopback_address(host);
 }
 
 static rumor_status bind_socket(const char *address, const struct addrinfo *info,
@@ -131,7 +129,8 @@ rumor_status rumor_listener_open(const char *address, bool loopback_only, rumor_
                           gai_strerror(failure));
     }
     const struct addrinfo *info = choose_address(found);
-    out->loopback = is_loopback(info);
+    out->loopback = rumor_is_loopback(info->ai_addr);
+    out->wildcard = rumor_is_wildcard(info->ai_addr) ? info->ai_family : AF_UNSPEC;
     rumor_status status =
         loopback_only && !out->loopback
             ? rumor_fail(err, RUMOR_INVALID,
@@ -141,6 +140,71 @@ rumor_status rumor_listener_open(const char *address, bool loopback_only, rumor_
             : bind_socket(address, info, out, err);
     freeaddrinfo(found);
     return status;
+}
+
+/* Higher is better: public IPv4, private IPv4, IPv6. 0 is of no use to other machines. */
+static int rate_address(const struct ifaddrs *entry, int wildcard)
+{
+    const struct sockaddr *address = entry->ifa_addr;
+    if (!address || !(entry->ifa_flags & IFF_RUNNING) || (entry->ifa_flags & IFF_LOOPBACK)) {
+        return 0;
+    }
+    if (address->sa_family != AF_INET) {
+        const struct sockaddr_in6 *v6 = (const void *)address;
+        return address->sa_family == AF_INET6 && wildcard == AF_INET6 &&
+               !IN6_IS_ADDR_LINKLOCAL(&v6->sin6_addr);
+    }
+    uint32_t v4 = ntohl(((const struct sockaddr_in *)(const void *)address)->sin_addr.s_addr);
+    if (v4 >> 16 == 0xA9FE) { /* 169.254/16 */
+        return 0;
+    }
+    /* 10/8, 172.16/12, 192.168/16 and 100.64/10. */
+    bool is_private =
+        v4 >> 24 == 10 || v4 >> 20 == 0xAC1 || v4 >> 16 == 0xC0A8 || v4 >> 22 == 0x191;
+    return is_private ? 2 : 3;
+}
+
+/* An address and not the machine's name, which a rented machine's peers cannot resolve. */
+void rumor_listener_guess_host(const rumor_listener *listener, char host[static RUMOR_HOST_SIZE])
+{
+    snprintf(host, RUMOR_HOST_SIZE, "%s", listener->wildcard ? "127.0.0.1" : listener->host);
+    struct ifaddrs *all = NULL;
+    if (!listener->wildcard || getifaddrs(&all) != 0) {
+        return;
+    }
+    int best = 0;
+    for (const struct ifaddrs *entry = all; entry; entry = entry->ifa_next) {
+        int rating = rate_address(entry, listener->wildcard);
+        char text[INET6_ADDRSTRLEN];
+        if (rating > best && getnameinfo(entry->ifa_addr, sizeof(struct sockaddr_in6), text,
+                                         sizeof text, NULL, 0, NI_NUMERICHOST) == 0) {
+            best = rating;
+            snprintf(host, RUMOR_HOST_SIZE, strchr(text, ':') ? "[%s]" : "%s", text);
+        }
+    }
+    freeifaddrs(all);
+}
+
+rumor_status rumor_listener_await_speech(const rumor_listener *listener, uint32_t seconds,
+                                         rumor_error *err)
+{
+    int value = (int)RUMOR_MIN(seconds, INT32_MAX);
+    return setsockopt(listener->fd, IPPROTO_TCP, TCP_DEFER_ACCEPT, &value, sizeof value) == 0
+               ? RUMOR_OK
+               : rumor_fail(err, RUMOR_IO, "cannot set TCP_DEFER_ACCEPT: %s", strerror(errno));
+}
+
+bool rumor_listener_accept(const rumor_listener *listener, rumor_caller *caller)
+{
+    caller->address_size = sizeof caller->address;
+    caller->fd = accept4(listener->fd, (struct sockaddr *)&caller->address, &caller->address_size,
+                         SOCK_CLOEXEC | SOCK_NONBLOCK);
+    if (caller->fd < 0) {
+        return false;
+    }
+    unsigned char first = 0;
+    caller->is_plain = recv(caller->fd, &first, 1, MSG_PEEK) == 1 && first != TLS_HANDSHAKE_BYTE;
+    return true;
 }
 
 bool rumor_listener_goes_by(const rumor_listener *listener, const char *authority)

@@ -141,12 +141,20 @@ static rumor_status check_sender(rumor_inquiry *inquiry, const char *verb, const
                                  rumor_error *err)
 {
     const rumor_gate *gate = &inquiry->site->gate;
-    RUMOR_TRY(rumor_gate_check_site(gate, rumor_request_header(inquiry, MHD_HTTP_HEADER_HOST),
-                                    rumor_request_header(inquiry, MHD_HTTP_HEADER_ORIGIN), err));
+    struct MHD_Connection *connection = inquiry->connection;
+    rumor_requester requester = {
+        .host = rumor_request_header(inquiry, MHD_HTTP_HEADER_HOST),
+        .origin = rumor_request_header(inquiry, MHD_HTTP_HEADER_ORIGIN),
+        .authorization = rumor_request_header(inquiry, MHD_HTTP_HEADER_AUTHORIZATION),
+    };
+    requester.fd =
+        MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+    requester.address =
+        MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CLIENT_ADDRESS)->client_addr;
+    requester.uses_tls = MHD_get_connection_info(connection, MHD_CONNECTION_INFO_GNUTLS_SESSION);
+    RUMOR_TRY(rumor_gate_check_site(gate, &requester, err));
     RUMOR_TRY(rumor_route_match(&inquiry->call.arena, verb, path, &inquiry->match, err));
-    return rumor_gate_check_token(gate, &inquiry->match,
-                                  rumor_request_header(inquiry, MHD_HTTP_HEADER_AUTHORIZATION),
-                                  &inquiry->call.only_job, err);
+    return rumor_gate_check_rights(gate, &inquiry->match, &requester, &inquiry->call.only_job, err);
 }
 
 rumor_status rumor_request_admit(rumor_inquiry *inquiry, const char *verb, const char *path)

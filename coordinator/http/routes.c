@@ -30,6 +30,7 @@ const rumor_route rumor_routes[] = {
     {"POST", "/v1/topologies", "PreviewTopology", "Show a job's peer graph without creating it",
      REST, .has_body = true},
     {"GET", "/v1/choices", "GetChoices", "List the algorithms and wires that a job may name", REST},
+    {"GET", "/v1/contact", "GetContact", "Show how other machines reach the coordinator", REST},
     {"GET", "/healthz", .kind = RUMOR_ROUTE_HEALTH},
     {"GET", "/metrics", .kind = RUMOR_ROUTE_PROMETHEUS},
     {"GET", "/openapi.json", .kind = RUMOR_ROUTE_OPENAPI},

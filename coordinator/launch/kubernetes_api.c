@@ -336,7 +336,9 @@ json_t *rumor_kube_field(const json_t *object, const char *path)
 {
     for (;;) {
         size_t length = strcspn(path, ".");
-        json_t *value = json_object_getn(object, path, length);
+        char key[64]; /* Paths are literals, with short parts. */
+        snprintf(key, sizeof key, "%.*s", (int)length, path);
+        json_t *value = json_object_get(object, key);
         if (!path[length]) {
             return value;
         }

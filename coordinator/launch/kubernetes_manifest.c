@@ -222,6 +222,12 @@ static json_t *environment(const rumor_manifest *manifest, const json_t *resourc
     json_t *list = json_pack("[o, o, o]", variable("RUMOR_COORDINATOR", manifest->coordinator_url),
                              variable("RUMOR_JOB", manifest->spec->name),
                              secret_variable("RUMOR_TOKEN", object_name(manifest), "token"));
+    if (manifest->pin && *manifest->pin && !job_sets(pod, "RUMOR_PIN")) {
+        list = with_item(list, variable("RUMOR_PIN", manifest->pin));
+    }
+    if (manifest->plain_http && !job_sets(pod, "RUMOR_PLAIN_HTTP")) {
+        list = with_item(list, variable("RUMOR_PLAIN_HTTP", "1"));
+    }
     list = with_torchrun_variables(list, manifest);
     if (is_given_a_user(manifest)) {
         list = job_sets(pod, "HOME") ? list : with_item(list, variable("HOME", RUMOR_POD_HOME));

@@ -18,6 +18,8 @@ typedef struct {
     const char *token;
     const Rumor__V1__JobSpec *spec; /* normalised, with `launch` */
     bool admits_baseline;           /* the namespace is known to */
+    const char *pin;                /* NULL or "": none */
+    bool plain_http;
 } rumor_manifest;
 
 /* Of all but the Service. A job that is deleted and created again gets another. */

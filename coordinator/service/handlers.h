@@ -13,7 +13,7 @@ typedef rumor_status rumor_handler(rumor_service *service, rumor_job *job, rumor
 rumor_handler rumor_handle_create_job, rumor_handle_get_job, rumor_handle_list_jobs,
     rumor_handle_update_job, rumor_handle_cancel_job, rumor_handle_delete_job,
     rumor_handle_list_workers, rumor_handle_get_plan, rumor_handle_create_plan,
-    rumor_handle_get_choices;
+    rumor_handle_get_choices, rumor_handle_get_contact;
 rumor_handler rumor_handle_list_events, rumor_handle_list_epochs, rumor_handle_get_metrics,
     rumor_handle_get_topology, rumor_handle_preview_topology, rumor_handle_get_manifest;
 rumor_handler rumor_handle_join, rumor_handle_get_tasks, rumor_handle_declare,

@@ -28,10 +28,15 @@ rumor_status rumor_service_set_up_launching(rumor_service *service,
 {
     rumor_launching *launching = &service->launching;
     RUMOR_TRY(rumor_store_read_id(service->store, &launching->arena, &launching->id, err));
-    launching->url = rumor_arena_strdup(&launching->arena, options->advertise);
+    Rumor__V1__Contact *contact = &launching->contact;
+    rumor__v1__contact__init(contact);
+    contact->url = rumor_arena_strdup(&launching->arena, options->advertise);
+    contact->pin = rumor_arena_strdup(&launching->arena, options->pin ? options->pin : "");
+    contact->is_guess = options->is_guess;
+    contact->plain_http = options->plain_http;
     const char *grants =
         rumor_arena_strdup(&launching->arena, options->grants ? options->grants : "");
-    if (!launching->url || !grants) {
+    if (!contact->url || !contact->pin || !grants) {
         return rumor_fail_memory(err, "the coordinator's flags");
     }
     if (rumor_grants_validate(grants, err) != RUMOR_OK) {
@@ -109,8 +114,13 @@ rumor_status rumor_launching_explain(const rumor_job *job, rumor_arena *arena, R
 static rumor_manifest manifest_of(const rumor_job *job)
 {
     const rumor_launching *launching = &job->service->launching;
-    return (rumor_manifest){launching->id, launching->url, job->id, job->token,
-                            .spec = job->blueprint->spec};
+    return (rumor_manifest){launching->id,
+                            launching->contact.url,
+                            job->id,
+                            job->token,
+                            .spec = job->blueprint->spec,
+                            .pin = launching->contact.pin,
+                            .plain_http = launching->contact.plain_http};
 }
 
 rumor_status rumor_handle_get_manifest(rumor_service *service, rumor_job *job, rumor_call *call)

@@ -53,6 +53,7 @@ static const struct method {
     {"CreatePlan", rumor_handle_create_plan, NO_JOB, true},
     {"PreviewTopology", rumor_handle_preview_topology, NO_JOB, true},
     {"GetChoices", rumor_handle_get_choices, NO_JOB, true},
+    {"GetContact", rumor_handle_get_contact, NO_JOB, true},
 };
 
 static const struct method *find_method(const ProtobufCMethodDescriptor *descriptor)

@@ -46,11 +46,18 @@ rumor_status rumor_service_create(const char *db_path, uint32_t max_jobs, size_t
                                   rumor_clerks *clerks, rumor_service **out, rumor_error *err);
 
 typedef struct {
-    const char *advertise;  /* the coordinator's URL, as pods reach it */
+    const char *advertise; /* the coordinator's URL, as other machines reach it */
+    bool is_guess;         /* these three as in Contact */
+    bool plain_http;
+    const char *pin;        /* NULL: none */
     const char *kubernetes; /* the API server's URL; NULL: it starts no pods */
     const char *account;    /* see rumor_kube_open */
     const char *grants;     /* as in launch/kubernetes_grants.h; NULL: none */
 } rumor_launching_options;
+
+/* Before the first call. *pem goes into the database, unless that has one: then *pem becomes it. */
+rumor_status rumor_service_keep_certificate(rumor_service *service, rumor_arena *arena,
+                                            const char **pem, rumor_error *err);
 
 /* Once, before the first call. */
 rumor_status rumor_service_set_up_launching(rumor_service *service,

@@ -94,7 +94,7 @@ typedef struct {
 typedef struct {
     rumor_arena arena;
     const char *id;
-    const char *url;
+    Rumor__V1__Contact contact;
     rumor_launcher launcher; /* its `api` is NULL while launching is off */
     bool is_working;         /* a pass is with the clerk */
     int64_t due_ms;

@@ -23,6 +23,7 @@ static const char usage[] =
     "end of a step, and a second Ctrl-C ends it at once.\n"
     "\n"
     "  --coordinator URL  The coordinator ($RUMOR_COORDINATOR)\n"
+    "  --pin PIN          Trust it by its key ($RUMOR_PIN)\n"
     "  --job NAME         The job ($RUMOR_JOB)\n"
     "  --rank N           The rank to take ($RUMOR_RANK, $RANK, $SLURM_PROCID, or\n"
     "                     $JOB_COMPLETION_INDEX with $LOCAL_RANK; else any that is free)\n"
@@ -102,6 +103,7 @@ static int read_flags(int argc, char **argv, rumor_worker_options *options)
 {
     static const struct option flags[] = {
         {"coordinator", required_argument, NULL, 'c'},
+        {"pin", required_argument, NULL, 'p'},
         {"job", required_argument, NULL, 'j'},
         {"rank", required_argument, NULL, 'r'},
         {"device", required_argument, NULL, 'd'},
@@ -118,6 +120,9 @@ static int read_flags(int argc, char **argv, rumor_worker_options *options)
         switch (flag) {
         case 'c':
             options->coordinator = optarg;
+            break;
+        case 'p':
+            setenv("RUMOR_PIN", optarg, 1);
             break;
         case 'j':
             options->job = optarg;

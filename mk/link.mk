@@ -1,4 +1,2 @@
-# What the link between workers needs: an HMAC for its handshake, and the stand-in for its tests.
-COMMON_PACKAGES += nettle
-
+# The link's tests need the stand-in.
 $(filter $(BUILD)/tests/unit/link/%,$(UNIT_PROGRAMS)): | $(STANDIN_LIBRARY)

@@ -1,9 +1,8 @@
-/* Whatever a socket delivers, in pieces of any size, to a handshake and to posted receives. */
+/* Whatever a stream delivers, in pieces of any size, to posted receives. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "common/macros.h"
-#include "worker/transport/tcp/handshake.h"
 #include "worker/transport/tcp/receiver.h"
 #include "worker/transport/tcp/sender.h"
 
@@ -17,28 +16,6 @@ static void require(bool condition)
 {
     if (!condition) {
         abort();
-    }
-}
-
-/* Nobody without the secret gets through, as caller or as callee. */
-static void feed_handshake(const uint8_t *wire, size_t size, size_t most, int32_t callee)
-{
-    static const uint8_t secret[] = "a secret that no input knows";
-    const rumor_transport_options options = {.secret = secret, .secret_size = sizeof secret};
-    rumor_handshake handshake;
-    require(rumor_handshake_begin(&handshake, &options, 0, callee, RUMOR_STEP_QUEUE, NULL) ==
-            RUMOR_OK);
-    for (rumor_status status = RUMOR_OK; status == RUMOR_OK && size > 0;) {
-        bool is_send = false;
-        struct iovec next = rumor_handshake_next(&handshake, &is_send);
-        require(next.iov_len > 0);
-        size_t length = RUMOR_MIN(RUMOR_MIN(next.iov_len, most), size);
-        if (!is_send) {
-            memcpy(next.iov_base, wire, length);
-            wire += length;
-            size -= length;
-        }
-        status = rumor_handshake_advance(&handshake, length, NULL);
     }
 }
 
@@ -140,8 +117,6 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     if (size >= PREFIX_BYTES) {
         const uint8_t *wire = data + PREFIX_BYTES;
-        feed_handshake(wire, size - PREFIX_BYTES, (size_t)data[0] + 1, RUMOR_NO_RANK);
-        feed_handshake(wire, size - PREFIX_BYTES, (size_t)data[0] + 1, 1);
         feed_frames(data, wire, size - PREFIX_BYTES, true);
         feed_frames(data, wire, size - PREFIX_BYTES, false);
     }

@@ -1,16 +1,16 @@
-/* Reading and writing one socket; see connection.h. */
+/* Reading and writing one stream; see connection.h. */
 #include "worker/transport/tcp/connection.h"
 
 #include <errno.h>
 #include <stdlib.h>
-#include <string.h>
-#include <sys/socket.h>
 
 #include "common/clock.h"
 #include "common/macros.h"
 #include "worker/transport/tcp/backlog.h"
 #include "worker/transport/tcp/head_start.h"
 #include "worker/transport/tcp/rate.h"
+#include "worker/transport/tcp/stripes.h"
+#include "worker/transport/tcp/width.h"
 
 enum {
     BIN_BYTES = 32 << 10,
@@ -20,13 +20,10 @@ enum {
 };
 
 struct rumor_connection {
-    int fd;
+    rumor_stripes *stripes;
     const rumor_transport_options *options;
-    rumor_readiness is;
-    unsigned seen_arrivals;
     rumor_connection_phase phase;
     uint32_t epoch; /* while resting, the last one */
-    rumor_handshake handshake;
     rumor_sender *sender;
     rumor_receiver *receiver;
     rumor_credit *credit; /* only the background's uses it */
@@ -41,6 +38,7 @@ struct rumor_connection {
 
     bool has_left_bbr;
     rumor_rate rate;
+    rumor_socket_totals measured;
     int64_t glanced_ms, rated_ms;
     double round_trip_seconds;
 };
@@ -54,20 +52,16 @@ rumor_status rumor_connection_create(int fd, const rumor_transport_options *opti
         rumor_socket_close(fd);
         return rumor_fail_memory(err, "a connection");
     }
-    *self = (rumor_connection){.fd = fd,
-                               .options = options,
-                               .is = {.readable = true, .writable = true},
+    *self = (rumor_connection){.options = options,
                                .epoch = epoch,
                                .sender = rumor_sender_create(),
                                .receiver = rumor_receiver_create()};
     self->credit = rumor_credit_create(self->sender, self->receiver);
-    rumor_socket_tune(fd, options->timeout_ms);
-    rumor_status status =
-        self->sender && self->receiver && self->credit
-            ? rumor_handshake_begin(&self->handshake, options, epoch, callee, queue, err)
-            : rumor_fail_memory(err, "a connection");
-    if (status == RUMOR_OK) {
-        status = rumor_poller_watch(options->poller, fd, &self->is, err);
+    rumor_status status = rumor_stripes_create(
+        fd, options, (rumor_greeting){.epoch = epoch, .callee = callee, .queue = queue},
+        &self->stripes, err);
+    if (status == RUMOR_OK && !(self->sender && self->receiver && self->credit)) {
+        status = rumor_fail_memory(err, "a connection");
     }
     if (status != RUMOR_OK) {
         rumor_connection_drop(&self);
@@ -80,8 +74,7 @@ void rumor_connection_drop(rumor_connection **connection)
 {
     rumor_connection *self = *connection;
     if (self) {
-        rumor_poller_forget(self->options->poller, self->fd);
-        rumor_socket_close(self->fd);
+        rumor_stripes_destroy(self->stripes);
         rumor_sender_destroy(self->sender);
         free(self->receiver);
         free(self->credit);
@@ -97,12 +90,37 @@ rumor_connection_phase rumor_connection_get_phase(const rumor_connection *connec
 
 const rumor_handshake *rumor_connection_handshake(const rumor_connection *connection)
 {
-    return &connection->handshake;
+    return rumor_tls_handshake(rumor_stripes_first(connection->stripes));
+}
+
+int rumor_connection_socket(const rumor_connection *connection)
+{
+    return rumor_tls_socket(rumor_stripes_first(connection->stripes));
+}
+
+bool rumor_connection_is_stripe(const rumor_connection *caller)
+{
+    return rumor_connection_handshake(caller)->greeting.widens != 0;
+}
+
+void rumor_connection_adopt(rumor_connection *connection, rumor_connection *caller)
+{
+    if (connection && connection->phase != RUMOR_CONNECTION_GREETING) {
+        rumor_stripes_adopt(connection->stripes, caller->stripes);
+    }
+    rumor_connection_drop(&caller);
+}
+
+bool rumor_connection_expects_stripes(const rumor_connection *connection)
+{
+    return !rumor_connection_handshake(connection)->is_caller &&
+           rumor_width_may_grow(
+               rumor_socket_inspect(rumor_connection_socket(connection)).round_trip_seconds);
 }
 
 static bool is_background(const rumor_connection *self)
 {
-    return rumor_handshake_queue(&self->handshake) == RUMOR_BACKGROUND_QUEUE;
+    return rumor_handshake_queue(rumor_connection_handshake(self)) == RUMOR_BACKGROUND_QUEUE;
 }
 
 static void notify(rumor_connection *self, rumor_frame_kind kind)
@@ -135,9 +153,9 @@ void rumor_connection_tell_leaving(rumor_connection *connection)
     notify(connection, RUMOR_FRAME_LEAVE);
 }
 
-bool rumor_connection_is_clogged(const rumor_connection *connection)
+bool rumor_connection_is_clogged(rumor_connection *connection)
 {
-    return rumor_socket_inspect(connection->fd).unsent_bytes > MOST_STALE_BYTES;
+    return rumor_stripes_inspect(connection->stripes).unsent_bytes > MOST_STALE_BYTES;
 }
 
 void rumor_connection_resume(rumor_connection *connection, uint32_t epoch)
@@ -145,7 +163,7 @@ void rumor_connection_resume(rumor_connection *connection, uint32_t epoch)
     begin_epoch(connection, epoch);
     connection->phase = RUMOR_CONNECTION_RESUMING;
     connection->has_answered = false;
-    if (connection->handshake.is_caller) {
+    if (rumor_connection_handshake(connection)->is_caller) {
         notify(connection, RUMOR_FRAME_ASK);
     }
 }
@@ -153,7 +171,7 @@ void rumor_connection_resume(rumor_connection *connection, uint32_t epoch)
 /* The caller learns that both directions work, and the callee that it will not be called again. */
 static void keep_resuming(rumor_connection *self)
 {
-    bool is_caller = self->handshake.is_caller;
+    bool is_caller = rumor_connection_handshake(self)->is_caller;
     if (has_heard(self, is_caller ? RUMOR_FRAME_ANSWER : RUMOR_FRAME_ASK) && !self->has_answered) {
         self->has_answered = true;
         notify(self, is_caller ? RUMOR_FRAME_CONFIRM : RUMOR_FRAME_ANSWER);
@@ -177,63 +195,15 @@ void rumor_connection_start(rumor_connection *connection, rumor_operation *opera
     }
 }
 
-static rumor_status fail_with(int error, rumor_error *err)
-{
-    if (error == ETIMEDOUT) {
-        return rumor_fail(err, RUMOR_UNAVAILABLE, "its host has stopped answering");
-    }
-    bool closed = error == 0 || error == ECONNRESET || error == EPIPE;
-    return rumor_fail(err, RUMOR_UNAVAILABLE, "%s",
-                      closed ? "it closed the connection" : strerror(error));
-}
-
-/* One system call. Moving less than it could means that the socket has no more to give for now. */
-static rumor_status move(rumor_connection *self, bool is_send, rumor_vectors *vectors,
-                         size_t *moved, rumor_error *err)
-{
-    struct msghdr message = {.msg_iov = vectors->at, .msg_iovlen = vectors->count};
-    ssize_t result =
-        is_send ? sendmsg(self->fd, &message, MSG_NOSIGNAL) : recvmsg(self->fd, &message, 0);
-    if (result == 0 || (result < 0 && errno != EAGAIN)) {
-        return fail_with(result == 0 ? 0 : errno, err);
-    }
-    *moved = result < 0 ? 0 : (size_t)result;
-    self->moved_bytes[is_send] += *moved;
-    *(is_send ? &self->is.writable : &self->is.readable) = *moved == vectors->bytes;
-    return RUMOR_OK;
-}
-
-static rumor_status check_hangup(const rumor_connection *self, rumor_error *err)
-{
-    if (!self->is.hung_up) {
-        return RUMOR_OK;
-    }
-    int error = 0;
-    socklen_t size = sizeof error;
-    getsockopt(self->fd, SOL_SOCKET, SO_ERROR, &error, &size);
-    return fail_with(error, err);
-}
-
 static rumor_status greet(rumor_connection *self, rumor_error *err)
 {
-    for (;;) {
-        bool is_send = false;
-        struct iovec next = rumor_handshake_next(&self->handshake, &is_send);
-        if (next.iov_len == 0) {
-            begin_epoch(self, self->epoch);
-            self->phase = RUMOR_CONNECTION_IN_EPOCH;
-            return RUMOR_OK;
-        }
-        if (!(is_send ? self->is.writable : self->is.readable)) {
-            return check_hangup(self, err);
-        }
-        size_t moved = 0;
-        rumor_vectors vectors = {.at = {next}, .count = 1, .bytes = next.iov_len};
-        RUMOR_TRY(move(self, is_send, &vectors, &moved, err));
-        if (moved > 0) {
-            RUMOR_TRY(rumor_handshake_advance(&self->handshake, moved, err));
-        }
+    bool is_done = false;
+    RUMOR_TRY(rumor_tls_greet(rumor_stripes_first(self->stripes), &is_done, err));
+    if (is_done) {
+        begin_epoch(self, self->epoch);
+        self->phase = RUMOR_CONNECTION_IN_EPOCH;
     }
+    return RUMOR_OK;
 }
 
 static rumor_route_speed speed_of(const rumor_connection *self)
@@ -258,12 +228,12 @@ static uint64_t backlog_room(const rumor_connection *self)
 static void look_for_room(rumor_connection *self)
 {
     self->backlog_room = rumor_backlog_room(speed_of(self), self->options->timeout_ms,
-                                            rumor_socket_unacknowledged(self->fd));
+                                            rumor_stripes_unacknowledged(self->stripes));
 }
 
 static bool would_send(const rumor_connection *self)
 {
-    if (!self->is.writable || self->is.hung_up || head_start_room(self) == 0) {
+    if (!rumor_stripes_can_send(self->stripes) || head_start_room(self) == 0) {
         return false;
     }
     return rumor_sender_has_frames(self->sender) ||
@@ -293,7 +263,8 @@ static rumor_status send_frames(rumor_connection *self, rumor_error *err)
     size_t moved = 0;
     rumor_sender_next(self->sender, &vectors);
     rumor_vectors_limit(&vectors, RUMOR_MIN(head_start_room(self), backlog_room(self)));
-    RUMOR_TRY(move(self, true, &vectors, &moved, err));
+    RUMOR_TRY(rumor_stripes_send(self->stripes, &vectors, &moved, err));
+    self->moved_bytes[true] += moved;
     rumor_sender_advance(self->sender, moved);
     self->backlog_room -= RUMOR_MIN(moved, self->backlog_room);
     if (rumor_connection_awaits_room(self)) {
@@ -302,10 +273,10 @@ static rumor_status send_frames(rumor_connection *self, rumor_error *err)
     return RUMOR_OK;
 }
 
-/* A header that came before its receive was read whole, which left the socket readable. */
+/* A header that came before its receive was read whole, which left the stream readable. */
 static bool can_receive(const rumor_connection *self)
 {
-    return self->is.readable && rumor_receiver_has_room(self->receiver);
+    return rumor_stripes_may_receive(self->stripes) && rumor_receiver_has_room(self->receiver);
 }
 
 static rumor_status receive_frames(rumor_connection *self, rumor_error *err)
@@ -315,7 +286,8 @@ static rumor_status receive_frames(rumor_connection *self, rumor_error *err)
     size_t moved = 0;
     rumor_receiver_next(self->receiver, (struct iovec){bin, sizeof bin}, &vectors);
     if (vectors.count > 0) {
-        RUMOR_TRY(move(self, false, &vectors, &moved, err));
+        RUMOR_TRY(rumor_stripes_receive(self->stripes, &vectors, &moved, err));
+        self->moved_bytes[false] += moved;
     }
     RUMOR_TRY(rumor_receiver_advance(self->receiver, moved, err));
     if (moved > 0 && is_background(self)) {
@@ -331,6 +303,7 @@ rumor_status rumor_connection_pump(rumor_connection *connection, rumor_error *er
     if (connection->phase == RUMOR_CONNECTION_GREETING) {
         return greet(connection, err);
     }
+    RUMOR_TRY(rumor_stripes_flush(connection->stripes, err));
     if (rumor_connection_awaits_room(connection)) {
         look_for_room(connection);
     }
@@ -339,26 +312,28 @@ rumor_status rumor_connection_pump(rumor_connection *connection, rumor_error *er
     }
     if (can_receive(connection)) {
         RUMOR_TRY(receive_frames(connection, err));
-    } else if (connection->seen_arrivals != connection->is.arrivals) {
-        rumor_socket_acknowledge(connection->fd);
     }
-    connection->seen_arrivals = connection->is.arrivals;
+    if (!can_receive(connection)) {
+        rumor_stripes_acknowledge(connection->stripes);
+    }
+    rumor_stripes_dial(connection->stripes,
+                       connection->phase == RUMOR_CONNECTION_IN_EPOCH ? connection->epoch : 0);
     if (connection->phase == RUMOR_CONNECTION_RESUMING) {
         keep_resuming(connection);
     }
-    return can_receive(connection) ? RUMOR_OK : check_hangup(connection, err);
+    return can_receive(connection) ? RUMOR_OK : rumor_stripes_check(connection->stripes, err);
 }
 
 bool rumor_connection_is_busy(const rumor_connection *connection)
 {
     return connection->phase != RUMOR_CONNECTION_GREETING &&
-           (can_send(connection) || can_receive(connection));
+           (can_send(connection) || can_receive(connection) ||
+            rumor_stripes_can_flush(connection->stripes));
 }
 
 void rumor_connection_drain(rumor_connection *connection)
 {
-    /* The poller may not have told of it yet. */
-    connection->is.readable = true;
+    rumor_stripes_look_again(connection->stripes);
     while (rumor_receiver_arrived(connection->receiver) <
                rumor_receiver_posted(connection->receiver) &&
            can_receive(connection) && receive_frames(connection, NULL) == RUMOR_OK) {
@@ -374,7 +349,7 @@ uint64_t rumor_connection_take_moved(rumor_connection *connection, bool is_send)
 
 static rumor_socket_facts inspect_backlog(rumor_connection *self)
 {
-    rumor_socket_facts facts = rumor_socket_inspect(self->fd);
+    rumor_socket_facts facts = rumor_stripes_inspect(self->stripes);
     self->may_have_backlog = facts.has_backlog;
     rumor_rate_glance(&self->rate, &facts);
     return facts;
@@ -430,7 +405,7 @@ void rumor_connection_glance(rumor_connection *connection, int64_t now_ms)
 rumor_status rumor_connection_measure(rumor_connection *connection, int64_t now_ms,
                                       rumor_error *err)
 {
-    rumor_socket_facts facts = rumor_socket_inspect(connection->fd);
+    rumor_socket_facts facts = rumor_stripes_inspect(connection->stripes);
     connection->may_have_backlog = facts.has_backlog && !is_background(connection);
     connection->round_trip_seconds = facts.round_trip_seconds;
     rumor_credit_note_round_trip(connection->credit, facts.round_trip_seconds);
@@ -438,13 +413,19 @@ rumor_status rumor_connection_measure(rumor_connection *connection, int64_t now_
         connection->rated_ms = now_ms;
         look_for_room(connection);
     }
+    rumor_stripes_widen(
+        connection->stripes,
+        rumor_width_needed(rumor_stripes_count(connection->stripes),
+                           rumor_socket_send_buffer(rumor_connection_socket(connection)),
+                           &connection->measured, &facts));
+    connection->measured = facts.totals;
     if (!connection->has_left_bbr &&
         rumor_socket_defeats_bbr(&facts, connection->rate.bytes_per_second)) {
         connection->has_left_bbr = true;
-        rumor_socket_leave_bbr(connection->fd);
+        rumor_socket_leave_bbr(rumor_connection_socket(connection));
     }
     bool is_cut = facts.unanswered_ms >= connection->options->timeout_ms;
-    return is_cut ? fail_with(ETIMEDOUT, err) : RUMOR_OK;
+    return is_cut ? rumor_socket_fail(ETIMEDOUT, err) : RUMOR_OK;
 }
 
 rumor_route_speed rumor_connection_speed(const rumor_connection *connection, int64_t *rated_ms)

@@ -1,4 +1,4 @@
-/* One socket, for one queue of a pair of workers: its handshake, and then the frames of any number
+/* The stream for one queue of a pair of workers: its handshake, and then the frames of any number
  * of epochs. Its errors say what happened, and leave it to the caller to say with whom. After one
  * it can only be drained and dropped. */
 #ifndef RUMOR_WORKER_TRANSPORT_TCP_CONNECTION_H
@@ -16,7 +16,7 @@ typedef enum {
     RUMOR_CONNECTION_RESUMING, /* finding out that the other end is in the next one too */
 } rumor_connection_phase;
 
-/* Takes over `fd`, also on failure. `callee` and `queue` are as for rumor_handshake_begin. */
+/* Takes over `fd`, also on failure. `callee` and `queue` are as in rumor_greeting. */
 rumor_status rumor_connection_create(int fd, const rumor_transport_options *options, uint32_t epoch,
                                      int32_t callee, rumor_queue_kind queue, rumor_connection **out,
                                      rumor_error *err);
@@ -25,13 +25,22 @@ void rumor_connection_drop(rumor_connection **connection);
 
 rumor_connection_phase rumor_connection_get_phase(const rumor_connection *connection);
 const rumor_handshake *rumor_connection_handshake(const rumor_connection *connection);
+/* Its first stripe's. */
+int rumor_connection_socket(const rumor_connection *connection);
+
+/* A proven caller may be no new connection, but a further stripe of one (see stripes.h). */
+bool rumor_connection_is_stripe(const rumor_connection *caller);
+/* Takes over such a caller, and drops it unless it is meant for `connection`, which may be NULL. */
+void rumor_connection_adopt(rumor_connection *connection, rumor_connection *caller);
+/* Such callers may come for it at any time of the epoch. */
+bool rumor_connection_expects_stripes(const rumor_connection *connection);
 
 /* Once greeted: let go of all operations and their buffers. False if it must be dropped instead. */
 bool rumor_connection_rest(rumor_connection *connection);
 /* While resting. */
 void rumor_connection_tell_leaving(rumor_connection *connection);
 /* Whether a new call would be quicker than sending what an old epoch has left in the kernel. */
-bool rumor_connection_is_clogged(const rumor_connection *connection);
+bool rumor_connection_is_clogged(rumor_connection *connection);
 void rumor_connection_resume(rumor_connection *connection, uint32_t epoch);
 /* The other end has told that it left this epoch. */
 bool rumor_connection_is_left(const rumor_connection *connection);

@@ -89,6 +89,32 @@ void rumor_socket_close(int fd)
     unlock_registry();
 }
 
+int rumor_socket_call_again(int fd)
+{
+    struct sockaddr_storage peer = {0};
+    socklen_t size = sizeof peer;
+    if (getpeername(fd, (struct sockaddr *)&peer, &size) != 0) {
+        return -1;
+    }
+    int opened = rumor_socket_open(peer.ss_family);
+    if (opened >= 0 && connect(opened, (struct sockaddr *)&peer, size) != 0 &&
+        errno != EINPROGRESS) {
+        rumor_socket_close(opened);
+        return -1;
+    }
+    return opened;
+}
+
+rumor_status rumor_socket_fail(int error, rumor_error *err)
+{
+    if (error == ETIMEDOUT) {
+        return rumor_fail(err, RUMOR_UNAVAILABLE, "its host has stopped answering");
+    }
+    bool closed = error == 0 || error == ECONNRESET || error == EPIPE;
+    return rumor_fail(err, RUMOR_UNAVAILABLE, "%s",
+                      closed ? "it closed the connection" : strerror(error));
+}
+
 static void set_option(int fd, int level, int name, int value)
 {
     setsockopt(fd, level, name, &value, sizeof value);
@@ -135,7 +161,8 @@ rumor_socket_facts rumor_socket_inspect(int fd)
         .round_trip_seconds = info.tcpi_min_rtt == UINT32_MAX ? 0 : info.tcpi_min_rtt / 1e6,
         .recent_round_trip_seconds = info.tcpi_rtt / 1e6,
         .totals = {info.tcpi_bytes_acked, info.tcpi_data_segs_out,
-                   (double)(info.tcpi_busy_time - info.tcpi_rwnd_limited) / 1e6},
+                   (double)(info.tcpi_busy_time - info.tcpi_rwnd_limited) / 1e6,
+                   (double)info.tcpi_busy_time / 1e6},
     };
 }
 
@@ -143,6 +170,13 @@ uint64_t rumor_socket_unacknowledged(int fd)
 {
     int bytes = 0;
     return ioctl(fd, SIOCOUTQ, &bytes) == 0 ? (uint64_t)bytes : 0;
+}
+
+uint64_t rumor_socket_send_buffer(int fd)
+{
+    int bytes = 0;
+    getsockopt(fd, SOL_SOCKET, SO_SNDBUF, &bytes, &(socklen_t){sizeof bytes});
+    return (uint64_t)bytes;
 }
 
 bool rumor_socket_defeats_bbr(const rumor_socket_facts *facts, double bytes_per_second)

@@ -6,10 +6,16 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "common/error.h"
+
 /* These two return -1 and set errno as socket() and accept() do. */
 int rumor_socket_open(int family);
 int rumor_socket_accept(int listener);
 void rumor_socket_close(int fd);
+/* Begin another connection to the address that `fd` is connected to. -1 if that fails. */
+int rumor_socket_call_again(int fd);
+/* Say what an errno of a connection, or 0 for its end, tells about the other side. */
+rumor_status rumor_socket_fail(int error, rumor_error *err);
 
 /* Set a connection up for low latency and for noticing within `timeout_ms` that it is dead. */
 void rumor_socket_tune(int fd, int64_t timeout_ms);
@@ -23,6 +29,7 @@ typedef struct {
     uint64_t acknowledged_bytes;
     uint32_t segments;      /* of data sent */
     double sending_seconds; /* with bytes to deliver, and room for them at the other end */
+    double busy_seconds;    /* with bytes to deliver */
 } rumor_socket_totals;
 
 /* What the kernel knows of a connection. What it does not tell is 0. */
@@ -41,6 +48,8 @@ typedef struct {
 rumor_socket_facts rumor_socket_inspect(int fd);
 /* Bytes that were written, sent or not, and that the other host has yet to acknowledge. */
 uint64_t rumor_socket_unacknowledged(int fd);
+/* How much the kernel lets that be for now. */
+uint64_t rumor_socket_send_buffer(int fd);
 
 /* BBR sizes its window by the least round trip. On a short, slow route with traffic both ways, the
  * acknowledgements wait far longer than that behind the other direction's bytes, and BBR leaves a

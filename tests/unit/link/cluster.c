@@ -25,6 +25,7 @@ enum { MAX_EPOCHS = 16, MAX_FD = 256, POLL_US = 500 };
 
 typedef struct {
     rumor_link_state state;
+    uint64_t machine;
     atomic_bool ready;
 } entry;
 
@@ -60,14 +61,19 @@ void cluster_use(const char *backend)
 int cluster_run_contract(const char *given, const struct CMUnitTest *tests, size_t count)
 {
     bool on_gpu = given && *given && strcmp(given, "cpu") != 0;
-    const char *backends[] = {on_gpu ? given : "cpu", "standin"};
+    const char *backends[] = {on_gpu ? given : "cpu", "shm", "standin"};
     int failures = 0;
-    for (size_t i = 0; i < (on_gpu ? 1 : 2); i++) {
+    for (size_t i = 0; i < (on_gpu ? 1 : RUMOR_COUNT(backends)); i++) {
         print_message("On %s:\n", backends[i]);
         cluster_use(backends[i]);
         failures += _cmocka_run_group_tests(backends[i], tests, count, NULL, NULL);
     }
     return failures;
+}
+
+static bool shares_memory(void)
+{
+    return strcmp(chosen_backend, "shm") == 0;
 }
 
 static void open_device(member *self)
@@ -80,7 +86,8 @@ static void open_device(member *self)
         snprintf(path, sizeof path, "%s/../../standin/librumor-cuda.so", dirname(program));
         setenv("RUMOR_CUDA_LIBRARY", path, 1);
     }
-    MUST(rumor_device_open(is_standin ? "cuda" : chosen_backend, &self->device, &self->err));
+    const char *device = shares_memory() ? "cpu" : chosen_backend;
+    MUST(rumor_device_open(is_standin ? "cuda" : device, &self->device, &self->err));
 }
 
 rumor_standin_control *standin(void)
@@ -112,6 +119,7 @@ static void be_rank(uint32_t rank, uint32_t size, void (*body)(member *self))
     self.options = (rumor_link_options){
         .device = self.device,
         .rank = rank,
+        .machine = shares_memory(),
         .advertise = "127.0.0.1",
         .secret = SECRET,
         .secret_size = sizeof SECRET,
@@ -128,7 +136,7 @@ static void be_rank(uint32_t rank, uint32_t size, void (*body)(member *self))
 /* Returns once every rank has ended or frozen, or one has failed. Ended ranks' pids become 0. */
 static bool await_ranks(pid_t *pids, uint32_t size)
 {
-    for (uint32_t left = size; left > 0;) {
+    for (unsigned left = (1U << size) - 1; left != 0;) {
         int status = 0;
         pid_t pid = waitpid(-1, &status, WUNTRACED);
         uint32_t rank = 0;
@@ -138,12 +146,15 @@ static bool await_ranks(pid_t *pids, uint32_t size)
         if (rank == size) {
             return false;
         }
+        if (WIFSTOPPED(status) && board->meetings[rank] != UINT_MAX) {
+            continue; /* another rank has paused it */
+        }
         pids[rank] = WIFSTOPPED(status) ? pid : 0;
         if (status != 0 && board->meetings[rank] != UINT_MAX) {
             print_error("rank %u ended with wait status %#x\n", rank, (unsigned)status);
             return false;
         }
-        left--;
+        left &= ~(1U << rank);
     }
     return true;
 }
@@ -310,6 +321,7 @@ void cluster_prepare(member *self, uint32_t epoch, unsigned ranks)
     self->epoch = epoch;
     rumor_link_reset(self->link, epoch, index == 0);
     board->entries[epoch][self->rank].state = cluster_await(self, RUMOR_LINK_READY);
+    board->entries[epoch][self->rank].machine = self->options.machine;
     board->entries[epoch][self->rank].ready = true;
     for (uint32_t i = 0; i < count; i++) {
         while (!board->entries[epoch][list[i]].ready) {
@@ -341,6 +353,7 @@ void cluster_open(member *self, unsigned ranks)
             peers[i].rank = list[i];
             peers[i].index = i;
             peers[i].address = cluster_address(self, list[i]);
+            peers[i].machine = board->entries[self->epoch][list[i]].machine;
             pointers[assignment.n_peers++] = &peers[i];
         }
     }

@@ -31,9 +31,10 @@ typedef struct {
 void must(const member *self, rumor_status status, const char *call);
 void assert_mentions(const char *text, const char *part);
 
-/* Choose what the following runs are on: "cpu", "standin", or a GPU's name. */
+/* Choose what the following runs are on: "cpu", "standin", a GPU's name, or "shm" for the CPU
+ * with all ranks on one machine. */
 void cluster_use(const char *backend);
-/* Run a group of tests on the GPU of that name, else on the CPU and on the stand-in. */
+/* Run a group of tests on the GPU of that name, else on each of the other three. */
 int cluster_run_contract(const char *given, const struct CMUnitTest *tests, size_t count);
 /* In a rank that runs on the stand-in. */
 rumor_standin_control *standin(void);

@@ -5,6 +5,7 @@
 #include "common/team.h"
 #include "common/wires.h"
 #include "coordinator/jobs/state.h"
+#include "proto/detour.h"
 
 struct builder {
     const rumor_cluster *cluster;
@@ -277,6 +278,26 @@ static void add_loans(struct builder *builder, Rumor__V1__Assignment *out)
     }
 }
 
+static void add_detours(struct builder *builder, Rumor__V1__Assignment *out)
+{
+    const Rumor__V1__EpochRecord *record = builder->epoch->record;
+    out->detours =
+        checked(builder, RUMOR_NEW(builder->arena, Rumor__V1__Detour *, record->n_detours));
+    for (size_t i = 0; out->detours && i < record->n_detours; i++) {
+        const Rumor__V1__Detour *detour = record->detours[i];
+        size_t place = rumor_detour_place(detour, builder->rank);
+        if (place == detour->n_ranks) {
+            continue;
+        }
+        add_peer(builder, detour->ranks[place > 0 ? place - 1 : place]);
+        add_peer(builder, detour->ranks[place + 1 < detour->n_ranks ? place + 1 : place]);
+        if (detour->n_ranks > 2) {
+            out->detours[out->n_detours++] =
+                checked(builder, rumor_message_copy(builder->arena, detour));
+        }
+    }
+}
+
 static void list_peers(struct builder *builder, Rumor__V1__Assignment *out)
 {
     if (builder->peer_count == 0) {
@@ -343,8 +364,8 @@ static void add_facts(struct builder *builder, Rumor__V1__Assignment *out)
     }
 }
 
-static rumor_status build(const rumor_cluster *cluster, uint32_t rank, rumor_arena *arena,
-                          Rumor__V1__Assignment **out, rumor_error *err)
+rumor_status rumor_assignment_build(const rumor_cluster *cluster, uint32_t rank, rumor_arena *arena,
+                                    Rumor__V1__Assignment **out, rumor_error *err)
 {
     const Rumor__V1__GridSpec *grid = cluster->epoch.record->grid;
     struct builder builder = {.cluster = cluster,
@@ -372,11 +393,13 @@ static rumor_status build(const rumor_cluster *cluster, uint32_t rank, rumor_are
     if (assignment->mixes && cluster->epoch.schedule) {
         add_rounds(&builder, assignment);
     }
+    add_detours(&builder, assignment);
     list_peers(&builder, assignment);
     free(builder.peers);
     if (builder.failed) {
         return rumor_fail_memory(err, "an assignment");
     }
+    rumor_detours_mark_peers(assignment, rank);
     *out = assignment;
     return RUMOR_OK;
 }
@@ -392,5 +415,5 @@ rumor_status rumor_cluster_assignment(const rumor_cluster *cluster, const char *
         !cluster->epoch.record->assigned) {
         return RUMOR_OK;
     }
-    return build(cluster, member->record.rank, arena, out, err);
+    return rumor_assignment_build(cluster, member->record.rank, arena, out, err);
 }

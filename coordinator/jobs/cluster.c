@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "coordinator/jobs/cuts.h"
 #include "coordinator/jobs/holders.h"
 #include "coordinator/jobs/syncing.h"
 #include "coordinator/plan/spec.h"
@@ -154,6 +155,7 @@ void rumor_cluster_destroy(rumor_cluster *cluster)
     }
     rumor_meetings_free(cluster);
     rumor_roster_free(cluster);
+    rumor_cuts_free(cluster);
     rumor_journal_free(&cluster->journal);
     rumor_notes_free(&cluster->notes);
     rumor_notes_free(&cluster->turns);
@@ -176,6 +178,7 @@ static int64_t next_deadline(const rumor_cluster *cluster)
     const struct member *silent = TAILQ_FIRST(&cluster->leases);
     int64_t deadline_ms = silent ? silent->heard_ms + cluster->lease_ms : RUMOR_NEVER;
     deadline_ms = RUMOR_MIN(deadline_ms, rumor_epoch_deadline(cluster));
+    deadline_ms = RUMOR_MIN(deadline_ms, rumor_cuts_hearing_deadline(cluster));
     return RUMOR_MIN(deadline_ms, rumor_deadlines_next(cluster->deadlines));
 }
 
@@ -199,6 +202,7 @@ rumor_status rumor_cluster_advance(rumor_cluster *cluster, int64_t now_ms, rumor
         if (rumor_deadlines_take_members(cluster->deadlines, cluster->now_ms)) {
             rumor_faults_run_timers(cluster);
         }
+        rumor_faults_end_hearing(cluster);
         rumor_epoch_advance(cluster);
         if (rumor_deadlines_begin_review(cluster->deadlines, cluster->now_ms)) {
             rumor_review(cluster);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "coordinator/jobs/cuts.h"
 #include "coordinator/jobs/holders.h"
 #include "coordinator/jobs/syncing.h"
 #include "coordinator/plan/spec.h"
@@ -273,6 +274,7 @@ static rumor_status take_entry(rumor_cluster *cluster, uint32_t seat,
     }
     epoch->record->seats[seat]->address = address;
     epoch->record->seats[seat]->machine = request->machine;
+    rumor_cuts_note_machine(cluster, member_of(cluster, seat), request->machine);
     epoch->attendance[seat].entered = true;
     while (epoch->entered < epoch->record->n_seats && epoch->attendance[epoch->entered].entered) {
         epoch->entered++;
@@ -378,6 +380,8 @@ static void assign(rumor_cluster *cluster)
         rumor_epoch_close(cluster, "the holders of the state changed");
     } else if (rumor_admission_was_hasty(cluster)) {
         rumor_epoch_close(cluster, "a worker must heal first");
+    } else if (!rumor_detours_connect_seats(cluster)) {
+        rumor_epoch_close(cluster, "some workers have no way to the others");
     }
     if (record->closed) {
         return;
@@ -389,6 +393,7 @@ static void assign(rumor_cluster *cluster)
     }
     rumor_loans_plan(cluster);
     cluster->out_of_memory |= !index_copies(&cluster->epoch);
+    rumor_detours_plan(cluster);
     record->assigned = true;
     count_done(cluster);
     if (record->purpose == BORROW) {
@@ -439,6 +444,7 @@ static void commit_mean(rumor_cluster *cluster)
     for (size_t i = 0; i < record->n_seats; i++) {
         cluster->result.disagreement =
             RUMOR_MAX(member_of(cluster, i)->result.disagreement, cluster->result.disagreement);
+        member_of(cluster, i)->cut_off_epoch = 0;
     }
     cluster->result.steps = record->start->step;
     cluster->result.workers_finished = (uint32_t)record->n_seats;
@@ -464,7 +470,9 @@ static void conclude(rumor_cluster *cluster, const struct member *leader, const 
         result->model_host = keep(cluster, leader->host);
     }
     if (isfinite(result->loss)) {
-        rumor_phase_set(cluster, SUCCEEDED, "%s", "");
+        char left_out[REASON_BYTES];
+        rumor_wording_left_out(cluster, left_out);
+        rumor_phase_set(cluster, SUCCEEDED, "%s", left_out);
     } else {
         rumor_phase_set(cluster, FAILED, "the final model's loss is not finite (%g)", result->loss);
     }

@@ -1,5 +1,5 @@
 /* Finding out who is at fault: roll calls, failing links, and workers that keep relapsing. */
-#include "coordinator/jobs/state.h"
+#include "coordinator/jobs/cuts.h"
 
 enum {
     SUSPECT_ROLL_CALL_MS = 250,
@@ -60,6 +60,29 @@ static struct member *named_peer(const rumor_cluster *cluster, const struct memb
     return is_present(peer) && peer != reporter ? peer : NULL;
 }
 
+static void suspect(rumor_cluster *cluster, struct member *peer, uint32_t epoch)
+{
+    if (peer && peer->record.epoch == cluster->record.epoch && peer->failure_epoch < epoch &&
+        peer->standing.seen_epoch <= epoch) {
+        int64_t deadline_ms = roll_call_end(cluster, SUSPECT_ROLL_CALL_MS);
+        call(cluster, peer,
+             peer->roll_call_ms ? RUMOR_MIN(peer->roll_call_ms, deadline_ms) : deadline_ms);
+    }
+}
+
+static void close_for_link(rumor_cluster *cluster)
+{
+    const struct failed_link *link = &cluster->failed_link;
+    if (link->peer != NO_RANK) {
+        suspect(cluster, cluster->members[link->peer], link->epoch);
+        rumor_epoch_close(cluster, "rank %u lost its link to rank %u: %s", link->reporter,
+                          link->peer, link->message);
+    } else {
+        rumor_epoch_close(cluster, "the transport of rank %u failed: %s", link->reporter,
+                          link->message);
+    }
+}
+
 void rumor_faults_link_failed(rumor_cluster *cluster, struct member *reporter,
                               const Rumor__V1__LinkFailure *failure)
 {
@@ -71,29 +94,28 @@ void rumor_faults_link_failed(rumor_cluster *cluster, struct member *reporter,
     rumor_faults_answer_roll(cluster, reporter);
 
     struct member *peer = named_peer(cluster, reporter, failure);
-    bool ends_epoch = is_seated(cluster, reporter) && failure->epoch == cluster->record.epoch;
-    /* An epoch that ended for any other cause has told its members to hang up. */
-    bool is_suspicious = ends_epoch || failure->epoch == cluster->failed_link.epoch;
-    if (is_suspicious && peer && peer->record.epoch == cluster->record.epoch &&
-        peer->failure_epoch < failure->epoch && peer->standing.seen_epoch <= failure->epoch) {
-        int64_t deadline_ms = roll_call_end(cluster, SUSPECT_ROLL_CALL_MS);
-        call(cluster, peer,
-             peer->roll_call_ms ? RUMOR_MIN(peer->roll_call_ms, deadline_ms) : deadline_ms);
-    }
-    if (!ends_epoch) {
+    struct failed_link *link = &cluster->failed_link;
+    if (!is_seated(cluster, reporter) || failure->epoch != cluster->record.epoch) {
+        /* An epoch that ended for any other cause has told its members to hang up. */
+        suspect(cluster, failure->epoch == link->epoch ? peer : NULL, failure->epoch);
         return;
     }
-    struct failed_link *link = &cluster->failed_link;
-    link->epoch = failure->epoch;
-    link->reporter = reporter->record.rank;
-    link->peer = peer ? peer->record.rank : NO_RANK;
-    rumor_wording_format(link->message, "%s", failure->message);
-    if (peer) {
-        rumor_epoch_close(cluster, "rank %u lost its link to rank %u: %s", link->reporter,
-                          link->peer, link->message);
-    } else {
-        rumor_epoch_close(cluster, "the transport of rank %u failed: %s", link->reporter,
-                          link->message);
+    if (link->epoch != failure->epoch) {
+        link->epoch = failure->epoch;
+        link->reporter = reporter->record.rank;
+        link->peer = peer ? peer->record.rank : NO_RANK;
+        link->is_cut = false;
+        rumor_wording_format(link->message, "%s", failure->message);
+    }
+    if (!rumor_cuts_hear(cluster, reporter, failure)) {
+        close_for_link(cluster);
+    }
+}
+
+void rumor_faults_end_hearing(rumor_cluster *cluster)
+{
+    if (rumor_cuts_are_heard(cluster)) {
+        close_for_link(cluster);
     }
 }
 
@@ -140,6 +162,11 @@ static void judge_pair(rumor_cluster *cluster, struct member *low, struct member
     if (culprit->strikes.count >= LINK_STRIKES) {
         char why[REASON_BYTES];
         rumor_wording_format(why, "its link to rank %u keeps failing", culprit->strikes.partner);
+        culprit->cut_off_epoch = cluster->record.epoch + 1;
+        rumor_wording_format(cluster->cuts.separation,
+                             "the link between rank %u on %s and rank %u on %s keeps failing: %s",
+                             low->record.rank, low->host, high->record.rank, high->host,
+                             cluster->failed_link.message);
         bench(cluster, culprit, why);
     }
 }
@@ -155,7 +182,7 @@ void rumor_faults_judge_link(rumor_cluster *cluster)
     struct failed_link *link = &cluster->failed_link;
     struct member *reporter = seated_member(cluster, link->reporter);
     struct member *peer = seated_member(cluster, link->peer);
-    if (link->epoch == 0 || link->epoch + 1 != cluster->record.epoch || !reporter) {
+    if (link->epoch == 0 || link->epoch + 1 != cluster->record.epoch || !reporter || link->is_cut) {
         return;
     }
     if (peer) {

@@ -9,7 +9,7 @@ enum { MOST_LENDERS = 15 };
 bool rumor_loans_are_wanted(const struct member *member)
 {
     return is_present(member) && member->standing.borrowing && !member->record.leaving &&
-           !member->benched_ms;
+           !member->benched_ms && !member->is_cut_off;
 }
 
 bool rumor_loans_are_settled(const rumor_cluster *cluster, const struct member *member)

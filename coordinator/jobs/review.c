@@ -3,6 +3,7 @@
 
 #include "coordinator/jobs/review.h"
 
+#include "coordinator/jobs/cuts.h"
 #include "coordinator/jobs/holders.h"
 #include "coordinator/jobs/syncing.h"
 
@@ -124,7 +125,19 @@ static bool has_mean(const rumor_cluster *cluster, const struct member *member)
            member->standing.done_epoch >= cluster->record.mean_epoch;
 }
 
-static bool try_publish(const struct review *review)
+/* The ranks of a replica may need a relay. */
+static void seat_relays_for_publishing(const struct review *review)
+{
+    const rumor_cluster *cluster = review->cluster;
+    bool needs_relays = !rumor_detours_connect_all(review);
+    for (uint32_t rank = 0; needs_relays && rank < cluster->spec->workers; rank++) {
+        if (review->roles[rank] == SITS_OUT && has_mean(cluster, cluster->members[rank])) {
+            review->roles[rank] = VISITS;
+        }
+    }
+}
+
+static bool try_publish(struct review *review)
 {
     rumor_cluster *cluster = review->cluster;
     for (uint32_t replica = 0; replica < cluster->replica_count; replica++) {
@@ -138,7 +151,10 @@ static bool try_publish(const struct review *review)
         for (uint32_t shard = 0; shard < cluster->shard_count; shard++) {
             review->roles[rumor_rank_at(cluster->spec->grid, replica, shard)] = MIXES;
         }
-        rumor_epoch_open(cluster, PUBLISH, review->roles, false);
+        seat_relays_for_publishing(review);
+        if (!rumor_detours_cut_off(review)) {
+            rumor_epoch_open(cluster, PUBLISH, review->roles, false);
+        }
         return true;
     }
     return false;
@@ -339,7 +355,7 @@ static bool seat_borrowers(const struct review *review)
 }
 
 /* While nobody can train. False if nobody wants the mean either. */
-static bool lend_among_borrowers(const struct review *review)
+static bool lend_among_borrowers(struct review *review)
 {
     rumor_cluster *cluster = review->cluster;
     for (uint32_t rank = 0; rank < cluster->spec->workers; rank++) {
@@ -348,13 +364,13 @@ static bool lend_among_borrowers(const struct review *review)
     if (!seat_borrowers(review)) {
         return false;
     }
-    if (!epoch_still_serves(review)) {
+    if (!rumor_detours_cut_off(review) && !epoch_still_serves(review)) {
         rumor_epoch_open(cluster, BORROW, review->roles, false);
     }
     return true;
 }
 
-static bool seat_donors(const struct review *review)
+static bool seat_donors(struct review *review)
 {
     rumor_cluster *cluster = review->cluster;
     for (uint32_t shard = 0; shard < cluster->shard_count; shard++) {
@@ -385,7 +401,8 @@ static void go_on_training(struct review *review)
         if (!lend_among_borrowers(review)) {
             hold(cluster, RUNNING, absentees);
         }
-    } else if ((from_checkpoint || seat_donors(review)) && !epoch_still_serves(review)) {
+    } else if ((from_checkpoint || seat_donors(review)) && !rumor_detours_cut_off(review) &&
+               !epoch_still_serves(review)) {
         review->awaits_rest = !rumor_rest_is_taken(cluster);
         if (!review->awaits_rest) {
             rumor_epoch_open(cluster, TRAIN, review->roles, from_checkpoint);
@@ -425,8 +442,23 @@ static void decide(struct review *review)
         const struct node *node = node_of(review, rank);
         review->roles[rank] = node->complete && node->finished ? MIXES : SITS_OUT;
     }
-    rumor_wording_format(cluster->cause, "all have finished");
-    rumor_epoch_open(cluster, MEAN, review->roles, false);
+    if (!rumor_detours_cut_off(review)) {
+        rumor_wording_format(cluster->cause, "all have finished");
+        rumor_epoch_open(cluster, MEAN, review->roles, false);
+    }
+}
+
+/* Whether there is a way between two workers depends on who else gets a seat. */
+static void decide_for_those_connected(struct review *review)
+{
+    rumor_cluster *cluster = review->cluster;
+    rumor_detours_readmit(cluster);
+    do {
+        review->begins_again = false;
+        memset(review->roles, 0, cluster->spec->workers * sizeof *review->roles);
+        decide(review);
+    } while (review->begins_again && !cluster->out_of_memory);
+    rumor_detours_announce_cut_off(cluster);
 }
 
 void rumor_review(rumor_cluster *cluster)
@@ -450,7 +482,7 @@ void rumor_review(rumor_cluster *cluster)
         review.nodes = JOBS_NEW(cluster, &scratch, struct node, review.node_count);
         review.roles = JOBS_NEW(cluster, &scratch, enum role, cluster->spec->workers);
         if (review.nodes && review.roles && !awaits_rest) {
-            decide(&review);
+            decide_for_those_connected(&review);
         }
         rumor_arena_free(&scratch);
         if (!review.awaits_rest) {
@@ -463,5 +495,7 @@ void rumor_review(rumor_cluster *cluster)
         rumor_deadlines_review_by(cluster->deadlines, epoch->linger_until_ms);
     } else if (!is_kept && epoch_is_open(cluster) && epoch->rest) {
         rumor_deadlines_review_by(cluster->deadlines, epoch->rest_until_ms);
+    } else if (cluster->cuts.retry_ms > cluster->now_ms) {
+        rumor_deadlines_review_by(cluster->deadlines, cluster->cuts.retry_ms);
     }
 }

@@ -23,6 +23,7 @@ struct review {
     uint32_t node_ranks;
     enum role *roles; /* by rank */
     bool awaits_rest;
+    bool begins_again; /* workers have been cut off, so nothing is decided yet */
 };
 
 static inline struct node *node_of(const struct review *review, uint32_t rank)

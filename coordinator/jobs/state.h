@@ -68,8 +68,11 @@ struct member {
     int64_t roll_call_ms; /* by when it must answer; 0 when it is not called */
     int64_t benched_ms;   /* until when it is kept out of epochs; 0 when it is not */
     uint32_t failure_epoch;
-    bool is_no_loss;       /* a shrink removed it, or it goes on under a new id */
-    bool has_unsaved_work; /* its counts have risen since its record was last handed out */
+    uint64_t machine;       /* as in Peer; 0 until it has entered an epoch */
+    bool is_cut_off;        /* the last review found no way between it and those who go on */
+    uint32_t cut_off_epoch; /* the last one that it was left out of for that */
+    bool is_no_loss;        /* a shrink removed it, or it goes on under a new id */
+    bool has_unsaved_work;  /* its counts have risen since its record was last handed out */
     struct strikes strikes;
     uint32_t donors[MOST_DONORS]; /* of its feeds, in the last epoch that had them */
     uint32_t donor_count;
@@ -81,6 +84,8 @@ struct attendance {
     bool done;
     uint32_t copy_count;
     uint32_t *copies; /* indices into the record's */
+    uint32_t unreached_count;
+    uint32_t *unreached; /* ranks on other machines to which it says that it could not connect */
 };
 
 struct epoch {
@@ -102,9 +107,10 @@ struct epoch {
     int64_t opened_ms;
     uint32_t rest; /* see Directive */
     int64_t rest_until_ms;
-    int64_t linger_until_ms; /* 0 while nobody waits for a member that lingers */
-    uint32_t probed;         /* members */
-    bool has_choice;         /* their figures have been acted on */
+    int64_t linger_until_ms;  /* 0 while nobody waits for a member that lingers */
+    uint32_t probed;          /* members */
+    bool has_choice;          /* their figures have been acted on */
+    int64_t hearing_until_ms; /* not 0 while it is kept open, to hear who could not reach whom */
 };
 
 struct rank_set {
@@ -131,7 +137,18 @@ struct failed_link {
     uint32_t epoch;
     uint32_t reporter;
     uint32_t peer;
+    bool is_cut; /* a new cut was found in that epoch, so nobody is at fault */
     char message[REASON_BYTES];
+};
+
+/* See cuts.h. */
+struct cuts {
+    struct cut *all;
+    uint32_t count;
+    rumor_table by_pair;
+    char separation[REASON_BYTES]; /* why workers were last cut off, and the remedy */
+    uint64_t announced_hash;       /* of the event that tells who is cut off; 0 while nobody is */
+    int64_t retry_ms;              /* when they may try again; or 0 */
 };
 
 /* How much is known of a job's links and steps. */
@@ -200,6 +217,7 @@ struct rumor_cluster {
     struct epoch epoch;
     char cause[REASON_BYTES]; /* the first change since the last epoch opened */
     struct failed_link failed_link;
+    struct cuts cuts;
     uint32_t relapses; /* non-finite restarts from the newest checkpoint */
     bool went_non_finite;
     uint32_t traffic_pulse; /* see Directive */
@@ -244,7 +262,7 @@ static inline bool is_available(const rumor_cluster *cluster, const struct membe
 {
     return is_present(member) && member->record.declared && !member->record.leaving &&
            (member->standing.activity == TRAINING || member->standing.activity == FINISHED) &&
-           !member->benched_ms && !is_stalled(cluster, member);
+           !member->benched_ms && !member->is_cut_off && !is_stalled(cluster, member);
 }
 
 /* NULL unless it is seated. */
@@ -302,6 +320,9 @@ void rumor_wording_format(char text[REASON_BYTES], const char *format, ...) PRIN
 const char *rumor_wording_obstacle(const rumor_cluster *cluster, const struct member *member);
 /* The ranks that have an obstacle, such as "ranks 0-2, 5 missing; rank 3 loading". */
 void rumor_wording_absentees(const rumor_cluster *cluster, char text[REASON_BYTES]);
+/* Who is cut off and why, or who has not mixed since they were; or nothing. */
+void rumor_wording_cut_off(const rumor_cluster *cluster, char text[REASON_BYTES]);
+void rumor_wording_left_out(const rumor_cluster *cluster, char text[REASON_BYTES]);
 
 /* roster.c */
 
@@ -400,6 +421,8 @@ void rumor_faults_call_roll(rumor_cluster *cluster);
 void rumor_faults_answer_roll(rumor_cluster *cluster, struct member *member);
 void rumor_faults_link_failed(rumor_cluster *cluster, struct member *reporter,
                               const Rumor__V1__LinkFailure *failure);
+/* End an epoch that was kept open to hear of cuts, if that is done. */
+void rumor_faults_end_hearing(rumor_cluster *cluster);
 /* With all members entered: was the last failure a link's own? It may close the epoch. */
 void rumor_faults_judge_link(rumor_cluster *cluster);
 void rumor_faults_non_finite(rumor_cluster *cluster, struct member *member);
@@ -470,6 +493,12 @@ void rumor_epoch_mark_done(rumor_cluster *cluster, struct member *member, const 
 /* Assign the epoch once all have entered. */
 void rumor_epoch_advance(rumor_cluster *cluster);
 int64_t rumor_epoch_deadline(const rumor_cluster *cluster);
+
+/* assignment.c */
+
+/* For a seated rank, as far as the epoch is planned. */
+rumor_status rumor_assignment_build(const rumor_cluster *cluster, uint32_t rank, rumor_arena *arena,
+                                    Rumor__V1__Assignment **out, rumor_error *err);
 
 /* copies.c */
 

@@ -13,6 +13,9 @@ static void describe_member(const rumor_cluster *cluster, const struct member *m
     const char *words = rumor_wording_obstacle(cluster, member);
     if (!member->record.settled) {
         words = "waiting for the other workers, to be ranked by host";
+    } else if (member->is_cut_off) {
+        rumor_wording_format(text, "cut off: %s", cluster->cuts.separation);
+        return;
     } else if (words) {
         /* The obstacle says it all. */
     } else if (!epoch_is_open(cluster)) {
@@ -167,7 +170,10 @@ rumor_status rumor_cluster_describe(const rumor_cluster *cluster, rumor_arena *a
 {
     job->state = rumor_arena_strdup(arena, rumor_cluster_state(cluster));
     job->epoch = cluster->record.epoch;
-    job->reason = rumor_arena_strdup(arena, cluster->reason);
+    char cut_off[REASON_BYTES];
+    rumor_wording_cut_off(cluster, cut_off);
+    bool has_reason = cluster->reason[0] || rumor_cluster_has_ended(cluster);
+    job->reason = rumor_arena_strdup(arena, has_reason ? cluster->reason : cut_off);
     job->backend = rumor_arena_strdup(arena, cluster->backend);
     job->result = rumor_message_copy(arena, &cluster->result);
     job->progress = rumor_message_new(arena, &rumor__v1__job_progress__descriptor);
@@ -196,7 +202,7 @@ static const char *state_of(const rumor_cluster *cluster, const struct member *m
     if (finished) {
         return "finished";
     }
-    return has_trained(member) && !member->benched_ms ? "active" : "joining";
+    return has_trained(member) && !member->benched_ms && !member->is_cut_off ? "active" : "joining";
 }
 
 /* False when memory runs out. */

@@ -113,10 +113,14 @@ static survey survey_peers(const rumor_link *link)
         const rumor_link *peer = fake_link_peer(link, rank);
         bool is_blocked =
             fake_network.is_blocked && fake_network.is_blocked(link->options.rank, rank);
-        if (is_blocked || (!peer && !fake_network.is_silent)) {
+        bool is_cut = fake_network.is_cut && !link->is_relayed[rank] &&
+                      fake_network.is_cut(link->options.rank, rank);
+        bool is_lost =
+            is_cut ? link->state.phase == RUMOR_LINK_UP : !peer && !fake_network.is_silent;
+        if (is_blocked || is_lost) {
             found.lost = (int32_t)rank;
         }
-        if (is_blocked || !peer || !peer->has_opened) {
+        if (is_blocked || is_cut || !peer || !peer->has_opened) {
             found.awaited = (int32_t)rank;
         }
     }
@@ -237,6 +241,7 @@ rumor_status rumor_link_open(rumor_link *link, const Rumor__V1__Assignment *assi
         const Rumor__V1__Peer *peer = assignment->peers[i];
         fake_require(peer->rank < FAKE_MOST_RANKS && strncmp(peer->address, "pid ", 4) == 0);
         link->peer_pids[peer->rank] = (uint32_t)strtoul(peer->address + 4, NULL, 10);
+        link->is_relayed[peer->rank] = peer->is_relayed;
     }
     link->state.phase = RUMOR_LINK_OPENING;
     fake_link_alert(link);

@@ -44,6 +44,7 @@ struct rumor_link {
     int64_t open_deadline_ms;
     int64_t notice_ms; /* when it will act on what has gone wrong, or 0 */
     uint32_t peer_pids[FAKE_MOST_RANKS];
+    bool is_relayed[FAKE_MOST_RANKS];
 
     fake_posting *oldest;
     rumor_ticket issued;

@@ -22,6 +22,8 @@ typedef struct {
     bool is_silent;  /* nobody notices that a peer has gone, and a failure names no peer */
     /* These may be NULL. */
     bool (*is_blocked)(uint32_t rank, uint32_t other);
+    /* Unless it is relayed, such a pair never connects, and both wait for their timeout. */
+    bool (*is_cut)(uint32_t rank, uint32_t other);
     /* Until when the calling process's transport is stuck in aborting an epoch. */
     int64_t (*aborting_ms)(void);
 } fake_network_settings;

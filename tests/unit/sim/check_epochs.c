@@ -49,14 +49,44 @@ bool sim_state_is_known(sim *self)
     return known(self, 0, false) >= 0;
 }
 
-static bool has_peer(const Rumor__V1__Assignment *assignment, uint32_t rank)
+static const Rumor__V1__Peer *find_peer(const Rumor__V1__Assignment *assignment, uint32_t rank)
 {
     for (size_t i = 0; i < assignment->n_peers; i++) {
         if (assignment->peers[i]->rank == rank) {
-            return true;
+            return assignment->peers[i];
         }
     }
-    return false;
+    return NULL;
+}
+
+static bool has_peer(const Rumor__V1__Assignment *assignment, uint32_t rank)
+{
+    return find_peer(assignment, rank) != NULL;
+}
+
+static bool has_detour(const Rumor__V1__Assignment *assignment, const Rumor__V1__Detour *detour)
+{
+    size_t matches = 0;
+    for (size_t i = 0; i < assignment->n_detours; i++) {
+        const Rumor__V1__Detour *own = assignment->detours[i];
+        matches += own->number == detour->number && own->n_ranks == detour->n_ranks &&
+                   memcmp(own->ranks, detour->ranks, own->n_ranks * sizeof *own->ranks) == 0;
+    }
+    return matches == 1;
+}
+
+static void check_detours(const sim_epoch *epoch, const Rumor__V1__Assignment *own)
+{
+    for (size_t i = 0; i < own->n_detours; i++) {
+        const Rumor__V1__Detour *detour = own->detours[i];
+        for (size_t k = 0; k < detour->n_ranks; k++) {
+            const Rumor__V1__Assignment *theirs = epoch->assignments[detour->ranks[k]];
+            fake_require(theirs && has_detour(theirs, detour));
+            bool is_last = k + 1 == detour->n_ranks;
+            const Rumor__V1__Peer *next = find_peer(theirs, detour->ranks[is_last ? 0 : k + 1]);
+            fake_require(next && next->is_relayed == is_last);
+        }
+    }
 }
 
 static void check_peers(const sim_epoch *epoch, uint32_t rank)
@@ -145,6 +175,7 @@ static void check_epoch(sim *self, const sim_epoch *epoch, const Rumor__V1__Assi
         fake_require(own->bootstrap.len == sizeof own->epoch &&
                      memcmp(own->bootstrap.data, &own->epoch, sizeof own->epoch) == 0);
         check_peers(epoch, rank);
+        check_detours(epoch, own);
         if (own->mixes) {
             check_teams(epoch, rank);
             check_rounds(epoch, rank);

@@ -31,6 +31,10 @@ sim_call *sim_coordinator_send(sim *self, sim_process *process, const void *requ
     call->process = process;
     call->waiter = waiter;
     call->request = rumor_message_copy(&call->arena, request);
+    if (self->machines && IS(request, enter_epoch)) {
+        ((Rumor__V1__EnterEpochRequest *)call->request)->machine =
+            (unsigned char)self->machines[process->rank];
+    }
     fake_wake(self);
     return call;
 }

@@ -49,6 +49,17 @@ static bool is_blocked(uint32_t rank, uint32_t other)
            (rank == pair[0] && other == pair[1]) || (rank == pair[1] && other == pair[0]);
 }
 
+static bool is_cut(uint32_t rank, uint32_t other)
+{
+    if (!current->cuts) {
+        return false;
+    }
+    char one = current->machines[rank];
+    char two = current->machines[other];
+    return strstr(current->cuts, (char[]){one, two, 0}) ||
+           strstr(current->cuts, (char[]){two, one, 0});
+}
+
 static int64_t aborting_ms(void)
 {
     const sim_process *process = fake_self()->context;
@@ -68,7 +79,8 @@ sim *sim_create(const char *fields, uint64_t seed)
     sim_destroy(NULL);
     fake_world_open(seed);
     fake_world_on_failure(report_failure);
-    fake_network = (fake_network_settings){.is_blocked = is_blocked, .aborting_ms = aborting_ms};
+    fake_network = (fake_network_settings){
+        .is_blocked = is_blocked, .is_cut = is_cut, .aborting_ms = aborting_ms};
     sim *self = current = calloc(1, sizeof *self);
     self->total_steps = UINT32_MAX;
     self->unreachable = SIM_RANKS;

@@ -124,6 +124,8 @@ typedef struct {
     int64_t disk_ms;         /* for each sync */
     uint32_t blocked[2];     /* ranks that cannot talk; equal for none */
     uint32_t unreachable;    /* a rank that nobody can talk to, or SIM_RANKS */
+    const char *machines;    /* a letter for each rank; NULL if all share one */
+    const char *cuts;        /* machines that cannot connect, such as "ab ac"; may be NULL */
     int64_t coordinator_down_ms;
     int64_t refusing_ms; /* until then it knows no worker's token */
 

@@ -129,7 +129,9 @@ static rumor_status post_round(const rank_state *self, uint32_t round, rumor_tic
     }
     rumor_transfer transfers[2 * MOST_RANKS];
     rumor_transfer *next = transfers;
-    if (is(self, "ring") || is(self, "exponential")) {
+    if (is(self, "one-way")) {
+        *next++ = (rumor_transfer){1 - self->rank, self->rank == 0, true, self->out, self->bytes};
+    } else if (is(self, "ring") || is(self, "exponential")) {
         uint32_t hop = is(self, "ring") ? 1 : 1U << round % self->team.n_ahead;
         next = add_hop(self, next, hop, 0, self->bytes);
     } else {
@@ -186,6 +188,8 @@ static rumor_status measure(rank_state *self, rumor_error *err)
     if (!self->out || !self->in) {
         return rumor_fail_memory(err, "a round");
     }
+    /* Untouched pages would all be one, which is always in the cache. */
+    memset(self->out, 1, self->bytes);
     RUMOR_TRY(move_rounds(self, WARM_ROUNDS, err));
     uint64_t before = rumor_link_total_sent(self->link);
     double wire_before = wire_bytes();

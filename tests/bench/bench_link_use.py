@@ -4,8 +4,6 @@ Headers and acknowledgements take 8% of a link with packets of 1,500 bytes, so b
 given. A round of the step's queue also idles for half a round trip, so the long route's is large.
 """
 
-import functools
-import subprocess
 from dataclasses import dataclass
 
 from rivals import links
@@ -42,28 +40,11 @@ def percentages(case: Case, seconds: float) -> list[float]:
     """Of the rate, on the least busy host: the payload, and all that was on the wire."""
     rate = case.megabits * 1e6 / 8
     rounds = max(2, round(seconds * rate / case.round_bytes))
-    sizes = [str(size) for size in (case.hosts, case.round_bytes, rounds)]
-    links.renew_bridge()
-    ranks = [
-        subprocess.Popen(
-            [PROGRAM, case.pattern, str(rank), *sizes, links.address(rank)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            preexec_fn=functools.partial(links.plug_in, rank, rate, case.round_trip_seconds),
-        )
-        for rank in range(case.hosts)
-    ]
-    try:
-        addresses = "".join(rank.stdout.readline() for rank in ranks)
-        for rank in ranks:
-            print(addresses, end="", file=rank.stdin, flush=True)
+    sizes = [case.hosts, case.round_bytes, rounds]
+    commands = [[PROGRAM, case.pattern, rank, *sizes] for rank in range(case.hosts)]
+    with links.ranks(commands, rate, case.round_trip_seconds) as ranks:
         figures = [rank.stdout.readline().split() for rank in ranks]
-        return [100 * min(float(row[column]) for row in figures) / rate for column in (0, 1)]
-    finally:
-        for rank in ranks:
-            rank.kill()
-            rank.wait()
+    return [100 * min(float(row[column]) for row in figures) / rate for column in (0, 1)]
 
 
 def main() -> None:

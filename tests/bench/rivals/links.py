@@ -4,13 +4,16 @@ All of it lives in a user namespace, so it needs no privileges, touches none of 
 interfaces, and ends with the benchmark.
 """
 
+import contextlib
 import ctypes
 import fcntl
+import functools
 import math
 import os
 import struct
 import subprocess
 import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -106,6 +109,35 @@ def plug_in(rank: int, bytes_a_second: float, round_trip_seconds: float = 0) -> 
         limit = f"root tbf rate {8 * bytes_a_second:.0f}bit burst {2.25 * mtu:.0f} limit 8mb"
         _run(f"tc qdisc add dev eth0 {limit}", f"{at_hub} tc qdisc add dev {port} {limit}")
     os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
+
+
+@contextlib.contextmanager
+def ranks(
+    commands: Sequence[Sequence[object]], bytes_a_second: float, round_trip_seconds: float
+) -> Iterator[list[subprocess.Popen[str]]]:
+    """Run each command on a host of its own, whose address is its last argument.
+
+    Each prints a line, and then reads those of all."""
+    renew_bridge()
+    started = [
+        subprocess.Popen(
+            [*map(str, command), address(rank)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            preexec_fn=functools.partial(plug_in, rank, bytes_a_second, round_trip_seconds),
+        )
+        for rank, command in enumerate(commands)
+    ]
+    try:
+        lines = "".join(process.stdout.readline() for process in started)
+        for process in started:
+            print(lines, end="", file=process.stdin, flush=True)
+        yield started
+    finally:
+        for process in started:
+            process.kill()
+            process.wait()
 
 
 def sent_bytes() -> int:

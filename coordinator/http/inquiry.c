@@ -1,5 +1,6 @@
 #include "coordinator/http/inquiry.h"
 
+#include <netdb.h>
 #include <stdlib.h>
 
 #include "common/clock.h"
@@ -222,6 +223,10 @@ static enum MHD_Result begin(rumor_site *site, struct MHD_Connection *connection
     site->inquiries++;
     inquiry->site = site;
     inquiry->connection = connection;
+    getnameinfo(
+        MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CLIENT_ADDRESS)->client_addr,
+        sizeof(struct sockaddr_in6), inquiry->call.caller, sizeof inquiry->call.caller, NULL, 0,
+        NI_NUMERICHOST);
     inquiry->call.arena =
         (rumor_arena){.budget = &site->call_budget, .free_bytes = SMALL_CALL_BYTES};
     bool surplus =

@@ -1,7 +1,6 @@
 #include "coordinator/http/reply.h"
 
 #include <inttypes.h>
-#include <netdb.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -157,12 +156,7 @@ static void log_failure(rumor_inquiry *inquiry, const char *verb, const char *pa
         inquiry->site->next_refusal_log_ms = rumor_now_ms() + REFUSAL_LOG_GAP_MS;
         level = RUMOR_LOG_WARNING;
     }
-    const union MHD_ConnectionInfo *info =
-        MHD_get_connection_info(inquiry->connection, MHD_CONNECTION_INFO_CLIENT_ADDRESS);
-    char client[NI_MAXHOST] = "?";
-    getnameinfo(info->client_addr, sizeof(struct sockaddr_in6), client, sizeof client, NULL, 0,
-                NI_NUMERICHOST);
-    rumor_log(level, "%.20s %.200s from %s: %u: %s", verb, path, client, status,
+    rumor_log(level, "%.20s %.200s from %s: %u: %s", verb, path, inquiry->call.caller, status,
               inquiry->call.err.message);
 }
 

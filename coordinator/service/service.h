@@ -3,6 +3,7 @@
 #ifndef RUMOR_COORDINATOR_SERVICE_SERVICE_H
 #define RUMOR_COORDINATOR_SERVICE_SERVICE_H
 
+#include <netinet/in.h>
 #include <rumor/v1/coordinator.pb-c.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -18,7 +19,8 @@ typedef struct rumor_call {
     rumor_arena arena;
     const ProtobufCMethodDescriptor *method;
     void *request;
-    int64_t only_job; /* from rumor_service_job_of_token; 0 for the admin */
+    int64_t only_job;              /* from rumor_service_job_of_token; 0 for the admin */
+    char caller[INET6_ADDRSTRLEN]; /* its numeric address; may be empty */
     /* Runs once, on the loop, perhaps before rumor_service_call returns. It must not release the
      * call or enter the service. */
     void (*done)(struct rumor_call *call);

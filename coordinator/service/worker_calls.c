@@ -25,6 +25,7 @@ rumor_status rumor_handle_join(rumor_service *service, rumor_job *job, rumor_cal
                                  &response, &call->err));
     char *secret = rumor_arena_strdup(&call->arena, job->link_secret);
     response->link_secret = (ProtobufCBinaryData){strlen(job->link_secret), (uint8_t *)secret};
+    response->seen_from = call->caller;
     response->job_id = rumor_arena_strdup(&call->arena, job->id);
     return answer(job, call, secret && response->job_id ? response : NULL);
 }

@@ -22,6 +22,7 @@ rumor_status rumor_control_copy_contact(const rumor_control *control, rumor_aren
         .coordinator = rumor_arena_strdup(arena, settings->coordinator),
         .token = settings->token ? rumor_arena_strdup(arena, settings->token) : NULL,
         .advertise = rumor_arena_strdup(arena, control->advertise),
+        .host = rumor_arena_strdup(arena, control->host),
         .machine = settings->machine,
         .forces_tls = spec->network && strcmp(spec->network->routes, "tls") == 0,
         .secret = {control->link_secret.len, secret},
@@ -30,7 +31,7 @@ rumor_status rumor_control_copy_contact(const rumor_control *control, rumor_aren
         .join_seconds = spec->timeouts->join_seconds,
     };
     if (!contact->coordinator || (settings->token && !contact->token) || !contact->advertise ||
-        !secret) {
+        !contact->host || !secret) {
         return rumor_fail_memory(err, "the coordinator's address");
     }
     memcpy(secret, control->link_secret.data, control->link_secret.len);

@@ -6,6 +6,7 @@
 #include "common/clock.h"
 #include "common/thread.h"
 #include "worker/control/internal.h"
+#include "worker/transport/tcp/interfaces.h"
 
 /* NCCL's first communicator loads its kernels, which takes far longer than a lease. */
 enum { NCCL_TIMEOUT_MS = 60000 };
@@ -47,6 +48,22 @@ static void notice_link(void *context)
     pthread_mutex_unlock(&control->mutex);
 }
 
+static rumor_status find_addresses(rumor_control *control, const Rumor__V1__JoinResponse *joined,
+                                   rumor_error *err)
+{
+    const char *told = control->settings.advertise;
+    const char *local = rumor_client_local_address(control->client);
+    char found[RUMOR_ADDRESS_BYTES];
+    if (!told) {
+        rumor_interfaces_list(local, joined->seen_from, found);
+    }
+    const char *host = told ? told + strspn(told, " ") : local;
+    control->advertise = rumor_arena_strdup(&control->arena, told ? told : found);
+    control->host = rumor_arena_printf(&control->arena, "%.*s", (int)strcspn(host, ", "), host);
+    return control->advertise && control->host ? RUMOR_OK
+                                               : rumor_fail_memory(err, "this worker's addresses");
+}
+
 static rumor_status take_seat(rumor_control *control, const Rumor__V1__JoinResponse *joined,
                               rumor_error *err)
 {
@@ -62,11 +79,11 @@ static rumor_status take_seat(rumor_control *control, const Rumor__V1__JoinRespo
     control->lr_scale = seat->spec->lr_scale;
     control->answered_ms = rumor_now_ms();
 
+    RUMOR_TRY(find_addresses(control, joined, err));
     rumor_link_options link = {
         .rank = seat->rank,
         .machine = settings->machine,
-        .advertise =
-            settings->advertise ? settings->advertise : rumor_client_local_address(control->client),
+        .advertise = control->advertise,
         .secret = joined->link_secret.data,
         .secret_size = joined->link_secret.len,
         /* Longer than a lease, so that a frozen peer is dropped as such and not as a bad link. */
@@ -76,8 +93,7 @@ static rumor_status take_seat(rumor_control *control, const Rumor__V1__JoinRespo
         .context = control,
     };
     const Rumor__V1__JoinResponse *kept = rumor_message_copy(&control->arena, joined);
-    control->advertise = rumor_arena_strdup(&control->arena, link.advertise);
-    if (!kept || !control->advertise) {
+    if (!kept) {
         return rumor_fail_memory(err, "the job");
     }
     control->link_secret = kept->link_secret;

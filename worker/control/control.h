@@ -42,6 +42,7 @@ typedef struct {
     const char *coordinator;
     const char *token; /* may be NULL */
     const char *advertise;
+    const char *host; /* for what can offer only one address */
     uint64_t machine;
     bool forces_tls;
     ProtobufCBinaryData secret;

@@ -33,6 +33,7 @@ struct rumor_control {
     rumor_seat seat;
     char job_id[RUMOR_JOB_ID_BYTES];
     const char *advertise;
+    const char *host; /* as in rumor_contact */
     ProtobufCBinaryData link_secret;
     rumor_client *client; /* the control thread's */
     rumor_meter *meter;
@@ -60,6 +61,7 @@ struct rumor_control {
     char model_path[PATH_MAX];
     uint32_t failure_epoch;
     int32_t failure_peer;
+    rumor_unreached unreached;
     rumor_error failure;
     rumor_error warning;
 

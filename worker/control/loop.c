@@ -22,6 +22,7 @@ static void watch_link(rumor_control *control, const rumor_link_state *link)
     }
     if (link->phase == RUMOR_LINK_FAILED) {
         rumor_control_note_failure(control, link->failed_peer, link->failure.message);
+        control->unreached = link->unreached;
     } else if (link->phase == RUMOR_LINK_UP && control->standing.up_epoch != link->epoch) {
         control->standing.up_epoch = link->epoch;
         control->has_news = true;

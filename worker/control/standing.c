@@ -61,6 +61,8 @@ Rumor__V1__Standing *rumor_standing_build(rumor_control *control, rumor_arena *a
     Rumor__V1__LinkFailure failure = RUMOR__V1__LINK_FAILURE__INIT;
     failure.epoch = control->failure_epoch;
     failure.message = control->failure.message;
+    failure.unreached = control->unreached.ranks;
+    failure.n_unreached = control->unreached.count;
     if (control->failure_peer != RUMOR_NO_RANK) {
         failure.has_peer_case = RUMOR__V1__LINK_FAILURE__HAS_PEER_PEER;
         failure.peer = (uint32_t)control->failure_peer;
@@ -372,6 +374,7 @@ void rumor_control_note_failure(rumor_control *control, int32_t peer, const char
     control->epoch_is_broken = true;
     control->failure_epoch = control->epoch;
     control->failure_peer = peer;
+    control->unreached.count = 0;
     rumor_error_set(&control->failure, RUMOR_UNAVAILABLE, "%s", message);
     control->has_news = true;
     rumor_control_wake(control);

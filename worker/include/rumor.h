@@ -28,8 +28,8 @@ typedef struct {
     const char *coordinator; /* NULL: $RUMOR_COORDINATOR */
     const char *job;         /* NULL: $RUMOR_JOB */
     const char *token;       /* NULL: $RUMOR_TOKEN */
-    /* Where peers reach this worker. NULL: $RUMOR_ADVERTISE, or else the local address of the
-     * connection to the coordinator. */
+    /* Where peers reach this worker. NULL: $RUMOR_ADVERTISE, or else all of this machine's
+     * addresses. */
     const char *advertise;
     /* "cpu", "cuda" or "cuda:N". NULL: what the job says, on this worker's share of the GPUs. */
     const char *device;

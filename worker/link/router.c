@@ -374,7 +374,6 @@ rumor_status rumor_router_advance(rumor_router *router, rumor_router_report *rep
     }
     const Rumor__V1__Assignment *assignment = router->peers->assignment;
     all->up = router->phase == UP;
-    report->is_starting = !all->up;
     report->is_hopeless = is_blameless && !all->up && gives_up(router, row, status, err);
     if (all->up && assignment->members == 2 && assignment->n_peers == 1) {
         all->peer = (int32_t)assignment->peers[0]->rank;

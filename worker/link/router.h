@@ -15,7 +15,6 @@ typedef struct {
 
 typedef struct {
     rumor_transport_report transports;
-    bool is_starting; /* all are connected, and the router itself limits the time for the rest */
     bool is_hopeless; /* as in rumor_link_state */
 } rumor_router_report;
 

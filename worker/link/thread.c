@@ -3,9 +3,6 @@
 
 #include <sys/prctl.h>
 
-#include "common/clock.h"
-#include "common/macros.h"
-
 enum { LONGEST_SLEEP_US = 60 * 1000 * 1000, TIMER_SLACK_NS = 5000 };
 
 typedef struct {
@@ -15,7 +12,7 @@ typedef struct {
     rumor_link_phase phase;
 
     rumor_link_state state;
-    int64_t open_deadline_ms; /* 0 until the router has been opened */
+    bool has_opened; /* the router */
 } link_loop;
 
 static bool read_orders(link_loop *loop)
@@ -46,7 +43,7 @@ static void reset(link_loop *loop)
     rumor_router *router = loop->link->router;
     rumor_router_close(router);
     rumor_flow_interrupt(loop->link->flow);
-    loop->open_deadline_ms = 0;
+    loop->has_opened = false;
     loop->state = (rumor_link_state){.epoch = loop->orders.epoch, .failed_peer = RUMOR_NO_RANK};
     rumor_status status = rumor_router_prepare(router, loop->orders.makes_bootstrap, &loop->state);
     publish(loop, status == RUMOR_OK ? RUMOR_LINK_READY : RUMOR_LINK_FAILED);
@@ -56,20 +53,12 @@ static void reset(link_loop *loop)
 static void fail(link_loop *loop, const rumor_router_report *report, const rumor_error *failure)
 {
     loop->state.failed_peer = report->transports.peer;
+    loop->state.unreached = report->transports.unreached;
     loop->state.is_hopeless = report->is_hopeless;
     loop->state.failure = *failure;
     publish(loop, RUMOR_LINK_FAILED);
     rumor_router_halt(loop->link->router);
     rumor_flow_interrupt(loop->link->flow);
-}
-
-static rumor_status fail_open(const rumor_link *link, int32_t peer, rumor_error *err)
-{
-    double seconds = (double)link->options.timeout_ms / 1e3;
-    size_t slot = 0;
-    RUMOR_TRY(rumor_peers_find(&link->peers, (uint32_t)peer, &slot, err));
-    return rumor_fail(err, RUMOR_TIMEOUT, "no connection with rank %d at %s after %g s", peer,
-                      link->peers.assignment->peers[slot]->address, seconds);
 }
 
 static void note_speeds(rumor_link *link)
@@ -84,8 +73,8 @@ static rumor_status keep_opening(link_loop *loop, rumor_router_report *report, i
                                  rumor_error *err)
 {
     rumor_link *link = loop->link;
-    if (loop->open_deadline_ms == 0) {
-        loop->open_deadline_ms = rumor_now_ms() + link->options.timeout_ms;
+    if (!loop->has_opened) {
+        loop->has_opened = true;
         RUMOR_TRY(rumor_ledger_begin_epoch(link->ledger, &link->peers, err));
         RUMOR_TRY(rumor_router_open(link->router, &link->peers, err));
     }
@@ -94,16 +83,7 @@ static rumor_status keep_opening(link_loop *loop, rumor_router_report *report, i
         note_speeds(link);
         publish(loop, RUMOR_LINK_UP);
         *limit_us = 0;
-        return RUMOR_OK;
     }
-    if (report->is_starting) {
-        return RUMOR_OK;
-    }
-    int64_t left_ms = loop->open_deadline_ms - rumor_now_ms();
-    if (left_ms <= 0) {
-        return fail_open(link, report->transports.peer, err);
-    }
-    *limit_us = RUMOR_MIN(*limit_us, left_ms * 1000);
     return RUMOR_OK;
 }
 

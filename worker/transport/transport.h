@@ -89,6 +89,7 @@ typedef struct {
     bool up;           /* every peer has answered */
     int32_t peer;      /* at the other end of a failure, else one that has not answered; if known */
     bool has_measured; /* `speed` has news */
+    rumor_unreached unreached; /* when the base fails to connect */
 } rumor_transport_report;
 
 typedef struct {

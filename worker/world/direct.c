@@ -7,6 +7,7 @@
 
 #include "common/clock.h"
 #include "common/macros.h"
+#include "worker/transport/tcp/address.h"
 #include "worker/world/internal.h"
 
 enum { SLICE_MS = 100, MOST_FRUITLESS_TRIES = 3 };
@@ -42,16 +43,10 @@ static rumor_link_state reset_link(rumor_world *world, uint32_t number)
     return await_link(world);
 }
 
-static bool names_a_port(const char *advertise)
-{
-    const char *colon = strrchr(advertise, ':');
-    return colon && (*advertise == '[' ? colon[-1] == ']' : colon == strchr(advertise, ':'));
-}
-
 static rumor_status make_link(rumor_world *world, rumor_error *err)
 {
     const rumor_contact *contact = &world->contact;
-    if (names_a_port(contact->advertise)) {
+    if (rumor_address_names_port(contact->advertise)) {
         return rumor_fail(err, RUMOR_PRECONDITION,
                           "RUMOR_ADVERTISE names one port; give it a host alone, and RUMOR_PORTS "
                           "a range");

@@ -113,7 +113,7 @@ void rumor_world_close(rumor_world *world)
 
 const char *rumor_world_host(const rumor_world *world)
 {
-    return world->contact.advertise;
+    return world->contact.host;
 }
 
 int rumor_world_lost_companion(rumor_world *world)

@@ -75,8 +75,9 @@ static void ipv6_and_names_work(void **state)
 
 static void a_malformed_address_or_port_range_is_refused(member *self)
 {
-    static const char *const addresses[] = {":80",  "host:",  "host:0", "host:65536", "host:8x",
-                                            "[::1", "[::1]x", "[]:80",  "a host",     "http://a"};
+    static const char *const addresses[] = {":80",     "host:",    "host:0", "host:65536",
+                                            "host:8x", "[::1",     "[::1]x", "[]:80",
+                                            "a host",  "http://a", "a,",     "a,b,c,d,e,f,g,h,i"};
     static const char *const ranges[] = {"0", "x", "7500-", "7500-7499", "7500-65536", "1,2"};
     for (size_t i = 0; i < RUMOR_COUNT(addresses); i++) {
         self->options.advertise = addresses[i];
@@ -108,31 +109,76 @@ static void the_first_free_port_of_the_range_is_taken(member *self)
     close(held);
 }
 
-static void a_wrong_address_is_named_at_once(member *self)
+/* Ranks in `deaf` tell a port at which nobody listens, as if they were behind NAT. */
+static void hide(member *self, unsigned deaf)
 {
     static char wrong[32];
     int held = -1;
     snprintf(wrong, sizeof wrong, "127.0.0.1:%u", hold_port(&held));
-    self->options.advertise = wrong;
-    cluster_prepare(self, 1, EVERYONE);
-    assert_string_equal(cluster_address(self, self->rank), wrong);
-    cluster_open(self, EVERYONE);
-    if (self->rank == 0) {
-        cluster_await_loss(self, 1, "refused");
+    if (deaf >> self->rank & 1) {
+        self->options.advertise = wrong;
     }
+}
+
+static void either_end_may_be_the_one_that_cannot_be_called(member *self)
+{
+    hide(self, 0x2);
+    for (uint32_t epoch = 1; epoch <= 2; epoch++) {
+        cluster_enter(self, epoch, EVERYONE);
+        pass_around(self, EVERYONE, 1000);
+        cluster_meet(self);
+    }
+}
+
+static void those_that_cannot_connect_are_listed_with_the_reason(member *self)
+{
+    self->options.timeout_ms = 3000;
+    hide(self, 0xD);
+    cluster_prepare(self, 1, EVERYONE);
+    cluster_open(self, EVERYONE);
+    if (self->rank == 1) {
+        cluster_await(self, RUMOR_LINK_UP);
+        return;
+    }
+    cluster_await_loss(self, self->rank == 0 ? 2 : 0, "(Connection refused)");
+    rumor_unreached unreached = cluster_await(self, RUMOR_LINK_FAILED).unreached;
+    const uint32_t others[] = {self->rank == 0 ? 2 : 0, self->rank == 3 ? 2 : 3};
+    assert_int_equal(unreached.count, 2);
+    assert_memory_equal(unreached.ranks, others, sizeof others);
+}
+
+/* The first address takes calls and says nothing, and the second refuses them. Both ranks then call
+ * at about the same time, and rank 0 is reached twice. */
+static void many_calls_end_in_one_connection(member *self)
+{
+    static char list[128];
+    int silent = -1;
+    int deaf = -1;
+    unsigned silent_port = hold_port(&silent);
+    assert_int_equal(listen(silent, 16), 0);
+    snprintf(list, sizeof list, "127.0.0.1:%u, 127.0.0.1:%u,127.0.0.1,127.0.0.2", silent_port,
+             hold_port(&deaf));
+    self->options.advertise = self->rank == 0 ? "127.0.0.1,127.0.0.2" : list;
+    cluster_prepare(self, 1, EVERYONE);
+    cluster_meet(self);
+    cluster_open(self, EVERYONE);
+    cluster_await(self, RUMOR_LINK_UP);
+    pass_around(self, EVERYONE, 300000);
+    int fds[MAX_SOCKETS];
+    assert_int_equal(cluster_sockets(fds), 3 + 2 * (self->size - 1));
 }
 
 static void another_jobs_worker_is_not_admitted(member *self)
 {
+    self->options.timeout_ms = 2000;
     self->options.secret_size -= 2 * (size_t)self->rank;
     cluster_prepare(self, 1, EVERYONE);
+    cluster_meet(self);
     cluster_open(self, EVERYONE);
     if (self->rank == 0) {
         cluster_await_loss(self, 1, "does not know this job's secret");
-    }
-    cluster_meet(self);
-    if (self->rank == 1) {
-        cluster_await(self, RUMOR_LINK_OPENING);
+    } else {
+        cluster_await(self, RUMOR_LINK_FAILED);
     }
 }
 
@@ -262,7 +308,9 @@ int main(void)
         cmocka_unit_test(ipv6_and_names_work),
         ON_RANKS(a_malformed_address_or_port_range_is_refused, 1),
         ON_RANKS(the_first_free_port_of_the_range_is_taken, 1),
-        ON_RANKS(a_wrong_address_is_named_at_once, 2),
+        ON_RANKS(either_end_may_be_the_one_that_cannot_be_called, 3),
+        ON_RANKS(those_that_cannot_connect_are_listed_with_the_reason, 4),
+        ON_RANKS(many_calls_end_in_one_connection, 4),
         ON_RANKS(another_jobs_worker_is_not_admitted, 2),
         ON_RANKS(strangers_disturb_nothing, 2),
         ON_RANKS(a_size_that_differs_fails_the_link, 2),

@@ -26,8 +26,8 @@ struct rumor_connection {
     uint32_t epoch; /* while resting, the last one */
     rumor_sender *sender;
     rumor_receiver *receiver;
-    rumor_credit *credit; /* only the background's uses it */
-    bool has_answered;    /* while resuming */
+    rumor_credit *credit;    /* only the background's uses it */
+    bool asks, has_answered; /* while resuming */
 
     /* The step's. */
     uint64_t moved_bytes[2]; /* by `is_send` */
@@ -158,25 +158,25 @@ bool rumor_connection_is_clogged(rumor_connection *connection)
     return rumor_stripes_inspect(connection->stripes).unsent_bytes > MOST_STALE_BYTES;
 }
 
-void rumor_connection_resume(rumor_connection *connection, uint32_t epoch)
+void rumor_connection_resume(rumor_connection *connection, uint32_t epoch, bool asks)
 {
     begin_epoch(connection, epoch);
     connection->phase = RUMOR_CONNECTION_RESUMING;
     connection->has_answered = false;
-    if (rumor_connection_handshake(connection)->is_caller) {
+    connection->asks = asks;
+    if (asks) {
         notify(connection, RUMOR_FRAME_ASK);
     }
 }
 
-/* The caller learns that both directions work, and the callee that it will not be called again. */
+/* The end that asks learns that both directions work, and the other that this is the one. */
 static void keep_resuming(rumor_connection *self)
 {
-    bool is_caller = rumor_connection_handshake(self)->is_caller;
-    if (has_heard(self, is_caller ? RUMOR_FRAME_ANSWER : RUMOR_FRAME_ASK) && !self->has_answered) {
+    if (has_heard(self, self->asks ? RUMOR_FRAME_ANSWER : RUMOR_FRAME_ASK) && !self->has_answered) {
         self->has_answered = true;
-        notify(self, is_caller ? RUMOR_FRAME_CONFIRM : RUMOR_FRAME_ANSWER);
+        notify(self, self->asks ? RUMOR_FRAME_CONFIRM : RUMOR_FRAME_ANSWER);
     }
-    if (self->has_answered && (is_caller || has_heard(self, RUMOR_FRAME_CONFIRM))) {
+    if (self->has_answered && (self->asks || has_heard(self, RUMOR_FRAME_CONFIRM))) {
         self->phase = RUMOR_CONNECTION_IN_EPOCH;
     }
 }

@@ -41,7 +41,8 @@ bool rumor_connection_rest(rumor_connection *connection);
 void rumor_connection_tell_leaving(rumor_connection *connection);
 /* Whether a new call would be quicker than sending what an old epoch has left in the kernel. */
 bool rumor_connection_is_clogged(rumor_connection *connection);
-void rumor_connection_resume(rumor_connection *connection, uint32_t epoch);
+/* While resting, or when just greeted. Exactly one end `asks`. */
+void rumor_connection_resume(rumor_connection *connection, uint32_t epoch, bool asks);
 /* The other end has told that it left this epoch. */
 bool rumor_connection_is_left(const rumor_connection *connection);
 

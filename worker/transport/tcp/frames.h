@@ -18,10 +18,10 @@ enum {
 
 typedef enum {
     RUMOR_FRAME_BURST, /* its number is the size of the whole transfer */
-    /* These three take a connection into a later epoch than its handshake's. */
-    RUMOR_FRAME_ASK,     /* from the caller */
-    RUMOR_FRAME_ANSWER,  /* from the callee */
-    RUMOR_FRAME_CONFIRM, /* from the caller, which will now not dial again */
+    /* These three take a connection into an epoch. */
+    RUMOR_FRAME_ASK,     /* from the lower rank */
+    RUMOR_FRAME_ANSWER,  /* from the higher */
+    RUMOR_FRAME_CONFIRM, /* from the lower, which will now take no other */
     RUMOR_FRAME_LEAVE,
     RUMOR_FRAME_GRANT, /* its number is the credit for bursts since the epoch began */
     RUMOR_FRAME_CLAIM, /* its number is the credit that the sender's share of its wire is worth */

@@ -6,23 +6,14 @@
 #include <string.h>
 
 #include "common/clock.h"
-#include "worker/transport/tcp/address.h"
+#include "common/macros.h"
 #include "worker/transport/tcp/lobby.h"
-
-enum {
-    /* A peer listens before it tells its address, so a refusal is not waited out. Trying again
-     * only covers a name's other addresses and a lobby that was full. */
-    ATTEMPTS = 4,
-    /* A kept connection gets this part of the time to connect. It may be cut, or clogged with the
-     * last epoch's bytes, and the rest is for a new one. */
-    RESUMING_SHARE = 4,
-};
+#include "worker/transport/tcp/pairing.h"
 
 typedef struct {
     uint32_t rank;
     char address[RUMOR_ADDRESS_BYTES];
-    rumor_connection *connections[RUMOR_QUEUES]; /* NULL while there is none */
-    unsigned attempts[RUMOR_QUEUES];
+    rumor_pairing pairings[RUMOR_QUEUES];
 } contact;
 
 struct rumor_mesh {
@@ -31,7 +22,7 @@ struct rumor_mesh {
     uint32_t epoch;    /* the last one opened */
     contact *contacts; /* its peers, by slot */
     size_t count;
-    int64_t redial_ms;
+    int64_t deadline_ms;
     bool is_complete;
     bool has_left;
 };
@@ -41,21 +32,27 @@ static bool is_in(const rumor_connection *connection, rumor_connection_phase pha
     return connection && rumor_connection_get_phase(connection) == phase;
 }
 
-/* A proven caller that is expected gets its place, and replaces what was kept there. */
-static void seat(void *context, rumor_connection *caller)
+/* NULL if the caller is no peer. */
+static rumor_pairing *find_pairing(rumor_mesh *mesh, const rumor_handshake *handshake)
 {
-    rumor_mesh *mesh = context;
-    const rumor_handshake *handshake = rumor_connection_handshake(caller);
-    uint32_t rank = rumor_handshake_caller(handshake);
-    for (size_t i = 0; i < mesh->count && rank < mesh->options->rank; i++) {
-        rumor_connection **place = &mesh->contacts[i].connections[rumor_handshake_queue(handshake)];
-        if (mesh->contacts[i].rank == rank && !is_in(*place, RUMOR_CONNECTION_IN_EPOCH)) {
-            rumor_connection_drop(place);
-            *place = caller;
-            return;
+    for (size_t i = 0; i < mesh->count; i++) {
+        if (mesh->contacts[i].rank == rumor_handshake_caller(handshake)) {
+            return &mesh->contacts[i].pairings[rumor_handshake_queue(handshake)];
         }
     }
-    rumor_connection_drop(&caller);
+    return NULL;
+}
+
+static void seat(void *context, rumor_connection *caller)
+{
+    rumor_pairing *pairing = find_pairing(context, rumor_connection_handshake(caller));
+    if (!pairing) {
+        rumor_connection_drop(&caller);
+    } else if (rumor_connection_is_stripe(caller)) {
+        rumor_connection_adopt(pairing->connection, caller);
+    } else {
+        rumor_pairing_offer(pairing, caller);
+    }
 }
 
 rumor_status rumor_mesh_create(const rumor_transport_options *options, rumor_mesh **out,
@@ -72,7 +69,8 @@ rumor_status rumor_mesh_create(const rumor_transport_options *options, rumor_mes
 void rumor_mesh_hang_up(rumor_mesh *mesh, size_t slot)
 {
     for (size_t queue = 0; queue < RUMOR_QUEUES; queue++) {
-        rumor_connection_drop(&mesh->contacts[slot].connections[queue]);
+        rumor_pairing_stop(&mesh->contacts[slot].pairings[queue]);
+        rumor_connection_drop(&mesh->contacts[slot].pairings[queue].connection);
     }
 }
 
@@ -99,18 +97,34 @@ const char *rumor_mesh_address(const rumor_mesh *mesh)
 }
 
 /* The address may be a new process's. Then nobody answers on the old connections. */
-static void take_over(rumor_mesh *mesh, contact *peer, uint32_t epoch)
+static rumor_connection *take_over(rumor_mesh *mesh, const rumor_callee *callee)
 {
-    for (size_t i = 0; i < mesh->count; i++) {
+    /* A coordinator with an older database repeats numbers, so stale bytes would pass. */
+    for (size_t i = 0; i < mesh->count && callee->epoch > mesh->epoch; i++) {
         contact *old = &mesh->contacts[i];
-        bool is_same = old->rank == peer->rank && strcmp(old->address, peer->address) == 0;
-        for (size_t queue = 0; is_same && queue < RUMOR_QUEUES; queue++) {
-            if (old->connections[queue] && !rumor_connection_is_clogged(old->connections[queue])) {
-                rumor_connection_resume(old->connections[queue], epoch);
-                peer->connections[queue] = old->connections[queue];
-                old->connections[queue] = NULL;
-            }
+        rumor_connection *kept = old->pairings[callee->queue].connection;
+        if (kept && old->rank == callee->rank && strcmp(old->address, callee->address) == 0 &&
+            !rumor_connection_is_clogged(kept)) {
+            old->pairings[callee->queue].connection = NULL;
+            return kept;
         }
+    }
+    return NULL;
+}
+
+static void begin_contact(rumor_mesh *mesh, contact *self, const Rumor__V1__Peer *peer,
+                          uint32_t epoch)
+{
+    self->rank = peer->rank;
+    snprintf(self->address, sizeof self->address, "%s", peer->address);
+    rumor_callee callee = {.options = mesh->options,
+                           .epoch = epoch,
+                           .rank = peer->rank,
+                           .address = self->address,
+                           .shares_machine = rumor_shares_machine(mesh->options, peer)};
+    for (callee.queue = 0; callee.queue < RUMOR_QUEUES; callee.queue++) {
+        rumor_pairing_begin(&self->pairings[callee.queue], &callee, take_over(mesh, &callee),
+                            rumor_now_ms());
     }
 }
 
@@ -122,91 +136,117 @@ rumor_status rumor_mesh_open(rumor_mesh *mesh, const Rumor__V1__Assignment *assi
         return rumor_fail_memory(err, "the list of connections");
     }
     for (size_t slot = 0; slot < assignment->n_peers; slot++) {
-        contact *peer = &contacts[slot];
-        peer->rank = assignment->peers[slot]->rank;
-        snprintf(peer->address, sizeof peer->address, "%s", assignment->peers[slot]->address);
-        /* A coordinator with an older database repeats numbers, so stale bytes would pass. */
-        if (assignment->epoch > mesh->epoch) {
-            take_over(mesh, peer, assignment->epoch);
-        }
+        begin_contact(mesh, &contacts[slot], assignment->peers[slot], assignment->epoch);
     }
     drop_contacts(mesh);
     mesh->contacts = contacts;
     mesh->count = assignment->n_peers;
     mesh->epoch = assignment->epoch;
-    mesh->redial_ms = rumor_now_ms() + mesh->options->timeout_ms / RESUMING_SHARE;
+    mesh->deadline_ms = rumor_now_ms() + mesh->options->timeout_ms;
     mesh->is_complete = false;
     mesh->has_left = false;
     return rumor_lobby_open(mesh->lobby, mesh->epoch, RUMOR_QUEUES * mesh->count, err);
 }
 
-static rumor_status try_calling(rumor_mesh *mesh, contact *peer, rumor_queue_kind queue,
-                                rumor_error *err)
+/* NULL if it has all its connections. */
+static const rumor_pairing *find_lacking(const contact *peer)
 {
-    rumor_connection **connection = &peer->connections[queue];
-    if (!*connection) {
-        int fd = -1;
-        RUMOR_TRY(rumor_address_call(peer->address, peer->attempts[queue], &fd, err));
-        RUMOR_TRY(rumor_connection_create(fd, mesh->options, mesh->epoch, (int32_t)peer->rank,
-                                          queue, connection, err));
-    }
-    return is_in(*connection, RUMOR_CONNECTION_GREETING) ? rumor_connection_pump(*connection, err)
-                                                         : RUMOR_OK;
-}
-
-static rumor_status connect_queue(rumor_mesh *mesh, contact *peer, rumor_queue_kind queue,
-                                  rumor_error *err)
-{
-    rumor_connection **connection = &peer->connections[queue];
-    bool is_caller = peer->rank > mesh->options->rank;
-    if (is_in(*connection, RUMOR_CONNECTION_RESUMING) &&
-        (rumor_connection_pump(*connection, NULL) != RUMOR_OK ||
-         (is_caller && is_in(*connection, RUMOR_CONNECTION_RESUMING) &&
-          rumor_now_ms() >= mesh->redial_ms))) {
-        rumor_connection_drop(connection);
-    }
-    rumor_error reason;
-    rumor_status status;
-    while (is_caller && (status = try_calling(mesh, peer, queue, &reason)) != RUMOR_OK) {
-        rumor_connection_drop(connection);
-        if (++peer->attempts[queue] == ATTEMPTS) {
-            return rumor_fail(err, status, "cannot connect to rank %u at %s: %s", peer->rank,
-                              peer->address, reason.message);
+    for (size_t queue = 0; queue < RUMOR_QUEUES; queue++) {
+        if (!is_in(peer->pairings[queue].connection, RUMOR_CONNECTION_IN_EPOCH)) {
+            return &peer->pairings[queue];
         }
     }
-    return RUMOR_OK;
+    return NULL;
 }
 
-rumor_status rumor_mesh_connect(rumor_mesh *mesh, int32_t *peer, rumor_error *err)
+/* The lowest rank above `floor` that lacks a connection, or NULL. */
+static const contact *next_unreached(const rumor_mesh *mesh, int64_t floor)
 {
-    *peer = RUMOR_NO_RANK;
+    const contact *lowest = NULL;
+    for (size_t i = 0; i < mesh->count; i++) {
+        const contact *peer = &mesh->contacts[i];
+        if (peer->rank > floor && (!lowest || peer->rank < lowest->rank) && find_lacking(peer)) {
+            lowest = peer;
+        }
+    }
+    return lowest;
+}
+
+static rumor_status give_up(const rumor_mesh *mesh, const contact *first,
+                            rumor_unreached *unreached, rumor_error *err)
+{
+    for (const contact *peer = first; peer && unreached->count < RUMOR_MOST_UNREACHED;
+         peer = next_unreached(mesh, peer->rank)) {
+        unreached->ranks[unreached->count++] = peer->rank;
+    }
+    rumor_error_set(err, RUMOR_TIMEOUT, "after %g s, no connection with rank %u",
+                    (double)mesh->options->timeout_ms / 1e3, first->rank);
+    rumor_pairing_explain(find_lacking(first), err);
+    return RUMOR_TIMEOUT;
+}
+
+static bool expects_stripes(const rumor_mesh *mesh)
+{
+    for (size_t slot = 0; slot < mesh->count; slot++) {
+        for (size_t queue = 0; queue < RUMOR_QUEUES; queue++) {
+            if (rumor_connection_expects_stripes(mesh->contacts[slot].pairings[queue].connection)) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+rumor_status rumor_mesh_connect(rumor_mesh *mesh, rumor_transport_report *report, rumor_error *err)
+{
+    report->peer = RUMOR_NO_RANK;
     RUMOR_TRY(rumor_lobby_serve(mesh->lobby, err));
     if (mesh->is_complete) {
         return RUMOR_OK;
     }
-    int32_t missing = RUMOR_NO_RANK;
+    int64_t now_ms = rumor_now_ms();
     for (size_t slot = 0; slot < mesh->count; slot++) {
-        *peer = (int32_t)mesh->contacts[slot].rank;
-        for (rumor_queue_kind queue = 0; queue < RUMOR_QUEUES; queue++) {
-            RUMOR_TRY(connect_queue(mesh, &mesh->contacts[slot], queue, err));
-            missing = rumor_mesh_connection(mesh, slot, queue) ? missing : *peer;
+        contact *peer = &mesh->contacts[slot];
+        for (size_t queue = 0; queue < RUMOR_QUEUES; queue++) {
+            rumor_status status = rumor_pairing_advance(&peer->pairings[queue], now_ms, err);
+            if (status == RUMOR_UNAVAILABLE) {
+                report->peer = (int32_t)peer->rank;
+                report->unreached = (rumor_unreached){{peer->rank}, 1};
+            }
+            RUMOR_TRY(status);
         }
     }
-    *peer = missing;
-    mesh->is_complete = missing == RUMOR_NO_RANK;
-    if (mesh->is_complete) {
-        rumor_lobby_close(mesh->lobby);
+    const contact *missing = next_unreached(mesh, RUMOR_NO_RANK);
+    if (!missing) {
+        mesh->is_complete = true;
+        if (!expects_stripes(mesh)) {
+            rumor_lobby_close(mesh->lobby);
+        }
+        return RUMOR_OK;
     }
-    return RUMOR_OK;
+    report->peer = (int32_t)missing->rank;
+    return now_ms < mesh->deadline_ms ? RUMOR_OK : give_up(mesh, missing, &report->unreached, err);
+}
+
+int64_t rumor_mesh_patience_ms(const rumor_mesh *mesh)
+{
+    int64_t due_ms = mesh->deadline_ms;
+    for (size_t slot = 0; slot < mesh->count; slot++) {
+        for (size_t queue = 0; queue < RUMOR_QUEUES; queue++) {
+            int64_t own_ms = rumor_pairing_due_ms(&mesh->contacts[slot].pairings[queue]);
+            due_ms = RUMOR_MIN(due_ms, own_ms);
+        }
+    }
+    int64_t left_ms = due_ms - rumor_now_ms();
+    return RUMOR_MAX(left_ms, 0);
 }
 
 void rumor_mesh_halt(rumor_mesh *mesh)
 {
     for (size_t slot = 0; slot < mesh->count; slot++) {
         for (size_t queue = 0; queue < RUMOR_QUEUES; queue++) {
-            rumor_connection **connection = &mesh->contacts[slot].connections[queue];
-            if (*connection && !is_in(*connection, RUMOR_CONNECTION_GREETING) &&
-                !rumor_connection_rest(*connection)) {
+            rumor_connection **connection = &mesh->contacts[slot].pairings[queue].connection;
+            if (*connection && !rumor_connection_rest(*connection)) {
                 rumor_connection_drop(connection);
             }
         }
@@ -224,10 +264,12 @@ void rumor_mesh_leave(rumor_mesh *mesh)
     rumor_mesh_halt(mesh);
     rumor_lobby_close(mesh->lobby);
     for (size_t slot = 0; slot < mesh->count; slot++) {
-        rumor_connection **connections = mesh->contacts[slot].connections;
-        if (is_in(connections[RUMOR_STEP_QUEUE], RUMOR_CONNECTION_RESTING) &&
-            is_in(connections[RUMOR_BACKGROUND_QUEUE], RUMOR_CONNECTION_RESTING)) {
-            rumor_connection_tell_leaving(connections[RUMOR_BACKGROUND_QUEUE]);
+        rumor_pairing *step = &mesh->contacts[slot].pairings[RUMOR_STEP_QUEUE];
+        rumor_pairing *background = &mesh->contacts[slot].pairings[RUMOR_BACKGROUND_QUEUE];
+        if (rumor_pairing_is_settled(step) && rumor_pairing_is_settled(background)) {
+            rumor_pairing_stop(step);
+            rumor_pairing_stop(background);
+            rumor_connection_tell_leaving(background->connection);
         } else {
             rumor_mesh_hang_up(mesh, slot);
         }
@@ -239,7 +281,7 @@ void rumor_mesh_tidy(rumor_mesh *mesh)
 {
     for (size_t slot = 0; slot < mesh->count; slot++) {
         for (size_t queue = 0; queue < RUMOR_QUEUES; queue++) {
-            rumor_connection **connection = &mesh->contacts[slot].connections[queue];
+            rumor_connection **connection = &mesh->contacts[slot].pairings[queue].connection;
             if (is_in(*connection, RUMOR_CONNECTION_RESTING) &&
                 rumor_connection_pump(*connection, NULL) != RUMOR_OK) {
                 rumor_connection_drop(connection);
@@ -252,7 +294,7 @@ bool rumor_mesh_is_busy(const rumor_mesh *mesh, bool answers_callers)
 {
     for (size_t slot = 0; slot < mesh->count; slot++) {
         for (size_t queue = 0; queue < RUMOR_QUEUES; queue++) {
-            const rumor_connection *connection = mesh->contacts[slot].connections[queue];
+            const rumor_connection *connection = mesh->contacts[slot].pairings[queue].connection;
             if (connection && rumor_connection_is_busy(connection)) {
                 return true;
             }
@@ -268,19 +310,21 @@ size_t rumor_mesh_peer_count(const rumor_mesh *mesh)
 
 rumor_connection *rumor_mesh_connection(const rumor_mesh *mesh, size_t slot, rumor_queue_kind queue)
 {
-    rumor_connection *connection = mesh->contacts[slot].connections[queue];
+    rumor_connection *connection = mesh->contacts[slot].pairings[queue].connection;
     return is_in(connection, RUMOR_CONNECTION_IN_EPOCH) ? connection : NULL;
 }
 
 bool rumor_mesh_is_left(const rumor_mesh *mesh, size_t slot)
 {
-    const rumor_connection *connection = mesh->contacts[slot].connections[RUMOR_BACKGROUND_QUEUE];
+    const rumor_connection *connection =
+        mesh->contacts[slot].pairings[RUMOR_BACKGROUND_QUEUE].connection;
     return connection && rumor_connection_is_left(connection);
 }
 
 int32_t rumor_mesh_blame(const rumor_mesh *mesh, size_t slot, rumor_error *err)
 {
     const contact *peer = &mesh->contacts[slot];
-    rumor_error_prefix(err, "lost rank %u at %s", peer->rank, peer->address);
+    rumor_error_prefix(err, "lost rank %u at %.*s", peer->rank, (int)strcspn(peer->address, " "),
+                       peer->address);
     return (int32_t)peer->rank;
 }

@@ -1,8 +1,5 @@
 /* A proven connection for each queue to each peer of an epoch. One that an earlier epoch has left
- * is used again if its other end answers on it, and is dialled anew if not.
- *
- * The lower rank calls the higher. A worker with a wrong address is then the higher end of every
- * link that fails, which is the end that the coordinator drops. */
+ * is used again if its other end answers on it, and is made anew if not (see pairing.h). */
 #ifndef RUMOR_WORKER_TRANSPORT_TCP_MESH_H
 #define RUMOR_WORKER_TRANSPORT_TCP_MESH_H
 
@@ -20,9 +17,13 @@ const char *rumor_mesh_address(const rumor_mesh *mesh);
 /* Closes the connections of ranks that are no longer peers, or have another address. */
 rumor_status rumor_mesh_open(rumor_mesh *mesh, const Rumor__V1__Assignment *assignment,
                              rumor_error *err);
-/* Call and answer as far as that goes without waiting; once all are connected, turn callers away.
- * `peer` gets the rank that failed, else one that is missing, else RUMOR_NO_RANK. */
-rumor_status rumor_mesh_connect(rumor_mesh *mesh, int32_t *peer, rumor_error *err);
+/* Call and answer as far as that goes without waiting; once all are connected, turn away callers
+ * unless they may bring stripes.
+ * The report's `peer` gets the rank that failed, else one that is missing, else RUMOR_NO_RANK. It
+ * fails once the options' timeout has passed, and the report then has all that are missing. */
+rumor_status rumor_mesh_connect(rumor_mesh *mesh, rumor_transport_report *report, rumor_error *err);
+/* While some are missing: how soon to connect again even if no socket has news. */
+int64_t rumor_mesh_patience_ms(const rumor_mesh *mesh);
 /* Let go of all operations. Both may be repeated. */
 void rumor_mesh_halt(rumor_mesh *mesh);
 /* The same, and tell the peers. */

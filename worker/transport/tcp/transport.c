@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "common/clock.h"
+#include "common/macros.h"
 #include "worker/transport/tcp/backlog.h"
 #include "worker/transport/tcp/mesh.h"
 
@@ -45,6 +46,16 @@ static const char *tcp_address(void *self)
 {
     const tcp_transport *tcp = self;
     return rumor_mesh_address(tcp->mesh);
+}
+
+static rumor_connection_ends tcp_ends(void *self, size_t slot)
+{
+    const tcp_transport *tcp = self;
+    int fd = rumor_connection_socket(rumor_mesh_connection(tcp->mesh, slot, RUMOR_STEP_QUEUE));
+    rumor_connection_ends ends = {0};
+    getsockname(fd, (struct sockaddr *)&ends.own, &(socklen_t){sizeof ends.own});
+    getpeername(fd, (struct sockaddr *)&ends.other, &(socklen_t){sizeof ends.other});
+    return ends;
 }
 
 static rumor_status tcp_open(void *self, const rumor_transport_epoch *epoch, rumor_error *err)
@@ -165,7 +176,7 @@ static bool relay_readiness(const tcp_transport *tcp)
 static rumor_status advance_epoch(tcp_transport *tcp, rumor_transport_report *report,
                                   rumor_error *err)
 {
-    RUMOR_TRY(rumor_mesh_connect(tcp->mesh, &report->peer, err));
+    RUMOR_TRY(rumor_mesh_connect(tcp->mesh, report, err));
     report->up = report->peer == RUMOR_NO_RANK;
     int64_t now_ms = rumor_now_ms();
     report->has_measured = now_ms >= tcp->next_measure_ms || report->up != tcp->is_up;
@@ -223,7 +234,8 @@ static int64_t tcp_longest_sleep_us(void *self)
     if (!tcp->is_open) {
         return INT64_MAX;
     }
-    return 1000L * (tcp->is_up ? next_look_ms(tcp->mesh) : MEASURE_MS);
+    return 1000L * (tcp->is_up ? next_look_ms(tcp->mesh)
+                               : RUMOR_MIN(rumor_mesh_patience_ms(tcp->mesh), MEASURE_MS));
 }
 
 static rumor_route_speed tcp_speed(void *self, size_t slot)
@@ -256,6 +268,7 @@ const rumor_transport rumor_tcp_transport = {
     .close = tcp_close,
     .start = tcp_start,
     .advance = tcp_advance,
+    .ends = tcp_ends,
     .address = tcp_address,
     .halt = tcp_halt,
     .longest_sleep_us = tcp_longest_sleep_us,

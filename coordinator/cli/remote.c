@@ -8,12 +8,13 @@
 #include "common/clock.h"
 #include "common/log.h"
 #include "common/macros.h"
+#include "coordinator/cli/commands.h"
 #include "coordinator/cli/display.h"
 #include "coordinator/cli/summary.h"
 
 enum { TIMEOUT_MS = 60000, SHORTEST_TIMEOUT_MS = 1000, MOST_FLAGS = 12 };
 
-int rumor_remote_main(const rumor_remote_command *command, int argc, char **argv)
+static int run_main(const rumor_remote_command *command, bool takes_command, int argc, char **argv)
 {
     const char *inherited = getenv("RUMOR_COORDINATOR");
     rumor_remote remote = {.url = inherited && *inherited ? inherited : "http://127.0.0.1:7460"};
@@ -33,9 +34,10 @@ int rumor_remote_main(const rumor_remote_command *command, int argc, char **argv
     flags[flag_count++] = (rumor_flag){"json", NULL, "Print one JSON document", .on = &remote.json};
     char synopsis[128];
     char about[512];
-    snprintf(synopsis, sizeof synopsis, "%s%s%s%s[--coordinator URL] [--json]",
+    snprintf(synopsis, sizeof synopsis, "%s%s%s%s[--coordinator URL] [--json]%s",
              command->operand_name ? command->operand_name : "", command->operand_name ? " " : "",
-             command->synopsis ? command->synopsis : "", command->synopsis ? " " : "");
+             command->synopsis ? command->synopsis : "", command->synopsis ? " " : "",
+             takes_command ? " [-- COMMAND...]" : "");
     snprintf(about, sizeof about,
              "%s\nThe token comes from $RUMOR_TOKEN, and a certificate to trust from "
              "$RUMOR_CA_FILE.",
@@ -47,10 +49,20 @@ int rumor_remote_main(const rumor_remote_command *command, int argc, char **argv
         .flag_count = flag_count,
         .operand_name = command->operand_name,
         .operand = command->operand_name ? &remote.operand : NULL,
+        .command = takes_command ? &remote.command : NULL,
     };
     int exit_status;
     if (!rumor_flags_parse(&usage, argc, argv, &exit_status)) {
         return exit_status;
+    }
+    if (takes_command && !remote.operand) {
+        remote.operand = remote.command ? *remote.command++ : NULL;
+        remote.command = remote.command && *remote.command ? remote.command : NULL;
+    }
+    if (takes_command && !remote.operand) {
+        fprintf(stderr, "rumor: %s is missing\nSee 'rumor %s --help'.\n", command->operand_name,
+                argv[0]);
+        return RUMOR_EXIT_USAGE;
     }
     if (pin) {
         setenv("RUMOR_PIN", pin, 1);
@@ -64,6 +76,16 @@ int rumor_remote_main(const rumor_remote_command *command, int argc, char **argv
     rumor_client_destroy(remote.client);
     rumor_arena_free(&remote.arena);
     return rumor_cli_exit(status, &err);
+}
+
+int rumor_remote_main(const rumor_remote_command *command, int argc, char **argv)
+{
+    return run_main(command, false, argc, argv);
+}
+
+int rumor_remote_main_with_command(const rumor_remote_command *command, int argc, char **argv)
+{
+    return run_main(command, true, argc, argv);
 }
 
 static rumor_status complete_job(rumor_arena *arena, Rumor__V1__Job *job, rumor_error *err)

@@ -12,6 +12,7 @@ typedef struct {
     rumor_arena arena; /* holds the answers */
     const char *url;
     const char *operand;
+    char **command; /* what follows "--", if the subcommand takes it; or NULL */
     bool json;
     const void *options; /* the command's own */
     int64_t deadline_ms; /* a call lasts at most a second beyond it; 0: none */
@@ -30,6 +31,8 @@ typedef struct {
 
 /* Read the common flags, connect and run the command. Returns the exit status. */
 int rumor_remote_main(const rumor_remote_command *command, int argc, char **argv);
+/* The same, and the words after "--" go to `remote->command`. */
+int rumor_remote_main_with_command(const rumor_remote_command *command, int argc, char **argv);
 
 /* One call. A job that comes back has a spec and a progress. */
 rumor_status rumor_remote_call(rumor_remote *remote, const char *method, const void *request,

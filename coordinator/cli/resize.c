@@ -22,7 +22,8 @@ static void print_change(const Rumor__V1__Job *job, uint32_t before)
     if (now < before) {
         printf("Workers from rank %u on are told to stop.\n", now);
     } else if (!job->spec->launch) {
-        printf("Start %u more, as you started the others.\n", now - before);
+        printf("Start %u more with the line that `rumor invite %s` prints, unless spares wait.\n",
+               now - before, job->name);
     }
 }
 

@@ -171,11 +171,11 @@ static rumor_status run(rumor_arena *arena, void *context, rumor_error *err)
     RUMOR_TRY(make_job(arena, asked, &spec, err));
     RUMOR_TRY(asked->command ? RUMOR_OK : rumor_worker_path(arena, &worker[0], err));
     rumor_supervision supervision = asked->supervision;
-    supervision.command = asked->command ? asked->command : worker;
+    supervision.crew.command = asked->command ? asked->command : worker;
 
     Rumor__V1__Job *job = NULL;
     rumor_status status = rumor_supervise(arena, spec, &supervision, &job, err);
-    if (job && supervision.keep_stdout) {
+    if (job && supervision.crew.keep_stdout) {
         RUMOR_TRY(rumor_cli_print_json(job, err));
     } else if (job && rumor_job_is(job, "succeeded")) {
         rumor_job_print(job);
@@ -205,26 +205,24 @@ static void list_choices(void)
 int rumor_command_run(int argc, char **argv)
 {
     list_choices();
-    run_request asked = {.supervision = {.max_restarts = 3, .stop_seconds = 30}};
+    run_request asked = {0};
     rumor_supervision *how = &asked.supervision;
     const rumor_flag own[] = {
         {"shards", "N", "Workers that share one copy of the model, as under FSDP",
          .text = &asked.shards},
-        {"max-restarts", "N", "Restarts of each worker that dies (3)", .count = &how->max_restarts},
-        {"stop-seconds", "N", "Kill stopped workers once none has been saving for this long (30)",
-         .count = &how->stop_seconds},
         {"kill-one", NULL, "Kill a worker halfway, to watch the job recover", .on = &how->kill_one},
         {"port", "PORT", "The dashboard's port; by default a free one", .count = &how->port},
         {"json", NULL, "Print the finished job as JSON, and all else to standard error",
-         .on = &how->keep_stdout},
+         .on = &how->crew.keep_stdout},
     };
-    rumor_flag flags[RUMOR_COUNT(settings) + RUMOR_COUNT(own)];
+    rumor_flag flags[RUMOR_COUNT(settings) + RUMOR_CREW_FLAGS + RUMOR_COUNT(own)];
     for (size_t i = 0; i < RUMOR_COUNT(settings); i++) {
         flags[i] = (rumor_flag){settings[i].name, settings[i].value, settings[i].help,
                                 .text = &asked.values[i]};
     }
     flags[0].letter = 'n';
-    memcpy(flags + RUMOR_COUNT(settings), own, sizeof own);
+    rumor_crew_flags(&how->crew, flags + RUMOR_COUNT(settings));
+    memcpy(flags + RUMOR_COUNT(settings) + RUMOR_CREW_FLAGS, own, sizeof own);
     const rumor_usage usage = {
         .synopsis = "[JOB] [FLAGS] [-- COMMAND...]",
         .about =

@@ -7,14 +7,12 @@
 
 #include "common/arena.h"
 #include "common/error.h"
+#include "coordinator/cli/crew.h"
 
 typedef struct {
-    char *const *command;  /* a worker's; ends in NULL */
-    uint32_t port;         /* on loopback; 0 takes a free one */
-    uint32_t max_restarts; /* of each rank */
-    uint32_t stop_seconds; /* how long workers that must stop may go without saving */
+    rumor_crew_options crew;
+    uint32_t port; /* on loopback; 0 takes a free one */
     bool kill_one;
-    bool keep_stdout; /* the workers' output goes to standard error */
 } rumor_supervision;
 
 /* Returns once every worker is gone, and fails unless the job succeeded. *job is the job as it

@@ -46,29 +46,36 @@ static void share_threads(variables *list, uint32_t workers)
     }
 }
 
-static void describe_worker(variables *list, const rumor_local_options *options, uint32_t rank)
+static void describe_worker(variables *list, const rumor_local_options *options,
+                            const rumor_local_worker *worker)
 {
     set_text(list, "RUMOR_COORDINATOR", options->coordinator);
     set_text(list, "RUMOR_JOB", options->job);
     set_text(list, "RUMOR_TOKEN", options->token);
-    set_number(list, "RUMOR_RANK", options->first_rank + rank);
+    set_number(list, "RUMOR_RANK", worker->rank);
     set_number(list, "RUMOR_LOCAL_WORKERS", options->workers);
-    set_number(list, "RANK", options->first_rank + rank);
-    set_number(list, "ROLE_RANK", options->first_rank + rank);
-    set_number(list, "GROUP_RANK", options->first_rank / options->workers);
-    set_number(list, "LOCAL_RANK", rank);
+    set_number(list, "RANK", worker->rank);
+    set_number(list, "ROLE_RANK", worker->rank);
+    set_number(list, "GROUP_RANK", options->group_rank);
+    set_number(list, "LOCAL_RANK", worker->local_rank);
     set_number(list, "LOCAL_WORLD_SIZE", options->workers);
     share_threads(list, options->workers);
+    const char *advertised = getenv("RUMOR_ADVERTISE");
+    if (options->is_whole_job && !(advertised && *advertised)) {
+        set_text(list, "RUMOR_ADVERTISE", "127.0.0.1");
+    }
 }
 
 /* A pod's manifest sets the same. */
 static void describe_job(variables *list, const rumor_local_options *options, uint32_t restarts)
 {
-    set_number(list, "WORLD_SIZE", options->workers);
-    set_number(list, "ROLE_WORLD_SIZE", options->workers);
-    set_number(list, "GROUP_WORLD_SIZE", 1);
+    set_number(list, "WORLD_SIZE", options->job_workers);
+    set_number(list, "ROLE_WORLD_SIZE", options->job_workers);
+    set_number(list, "GROUP_WORLD_SIZE",
+               RUMOR_MAX((options->job_workers + options->workers - 1) / options->workers,
+                         options->group_rank + 1));
     set_text(list, "ROLE_NAME", "default");
-    set_text(list, "MASTER_ADDR", "127.0.0.1");
+    set_text(list, "MASTER_ADDR", options->master_address);
     set_number(list, "MASTER_PORT", options->master_port);
     set_text(list, "TORCHELASTIC_RUN_ID", options->job);
     set_number(list, "TORCHELASTIC_RESTART_COUNT", restarts);
@@ -77,7 +84,7 @@ static void describe_job(variables *list, const rumor_local_options *options, ui
     set_text(list, "TORCHELASTIC_USE_AGENT_STORE", "False");
 }
 
-static bool is_stale(const char *entry, const variables *list, size_t own_count, bool is_whole_job)
+static bool is_stale(const char *entry, const variables *list, size_t own_count, bool describes_job)
 {
     size_t length = strcspn(entry, "=") + 1;
     for (size_t i = 0; i < own_count; i++) {
@@ -86,11 +93,11 @@ static bool is_stale(const char *entry, const variables *list, size_t own_count,
         }
     }
     /* The others speak of the agent of a torchrun that started this program. */
-    return is_whole_job && strncmp(entry, "TORCHELASTIC_", strlen("TORCHELASTIC_")) == 0;
+    return describes_job && strncmp(entry, "TORCHELASTIC_", strlen("TORCHELASTIC_")) == 0;
 }
 
-char **rumor_environment_make(rumor_arena *arena, const rumor_local_options *options, uint32_t rank,
-                              uint32_t restarts)
+char **rumor_environment_make(rumor_arena *arena, const rumor_local_options *options,
+                              const rumor_local_worker *worker)
 {
     size_t inherited = 0;
     while (environ[inherited]) {
@@ -101,13 +108,13 @@ char **rumor_environment_make(rumor_arena *arena, const rumor_local_options *opt
     if (!list.entries) {
         return NULL;
     }
-    describe_worker(&list, options, rank);
-    if (options->is_whole_job) {
-        describe_job(&list, options, restarts);
+    describe_worker(&list, options, worker);
+    if (options->job_workers > 0) {
+        describe_job(&list, options, worker->restarts);
     }
     size_t own_count = list.count;
     for (size_t i = 0; !list.failed && i < inherited; i++) {
-        if (!is_stale(environ[i], &list, own_count, options->is_whole_job)) {
+        if (!is_stale(environ[i], &list, own_count, options->job_workers > 0)) {
             list.entries[list.count++] = environ[i];
         }
     }

@@ -6,8 +6,8 @@
 #include "coordinator/launch/local.h"
 
 /* For execve. NULL when memory runs out. */
-char **rumor_environment_make(rumor_arena *arena, const rumor_local_options *options, uint32_t rank,
-                              uint32_t restarts);
+char **rumor_environment_make(rumor_arena *arena, const rumor_local_options *options,
+                              const rumor_local_worker *worker);
 
 /* A port for MASTER_PORT. While *fd is open a worker can listen on it, and nobody else is given it
  * by chance. */

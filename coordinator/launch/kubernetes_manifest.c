@@ -15,6 +15,8 @@
 
 /* The user and the group of Rumor's own images. */
 enum { POD_USER = 65532 };
+/* Of each worker, before its pod fails and is replaced. */
+enum { RESTARTS_IN_POD = 3 };
 
 /* These take over both values, and give NULL if either is NULL, so that one check will do. */
 static json_t *with_item(json_t *array, json_t *item)
@@ -124,9 +126,10 @@ static bool is_given_a_user(const rumor_manifest *manifest)
 
 static json_t *command(const Rumor__V1__KubernetesSpec *pod)
 {
-    json_t *words = pod->gpus > 1 ? json_pack("[s, s, s, o, s]", "rumor", "pod", "--workers",
-                                              json_sprintf("%u", pod->gpus), "--")
-                                  : json_array();
+    json_t *words =
+        json_pack("[s, s, s, s, o, s, o, s]", "rumor", "join", "--pod", "--workers",
+                  json_sprintf("%u", RUMOR_MAX(pod->gpus, 1)), "--max-restarts",
+                  json_sprintf("%u", RUMOR_MIN(pod->retries, (uint32_t)RESTARTS_IN_POD)), "--");
     for (size_t i = 0; i < pod->n_command; i++) {
         words = with_item(words, literal(pod->command[i]));
     }
@@ -170,7 +173,7 @@ static json_t *from_size(const rumor_manifest *manifest, const char *key)
                      object_name(manifest), "key", key);
 }
 
-/* Those that torchrun sets. With several GPUs, `rumor pod` replaces those of a single worker. */
+/* Those that torchrun sets. `rumor join` replaces those that tell its workers apart. */
 static json_t *with_torchrun_variables(json_t *list, const rumor_manifest *manifest)
 {
     const Rumor__V1__KubernetesSpec *pod = manifest->spec->launch->kubernetes;

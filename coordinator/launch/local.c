@@ -246,11 +246,11 @@ static rumor_status spawn(rumor_local *local, const rumor_local_options *options
 }
 
 rumor_status rumor_local_start(rumor_local *local, const rumor_local_options *options,
-                               uint32_t rank, uint32_t restarts, rumor_error *err)
+                               const rumor_local_worker *worker, rumor_error *err)
 {
     rumor_arena scratch = {0};
-    char **environment = rumor_environment_make(&scratch, options, rank, restarts);
-    rumor_status status = environment ? spawn(local, options, rank, environment, err)
+    char **environment = rumor_environment_make(&scratch, options, worker);
+    rumor_status status = environment ? spawn(local, options, worker->local_rank, environment, err)
                                       : rumor_fail_memory(err, "a worker's environment");
     rumor_arena_free(&scratch);
     return status;

@@ -23,19 +23,28 @@ typedef struct {
     const char *coordinator;
     const char *job;
     const char *token;
-    uint32_t workers;    /* that share the machine's cores */
-    uint32_t first_rank; /* in the job, of the one that is rank 0 here */
-    /* Otherwise they inherit what torchrun's variables say about the job, such as WORLD_SIZE. */
-    bool is_whole_job;
+    uint32_t workers; /* that share the machine's cores */
+    /* 0: they inherit what torchrun's variables say about the job, such as WORLD_SIZE. */
+    uint32_t job_workers;
+    uint32_t group_rank; /* this machine's, as torchrun counts them */
+    bool is_whole_job;   /* so no other machine need reach them */
+    const char *master_address;
     uint32_t master_port;
     uint32_t max_restarts;
     int stdout_fd;
     int stderr_fd;
 } rumor_local_options;
 
+/* Everywhere else in this file, a rank is a local one. */
+typedef struct {
+    uint32_t local_rank;
+    uint32_t rank;
+    uint32_t restarts;
+} rumor_local_worker;
+
 /* For a rank that is not running. A command that cannot be run is RUMOR_INVALID. */
 rumor_status rumor_local_start(rumor_local *local, const rumor_local_options *options,
-                               uint32_t rank, uint32_t restarts, rumor_error *err);
+                               const rumor_local_worker *worker, rumor_error *err);
 
 bool rumor_local_is_running(const rumor_local *local, uint32_t rank);
 uint32_t rumor_local_count_running(const rumor_local *local);

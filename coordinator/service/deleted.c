@@ -27,7 +27,8 @@ static void tell(const struct rumor_deleted_job *job, rumor_call *call)
     void *response = rumor_call_new_response(call);
     Rumor__V1__Directive *directive =
         rumor_message_new(&call->arena, &rumor__v1__directive__descriptor);
-    if (!response || !directive) {
+    Rumor__V1__Job *view = rumor_message_new(&call->arena, &rumor__v1__job__descriptor);
+    if (!response || !directive || !view) {
         (void)rumor_fail_memory(&call->err, "an answer");
         return;
     }
@@ -45,6 +46,10 @@ static void tell(const struct rumor_deleted_job *job, rumor_call *call)
         joined->ended = directive->job_state;
         joined->reason = directive->reason;
         joined->mean_epoch = directive->mean_epoch;
+    } else if (type == &rumor__v1__enlist_response__descriptor) {
+        view->state = directive->job_state;
+        view->reason = directive->reason;
+        ((Rumor__V1__EnlistResponse *)response)->job = view;
     } else if (type == &rumor__v1__leave_response__descriptor) {
         rumor_cluster_ending_leave(job->ending, call->request, response);
     } else {

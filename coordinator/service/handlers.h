@@ -18,7 +18,7 @@ rumor_handler rumor_handle_list_events, rumor_handle_list_epochs, rumor_handle_g
     rumor_handle_get_topology, rumor_handle_preview_topology, rumor_handle_get_manifest;
 rumor_handler rumor_handle_join, rumor_handle_get_tasks, rumor_handle_declare,
     rumor_handle_heartbeat, rumor_handle_report, rumor_handle_enter_epoch, rumor_handle_leave;
-rumor_handler rumor_handle_meet;
+rumor_handler rumor_handle_enlist, rumor_handle_meet;
 rumor_handler rumor_handle_send_log, rumor_handle_list_logs;
 
 bool rumor_rpc_only_reads(const ProtobufCMethodDescriptor *method);

@@ -106,6 +106,7 @@ void rumor_job_remove(rumor_job *job)
     free(job->series.points);
     free(job->failed_processes);
     free(job->holdup);
+    rumor_claims_free(&job->claims);
     rumor_arena_free(&job->outline_arena);
     rumor_cluster_destroy(job->cluster);
     rumor_blueprint_release(job->blueprint);

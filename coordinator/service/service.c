@@ -36,6 +36,7 @@ static const struct method {
     {"Declare", rumor_handle_declare, BY_IDENTITY, false},
     {"Leave", rumor_handle_leave, BY_IDENTITY, false},
     {"SendLog", rumor_handle_send_log, BY_IDENTITY, false},
+    {"Enlist", rumor_handle_enlist, BY_IDENTITY, false},
     {"CreateJob", rumor_handle_create_job, NO_JOB, false},
     {"UpdateJob", rumor_handle_update_job, BY_NAME, false},
     {"CancelJob", rumor_handle_cancel_job, BY_NAME, false},
@@ -189,8 +190,9 @@ static rumor_status find_workers_job(rumor_service *service, rumor_call *call, r
         return refuse_release(named, identity, err);
     }
     RUMOR_TRY(find_named(service, identity->job, job, err));
-    bool may_be_first =
-        strcmp(call->method->name, "Join") == 0 || strcmp(call->method->name, "SendLog") == 0;
+    bool may_be_first = strcmp(call->method->name, "Join") == 0 ||
+                        strcmp(call->method->name, "SendLog") == 0 ||
+                        strcmp(call->method->name, "Enlist") == 0;
     if (!is_its_job && (identity->job_id[0] || !may_be_first)) {
         return rumor_fail(err, RUMOR_NOT_FOUND,
                           "this worker's job '%s' is gone, and another has its name",

@@ -2,6 +2,7 @@
 #ifndef RUMOR_COORDINATOR_SERVICE_STATE_H
 #define RUMOR_COORDINATOR_SERVICE_STATE_H
 
+#include "coordinator/launch/claims.h"
 #include "coordinator/launch/kubernetes.h"
 #include "coordinator/service/blueprint.h"
 #include "coordinator/service/gauges.h"
@@ -59,6 +60,7 @@ typedef struct rumor_job {
     rumor_call **parked_by_rank;
     rumor_gauge *gauges;
     rumor_series series;
+    rumor_claims claims;
     uint64_t *failed_processes; /* a ring of those that an event has told of; or NULL */
     size_t failure_count;
 

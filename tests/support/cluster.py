@@ -158,3 +158,9 @@ def run_job(processes: Processes, spec: Json, *flags: object, timeout: float = T
     path.write_text(json.dumps(spec))
     command = [RUMOR, "run", path, "--json", *flags]
     return json.loads(processes.run(command, timeout=timeout).stdout)
+
+
+def pod_env(processes: Processes, index: int) -> dict[str, object]:
+    """The variables of a pod whose coordinator is away."""
+    url = f"http://127.0.0.1:{processes.port()}"
+    return {"JOB_COMPLETION_INDEX": index, "RUMOR_COORDINATOR": url, "RUMOR_JOB": "job"}

@@ -9,6 +9,7 @@ from support.cluster import Coordinator
 from support.processes import ROOT, RUMOR
 
 COMMANDS = ["run", "serve", "submit", "jobs", "status", "cancel", "plan", "topology", "grid"]
+COMMANDS += ["join", "invite"]
 COMMANDS += ["manifest", "pod", "doctor", "backup", "events", "wait", "resize", "delete"]
 
 

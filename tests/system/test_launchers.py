@@ -9,9 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from support.cluster import pod_env
 from support.processes import RUMOR, WORKER, wait_until
-
-POD_ENV = {"JOB_COMPLETION_INDEX": 0, "RUMOR_COORDINATOR": "unused", "RUMOR_JOB": "job"}
 
 # Stands for a script with a DataLoader. On SIGTERM it writes for so many seconds, and it counts as
 # saved only if its helper has lived through that.
@@ -41,7 +40,7 @@ WRAPPERS = {
 
 def start_saver(processes, launcher, wrapper=(), seconds=0.3):
     command = [RUMOR, *launcher, "--", *wrapper, sys.executable, "-c", SAVER, seconds]
-    process = processes.start(command, env=POD_ENV)
+    process = processes.start(command, env=pod_env(processes, 0))
     wait_until((processes.folder / "up").exists, "the worker")
     return process
 

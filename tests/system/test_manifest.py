@@ -7,10 +7,8 @@ import socket
 
 import pytest
 
-from support.cluster import Coordinator
+from support.cluster import Coordinator, pod_env
 from support.processes import RUMOR, wait_until
-
-POD_ENV = {"JOB_COMPLETION_INDEX": 2, "RUMOR_COORDINATOR": "unused", "RUMOR_JOB": "job"}
 
 
 def pods_job(name="pods", workers=4, **pod):
@@ -42,7 +40,10 @@ def test_a_manifest_is_an_indexed_job_and_its_token(processes, rumor, small_job)
     assert [job["spec"][k] for k in ("completions", "parallelism")] == [4, 4]
     assert job["spec"]["backoffLimitPerIndex"] == 6
     [container] = pod["containers"]
-    assert container["command"] == ["rumor-worker"]
+    assert (
+        " ".join(container["command"])
+        == "rumor join --pod --workers 1 --max-restarts 3 -- rumor-worker"
+    )
     token = {"secretKeyRef": {"name": secret["metadata"]["name"], "key": "token"}}
     assert container["env"][:3] == [
         {"name": "RUMOR_COORDINATOR", "value": "http://rumor.test:7460"},
@@ -70,7 +71,10 @@ def test_a_pod_has_what_the_job_asks_for(coordinator):
     _, job, pod = objects(coordinator)
     [container] = pod["containers"]
     assert (job["spec"]["completions"], job["spec"]["backoffLimitPerIndex"]) == (3, 0)
-    assert " ".join(container["command"]) == 'rumor pod --workers 2 -- train $$(HOME) "}'
+    assert (
+        " ".join(container["command"])
+        == 'rumor join --pod --workers 2 --max-restarts 3 -- train $$(HOME) "}'
+    )
     assert container["env"][-1] == {"name": "PRICE", "value": "$$5"}
     assert container["resources"] == {
         "requests": {"cpu": "8"},
@@ -293,25 +297,25 @@ def test_a_pods_workers_get_their_ranks(processes):
     script = "echo $RUMOR_RANK $LOCAL_RANK $RUMOR_LOCAL_WORKERS"
     script += " $RANK $ROLE_RANK $GROUP_RANK $LOCAL_WORLD_SIZE $WORLD_SIZE $TORCHELASTIC_RUN_ID"
     env = {"RANK": 2, "LOCAL_WORLD_SIZE": 1, "WORLD_SIZE": 12, "TORCHELASTIC_RUN_ID": "job"}
-    lines = processes.run(pod_command(script), env=POD_ENV | env).stdout.splitlines()
+    lines = processes.run(pod_command(script), env=pod_env(processes, 2) | env).stdout.splitlines()
     assert sorted(lines) == [f"{r} {r - 6} 3 {r} {r} 2 3 12 job" for r in (6, 7, 8)]
     assert "JOB_COMPLETION_INDEX" in processes.run(pod_command(script), expect=2).stderr
 
 
 def test_one_workers_failure_ends_its_pod(processes):
     script = 'test "$LOCAL_RANK" = 1 && exit 7; exec sleep 600'
-    pod = processes.run(pod_command(script), env=POD_ENV, expect=7)
+    pod = processes.run(pod_command(script), env=pod_env(processes, 2), expect=7)
     assert "rank 7 ended with status 7" in pod.stderr
 
 
 def test_a_pod_ends_although_its_parent_ignored_sigchld(processes):
     command = ["env", "--ignore-signal=CHLD", *pod_command("exit 7")]
-    processes.run(command, env=POD_ENV, expect=7)
+    processes.run(command, env=pod_env(processes, 2), expect=7)
 
 
 def test_a_pod_passes_sigterm_on(processes):
     script = "trap 'echo left; exit 0' TERM; echo ready; while :; do sleep 1; done"
-    pod = processes.start(pod_command(script), env=POD_ENV)
+    pod = processes.start(pod_command(script), env=pod_env(processes, 2))
     wait_until(lambda: pod.stdout.count("ready") == 3, "three workers")
     assert pod.terminate() == 0
     assert pod.stdout.count("left") == 3

@@ -152,6 +152,15 @@ static int find_gpus(examination *exam)
     return usable;
 }
 
+int rumor_doctor_count_gpus(void)
+{
+    rumor_driver driver;
+    rumor_driver_ask(&driver);
+    rumor_error why;
+    int usable = rumor_cuda_device_count(&why);
+    return usable > 0 ? usable : driver.gpu_count;
+}
+
 static void *run_check(void *context)
 {
     running_check *check = context;

@@ -13,4 +13,7 @@ json_t *rumor_doctor_examine(bool *is_stuck);
 
 void rumor_doctor_write_text(const json_t *findings, FILE *stream);
 
+/* Those that CUDA_VISIBLE_DEVICES leaves, usable or not. */
+int rumor_doctor_count_gpus(void);
+
 #endif

@@ -31,6 +31,7 @@ static const char usage[] =
     "  --advertise HOST   Where peers reach this worker ($RUMOR_ADVERTISE; else at any\n"
     "                     of this machine's addresses)\n"
     "  --doctor [--json]  Check this machine instead, as `rumor doctor` does\n"
+    "  --count-gpus       Print how many GPUs it may use, as `rumor join` asks\n"
     "  --version          Print the version\n"
     "  -h, --help         Show this text\n"
     "\n"
@@ -110,6 +111,7 @@ static int read_flags(int argc, char **argv, rumor_worker_options *options)
         {"advertise", required_argument, NULL, 'a'},
         {"doctor", no_argument, NULL, 'D'},
         {"json", no_argument, NULL, 'J'},
+        {"count-gpus", no_argument, NULL, 'G'},
         {"version", no_argument, NULL, 'v'},
         {"help", no_argument, NULL, 'h'},
         {0},
@@ -145,6 +147,9 @@ static int read_flags(int argc, char **argv, rumor_worker_options *options)
         case 'J':
             as_json = true;
             break;
+        case 'G':
+            printf("%d\n", rumor_doctor_count_gpus());
+            return EXIT_SUCCESS;
         case 'v':
             puts("rumor-worker " RUMOR_VERSION);
             return EXIT_SUCCESS;

@@ -84,8 +84,16 @@ class Regression(pl.LightningModule):
         self.error = MeanAbsoluteError()
         self.plateaus = plateaus
         self.losses = []
+        self.batches = 0
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["batches"] = self.batches
+
+    def on_load_checkpoint(self, checkpoint):
+        self.batches = checkpoint["batches"]
 
     def training_step(self, batch):
+        self.batches += 1
         samples, x, y = batch
         loss = (self.net(x) - y).square().mean()
         self.losses.append(loss.detach())
@@ -203,6 +211,7 @@ def regression(
         "rates": [group["lr"] for group in trainer.optimizers[0].param_groups],
         "optimizer": type(trainer.optimizers[0]).__module__,
         "scaler": trainer.precision_plugin.state_dict().get("scale"),
+        "batches": model.batches,
         "best": best.best_model_path,
         "validations": watcher.validations,
         "metrics": {name: float(value) for name, value in trainer.callback_metrics.items()},

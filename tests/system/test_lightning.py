@@ -172,7 +172,7 @@ def test_a_run_goes_on_after_sigterm_or_from_a_ckpt_path_as_if_unbroken(job):
         assert notes(job, "steps")[0]["step"] in (first, first + 1)
         assert_on_schedule(job, EPOCH)
         torch.testing.assert_close(worker["weights"], unbroken["weights"], rtol=0, atol=0)
-        for name in ("end", "validations", "scaler"):
+        for name in ("end", "validations", "scaler", "batches"):
             assert worker[name] == unbroken[name]
     assert unbroken["scaler"] > 256
 

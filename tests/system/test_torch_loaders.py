@@ -91,13 +91,13 @@ class Job:
         self.step = self.batches = 0
         self.start(replicas, shards, count, None)
 
-    def start(self, replicas, shards, count, state):
+    def start(self, replicas, shards, count, state, kept=None):
         self.replicas, self.shards, self.count = replicas, shards, count
-        self.kept = internals["_kept"].Kept()
+        self.kept = kept or internals["_kept"].Kept()
         self.readers = [Reader(self, i, state, True) for i in range(replicas * shards)]
 
-    def resume(self, replicas=1, shards=1, count=1):
-        self.start(replicas, shards, count, self.readers[0].save())
+    def resume(self, replicas=1, shards=1, count=1, kept=None):
+        self.start(replicas, shards, count, self.readers[0].save(), kept)
 
     def resize(self, replicas):
         self.replicas, state = replicas, self.readers[0].save()
@@ -220,14 +220,14 @@ class Dividing(data.DistributedSampler):
     """Rumor cannot tell what it does with its rank."""
 
 
-@pytest.mark.parametrize("kind", ["sampler", "said", "stream", "whole stream"])
+@pytest.mark.parametrize("kind", ["sampler", "said", "noticed", "stream", "whole stream"])
 def test_one_workers_job_resumes_on_several_that_divide_the_data(kind):
     def make(rank, ranks):
         numbers = range(40)
         if kind == "sampler":
             return data.DataLoader(numbers, 2, sampler=Dividing(numbers, ranks, rank, False))
         part = numbers if kind == "whole stream" else numbers[rank::ranks]
-        return data.DataLoader(part if kind == "said" else scripts.Resumable(part), 2)
+        return data.DataLoader(part if kind in ("said", "noticed") else scripts.Resumable(part), 2)
 
     job = Job(lambda rank: make(rank, 1), sharded=None)
     job.read(4)
@@ -235,6 +235,46 @@ def test_one_workers_job_resumes_on_several_that_divide_the_data(kind):
     job.resume(replicas=2)
     first = 0 if kind == "stream" else 8
     assert sorted(flat(job.read(5))) == list(range(first, first + 20))
+
+
+class Augmented:
+    """Labels, beside noise that is each rank's own."""
+
+    def __init__(self, labels, rank):
+        self.labels, self.noise = labels, torch.Generator().manual_seed(rank)
+
+    def __len__(self):
+        return len(self.labels)
+
+    def __getitem__(self, index):
+        return self.labels[index], torch.rand(3, generator=self.noise)
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("divides", [False, True])
+def test_a_pass_has_every_sample_once_whether_or_not_the_script_divides_them(divides, shuffle):
+    def make(rank):
+        samples = Augmented(range(rank, 48, 3) if divides else range(48), rank)
+        return data.DataLoader(samples, 4, shuffle)
+
+    job = Job(make, replicas=3, sharded=None)
+    read = []
+    for step in range(4):
+        if step == 1:
+            job.resume(replicas=3)
+        if step == 2:
+            job.readers[2] = Reader(job, 2, job.readers[0].save(), False)
+        read += [int(label) for each in job.readers for label in each.shard.take()[0][0]]
+        job.skip(1)
+    assert sorted(read) == list(range(48))
+
+
+def test_a_script_that_no_longer_divides_its_data_set_is_dealt_batches():
+    job = Job(lambda rank: data.DataLoader(range(rank, 40, 2), 2), replicas=2, sharded=None)
+    assert sorted(flat(job.read(2))) == list(range(8))
+    job.make_loader = lambda _: data.DataLoader(range(40), 2)
+    job.resume(replicas=2, kept=job.kept)
+    assert sorted(flat(job.read(2))) == list(range(8, 16))
 
 
 class OwnBatch:

@@ -90,6 +90,11 @@ def test_a_step_that_would_part_the_replicas_is_refused(job, how, words):
     assert any(words in said for said in job.run(scripts.misstep, fields=ALLREDUCE, how=how))
 
 
+def test_an_optimizer_whose_every_update_comes_after_the_steps_end_is_refused(job):
+    (said,) = job.run(scripts.away_between_optimizers, workers=1)
+    assert "optimizer 1 keeps stepping after run.away()" in said
+
+
 @pytest.mark.parametrize("told_of", [1, 3])
 def test_under_stream_every_optimizers_updates_count_once(job, told_of):
     sync = {"algorithm": "stream", "every": 1, "staleness": 0, "outer": {"momentum": 0.5}}

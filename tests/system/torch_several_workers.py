@@ -130,6 +130,20 @@ def misstep(how):
         return str(refusal)
 
 
+def away_between_optimizers():
+    model = nn.Linear(1, 1).to(rt.device())
+    first, second = (torch.optim.SGD([each], 0.1) for each in model.parameters())
+    try:
+        with rt.join(model, [first, second]) as run:
+            for _ in run.steps(30):
+                first.step()
+                with run.away():
+                    pass
+                second.step()
+    except rumor.Error as refusal:
+        return str(refusal)
+
+
 def constant_gradients(told_of):
     """Three optimizers push a weight each. Returns how far, and the rates that the script sees."""
     model = nn.ParameterList(torch.ones(32) for _ in range(3)).to(rt.device())

@@ -20,6 +20,7 @@ from rumor.accelerate._preparing import Preparing, stock_loader, unwrapped
 from rumor.accelerate._reports import Report, Reports, portable
 from rumor.accelerate._schedulers import Scheduler
 from rumor.errors import Error
+from rumor.torch._tracks import said_by_sampler
 
 _PLUGINS = (
     *("deepspeed_plugin", "deepspeed_plugins", "fsdp_plugin", "megatron_lm_plugin"),
@@ -200,7 +201,10 @@ class Accelerator(Preparing):
         run = self._join(course, seed)
         self._start = course["start"]
         self._heard = {report["id"] for report in self._known_reports()}
-        data = run.shard(stock_loader(loader), micro_batches=count, skip=course["skip"])
+        stock = stock_loader(loader)
+        data = run.shard(
+            stock, micro_batches=count, sharded=said_by_sampler(stock), skip=course["skip"]
+        )
         places = getattr(loader, "device", None) is not None
         heals = 0
         for step, batches in run.steps(max(total - self._start, 0), data):

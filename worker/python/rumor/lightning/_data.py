@@ -11,8 +11,7 @@ import rumor.torch as rt
 from rumor._abi import Info
 from rumor.lightning._framework import Trainer, pl
 from rumor.lightning._position import Position
-from rumor.torch._samplers import batch_source, is_divided
-from rumor.torch._tracks import is_map_style
+from rumor.torch._tracks import said_by_sampler
 
 
 def whole(loader: object) -> object:
@@ -39,8 +38,7 @@ class Share:
     @property
     def width(self) -> int:
         """How many of the loader's batches a step uses up."""
-        loader = self.loader
-        is_own = self.is_divided or (is_map_style(loader) and is_divided(batch_source(loader)))
+        is_own = self.is_divided or said_by_sampler(self.loader)
         return self._micro_batches * (1 if is_own else int(self._info.replicas))
 
     def __len__(self) -> int:
@@ -122,7 +120,7 @@ class Data:
             shard = self._run.shard(
                 share.loader,
                 micro_batches=self._micro_batches,
-                sharded=share.is_divided or None,
+                sharded=share.is_divided or said_by_sampler(share.loader),
                 skip=read * share.width,
                 name=f"train {index} from epoch {self._first_epoch}",
             )

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from rumor.lightning._additions import Additions
 from rumor.lightning._framework import Trainer, pl
 from rumor.lightning._position import Duty, Position
 from rumor.lightning._results import Results
@@ -28,7 +29,10 @@ class TrainerState:
         self.stepped_by_epoch: list[int] = []
         self.has_begun = False
         self._results = results
-        self._parts: dict[str, Any] = {"precision": trainer.precision_plugin}
+        self._parts: dict[str, Any] = {
+            "precision": trainer.precision_plugin,
+            "additions": Additions(trainer),
+        }
         if trainer.datamodule is not None:
             self._parts["datamodule"] = trainer.datamodule
 

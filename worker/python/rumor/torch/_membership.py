@@ -224,6 +224,7 @@ class Membership:
         if self.is_in_step:
             self._follow_storage()
         elif self._has_ended_early and self.loop_body.depth and not self.is_averaged:
+            self._several.miss_substep(member)
             return
         else:
             self._begin_for_update()

@@ -109,10 +109,17 @@ def _is_stock(part: object, name: str) -> bool:
     return type(part).__name__ == name and type(part).__module__.startswith(_STOCK)
 
 
+def _deals_out(sampler: Any) -> bool:
+    return type(sampler) is DistributedSampler or _is_stock(sampler, "StatefulDistributedSampler")
+
+
+def is_distributed(loader: DataLoader[Any]) -> bool:
+    """Whether it has PyTorch's DistributedSampler, which takes the data set to be whole."""
+    return _deals_out(loader.sampler) or _deals_out(getattr(loader.batch_sampler, "sampler", None))
+
+
 def _undivided(sampler: Any) -> Any:
-    if type(sampler) is not DistributedSampler and not _is_stock(
-        sampler, "StatefulDistributedSampler"
-    ):
+    if not _deals_out(sampler):
         return sampler
     whole: Any = DistributedSampler(sampler.dataset, 1, 0, sampler.shuffle, sampler.seed)
     whole.set_epoch(sampler.epoch)

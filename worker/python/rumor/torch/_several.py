@@ -21,6 +21,8 @@ from rumor.torch.optimizer import Optimizer, tune_rates
 LISTED = "optimizer #"
 # After the name of its scheduler.
 SCHEDULED = ".optimizer"
+# A critic takes about five updates in one step.
+_MOST_MISSED = 20
 _Stamp = list[tuple["weakref.ref[torch.Tensor]", int] | None]
 
 
@@ -68,6 +70,8 @@ class Several(Optimizer):
         self._is_stepping = False
         # By a member's index: its gradients as they were when they were averaged with another's.
         self._means: dict[int, _Stamp] = {}
+        # By a member's index: its latest updates in a row that came after their step had ended.
+        self._missed: dict[int, int] = {}
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
@@ -109,12 +113,23 @@ class Several(Optimizer):
         """The step itself has none."""
         self._means.clear()
 
+    def miss_substep(self, member: Optimizer) -> None:
+        """Now and then that is what being away costs. At every step it would never train."""
+        index = self.members.index(member)
+        self._missed[index] = self._missed.get(index, 0) + 1
+        if self._missed[index] > _MOST_MISSED:
+            raise Error(
+                f"optimizer {index} keeps stepping after run.away() or run.averaged(), which end "
+                "the step, so its updates are lost; call those after the last optimizer"
+            )
+
     def take_substep(
         self, member: Optimizer, info: Info, is_first: bool, call: Callable[[int, bool], None]
     ) -> None:
         """A step's first substep averages every optimizer's gradients, which can so travel during
         the backward pass. That changes no later mean, whatever is added to them in between."""
         engine, index = self._need_engine(), self.members.index(member)
+        self._missed.pop(index, None)
         stamp = self._means.pop(index, None)
         are_means = stamp is not None and _is_unchanged(self._parameters[index], stamp)
         # The others' are still multiplied by a scale, and each replica has its own.

@@ -5,6 +5,7 @@ what travels with the job's state, a track's *place*, changes only with the scri
 """
 
 import contextlib
+import copy
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -15,16 +16,18 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from rumor.errors import Error
 from rumor.torch import _packing
-from rumor.torch._division import Division
+from rumor.torch._division import Division, digest
 from rumor.torch._kept import OWN_PREFIX, Kept
-from rumor.torch._samplers import batch_source, is_divided, number_batches
-from rumor.torch._seeding import mix_seed
+from rumor.torch._samplers import batch_source, is_distributed, is_divided, number_batches
+from rumor.torch._seeding import mix_seed, seeded
 from rumor.torch._streams import Stream, loader_options
 from rumor.torch.batches import Batches, Order, Position
 
 # How often a reader gives the job the state of a stream that is its own, and the room for all.
 _SHARING_SECONDS = 30
 _SHARED_BYTES = 512 << 10
+# Of a map-style loader's first batch, to tell its samples from what is drawn at random.
+_READINGS = 3
 
 
 @dataclass
@@ -68,6 +71,7 @@ class Track:
         # Whether the script has divided the loader, if that is known without reading it.
         self._said_divided = options.sharded
         self._place: dict[str, Any] = {}
+        self._division: Division | None = None
 
     @property
     def is_divided(self) -> bool:
@@ -115,6 +119,13 @@ class Track:
             self._anchor(resumed, first)
         self._adopt(position)
 
+    def _offer(self, position: Position, own: int, *is_telling: Callable[[], bool]) -> bool | None:
+        """Whether the readers' first batches differ, if that is known by now."""
+        context, name = self._context, self._options.name
+        start = context.order.first_step
+        self._division = Division(context.kept, name, start, position.reader, own, *is_telling)
+        return self._division.wait() if context.has_company() else None
+
     def _resumed(self, position: Position) -> Position:
         order = self._context.order
         return position._replace(step=order.first_step, batches=order.first_batches)
@@ -151,6 +162,14 @@ class _Indices:
         return self._draw()
 
 
+def _reading(loader: DataLoader[Any], indices: Any, **changes: Any) -> DataLoader[Any]:
+    """A copy of the loader that reads these batches."""
+    sampling: dict[str, Any] = {"batch_sampler": indices}
+    if loader.batch_sampler is None:
+        sampling = {"sampler": indices, "batch_size": None}
+    return DataLoader(loader.dataset, **sampling, **loader_options(loader) | changes)
+
+
 class _MapTrack(Track):
     """Each reader loads only its own batches, through a copy of the loader."""
 
@@ -158,25 +177,55 @@ class _MapTrack(Track):
         source = batch_source(loader)
         super().__init__(context, options, getattr(source, "batch_size", None))
         self.length = _length_of(source)
-        if options.sharded is None:
-            self._said_divided = is_divided(source)
         self._drops_last = getattr(source, "drop_last", True)
         position = context.position()
+        readers = position.replicas * position.shards
         ahead = loader.num_workers * (loader.prefetch_factor or 0) + 2 * options.count
-        self._passes = number_batches(
-            source, self._seed, ahead * position.replicas * position.shards
-        )
-        indices: Any = _Indices(self._draw)
-        sampling: dict[str, Any] = {"batch_sampler": indices}
-        if loader.batch_sampler is None:
-            sampling = {"sampler": indices, "batch_size": None}
-        self._loader = DataLoader(
-            loader.dataset, generator=loader.generator, **sampling, **loader_options(loader)
-        )
+        self._number = lambda seed: number_batches(source, seed, ahead * readers)
+        self._passes, self._order_seed = self._number(self._seed), self._seed
+        self._loader = _reading(loader, _Indices(self._draw), generator=loader.generator)
+        self._earlier_place = copy.deepcopy(context.order.places.get(options.name, {}))
+        self._is_found_divided = False
+        if options.sharded is None:
+            self._said_divided = self._find_division(loader, position)
         self.rest(False)
 
+    def _find_division(self, loader: DataLoader[Any], position: Position) -> bool | None:
+        """None leaves it to the job's place."""
+        is_alone = position.replicas * position.shards == 1
+        if (said := said_by_sampler(loader)) or is_alone or is_distributed(loader):
+            return bool(said)
+        if self._earlier_place and position.step > self._context.order.first_step:
+            return None
+        # In a process of its own if the script reads in any, since a data set may open its files
+        # at the first read, and then must not be forked.
+        batches = [self._passes.indices(0)] * _READINGS
+        with seeded(self._seed):
+            readings = list(_reading(loader, batches, num_workers=min(loader.num_workers, 1)))
+        return self._settle(self._offer(position, digest(*readings)))
+
+    def _settle(self, is_divided: bool | None) -> bool | None:
+        if is_divided is not None:
+            self._division, self._is_found_divided = None, is_divided
+        return is_divided
+
+    def follow(self, position: Position) -> None:
+        if self._division and (found := self._settle(self._division.look())) is not None:
+            # From where the readers began who knew it at once.
+            self._context.order.places[self._options.name] = self._earlier_place
+            self._said_divided, self._place = found, {}
+            self.rest(False)
+        super().follow(position)
+
     def _adopt(self, position: Position) -> None:
-        self._place["length"] = self.length
+        place = self._place
+        place["length"] = self.length
+        if self._said_divided is not None:
+            place["has_own_order"] = self._is_found_divided
+        # Copies of one data set can differ too, as in their paths. They must not be read in step.
+        seed = mix_seed(self._seed, position.reader) if place.get("has_own_order") else self._seed
+        if seed != self._order_seed:
+            self._passes, self._order_seed = self._number(seed), seed
 
     def _change_division(self, first: int) -> int:
         self._place.pop("trim", None)
@@ -223,7 +272,6 @@ class _StreamTrack(Track):
         self.length = _length_of(loader)
         self._stream = Stream(loader, self._seed)
         self._adopted: dict[str, Any] = {}
-        self._division: Division | None = None
         self._share_at = time.monotonic() + _SHARING_SECONDS
 
     def _note_name(self, position: Position) -> str:
@@ -243,10 +291,12 @@ class _StreamTrack(Track):
         if place["is_divided"] is None and is_alone:
             place.update(is_divided=False, was_alone=True)
         elif place["is_divided"] is None and not self._division:
-            self._division = Division(
-                context.kept, self._options.name, self._stream, position.reader
-            )
-            self._settle(self._division.wait() if context.has_company() else None)
+            stream, own = self._stream, digest(self._stream.peek())
+
+            def is_repeatable() -> bool:
+                return stream.is_one_shot or digest(stream.peek()) == own
+
+            self._settle(self._offer(position, own, is_repeatable))
 
     def _take_own_marks(self, position: Position) -> None:
         """In place of those that came with another reader's state."""
@@ -313,6 +363,11 @@ def is_map_style(loader: object) -> bool:
         and not isinstance(loader.dataset, IterableDataset)
         and type(loader).__iter__.__module__.startswith(("torch.utils.data.", "torchdata."))
     )
+
+
+def said_by_sampler(loader: Any) -> bool | None:
+    """For `sharded`, in a framework whose own launcher would deal out any map-style data set."""
+    return is_divided(batch_source(loader)) if is_map_style(loader) else None
 
 
 def make_track(context: Context, options: Options, loader: Any) -> Track:

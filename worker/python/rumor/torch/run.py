@@ -222,7 +222,7 @@ class Run:
         loader: a DataLoader, any iterable of batches, or a dict or a list of DataLoaders.
         micro_batches: give each step a list of so many batches.
         sharded: whether the script has already given each rank a loader of its own. Unless told,
-            Rumor finds that out for samplers and streams, but not for a map-style data set.
+            Rumor finds that out from its sampler or its first batch.
         skip: how many of its batches were read before the job's first step.
         name: of its position in the job's state. Without one, their order tells loaders apart.
         """

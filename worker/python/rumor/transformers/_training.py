@@ -17,6 +17,7 @@ from rumor._worker import Worker
 from rumor.accelerate import _process
 from rumor.accelerate._preparing import NO_LIMIT, unwrapped
 from rumor.errors import Error
+from rumor.torch._tracks import said_by_sampler
 from rumor.transformers._best_model import BestModel
 from rumor.transformers._callbacks import Callbacks
 from rumor.transformers._losses import Losses
@@ -124,7 +125,10 @@ class Training(TrainerCallback):
         trainer._initial_num_input_tokens_seen = trainer.state.num_input_tokens_seen
         self._show(self._reached)
         count = args.gradient_accumulation_steps
-        data = self.run.shard(self._loader, micro_batches=count, skip=plan.first_batch)
+        sharded = said_by_sampler(self._loader)
+        data = self.run.shard(
+            self._loader, micro_batches=count, sharded=sharded, skip=plan.first_batch
+        )
         return self.run.steps(max(plan.total - plan.first_step, 0), data)
 
     def _check_start(self) -> None:

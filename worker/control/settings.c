@@ -149,6 +149,6 @@ rumor_status rumor_settings_pick_device(const rumor_settings *settings,
         return rumor_device_open(settings->device, device, err);
     }
     char name[sizeof device->name];
-    (void)snprintf(name, sizeof name, "cuda:%d", (int)(place % settings->gpus));
+    (void)snprintf(name, sizeof name, "cuda:%u", (unsigned)(place % settings->gpus));
     return rumor_device_open(name, device, err);
 }

@@ -145,7 +145,10 @@ rumor_status rumor_remote_contact(rumor_remote *remote, Rumor__V1__Contact **con
     Rumor__V1__Contact *told = *contact;
     if (told->is_guess && !rumor_client_is_local(remote->client)) {
         told->url = (char *)rumor_client_url(remote->client);
-        told->pin = (char *)rumor_client_pin(remote->client);
+        /* A certificate that the system trusts may be a proxy's, and needs no pin. */
+        const char *pin = rumor_client_pin(remote->client);
+        const char *ca_file = getenv("RUMOR_CA_FILE");
+        told->pin = !*pin && ca_file && *ca_file ? told->pin : (char *)pin;
         told->plain_http = told->plain_http && strncasecmp(told->url, "http:", 5) == 0;
         told->is_guess = false;
     }

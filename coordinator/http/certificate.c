@@ -9,6 +9,7 @@
 #include "common/clock.h"
 #include "common/files.h"
 #include "common/log.h"
+#include "coordinator/http/self_signed.h"
 
 enum { CHAIN, KEY, FILES };
 enum { MAX_PEM_BYTES = 1 << 20, READ_GAP_MS = 1000 };
@@ -24,6 +25,7 @@ struct rumor_certificate {
     char *paths[FILES]; /* NULL when it is in no files */
     char *texts[FILES]; /* as last read, whether or not they were of use */
     struct credentials *newest;
+    char pin[RUMOR_PIN_SIZE]; /* of the newest */
     int64_t next_read_ms;
     bool is_unreadable;
 };
@@ -76,6 +78,7 @@ static rumor_status adopt_texts(rumor_certificate *certificate, rumor_error *err
     }
     fresh->older = certificate->newest;
     certificate->newest = fresh;
+    rumor_self_signed_pin(certificate->texts[CHAIN], certificate->pin);
     return RUMOR_OK;
 }
 
@@ -149,6 +152,11 @@ char *rumor_certificate_chain(const rumor_certificate *certificate)
 char *rumor_certificate_key(const rumor_certificate *certificate)
 {
     return certificate->texts[KEY];
+}
+
+const char *rumor_certificate_pin(const rumor_certificate *certificate)
+{
+    return certificate->pin;
 }
 
 /* A pipe can be read only once, and may block. */

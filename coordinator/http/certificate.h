@@ -20,6 +20,9 @@ void rumor_certificate_close(rumor_certificate *certificate);
 char *rumor_certificate_chain(const rumor_certificate *certificate);
 char *rumor_certificate_key(const rumor_certificate *certificate);
 
+/* As rumor_self_signed_pin gives it. The text follows renewals, and lasts until the close. */
+const char *rumor_certificate_pin(const rumor_certificate *certificate);
+
 /* Before a connection's handshake: give it the newest pair that was whole and matched. */
 void rumor_certificate_present(rumor_certificate *certificate, struct MHD_Connection *connection);
 

@@ -62,28 +62,23 @@ rumor_status rumor_self_signed_make(rumor_arena *arena, const char **pem, rumor_
     return *pem ? RUMOR_OK : rumor_fail_memory(err, "a certificate");
 }
 
-rumor_status rumor_self_signed_pin(const char *pem, char pin[static RUMOR_PIN_SIZE],
-                                   rumor_error *err)
+void rumor_self_signed_pin(const char *pem, char pin[static RUMOR_PIN_SIZE])
 {
     const gnutls_datum_t text = {(unsigned char *)pem, (unsigned)strlen(pem)};
+    gnutls_x509_crt_t certificate = NULL;
     gnutls_pubkey_t key = NULL;
     gnutls_datum_t der = {0};
     uint8_t hash[RUMOR_PIN_HASH_BYTES];
-    int code = gnutls_pubkey_init(&key);
-    code = code < 0 ? code : gnutls_pubkey_import_x509_raw(key, &text, GNUTLS_X509_FMT_PEM, 0);
-    code = code < 0 ? code : gnutls_pubkey_export2(key, GNUTLS_X509_FMT_DER, &der);
-    code = code < 0 ? code : gnutls_hash_fast(GNUTLS_DIG_SHA256, der.data, der.size, hash);
+    bool has_pin = gnutls_x509_crt_init(&certificate) == 0 && gnutls_pubkey_init(&key) == 0 &&
+                   gnutls_x509_crt_import(certificate, &text, GNUTLS_X509_FMT_PEM) == 0 &&
+                   gnutls_x509_crt_check_issuer(certificate, certificate) &&
+                   gnutls_pubkey_import_x509(key, certificate, 0) == 0 &&
+                   gnutls_pubkey_export2(key, GNUTLS_X509_FMT_DER, &der) == 0 &&
+                   gnutls_hash_fast(GNUTLS_DIG_SHA256, der.data, der.size, hash) == 0;
+    char *encoded = has_pin ? rumor_base64_encode(hash, sizeof hash) : NULL;
+    snprintf(pin, RUMOR_PIN_SIZE, "%s%s", encoded ? RUMOR_PIN_PREFIX : "", encoded ? encoded : "");
+    free(encoded);
     gnutls_free(der.data);
     gnutls_pubkey_deinit(key);
-    if (code < 0) {
-        return rumor_fail(err, RUMOR_IO, "cannot read the certificate in the database: %s",
-                          gnutls_strerror(code));
-    }
-    char *encoded = rumor_base64_encode(hash, sizeof hash);
-    if (!encoded) {
-        return rumor_fail_memory(err, "a pin");
-    }
-    snprintf(pin, RUMOR_PIN_SIZE, RUMOR_PIN_PREFIX "%s", encoded);
-    free(encoded);
-    return RUMOR_OK;
+    gnutls_x509_crt_deinit(certificate);
 }

@@ -51,7 +51,7 @@ struct rumor_server {
     int64_t next_accept_ms;
     char *admin_token;
     rumor_certificate *certificate; /* NULL without TLS */
-    char pin[RUMOR_PIN_SIZE];       /* "" unless the certificate is its own */
+    char first_pin[RUMOR_PIN_SIZE]; /* "" unless the certificate is self-signed */
     int pin_listener;
     char url[URL_SIZE];
     rumor_error complaint; /* libmicrohttpd's first */
@@ -115,7 +115,7 @@ static int64_t turn(rumor_server *server, int64_t deadline_ms)
         take_callers(server);
     }
     if (fds[PIN].revents) {
-        rumor_pin_tell(server->pin_listener, server->pin);
+        rumor_pin_tell(server->pin_listener, server->first_pin);
     }
     rumor_inquiries_resume(site);
     for (size_t i = 0; i < SCHEMES && server->daemons[i]; i++) {
@@ -279,7 +279,6 @@ static rumor_status adopt_own_certificate(rumor_server *server, rumor_arena *scr
     const char *pem = NULL;
     RUMOR_TRY(rumor_self_signed_make(scratch, &pem, err));
     RUMOR_TRY(rumor_service_keep_certificate(server->site.service, scratch, &pem, err));
-    RUMOR_TRY(rumor_self_signed_pin(pem, server->pin, err));
     server->pin_listener = rumor_pin_listen(server->listener.port);
     return rumor_certificate_adopt(pem, &server->certificate, err);
 }
@@ -301,7 +300,8 @@ static rumor_status set_up_launching(const rumor_server *server,
     rumor_launching_options launching = {
         .advertise = url,
         .is_guess = !options->advertise,
-        .pin = rumor_server_pin(server),
+        .pin = server->certificate ? rumor_certificate_pin(server->certificate) : NULL,
+        .pin_may_change = options->tls_cert != NULL,
         .plain_http = options->plain_http && strncasecmp(url, "https:", strlen("https:")) != 0,
         .kubernetes = options->kubernetes,
         .account = options->kubernetes_account,
@@ -326,6 +326,9 @@ static rumor_status build(rumor_server *server, const rumor_server_options *opti
         rumor_status status = adopt_own_certificate(server, &scratch, err);
         rumor_arena_free(&scratch);
         RUMOR_TRY(status);
+    }
+    if (server->certificate) {
+        memcpy(server->first_pin, rumor_certificate_pin(server->certificate), RUMOR_PIN_SIZE);
     }
     spell_url(server, server->listener.host, server->url);
     RUMOR_TRY(set_up_launching(server, options, err));
@@ -374,7 +377,7 @@ const char *rumor_server_url(const rumor_server *server)
 
 const char *rumor_server_pin(const rumor_server *server)
 {
-    return *server->pin ? server->pin : NULL;
+    return *server->first_pin ? server->first_pin : NULL;
 }
 
 const char *rumor_server_token(const rumor_server *server)

@@ -35,8 +35,7 @@ rumor_status rumor_server_start(const rumor_server_options *options, rumor_serve
 /* Such as "http://127.0.0.1:7460", with the real port. */
 const char *rumor_server_url(const rumor_server *server);
 
-/* Of the certificate that it made for itself; NULL when it serves none, or one that it was given.
- */
+/* Of the certificate that it started with; NULL unless that is self-signed. */
 const char *rumor_server_pin(const rumor_server *server);
 /* The admin token. If it was given none, a random one for this process's own calls. */
 const char *rumor_server_token(const rumor_server *server);

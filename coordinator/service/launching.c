@@ -31,12 +31,13 @@ rumor_status rumor_service_set_up_launching(rumor_service *service,
     Rumor__V1__Contact *contact = &launching->contact;
     rumor__v1__contact__init(contact);
     contact->url = rumor_arena_strdup(&launching->arena, options->advertise);
-    contact->pin = rumor_arena_strdup(&launching->arena, options->pin ? options->pin : "");
+    contact->pin = (char *)(options->pin ? options->pin : "");
+    launching->pods_pin = options->pin_may_change ? NULL : options->pin;
     contact->is_guess = options->is_guess;
     contact->plain_http = options->plain_http;
     const char *grants =
         rumor_arena_strdup(&launching->arena, options->grants ? options->grants : "");
-    if (!contact->url || !contact->pin || !grants) {
+    if (!contact->url || !grants) {
         return rumor_fail_memory(err, "the coordinator's flags");
     }
     if (rumor_grants_validate(grants, err) != RUMOR_OK) {
@@ -119,7 +120,7 @@ static rumor_manifest manifest_of(const rumor_job *job)
                             job->id,
                             job->token,
                             .spec = job->blueprint->spec,
-                            .pin = launching->contact.pin,
+                            .pin = launching->pods_pin,
                             .plain_http = launching->contact.plain_http};
 }
 

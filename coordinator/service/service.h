@@ -49,9 +49,10 @@ rumor_status rumor_service_create(const char *db_path, uint32_t max_jobs, size_t
 
 typedef struct {
     const char *advertise; /* the coordinator's URL, as other machines reach it */
-    bool is_guess;         /* these three as in Contact */
+    bool is_guess;         /* these two as in Contact */
     bool plain_http;
-    const char *pin;        /* NULL: none */
+    const char *pin;        /* NULL or "": none. It is not copied, and changes only on the loop */
+    bool pin_may_change;    /* then pods do not get it, since their template cannot change */
     const char *kubernetes; /* the API server's URL; NULL: it starts no pods */
     const char *account;    /* see rumor_kube_open */
     const char *grants;     /* as in launch/kubernetes_grants.h; NULL: none */

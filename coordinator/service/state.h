@@ -97,6 +97,7 @@ typedef struct {
     rumor_arena arena;
     const char *id;
     Rumor__V1__Contact contact;
+    const char *pods_pin;
     rumor_launcher launcher; /* its `api` is NULL while launching is off */
     bool is_working;         /* a pass is with the clerk */
     int64_t due_ms;

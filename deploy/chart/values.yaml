@@ -23,7 +23,7 @@ launch:
     label: []
     annotation: []
 
-# Where pods reach the coordinator. Empty: its Service.
+# Where pods, and the line that `rumor submit` prints, reach the coordinator. Empty: its Service.
 advertise: ""
 
 token:
@@ -31,8 +31,12 @@ token:
   existingSecret: ""
 
 tls:
-  # A Secret of type kubernetes.io/tls, which may be renewed in place. Empty: plain HTTP.
+  # A Secret of type kubernetes.io/tls, which may be renewed in place. Empty: the coordinator makes a
+  # certificate, keeps it in its database, and gives its pin to jobs' pods.
   existingSecret: ""
+  # No HTTPS, as behind an ingress that ends TLS. Pods then send their tokens in the clear, unless
+  # `advertise` is the ingress's https:// URL.
+  plainHttp: false
 
 service:
   type: ClusterIP

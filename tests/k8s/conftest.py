@@ -1,6 +1,7 @@
 """Fixtures for `make test-k8s`. Every request goes to the control plane that they start."""
 
 import os
+import secrets
 from pathlib import Path
 
 import pytest
@@ -15,14 +16,17 @@ GRANTS += ",label=team,annotation=example.com/*"
 
 
 class Launcher(Coordinator):
-    """A coordinator that launches, with nothing but the chart's service account."""
+    """A coordinator that launches, with nothing but the chart's service account.
+
+    It listens as the chart's does, so it has a certificate of its own, which pods must trust.
+    """
 
     def __init__(self, processes, namespace):
-        port = processes.port()
+        port = processes.port("0.0.0.0")
         self.account = namespace.write_account(processes.folder / "account")
         flags = ["--kubernetes", namespace.plane.url, "--kubernetes-account", self.account]
-        flags += ["--advertise", f"http://127.0.0.1:{port}", "--kubernetes-allow", GRANTS]
-        super().__init__(processes, *flags, token="admin", port=port)
+        flags += ["--advertise", f"https://127.0.0.1:{port}", "--kubernetes-allow", GRANTS]
+        super().__init__(processes, *flags, token=secrets.token_hex(), host="0.0.0.0", port=port)
 
 
 @pytest.fixture(scope="session")

@@ -60,6 +60,29 @@ def test_it_listens_on_both_kinds_of_address(namespace):
     assert objects["Service"]["spec"]["ipFamilyPolicy"] == "PreferDualStack"
 
 
+@pytest.mark.parametrize("plain", [False, True])
+def test_it_serves_https_unless_told_not_to(namespace, plain):
+    scheme = "http" if plain else "https"
+    objects = render(namespace, *["--set=tls.plainHttp=true"] * plain)
+    [container] = objects["StatefulSet"]["spec"]["template"]["spec"]["containers"]
+    assert ("--plain-http" in container["args"]) == plain
+    assert f"--advertise={scheme}://rumor.{namespace.name}.svc:7460" in container["args"]
+    probes = [container[f"{kind}Probe"] for kind in ("startup", "readiness", "liveness")]
+    assert {probe["httpGet"]["scheme"] for probe in probes} == {scheme.upper()}
+
+
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ("advertise=http://rumor.test", "tls.plainHttp=true"),
+        ("tls.plainHttp=true,tls.existingSecret=tls", "not both"),
+    ],
+)
+def test_values_that_contradict_each_other_are_refused(namespace, values, words):
+    with pytest.raises(AssertionError, match=words):
+        render(namespace, f"--set={values}")
+
+
 @pytest.mark.parametrize("grant", ["secret={123}", "secret={tls}", "serviceAccount={rumor}"])
 def test_it_gives_jobs_nothing_of_the_coordinators_own(namespace, grant):
     with pytest.raises(AssertionError, match="is the coordinator's own"):

@@ -61,6 +61,8 @@ def test_a_job_trains_heals_resizes_and_is_cleaned_up(
     launcher.create(training_job(3))
     launcher.wait_for_step("train", 2, active=3)
     [job] = namespace.list("jobs")
+    [container] = job["spec"]["template"]["spec"]["containers"]
+    assert {"name": "RUMOR_PIN", "value": launcher.pin} in container["env"]
 
     [(victim, process)] = kubelet.started(1)
     process.kill()
@@ -234,7 +236,7 @@ def test_a_pod_gets_what_was_allowed_once_its_volumes_mount(
     launcher.create(pods_job(workers=2, **asked))
     words = 'cannot mount a volume (FailedMount): MountVolume.SetUp failed: secret "hub" not found'
     wait_for_event(launcher, "pods", "pod-waiting", words)
-    status = rumor("status", "pods", "--coordinator", launcher.url, env={"RUMOR_TOKEN": "admin"})
+    status = rumor("status", "pods", "--coordinator", launcher.url, env=launcher.env)
     assert words in status.stdout
 
     namespace.call("POST", "secrets", {"metadata": {"name": "hub"}, "stringData": {"token": "abc"}})

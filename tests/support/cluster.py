@@ -3,6 +3,8 @@
 import contextlib
 import http.client
 import json
+import re
+import ssl
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,11 +56,27 @@ class Coordinator:
         env = {"RUMOR_TOKEN": self.token} if self.token else {}
         self.process = self.processes.start([*command, *self._flags], "coordinator", env)
         self.url = self.process.wait_for_log(r"listening on (https?://[\d.]+:\d+)\D")[1]
+        pin = re.search(r"RUMOR_PIN=(\S+)", self.process.stderr)
+        self.pin = pin[1] if pin else ""
+
+    @property
+    def env(self) -> dict[str, str]:
+        """What the admin's programs need beside the URL."""
+        variables = {"RUMOR_TOKEN": self.token, "RUMOR_PIN": self.pin}
+        return {name: value for name, value in variables.items() if value}
 
     def restart(self) -> None:
         """As after a crash."""
         self.process.kill()
         self.start()
+
+    def _connect(self) -> http.client.HTTPConnection:
+        if not self.url.startswith("https:"):
+            return http.client.HTTPConnection(self.host, self.port, timeout=TIMEOUT)
+        # The test started it, at an address of its own.
+        trust = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        trust.check_hostname, trust.verify_mode = False, ssl.CERT_NONE
+        return http.client.HTTPSConnection(self.host, self.port, timeout=TIMEOUT, context=trust)
 
     def request(
         self, method: str, path: str, body: Json = None, headers: Mapping[str, str] | None = None
@@ -68,8 +86,7 @@ class Coordinator:
         if body is not None:
             sent["Content-Type"] = "application/json"
             body = body if isinstance(body, bytes) else json.dumps(body).encode()
-        connection = http.client.HTTPConnection(self.host, self.port, timeout=TIMEOUT)
-        with contextlib.closing(connection):
+        with contextlib.closing(self._connect()) as connection:
             connection.request(method, path, body, sent | dict(headers or {}))
             reply = connection.getresponse()
             return Response(reply.status, reply.headers, reply.read())
@@ -112,9 +129,8 @@ class Coordinator:
         command = [WORKER, "--coordinator", self.url, "--job", name]
         if rank is not None:
             command += ["--rank", str(rank)]
-        token = {"RUMOR_TOKEN": self.token} if self.token else {}
         label = "worker" if rank is None else f"worker{rank}"
-        return self.processes.start(command, label, {**token, **(env or {})})
+        return self.processes.start(command, label, {**self.env, **(env or {})})
 
     def launch(self, spec: Json) -> list[Process]:
         """Create a job and start its workers, in the order of their ranks."""

@@ -115,6 +115,7 @@ def test_a_job_trains_over_tls_with_its_own_token(processes, rumor, small_job, c
     own = {"RUMOR_TOKEN": token, "RUMOR_CA_FILE": cert}
     workers = [coordinator.start_worker("small", rank, own) for rank in range(2)]
     assert [worker.wait() for worker in workers] == [0, 0]
+    assert "small" in rumor("jobs", env=admin | {"RUMOR_CA_FILE": ""} | coordinator.env).stdout
     assert json.loads(rumor("status", "small", "--json", env=admin).stdout)["state"] == "succeeded"
 
 
@@ -127,6 +128,7 @@ def test_a_renewed_certificate_is_taken_up_once_it_is_whole(processes, tmp_path)
     for file in files:
         file.symlink_to(link / file.name)
     coordinator = Coordinator(processes, "--tls-cert", files[0], "--tls-key", files[1])
+    assert coordinator.pin
 
     def mount(name, cert, key):
         (tmp_path / name).mkdir()
@@ -152,16 +154,27 @@ def test_a_renewed_certificate_is_taken_up_once_it_is_whole(processes, tmp_path)
                 return coordinator.process.stderr.count("earlier certificate stays") == count
 
             wait_until(is_noticed, "a warning")
+        assert coordinator.call("GET", "/v1/contact")["pin"] == coordinator.pin
         mount("renewed", cert, key)
         wait_until(lambda: presented() == cert, "the renewed certificate")
+        assert coordinator.call("GET", "/v1/contact")["pin"] not in ("", coordinator.pin)
         lasting.request("GET", "/healthz")
         assert lasting.getresponse().status == 200
+
+
+def test_a_certificate_that_an_issuer_renews_is_not_pinned(processes, certificate):
+    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=leaf"
+    issuer = ["-CA", certificate[0], "-CAkey", certificate[1]]
+    processes.run([*request.split(), *issuer, "-out", "leaf.pem", "-keyout", "leaf.key"])
+    coordinator = Coordinator(processes, "--tls-cert", "leaf.pem", "--tls-key", "leaf.key")
+    assert coordinator.call("GET", "/v1/contact")["pin"] == coordinator.pin == ""
 
 
 def test_tls_files_that_cannot_work_are_named(rumor, certificate):
     cert, key = certificate
     serve = ("serve", "--listen", "127.0.0.1:0", "--tls-cert")
     assert "both" in rumor(*serve, cert, expect=2).stderr
+    assert "not both" in rumor(*serve, cert, "--tls-key", key, "--plain-http", expect=2).stderr
     assert f"{key} and {cert} are not" in rumor(*serve, key, "--tls-key", cert, expect=2).stderr
 
 
@@ -181,7 +194,9 @@ def test_a_body_is_taken_up_to_its_limit(coordinator):
         chunked.request("POST", "/v1/plans", iter([too_large]))
         assert chunked.getresponse().status == 429
     with connect(coordinator) as unsent:
-        unsent.sendall(b"POST /v1/jobs HTTP/1.1\r\nContent-Length: 99999999999\r\n\r\n")
+        unsent.sendall(
+            b"POST /v1/jobs HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99999999999\r\n\r\n"
+        )
         assert unsent.recv(100).startswith(b"HTTP/1.1 429")
 
 

@@ -131,7 +131,9 @@ def test_sigterm_answers_long_polls_and_leaves_one_file(coordinator):
         ThreadPoolExecutor(1) as pool,
         socket.create_connection(("127.0.0.1", coordinator.port)) as unfinished,
     ):
-        unfinished.sendall(b"POST /v1/jobs HTTP/1.1\r\nContent-Length: 9\r\n\r\n{")
+        unfinished.sendall(
+            b"POST /v1/jobs HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{"
+        )
         poll = pool.submit(talker.request, "Heartbeat", knownVersion=version)
         wait_until(lambda: coordinator.workers("a")[0]["step"] == 7, "the poll to arrive")
         assert coordinator.process.terminate() == 0

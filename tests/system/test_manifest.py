@@ -23,7 +23,7 @@ def objects(coordinator, name="pods"):
 
 
 def test_a_manifest_is_an_indexed_job_and_its_token(processes, rumor, small_job):
-    coordinator = Coordinator(processes, "--advertise", "http://rumor.test:7460")
+    coordinator = Coordinator(processes, "--advertise", "https://rumor.test:7460")
     created = coordinator.create(
         small_job("pods", 4, output="", launch={"kubernetes": {"image": "rumor"}})
     )
@@ -46,7 +46,7 @@ def test_a_manifest_is_an_indexed_job_and_its_token(processes, rumor, small_job)
     )
     token = {"secretKeyRef": {"name": secret["metadata"]["name"], "key": "token"}}
     assert container["env"][:3] == [
-        {"name": "RUMOR_COORDINATOR", "value": "http://rumor.test:7460"},
+        {"name": "RUMOR_COORDINATOR", "value": "https://rumor.test:7460"},
         {"name": "RUMOR_JOB", "value": "pods"},
         {"name": "RUMOR_TOKEN", "valueFrom": token},
     ]
@@ -241,7 +241,7 @@ def test_launching_is_refused_when_it_is_set_up_wrongly(rumor, silent_server, tm
     serve = ["serve", "--listen", "127.0.0.1:0"]
     assert "needs --advertise" in rumor(*serve, *flags, expect=2).stderr
     assert "--advertise: 'ftp://x'" in rumor(*serve, "--advertise=ftp://x", expect=2).stderr
-    serve += ["--advertise", "http://rumor.test"]
+    serve += ["--advertise", "https://rumor.test"]
     for grant, words in [
         ("secret=*", "one whole name"),
         ("serviceAccount=a*", "one whole name"),
@@ -257,7 +257,7 @@ def test_launching_is_refused_when_it_is_set_up_wrongly(rumor, silent_server, tm
 
 
 def test_a_launched_job_gets_only_what_the_operator_allows(processes, silent_server):
-    flags = [*silent_server[0], "--advertise", "http://rumor.test"]
+    flags = [*silent_server[0], "--advertise", "https://rumor.test"]
     strict = Coordinator(processes, *flags)
     for field, value in GRANTED.items():
         reply = strict.request("POST", "/v1/jobs", pods_job(**{field: value}))
@@ -280,7 +280,7 @@ def test_a_silent_api_server_holds_nothing_up(processes, silent_server, tmp_path
     flags, listener = silent_server
     request = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=test -keyout key -out ca.crt"
     processes.run(request.split())
-    coordinator = Coordinator(processes, *flags, "--advertise", "http://rumor.test")
+    coordinator = Coordinator(processes, *flags, "--advertise", "https://rumor.test")
     listener.settimeout(60)
     with listener.accept()[0]:
         assert coordinator.create(pods_job())["state"] == "pending"

@@ -19,7 +19,13 @@ labels:
 {{- end -}}
 
 {{- define "rumor.scheme" -}}
-{{- if .Values.tls.existingSecret }}https{{ else }}http{{ end -}}
+{{- if and .Values.tls.plainHttp .Values.tls.existingSecret -}}
+{{- fail "tls: set existingSecret or plainHttp, not both" -}}
+{{- end -}}
+{{- if and (hasPrefix "http://" (toString .Values.advertise)) (not .Values.tls.plainHttp) -}}
+{{- fail "advertise: the coordinator serves HTTPS, so write https://, or set tls.plainHttp=true" -}}
+{{- end -}}
+{{- if .Values.tls.plainHttp }}http{{ else }}https{{ end -}}
 {{- end -}}
 
 {{- define "rumor.tokenSecret" -}}

@@ -49,6 +49,9 @@ spec:
             - --tls-cert=/etc/rumor/tls/tls.crt
             - --tls-key=/etc/rumor/tls/tls.key
             {{- end }}
+            {{- if .Values.tls.plainHttp }}
+            - --plain-http
+            {{- end }}
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}

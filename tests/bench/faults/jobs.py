@@ -92,7 +92,7 @@ class RumorJob(Job):
     def environment(self, rank: int) -> dict[str, str]:
         return {
             "RUMOR_COORDINATOR": self.coordinator.url,
-            "RUMOR_TOKEN": self.coordinator.token,
+            **self.coordinator.env,
             "RUMOR_JOB": self.NAME,
             "RUMOR_RANK": str(rank),
             "RUMOR_RESCUE": str(self.hosts.processes.folder),

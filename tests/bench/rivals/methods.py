@@ -102,8 +102,8 @@ class Rumor(Method):
 
     def enter_environment(self, rank: int) -> None:
         os.environ.update(
+            self._coordinator.env,
             RUMOR_COORDINATOR=self._coordinator.url,
-            RUMOR_TOKEN=self._coordinator.token,
             RUMOR_JOB="bench",
             RUMOR_RANK=str(rank),
         )

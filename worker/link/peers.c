@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "common/methods.h"
+#include "proto/detour.h"
 #include "worker/link/circulant.h"
 
 static int by_rank(const void *left, const void *right)
@@ -24,6 +25,20 @@ static rumor_status check_peers(const Rumor__V1__Assignment *assignment, uint32_
         }
     }
     return RUMOR_OK;
+}
+
+static rumor_status check_detour(const rumor_peers *peers, const Rumor__V1__Detour *detour,
+                                 uint32_t rank, rumor_error *err)
+{
+    size_t place = rumor_detour_place(detour, rank);
+    size_t count = detour->n_ranks;
+    if (count < 3 || place == count || detour->number == 0) {
+        return rumor_fail(err, RUMOR_INVALID,
+                          "the assignment has a detour that is not this worker's");
+    }
+    size_t slot = 0;
+    RUMOR_TRY(rumor_peers_find(peers, detour->ranks[(place + 1) % count], &slot, err));
+    return rumor_peers_find(peers, detour->ranks[(place + count - 1) % count], &slot, err);
 }
 
 static rumor_status choose_group(rumor_peers *peers, rumor_error *err)
@@ -52,6 +67,10 @@ static rumor_status fill(rumor_peers *peers, const Rumor__V1__Assignment *assign
         qsort(peers->assignment->peers, count, sizeof(Rumor__V1__Peer *), by_rank);
     }
     RUMOR_TRY(check_peers(peers->assignment, options->rank, err));
+    for (size_t i = 0; i < assignment->n_detours; i++) {
+        RUMOR_TRY(check_detour(peers, assignment->detours[i], options->rank, err));
+    }
+    rumor_detours_mark_peers(peers->assignment, options->rank);
     return wants_group ? choose_group(peers, err) : RUMOR_OK;
 }
 

@@ -101,11 +101,12 @@ static void fail(rumor_link *link, int32_t peer, const char *why)
 typedef struct {
     int32_t lost;
     int32_t awaited;
+    uint64_t unreached; /* by rank */
 } survey;
 
 static survey survey_peers(const rumor_link *link)
 {
-    survey found = {RUMOR_NO_RANK, RUMOR_NO_RANK};
+    survey found = {RUMOR_NO_RANK, RUMOR_NO_RANK, 0};
     for (uint32_t rank = FAKE_MOST_RANKS; rank-- > 0;) {
         if (link->peer_pids[rank] == 0) {
             continue;
@@ -122,6 +123,7 @@ static survey survey_peers(const rumor_link *link)
         }
         if (is_blocked || is_cut || !peer || !peer->has_opened) {
             found.awaited = (int32_t)rank;
+            found.unreached |= UINT64_C(1) << rank;
         }
     }
     return found;
@@ -152,6 +154,12 @@ static int64_t look_after(rumor_link *link)
     if (peers.awaited == RUMOR_NO_RANK) {
         publish(link, RUMOR_LINK_UP);
     } else if (fake_now_ms() >= link->open_deadline_ms) {
+        rumor_unreached *unreached = &link->state.unreached;
+        for (uint32_t rank = 0; rank < FAKE_MOST_RANKS; rank++) {
+            if (peers.unreached >> rank & 1) {
+                unreached->ranks[unreached->count++] = rank;
+            }
+        }
         fail(link, peers.awaited, "no connection");
     }
     return RUMOR_MIN(link->open_deadline_ms, notice_ms);

@@ -28,6 +28,7 @@ struct rumor_connection {
     rumor_receiver *receiver;
     rumor_credit *credit;    /* only the background's uses it */
     bool asks, has_answered; /* while resuming */
+    bool is_ceded;
 
     /* The step's. */
     uint64_t moved_bytes[2]; /* by `is_send` */
@@ -43,8 +44,8 @@ struct rumor_connection {
     double round_trip_seconds;
 };
 
-rumor_status rumor_connection_create(int fd, const rumor_transport_options *options, uint32_t epoch,
-                                     int32_t callee, rumor_queue_kind queue, rumor_connection **out,
+rumor_status rumor_connection_create(int fd, const rumor_transport_options *options,
+                                     rumor_greeting greeting, rumor_connection **out,
                                      rumor_error *err)
 {
     rumor_connection *self = malloc(sizeof *self);
@@ -53,13 +54,11 @@ rumor_status rumor_connection_create(int fd, const rumor_transport_options *opti
         return rumor_fail_memory(err, "a connection");
     }
     *self = (rumor_connection){.options = options,
-                               .epoch = epoch,
+                               .epoch = greeting.epoch,
                                .sender = rumor_sender_create(),
                                .receiver = rumor_receiver_create()};
     self->credit = rumor_credit_create(self->sender, self->receiver);
-    rumor_status status = rumor_stripes_create(
-        fd, options, (rumor_greeting){.epoch = epoch, .callee = callee, .queue = queue},
-        &self->stripes, err);
+    rumor_status status = rumor_stripes_create(fd, options, greeting, &self->stripes, err);
     if (status == RUMOR_OK && !(self->sender && self->receiver && self->credit)) {
         status = rumor_fail_memory(err, "a connection");
     }
@@ -186,6 +185,12 @@ bool rumor_connection_is_left(const rumor_connection *connection)
     return has_heard(connection, RUMOR_FRAME_LEAVE);
 }
 
+rumor_stripes *rumor_connection_cede(rumor_connection *connection)
+{
+    connection->is_ceded = true;
+    return rumor_sender_has_frames(connection->sender) ? NULL : connection->stripes;
+}
+
 void rumor_connection_start(rumor_connection *connection, rumor_operation *operation)
 {
     if (operation->transfer.is_send) {
@@ -276,7 +281,8 @@ static rumor_status send_frames(rumor_connection *self, rumor_error *err)
 /* A header that came before its receive was read whole, which left the stream readable. */
 static bool can_receive(const rumor_connection *self)
 {
-    return rumor_stripes_may_receive(self->stripes) && rumor_receiver_has_room(self->receiver);
+    return !self->is_ceded && rumor_stripes_may_receive(self->stripes) &&
+           rumor_receiver_has_room(self->receiver);
 }
 
 static rumor_status receive_frames(rumor_connection *self, rumor_error *err)
@@ -408,7 +414,10 @@ rumor_status rumor_connection_measure(rumor_connection *connection, int64_t now_
     rumor_socket_facts facts = rumor_stripes_inspect(connection->stripes);
     connection->may_have_backlog = facts.has_backlog && !is_background(connection);
     connection->round_trip_seconds = facts.round_trip_seconds;
-    rumor_credit_note_round_trip(connection->credit, facts.round_trip_seconds);
+    /* A leg's is only a part of the way. */
+    if (rumor_connection_handshake(connection)->greeting.detour == 0) {
+        rumor_credit_note_round_trip(connection->credit, facts.round_trip_seconds);
+    }
     if (rumor_rate_update(&connection->rate, &facts)) {
         connection->rated_ms = now_ms;
         look_for_room(connection);

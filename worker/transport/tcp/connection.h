@@ -16,9 +16,9 @@ typedef enum {
     RUMOR_CONNECTION_RESUMING, /* finding out that the other end is in the next one too */
 } rumor_connection_phase;
 
-/* Takes over `fd`, also on failure. `callee` and `queue` are as in rumor_greeting. */
-rumor_status rumor_connection_create(int fd, const rumor_transport_options *options, uint32_t epoch,
-                                     int32_t callee, rumor_queue_kind queue, rumor_connection **out,
+/* Takes over `fd`, also on failure. */
+rumor_status rumor_connection_create(int fd, const rumor_transport_options *options,
+                                     rumor_greeting greeting, rumor_connection **out,
                                      rumor_error *err);
 /* Close *connection, if there is one, and set it to NULL. */
 void rumor_connection_drop(rumor_connection **connection);
@@ -45,6 +45,11 @@ bool rumor_connection_is_clogged(rumor_connection *connection);
 void rumor_connection_resume(rumor_connection *connection, uint32_t epoch, bool asks);
 /* The other end has told that it left this epoch. */
 bool rumor_connection_is_left(const rumor_connection *connection);
+
+/* For a relay's leg, once it is in the epoch and before it is pumped again: from now on it reads
+ * nothing itself. Gives its stream of bytes, or NULL until its own last frame has been pumped out.
+ */
+struct rumor_stripes *rumor_connection_cede(rumor_connection *connection);
 
 void rumor_connection_start(rumor_connection *connection, rumor_operation *operation);
 /* Take the handshake as far as it goes, or send and receive once each, so that no peer starves

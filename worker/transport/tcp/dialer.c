@@ -62,8 +62,11 @@ static rumor_status call(rumor_dialer *self, size_t target, rumor_error *err)
             rumor_address_resolve(callee->address, callee->shares_machine, &self->targets, err));
     }
     RUMOR_TRY(rumor_address_call(&self->targets.at[target], &fd, err));
-    return rumor_connection_create(fd, callee->options, callee->epoch, (int32_t)callee->rank,
-                                   callee->queue, &self->calls[target], err);
+    rumor_greeting greeting = {.epoch = callee->epoch,
+                               .callee = (int32_t)callee->rank,
+                               .queue = callee->queue,
+                               .detour = callee->detour};
+    return rumor_connection_create(fd, callee->options, greeting, &self->calls[target], err);
 }
 
 static void call_next(rumor_dialer *self, int64_t now_ms)

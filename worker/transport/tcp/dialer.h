@@ -13,6 +13,7 @@ typedef struct {
     uint32_t epoch;
     uint32_t rank;
     rumor_queue_kind queue;
+    uint32_t detour;     /* as in rumor_greeting */
     const char *address; /* as in Peer; it outlives the dialer */
     /* Then nothing stands between the two, and a refusal is not waited out. */
     bool shares_machine;

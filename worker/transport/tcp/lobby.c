@@ -106,8 +106,9 @@ static rumor_status let_in(rumor_lobby *lobby, int fd, rumor_error *err)
     if (lobby->count == lobby->capacity) {
         make_room(lobby);
     }
-    RUMOR_TRY(rumor_connection_create(fd, lobby->options, lobby->epoch, RUMOR_NO_RANK,
-                                      RUMOR_STEP_QUEUE, &lobby->callers[lobby->count], err));
+    rumor_greeting greeting = {.epoch = lobby->epoch, .callee = RUMOR_NO_RANK};
+    RUMOR_TRY(
+        rumor_connection_create(fd, lobby->options, greeting, &lobby->callers[lobby->count], err));
     lobby->count++;
     greet_callers(lobby);
     return RUMOR_OK;

@@ -7,11 +7,14 @@
 
 #include "common/clock.h"
 #include "common/macros.h"
+#include "proto/detour.h"
 #include "worker/transport/tcp/lobby.h"
 #include "worker/transport/tcp/pairing.h"
+#include "worker/transport/tcp/relay.h"
 
 typedef struct {
-    uint32_t rank;
+    uint32_t rank;   /* at the other end of its connections */
+    uint32_t detour; /* of which they are legs, else 0 */
     char address[RUMOR_ADDRESS_BYTES];
     rumor_pairing pairings[RUMOR_QUEUES];
 } contact;
@@ -20,8 +23,8 @@ struct rumor_mesh {
     const rumor_transport_options *options;
     rumor_lobby *lobby;
     uint32_t epoch;    /* the last one opened */
-    contact *contacts; /* its peers, by slot */
-    size_t count;
+    contact *contacts; /* its peers by slot, and then two for each detour that it relays */
+    size_t count, peer_count;
     int64_t deadline_ms;
     bool is_complete;
     bool has_left;
@@ -36,7 +39,8 @@ static bool is_in(const rumor_connection *connection, rumor_connection_phase pha
 static rumor_pairing *find_pairing(rumor_mesh *mesh, const rumor_handshake *handshake)
 {
     for (size_t i = 0; i < mesh->count; i++) {
-        if (mesh->contacts[i].rank == rumor_handshake_caller(handshake)) {
+        if (mesh->contacts[i].rank == rumor_handshake_caller(handshake) &&
+            mesh->contacts[i].detour == handshake->greeting.detour) {
             return &mesh->contacts[i].pairings[rumor_handshake_queue(handshake)];
         }
     }
@@ -103,8 +107,8 @@ static rumor_connection *take_over(rumor_mesh *mesh, const rumor_callee *callee)
     for (size_t i = 0; i < mesh->count && callee->epoch > mesh->epoch; i++) {
         contact *old = &mesh->contacts[i];
         rumor_connection *kept = old->pairings[callee->queue].connection;
-        if (kept && old->rank == callee->rank && strcmp(old->address, callee->address) == 0 &&
-            !rumor_connection_is_clogged(kept)) {
+        if (kept && old->detour == 0 && callee->detour == 0 && old->rank == callee->rank &&
+            strcmp(old->address, callee->address) == 0 && !rumor_connection_is_clogged(kept)) {
             old->pairings[callee->queue].connection = NULL;
             return kept;
         }
@@ -113,13 +117,15 @@ static rumor_connection *take_over(rumor_mesh *mesh, const rumor_callee *callee)
 }
 
 static void begin_contact(rumor_mesh *mesh, contact *self, const Rumor__V1__Peer *peer,
-                          uint32_t epoch)
+                          uint32_t detour, uint32_t epoch)
 {
     self->rank = peer->rank;
+    self->detour = detour;
     snprintf(self->address, sizeof self->address, "%s", peer->address);
     rumor_callee callee = {.options = mesh->options,
                            .epoch = epoch,
                            .rank = peer->rank,
+                           .detour = detour,
                            .address = self->address,
                            .shares_machine = rumor_shares_machine(mesh->options, peer)};
     for (callee.queue = 0; callee.queue < RUMOR_QUEUES; callee.queue++) {
@@ -128,19 +134,52 @@ static void begin_contact(rumor_mesh *mesh, contact *self, const Rumor__V1__Peer
     }
 }
 
+/* The count of peers if it is none. */
+static size_t find_slot(const Rumor__V1__Assignment *assignment, uint32_t rank)
+{
+    size_t slot = 0;
+    while (slot < assignment->n_peers && assignment->peers[slot]->rank != rank) {
+        slot++;
+    }
+    return slot;
+}
+
+/* An end's leg takes the slot of the other end. A relay's two are appended. */
+static void begin_legs(rumor_mesh *mesh, const Rumor__V1__Assignment *assignment,
+                       const Rumor__V1__Detour *detour, contact *contacts, size_t *count)
+{
+    size_t place = rumor_detour_place(detour, mesh->options->rank);
+    size_t last = detour->n_ranks - 1;
+    for (size_t next = place > 0 ? place - 1 : 1; next <= RUMOR_MIN(place + 1, last); next += 2) {
+        bool is_end = place == 0 || place == last;
+        size_t slot = is_end ? find_slot(assignment, detour->ranks[last - place]) : (*count)++;
+        begin_contact(mesh, &contacts[slot],
+                      assignment->peers[find_slot(assignment, detour->ranks[next])], detour->number,
+                      assignment->epoch);
+    }
+}
+
 rumor_status rumor_mesh_open(rumor_mesh *mesh, const Rumor__V1__Assignment *assignment,
                              rumor_error *err)
 {
-    contact *contacts = calloc(assignment->n_peers + 1, sizeof *contacts);
+    contact *contacts =
+        calloc(assignment->n_peers + RUMOR_LEGS * assignment->n_detours + 1, sizeof *contacts);
     if (!contacts) {
         return rumor_fail_memory(err, "the list of connections");
     }
     for (size_t slot = 0; slot < assignment->n_peers; slot++) {
-        begin_contact(mesh, &contacts[slot], assignment->peers[slot], assignment->epoch);
+        if (!assignment->peers[slot]->is_relayed) {
+            begin_contact(mesh, &contacts[slot], assignment->peers[slot], 0, assignment->epoch);
+        }
+    }
+    size_t count = assignment->n_peers;
+    for (size_t i = 0; i < assignment->n_detours; i++) {
+        begin_legs(mesh, assignment, assignment->detours[i], contacts, &count);
     }
     drop_contacts(mesh);
     mesh->contacts = contacts;
-    mesh->count = assignment->n_peers;
+    mesh->count = count;
+    mesh->peer_count = assignment->n_peers;
     mesh->epoch = assignment->epoch;
     mesh->deadline_ms = rumor_now_ms() + mesh->options->timeout_ms;
     mesh->is_complete = false;
@@ -241,6 +280,42 @@ int64_t rumor_mesh_patience_ms(const rumor_mesh *mesh)
     return RUMOR_MAX(left_ms, 0);
 }
 
+static rumor_relay relay_at(const rumor_mesh *mesh, size_t slot, rumor_queue_kind queue)
+{
+    return (rumor_relay){
+        {rumor_mesh_connection(mesh, slot, queue), rumor_mesh_connection(mesh, slot + 1, queue)},
+        mesh->options->timeout_ms};
+}
+
+rumor_status rumor_mesh_relay(rumor_mesh *mesh, rumor_transport_report *report, rumor_error *err)
+{
+    for (size_t slot = mesh->peer_count; slot < mesh->count; slot += RUMOR_LEGS) {
+        for (rumor_queue_kind queue = 0; queue < RUMOR_QUEUES; queue++) {
+            rumor_relay relay = relay_at(mesh, slot, queue);
+            size_t failed = 0;
+            rumor_status status = rumor_relay_advance(&relay, report->has_measured, &failed, err);
+            if (status != RUMOR_OK) {
+                report->peer = rumor_mesh_blame(mesh, slot + failed, err);
+                return status;
+            }
+        }
+    }
+    return RUMOR_OK;
+}
+
+int64_t rumor_mesh_relay_patience_ms(const rumor_mesh *mesh)
+{
+    int64_t patience_ms = INT64_MAX;
+    for (size_t slot = mesh->peer_count; slot < mesh->count; slot += RUMOR_LEGS) {
+        for (rumor_queue_kind queue = 0; queue < RUMOR_QUEUES; queue++) {
+            rumor_relay relay = relay_at(mesh, slot, queue);
+            int64_t own_ms = rumor_relay_patience_ms(&relay);
+            patience_ms = RUMOR_MIN(patience_ms, own_ms);
+        }
+    }
+    return patience_ms;
+}
+
 void rumor_mesh_halt(rumor_mesh *mesh)
 {
     for (size_t slot = 0; slot < mesh->count; slot++) {
@@ -254,7 +329,8 @@ void rumor_mesh_halt(rumor_mesh *mesh)
 }
 
 /* The notice goes by the background's connection: the step's may be full of bytes that the peer has
- * not asked for. A pair that lacks a connection hears it by losing the other. */
+ * not asked for. A pair that lacks a connection hears it by losing the other. Legs are not kept,
+ * since a relay does not know where an epoch's bytes end. */
 void rumor_mesh_leave(rumor_mesh *mesh)
 {
     if (mesh->has_left) {
@@ -266,7 +342,8 @@ void rumor_mesh_leave(rumor_mesh *mesh)
     for (size_t slot = 0; slot < mesh->count; slot++) {
         rumor_pairing *step = &mesh->contacts[slot].pairings[RUMOR_STEP_QUEUE];
         rumor_pairing *background = &mesh->contacts[slot].pairings[RUMOR_BACKGROUND_QUEUE];
-        if (rumor_pairing_is_settled(step) && rumor_pairing_is_settled(background)) {
+        if (mesh->contacts[slot].detour == 0 && rumor_pairing_is_settled(step) &&
+            rumor_pairing_is_settled(background)) {
             rumor_pairing_stop(step);
             rumor_pairing_stop(background);
             rumor_connection_tell_leaving(background->connection);
@@ -305,7 +382,7 @@ bool rumor_mesh_is_busy(const rumor_mesh *mesh, bool answers_callers)
 
 size_t rumor_mesh_peer_count(const rumor_mesh *mesh)
 {
-    return mesh->count;
+    return mesh->peer_count;
 }
 
 rumor_connection *rumor_mesh_connection(const rumor_mesh *mesh, size_t slot, rumor_queue_kind queue)

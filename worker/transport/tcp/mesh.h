@@ -24,6 +24,10 @@ rumor_status rumor_mesh_open(rumor_mesh *mesh, const Rumor__V1__Assignment *assi
 rumor_status rumor_mesh_connect(rumor_mesh *mesh, rumor_transport_report *report, rumor_error *err);
 /* While some are missing: how soon to connect again even if no socket has news. */
 int64_t rumor_mesh_patience_ms(const rumor_mesh *mesh);
+/* Pass on the bytes of the detours that this worker is a relay of. It measures their legs when the
+ * report says that it is time to. */
+rumor_status rumor_mesh_relay(rumor_mesh *mesh, rumor_transport_report *report, rumor_error *err);
+int64_t rumor_mesh_relay_patience_ms(const rumor_mesh *mesh);
 /* Let go of all operations. Both may be repeated. */
 void rumor_mesh_halt(rumor_mesh *mesh);
 /* The same, and tell the peers. */

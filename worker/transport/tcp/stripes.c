@@ -9,7 +9,6 @@
 
 enum {
     HEADER_BYTES = 8,
-    PIECE_BYTES = RUMOR_TLS_BATCH_BYTES - HEADER_BYTES,
     /* Other peers wait meanwhile. */
     BYTES_A_CALL = 1 << 20,
 };
@@ -162,7 +161,7 @@ static rumor_status send_piece(rumor_stripes *self, const rumor_vectors *vectors
         self->turn = (self->turn + 1) % self->count;
     } while (!rumor_tls_can_send(self->at[self->turn].tls));
 
-    uint64_t length = RUMOR_MIN(vectors->bytes - *moved, PIECE_BYTES);
+    uint64_t length = RUMOR_MIN(vectors->bytes - *moved, RUMOR_PIECE_BYTES);
     uint64_t header = htole64(self->sent_pieces++ | length << 32 | (uint64_t)self->wanted << 56);
     struct iovec parts[1 + RUMOR_COUNT(vectors->at)] = {{&header, HEADER_BYTES}};
     size_t count = 1;

@@ -12,6 +12,9 @@
 #include "worker/transport/tcp/socket.h"
 #include "worker/transport/tcp/tls.h"
 
+/* So much a send always takes, if it can send at all. */
+enum { RUMOR_PIECE_BYTES = RUMOR_TLS_BATCH_BYTES - 8 };
+
 typedef struct rumor_stripes rumor_stripes;
 
 /* Takes over `fd`, also on failure. */

@@ -196,7 +196,7 @@ static rumor_status advance_epoch(tcp_transport *tcp, rumor_transport_report *re
     }
     RUMOR_TRY(serve(tcp->mesh, RUMOR_BACKGROUND_QUEUE, now_ms, report, err));
     (void)relay_readiness(tcp);
-    return RUMOR_OK;
+    return rumor_mesh_relay(tcp->mesh, report, err);
 }
 
 static rumor_status tcp_advance(void *self, rumor_transport_report *report, rumor_error *err)
@@ -234,8 +234,10 @@ static int64_t tcp_longest_sleep_us(void *self)
     if (!tcp->is_open) {
         return INT64_MAX;
     }
-    return 1000L * (tcp->is_up ? next_look_ms(tcp->mesh)
-                               : RUMOR_MIN(rumor_mesh_patience_ms(tcp->mesh), MEASURE_MS));
+    int64_t own_ms = tcp->is_up ? next_look_ms(tcp->mesh)
+                                : RUMOR_MIN(rumor_mesh_patience_ms(tcp->mesh), MEASURE_MS);
+    int64_t relay_ms = rumor_mesh_relay_patience_ms(tcp->mesh);
+    return 1000L * RUMOR_MIN(own_ms, relay_ms);
 }
 
 static rumor_route_speed tcp_speed(void *self, size_t slot)

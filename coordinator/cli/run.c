@@ -44,7 +44,7 @@ static const struct {
     {"group", "N", "Replicas that act as one node", {"sync", "group", "size"}},
     {"outer", "KIND", "slowmo, nesterov or local", {"sync", "outer", "kind"}},
     {"outer-every", "N", "Rounds an outer step", {"sync", "outer", "every"}},
-    {"routes", "KIND", "auto, or tls between all workers", {"network", "routes"}},
+    {"routes", "KIND", "auto, tls or private", {"network", "routes"}},
     {"min-workers", "N", "Pause below this many", {"minWorkers"}},
 };
 

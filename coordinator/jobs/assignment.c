@@ -345,6 +345,7 @@ static void add_facts(struct builder *builder, Rumor__V1__Assignment *out)
     out->probes = record->probes;
     const Rumor__V1__NetworkSpec *network = builder->cluster->spec->network;
     out->forces_tls = network && strcmp(network->routes, "tls") == 0;
+    out->is_private = network && strcmp(network->routes, "private") == 0;
     out->grid = checked(builder, rumor_message_copy(builder->arena, record->grid));
 
     const Rumor__V1__Seat *seat = record->seats[out->index];

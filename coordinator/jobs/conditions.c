@@ -184,6 +184,7 @@ static void survey_members(const rumor_cluster *cluster, double *values,
         if (is_present(member)) {
             conditions->parameters = fmax(conditions->parameters, tame(member->figures.parameters));
             conditions->hides_nothing |= member->figures.hides_nothing;
+            conditions->has_tls_routes |= cluster->links[rank].has_tls_route;
             values[count] = fmin(tame(member->figures.round_trip_seconds), 1e3);
             count += values[count] > 0;
         }

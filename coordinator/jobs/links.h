@@ -23,6 +23,7 @@ struct link {
     double slowest_route;
     double fastest_route;
     double shortest_trip;
+    bool has_tls_route; /* to any peer that mixes, as last heard */
 
     /* While it is fed. */
     uint32_t fed_epoch;

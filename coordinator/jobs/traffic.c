@@ -30,9 +30,12 @@ static void watch_routes(rumor_cluster *cluster, uint32_t rank,
 {
     struct link *link = &cluster->links[rank];
     double busiest = 0;
+    link->has_tls_route &= metrics->n_edges == 0;
     for (size_t i = 0; i < metrics->n_edges; i++) {
         const Rumor__V1__EdgeTraffic *edge = metrics->edges[i];
         busiest = fmax(busiest, mixes(cluster, edge->peer) ? edge->sent_bytes : 0);
+        link->has_tls_route |=
+            mixes(cluster, edge->peer) && edge->route == RUMOR__V1__PEER_ROUTE__PEER_ROUTE_TLS;
     }
     link->traffic_epoch = metrics->epoch;
     link->routes = 0;

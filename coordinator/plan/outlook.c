@@ -28,6 +28,7 @@ static rumor_conditions conditions_of(const Rumor__V1__JobSpec *spec, const rumo
         .parameters = parameters_of_a_rank(spec, network, plan),
         .replicas = rumor_axis_size(spec->grid, "data"),
         .on_gpu = strcmp(spec->device, "cpu") != 0,
+        .has_tls_routes = spec->network && strcmp(spec->network->routes, "tls") == 0,
         .is_sharded = rumor_shard_count(spec->grid) > 1,
         .hides_nothing = spec->train && spec->train->micro_batches > 1,
         .island_size =

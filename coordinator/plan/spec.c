@@ -63,7 +63,7 @@ static rumor_status normalize_timeouts(rumor_arena *arena, Rumor__V1__JobSpec *s
 
 static rumor_status normalize_network(Rumor__V1__NetworkSpec *network, rumor_error *err)
 {
-    static const char *const choices[] = {"auto", "tls"};
+    static const char *const choices[] = {"auto", "tls", "private"};
     size_t choice;
     network->routes = *network->routes ? network->routes : "auto";
     return RUMOR_CHOOSE("network.routes", "choice", network->routes, choices, &choice, err);

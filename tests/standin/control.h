@@ -23,12 +23,16 @@
 #include <rumor/status.h>
 #include <stdatomic.h>
 
+/* What becomes of a join with ranks on other machines. */
+enum { STANDIN_NETWORK_WORKS, STANDIN_NETWORK_REFUSES, STANDIN_NETWORK_DROPS };
+
 typedef struct {
     /* Set by the test. */
     atomic_int version;
     atomic_bool holds_abort;   /* an abort does not return while this is set */
     atomic_bool reports_error; /* the communicator's state is an error */
     void *_Atomic held_stream; /* this stream's work does not run */
+    atomic_int machine, network;
 
     /* Read by the test. */
     atomic_int aborts_begun;

@@ -63,7 +63,7 @@ static const char *compare(const standin_member *one, const standin_member *othe
     return share_gpu ? "two ranks on one GPU" : NULL;
 }
 
-ncclResult_t standin_fabric_state(const standin_fabric *fabric, int size, const char **why)
+ncclResult_t standin_fabric_state(const standin_fabric *fabric, int own, int size, const char **why)
 {
     for (int rank = 0; rank < size; rank++) {
         if (!fabric->joined[rank]) {
@@ -79,7 +79,17 @@ ncclResult_t standin_fabric_state(const standin_fabric *fabric, int size, const 
             }
         }
     }
-    return ncclSuccess;
+    bool spans_machines = false;
+    bool has_fault = false;
+    for (const standin_member *at = fabric->members; at < fabric->members + size; at++) {
+        spans_machines |= at->machine != fabric->members->machine;
+        has_fault |= at->network != STANDIN_NETWORK_WORKS;
+    }
+    if (spans_machines && fabric->members[own].network == STANDIN_NETWORK_REFUSES) {
+        *why = "connection refused";
+        return ncclSystemError;
+    }
+    return spans_machines && has_fault ? ncclInProgress : ncclSuccess;
 }
 
 static size_t move_bytes(ring *pipe, bool is_send, char *data, size_t bytes)

@@ -15,6 +15,7 @@ typedef struct {
     char gpu[STANDIN_NAME_BYTES];
     int version;
     int most_blocks;
+    int machine, network; /* as in rumor_standin_control */
 } standin_member;
 
 typedef struct standin_fabric standin_fabric;
@@ -35,7 +36,8 @@ standin_fabric *standin_fabric_join(const ncclUniqueId *id, int rank, const stan
 void standin_fabric_leave(standin_fabric *fabric);
 
 /* In progress until all have joined. Invalid, with the reason in `why`, if they do not fit. */
-ncclResult_t standin_fabric_state(const standin_fabric *fabric, int size, const char **why);
+ncclResult_t standin_fabric_state(const standin_fabric *fabric, int own, int size,
+                                  const char **why);
 
 /* Move all messages as far as the pipes allow, in order for each pipe. True when all are done. */
 bool standin_fabric_move(standin_fabric *fabric, int rank, standin_message *messages, size_t count);

@@ -84,6 +84,8 @@ static standin_member describe_member(int most_blocks)
     snprintf(member.gpu, sizeof member.gpu, "%s %d", gpu.host, gpu.index);
     ncclGetVersion(&member.version);
     member.most_blocks = most_blocks;
+    member.machine = rumor_standin.machine;
+    member.network = rumor_standin.network;
     return member;
 }
 
@@ -144,8 +146,9 @@ static void launch(ncclComm_t comm)
 static ncclResult_t go_on_joining(ncclComm_t comm)
 {
     const char *fault = getenv("RUMOR_STANDIN_NCCL_FAULT");
-    ncclResult_t state = comm->fabric ? standin_fabric_state(comm->fabric, comm->size, &last_error)
-                                      : ncclRemoteError;
+    ncclResult_t state =
+        comm->fabric ? standin_fabric_state(comm->fabric, comm->rank, comm->size, &last_error)
+                     : ncclRemoteError;
     if (fault && state == ncclSuccess) {
         last_error = fault;
         return ncclSystemError;

@@ -40,6 +40,9 @@ struct rumor_device_ops {
     rumor_status (*query_event)(rumor_device *device, void *event, bool *done, rumor_error *err);
     /* Sleeps, where `synchronize` may spin. An event that was never recorded is done. */
     rumor_status (*wait_event)(rumor_device *device, void *event, rumor_error *err);
+    /* Let this thread, one of the library's own, query and wait while the host program captures a
+     * CUDA graph. NULL on the CPU. */
+    rumor_status (*adopt_thread)(const rumor_device *device, rumor_error *err);
 };
 
 struct rumor_device {

@@ -25,6 +25,7 @@ rumor_status rumor_control_copy_contact(const rumor_control *control, rumor_aren
         .host = rumor_arena_strdup(arena, control->host),
         .machine = settings->machine,
         .forces_tls = spec->network && strcmp(spec->network->routes, "tls") == 0,
+        .is_private = spec->network && strcmp(spec->network->routes, "private") == 0,
         .secret = {control->link_secret.len, secret},
         .workers = spec->workers,
         .lease_ms = (int64_t)(spec->timeouts->lease_seconds * 1000),

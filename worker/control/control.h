@@ -44,7 +44,7 @@ typedef struct {
     const char *advertise;
     const char *host; /* for what can offer only one address */
     uint64_t machine;
-    bool forces_tls;
+    bool forces_tls, is_private; /* as in Assignment */
     ProtobufCBinaryData secret;
     uint32_t workers;
     int64_t lease_ms;

@@ -51,7 +51,7 @@ static bool transport_can_run(const rumor_flow *flow, const rumor_posting *posti
 {
     const rumor_circulant *circulant = &posting->circulant;
     const rumor_collective *collective = &circulant->collective;
-    return flow->traits.runs_collectives &&
+    return rumor_router_runs_collective(flow->parts.router, posting->in_group) &&
            (posting->in_group || circulant->size == flow->parts.peers->assignment->members) &&
            (collective->reduces || collective->parts[0].count % circulant->size == 0);
 }

@@ -4,8 +4,8 @@
 static rumor_status signal_peer(rumor_group_or *self, rumor_operation *operation, uint32_t peer,
                                 bool is_send, rumor_error *err)
 {
-    uint8_t *data = is_send ? self->value : self->heard;
-    *operation = (rumor_operation){.transfer = {peer, is_send, true, data, self->bytes}};
+    uint8_t *data = is_send ? &self->value : &self->heard;
+    *operation = (rumor_operation){.transfer = {peer, is_send, true, data, sizeof *data}};
     RUMOR_TRY(rumor_peers_place(self->peers, operation, 1, err));
     self->signal(self->context, operation, 1);
     return RUMOR_OK;
@@ -17,9 +17,7 @@ rumor_status rumor_group_or_advance(rumor_group_or *self, bool *moved, rumor_err
         return RUMOR_OK;
     }
     *moved = true;
-    for (size_t i = 0; i < self->bytes; i++) {
-        self->value[i] |= self->heard[i];
-    }
+    self->value |= self->heard;
     const Rumor__V1__Team *group = self->peers->group;
     self->done = self->levels == group->n_ahead;
     if (self->done) {

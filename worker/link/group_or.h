@@ -1,4 +1,4 @@
-/* The bitwise OR of a few bytes over the group, by signals: small transfers of host memory on the
+/* The bitwise OR of a byte over the group, by signals: small transfers of host memory on the
  * base transport, which wait for no kernel and are never wrong. */
 #ifndef RUMOR_WORKER_LINK_GROUP_OR_H
 #define RUMOR_WORKER_LINK_GROUP_OR_H
@@ -9,12 +9,11 @@ typedef struct {
     const rumor_peers *peers;
     rumor_signal *signal;
     void *context;
-    size_t bytes;
-    uint8_t value[RUMOR_BOOTSTRAP_BYTES]; /* this member's, and in the end the group's */
+    uint8_t value; /* this member's, and in the end the group's */
 
     /* Zero at first. */
     size_t levels; /* begun */
-    uint8_t heard[RUMOR_BOOTSTRAP_BYTES];
+    uint8_t heard;
     rumor_operation receive, send;
     bool done;
 } rumor_group_or;

@@ -10,7 +10,7 @@
 typedef struct {
     rumor_arena arena;
     Rumor__V1__Assignment *assignment; /* a copy, with its peers in rank order */
-    /* The ranks that share gradients at every step, if they get a communicator of their own. */
+    /* The ranks that share gradients at every step, if they may get a communicator of their own. */
     const Rumor__V1__Team *group;
 } rumor_peers;
 

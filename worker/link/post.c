@@ -17,7 +17,8 @@ static rumor_status admit(rumor_link *link, uint32_t epoch, rumor_posting *posti
         RUMOR_TRY(rumor_peers_find(&link->peers, circulant->ahead[level], &slot, err));
         RUMOR_TRY(rumor_peers_find(&link->peers, circulant->behind[level], &slot, err));
     }
-    posting->in_group = team && rumor_peers_is_group(&link->peers, team);
+    posting->in_group = team && rumor_router_runs_collective(link->router, true) &&
+                        rumor_peers_is_group(&link->peers, team);
     return rumor_peers_place(&link->peers, posting->operations, posting->count, err);
 }
 

@@ -26,7 +26,7 @@ typedef struct rumor_posting {
     rumor_receipt *receipts; /* one for each */
     size_t count;
     bool is_collective;
-    bool in_group; /* a collective of the group */
+    bool in_group; /* a collective of the group, which has a communicator */
     bool wants_confirmation;
     rumor_preparation preparation; /* its `run` is NULL if there is none */
     rumor_circulant circulant;

@@ -27,9 +27,8 @@ void rumor_router_share_gpu(rumor_router *router);
 void rumor_router_set_background_share(rumor_router *router, double share);
 void rumor_router_wake(rumor_router *router);
 
-/* Fill in the address and, if asked, the bootstrap data; or else the failure. */
-rumor_status rumor_router_prepare(rumor_router *router, bool makes_bootstrap,
-                                  rumor_link_state *state);
+/* Fill in the address, or else the failure. */
+rumor_status rumor_router_prepare(rumor_router *router, rumor_link_state *state);
 /* Choose the routes and begin to connect. `peers` lives until rumor_router_close. */
 rumor_status rumor_router_open(rumor_router *router, const rumor_peers *peers, rumor_error *err);
 /* After a failure: forget all operations and stop touching their buffers. */
@@ -41,7 +40,10 @@ void rumor_router_close(rumor_router *router);
 void rumor_router_start(rumor_router *router, rumor_operation *operations, size_t count);
 /* By the base transport. Takes a router, and is a rumor_signal. */
 void rumor_router_start_on_base(void *router, rumor_operation *operations, size_t count);
-/* As in rumor_transport, if the traits say so. */
+/* Whether a transport runs those of the group, or of all members. The others among them get the
+ * same answer. For any thread while the link is up. */
+bool rumor_router_runs_collective(const rumor_router *router, bool in_group);
+/* As in rumor_transport, if so. */
 void rumor_router_start_collective(rumor_router *router, const rumor_collective *collective,
                                    bool in_group, rumor_operation *operations, size_t count);
 

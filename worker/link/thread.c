@@ -45,7 +45,7 @@ static void reset(link_loop *loop)
     rumor_flow_interrupt(loop->link->flow);
     loop->has_opened = false;
     loop->state = (rumor_link_state){.epoch = loop->orders.epoch, .failed_peer = RUMOR_NO_RANK};
-    rumor_status status = rumor_router_prepare(router, loop->orders.makes_bootstrap, &loop->state);
+    rumor_status status = rumor_router_prepare(router, &loop->state);
     publish(loop, status == RUMOR_OK ? RUMOR_LINK_READY : RUMOR_LINK_FAILED);
 }
 

@@ -120,15 +120,14 @@ static rumor_status hold_vote(rumor_turns *turns, const rumor_posting *running,
         *vote = (rumor_group_or){.peers = turns->peers,
                                  .signal = rumor_router_start_on_base,
                                  .context = turns->router,
-                                 .bytes = 1,
-                                 .value = {turns->overtaker == NULL}};
+                                 .value = turns->overtaker == NULL};
     }
     bool moved = false;
     RUMOR_TRY(rumor_group_or_advance(vote, &moved, err));
     turns->is_voting = !vote->done;
     gather->pending = turns->is_voting ? (int32_t)vote->receive.transfer.peer : RUMOR_NO_RANK;
     if (vote->done) {
-        gather->won_vote = vote->value[0] != 0;
+        gather->won_vote = vote->value != 0;
         *next = gather->won_vote ? NULL : turns->overtaker;
     }
     *limit_us = moved ? 0 : *limit_us;

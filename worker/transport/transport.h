@@ -73,6 +73,13 @@ typedef struct {
     struct sockaddr_storage own, other;
 } rumor_connection_ends;
 
+/* The members of one communicator. With fewer than two there is none. */
+typedef struct {
+    uint32_t size, index;
+    uint8_t bootstrap[RUMOR_BOOTSTRAP_BYTES];
+    const uint32_t *indices; /* by slot, of the peers that it carries; NULL in a group */
+} rumor_crew;
+
 typedef struct {
     const Rumor__V1__Assignment *assignment;
     const bool *carries; /* by slot: it `reaches` the peer */
@@ -80,9 +87,9 @@ typedef struct {
      * done, and have paired up with the signals of the same transport at the other end. */
     rumor_signal *signal;
     void *context;
-    /* The ranks that share gradients at every step, or NULL, and their own bootstrap data. */
-    const Rumor__V1__Team *group;
-    const uint8_t *group_bootstrap;
+    /* If it moves device memory: those who may use it together (see worker/link/site.h), and among
+     * them the ranks that share gradients at every step. */
+    const rumor_crew *site, *group;
 } rumor_transport_epoch;
 
 typedef struct {
@@ -100,7 +107,8 @@ typedef struct {
     /* An abort may let the peer's side of a transfer end as done, with wrong data: NCCL's aborted
      * kernel skips its copies, but still tells the peer that they were made. */
     bool aborts_look_done;
-    /* Any other transport is given host memory alone, and the background's transfers too. */
+    /* It reaches the near peers of its site. Any other transport is given host memory alone, and
+     * the background's transfers too. */
     bool moves_device_memory;
 
     /* `options` outlives the transport. A failed `create` leaves something for `destroy`, which
@@ -133,9 +141,7 @@ typedef struct {
     int64_t (*longest_sleep_us)(void *self);
     /* What it has measured. Without it, the link times its postings. */
     rumor_route_speed (*speed)(void *self, size_t slot);
-    /* Before each epoch. */
-    rumor_status (*prepare)(void *self, rumor_error *err);
-    /* For an epoch or a group. This process must live until all its members have opened. */
+    /* For a site or a group. This process must live until all its members have opened. */
     rumor_status (*make_bootstrap)(uint8_t bootstrap[RUMOR_BOOTSTRAP_BYTES], rumor_error *err);
     /* Told of a failure to get ready for which no peer is to blame: whether a new epoch would not
      * help either. If so it adds to `err` what may. */

@@ -18,6 +18,7 @@ typedef struct {
     double parameters; /* that one rank holds */
     uint32_t replicas;
     bool on_gpu;
+    bool has_tls_routes; /* so NCCL does not join all of them */
     bool is_sharded;
     bool hides_nothing;          /* gradients cannot travel during the backward pass */
     const char *needs_lock_step; /* why, or NULL */

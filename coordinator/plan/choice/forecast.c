@@ -60,7 +60,8 @@ static double reducing_seconds(const rumor_conditions *conditions, const rumor_w
     double models = 2 * (replicas - island) / replicas;
     if (wire == rumor_wires && replicas > island) {
         /* NCCL's rings leave each machine only once. */
-        models = allreduce_models(replicas) / (conditions->on_gpu ? island : 1);
+        bool by_nccl = conditions->on_gpu && !conditions->has_tls_routes;
+        models = allreduce_models(replicas) / (by_nccl ? island : 1);
     }
     return sending_seconds(models * model_bytes(conditions, wire),
                            conditions->slowest_bytes_per_second);

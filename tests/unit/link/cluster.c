@@ -115,6 +115,7 @@ static void be_rank(uint32_t rank, uint32_t size, void (*body)(member *self))
     member self = {.rank = rank, .size = size, .mutex = PTHREAD_MUTEX_INITIALIZER};
     rumor_cond_init(&self.changed);
     self.shares_gpu = rank > 0;
+    self.routes = "private";
     open_device(&self);
     self.options = (rumor_link_options){
         .device = self.device,
@@ -342,6 +343,8 @@ void cluster_open(member *self, unsigned ranks)
     Rumor__V1__Peer *pointers[MAX_RANKS];
     Rumor__V1__Assignment assignment = RUMOR__V1__ASSIGNMENT__INIT;
     assignment.epoch = self->epoch;
+    assignment.forces_tls = strcmp(self->routes, "tls") == 0;
+    assignment.is_private = strcmp(self->routes, "private") == 0;
     assignment.members = list_ranks(self, ranks, list, &assignment.index);
     rumor_link_state *first = &board->entries[self->epoch][list[0]].state;
     assignment.bootstrap = (ProtobufCBinaryData){first->bootstrap_size, first->bootstrap};

@@ -42,8 +42,10 @@ static void only_the_later_worker_on_a_gpu_poses_as_a_host(member *self)
     pass_around(self, EVERYONE, 64);
 }
 
+/* On one machine, where there is nothing to fall back to. */
 static rumor_link_state fail_to_start(member *self, uint32_t epoch)
 {
+    self->options.machine = 1;
     cluster_prepare(self, epoch, EVERYONE);
     cluster_open(self, EVERYONE);
     rumor_link_state state = cluster_await(self, RUMOR_LINK_FAILED);
@@ -74,6 +76,7 @@ static void another_failure_to_start_is_hopeless_the_third_time(member *self)
 
 static void a_refusal_is_the_fault_of_the_rank_that_never_worked(member *self)
 {
+    self->options.machine = 1;
     if (self->rank == 2) {
         standin()->version = 22700;
     } else {
@@ -83,27 +86,18 @@ static void a_refusal_is_the_fault_of_the_rank_that_never_worked(member *self)
     assert_int_equal(fail_to_start(self, 2).is_hopeless, self->rank == 2);
 }
 
-/* Rank 1 answers on TCP, but was given no id with which to join NCCL. */
 static void nccls_start_has_a_time_limit_of_its_own(member *self)
 {
     self->options.timeout_ms = self->rank == 0 ? 4000 : PATIENCE_MS;
     self->options.nccl_timeout_ms = 4500;
+    standin()->machine = (int)self->rank;
+    standin()->network = STANDIN_NETWORK_DROPS;
     cluster_prepare(self, 1, EVERYONE);
-    Rumor__V1__Peer peer = RUMOR__V1__PEER__INIT;
-    Rumor__V1__Assignment elsewhere = RUMOR__V1__ASSIGNMENT__INIT;
-    if (self->rank == 1) {
-        elsewhere.epoch = 1;
-        elsewhere.members = 2;
-        elsewhere.n_peers = 1;
-        elsewhere.peers = (Rumor__V1__Peer *[]){&peer};
-        MUST(rumor_link_open(self->link, &elsewhere, &self->err));
-        rumor_link_state state = cluster_await(self, RUMOR_LINK_FAILED);
-        assert_mentions(state.failure.message, "0 bytes for NCCL's id");
-        return;
-    }
     cluster_open(self, EVERYONE);
-    rumor_link_state state = cluster_await(self, RUMOR_LINK_FAILED);
-    assert_mentions(state.failure.message, "did not connect the epoch's 2 members in 4.5 s");
+    if (self->rank == 0) {
+        rumor_link_state state = cluster_await(self, RUMOR_LINK_FAILED);
+        assert_mentions(state.failure.message, "did not connect the epoch's 2 members in 4.5 s");
+    }
 }
 
 static void a_death_is_noticed_while_idle_and_named(member *self)

@@ -23,6 +23,14 @@ rumor_status rumor_cuda_select(const rumor_device *device, rumor_error *err)
     return rumor_cuda_check(device, cudaSetDevice(device->ordinal), "work", err);
 }
 
+static rumor_status adopt_thread(const rumor_device *device, rumor_error *err)
+{
+    enum cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    RUMOR_TRY(rumor_cuda_select(device, err));
+    return rumor_cuda_check(device, cudaThreadExchangeStreamCaptureMode(&mode),
+                            "work beside the capture of a graph", err);
+}
+
 static rumor_status create_stream(rumor_device *device, void **stream, rumor_error *err)
 {
     *stream = NULL;
@@ -240,6 +248,7 @@ static const struct rumor_device_ops device_ops = {
     .record_event = record_event,
     .query_event = query_event,
     .wait_event = wait_event,
+    .adopt_thread = adopt_thread,
 };
 
 const rumor_cuda_backend rumor_cuda_devices = {

@@ -4,15 +4,6 @@
 #include <errno.h>
 
 #include "common/thread.h"
-#include "worker/backend/cuda/runtime.h"
-
-rumor_status rumor_cuda_adopt_thread(const rumor_device *device, rumor_error *err)
-{
-    enum cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-    RUMOR_TRY(rumor_cuda_select(device, err));
-    return rumor_cuda_check(device, cudaThreadExchangeStreamCaptureMode(&mode),
-                            "work beside the capture of a graph", err);
-}
 
 static void await(sem_t *semaphore)
 {
@@ -24,8 +15,9 @@ static void await(sem_t *semaphore)
 static void *attend(void *argument)
 {
     rumor_attendant *self = argument;
+    const rumor_device *device = &self->options->device;
     for (await(&self->asked); self->call; await(&self->asked)) {
-        self->status = rumor_cuda_adopt_thread(&self->options->device, &self->failure);
+        self->status = device->ops->adopt_thread(device, &self->failure);
         if (self->status == RUMOR_OK) {
             self->status = self->call(self->context, &self->failure);
         }

@@ -26,10 +26,6 @@ typedef struct {
     rumor_error failure;
 } rumor_attendant;
 
-/* Select the device on a thread of the library's own, and let it query and wait while the host
- * program captures a CUDA graph. */
-rumor_status rumor_cuda_adopt_thread(const rumor_device *device, rumor_error *err);
-
 /* It wakes the transport thread whenever it has an answer. */
 rumor_status rumor_attendant_start(rumor_attendant *self, const rumor_transport_options *options,
                                    rumor_error *err);

@@ -125,7 +125,7 @@ static ncclResult_t call_transfer(rumor_nccl_calls *self, const rumor_operation 
                                   char *at)
 {
     size_t bytes = operation->transfer.bytes ? operation->transfer.bytes : 1;
-    int peer = (int)self->seat.peers[operation->slot]->index;
+    int peer = (int)self->seat.indices[operation->slot];
     return operation->transfer.is_send
                ? ncclSend(at, bytes, ncclUint8, peer, self->comm, self->stream)
                : ncclRecv(at, bytes, ncclUint8, peer, self->comm, self->stream);

@@ -19,7 +19,7 @@ typedef struct {
     ncclUniqueId id;
     uint32_t size, index;
     int most_blocks; /* of a kernel, each of which takes up an SM while it waits for a peer */
-    Rumor__V1__Peer *const *peers; /* by slot, if it carries transfers */
+    const uint32_t *indices; /* by slot, if it carries transfers */
 } rumor_nccl_seat;
 
 typedef struct {

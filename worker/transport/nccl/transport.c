@@ -1,5 +1,5 @@
 /* NCCL, which moves device memory and knows nothing of who is alive. An epoch has a communicator of
- * all members and one of the group: joined, warmed up, polled, and aborted at its end. */
+ * the site and one of the group: joined, warmed up, polled, and aborted at its end. */
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -64,12 +64,6 @@ static void nccl_share_gpu(void *self)
     nccl->shares_gpu = true;
 }
 
-static rumor_status nccl_prepare(void *self, rumor_error *err)
-{
-    const nccl_transport *nccl = self;
-    return rumor_cuda_adopt_thread(&nccl->options->device, err);
-}
-
 static rumor_status nccl_make_id(uint8_t out[RUMOR_BOOTSTRAP_BYTES], rumor_error *err)
 {
     ncclUniqueId id;
@@ -95,35 +89,29 @@ static bool nccl_gives_up(void *self, rumor_status status, rumor_error *err)
     return true;
 }
 
+static rumor_nccl_seat seat_in(const rumor_crew *crew, int most_blocks)
+{
+    rumor_nccl_seat seat = {.size = crew->size,
+                            .index = crew->index,
+                            .most_blocks = most_blocks,
+                            .indices = crew->indices};
+    memcpy(&seat.id, crew->bootstrap, sizeof seat.id);
+    return seat;
+}
+
 static rumor_status nccl_open(void *self, const rumor_transport_epoch *epoch, rumor_error *err)
 {
     nccl_transport *nccl = self;
-    const Rumor__V1__Assignment *assignment = epoch->assignment;
-    const Rumor__V1__Team *group = epoch->group;
-    /* A member without peers still joins, unless it is the only one: the others wait for it. */
-    if (assignment->members <= 1 && assignment->n_peers == 0) {
+    if (epoch->site->size <= 1) {
         nccl->phase = UP;
         return RUMOR_OK;
     }
-    rumor_nccl_seat seat = {.size = assignment->members,
-                            .index = assignment->index,
-                            .most_blocks = EPOCH_BLOCKS,
-                            .peers = assignment->peers};
-    if (assignment->bootstrap.len != sizeof seat.id) {
-        return rumor_fail(err, RUMOR_INVALID, "epoch %u came with %zu bytes for NCCL's id, not %zu",
-                          assignment->epoch, assignment->bootstrap.len, sizeof seat.id);
-    }
-    memcpy(&seat.id, assignment->bootstrap.data, sizeof seat.id);
-    nccl->group_seat = (rumor_nccl_seat){.most_blocks = GROUP_BLOCKS};
-    if (group) {
-        nccl->group_seat.size = group->size;
-        nccl->group_seat.index = group->index;
-        memcpy(&nccl->group_seat.id, epoch->group_bootstrap, sizeof seat.id);
-    }
+    const rumor_nccl_seat seat = seat_in(epoch->site, EPOCH_BLOCKS);
+    nccl->group_seat = seat_in(epoch->group, GROUP_BLOCKS);
     if (nccl->shares_gpu) {
         RUMOR_TRY(rumor_nccl_pose_as_own_host(nccl->options->rank, err));
     }
-    nccl->assignment = assignment;
+    nccl->assignment = epoch->assignment;
     nccl->carries = epoch->carries;
     nccl->phase = JOINING;
     return rumor_communicator_join(&nccl->communicators[OF_EPOCH], nccl->options, &seat, err);
@@ -229,7 +217,7 @@ static rumor_status nccl_advance(void *self, rumor_transport_report *report, rum
     }
     while (nccl->phase != UP && is_idle(nccl)) {
         RUMOR_TRY(begin_next_phase(nccl, err));
-        nccl->has_met_peers |= nccl->phase == UP && nccl->assignment->members > 1;
+        nccl->has_met_peers |= nccl->phase == UP;
     }
     report->up = nccl->phase == UP;
     return RUMOR_OK;
@@ -260,7 +248,6 @@ const rumor_transport rumor_nccl_transport = {
     .start = nccl_start,
     .advance = nccl_advance,
     .longest_sleep_us = nccl_longest_sleep_us,
-    .prepare = nccl_prepare,
     .make_bootstrap = nccl_make_id,
     .gives_up = nccl_gives_up,
     .start_collective = nccl_start_collective,

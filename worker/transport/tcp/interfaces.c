@@ -71,7 +71,7 @@ bool rumor_ip_is_private(const rumor_ip *ip)
            (bytes[0] == 192 && bytes[1] == 168);
 }
 
-static bool is_link_local(const rumor_ip *ip)
+bool rumor_ip_is_link_local(const rumor_ip *ip)
 {
     const uint8_t *bytes = bytes_of(ip);
     return ip->any.sa_family == AF_INET ? bytes[0] == 169 && bytes[1] == 254
@@ -127,7 +127,7 @@ typedef struct {
 
 static void add_if_usable(ip_list *list, const rumor_ip *ip)
 {
-    bool is_usable = !rumor_ip_is_loopback(ip) && !is_link_local(ip);
+    bool is_usable = !rumor_ip_is_loopback(ip) && !rumor_ip_is_link_local(ip);
     for (size_t i = 0; i < list->count; i++) {
         is_usable &= !is_same(ip, &list->at[i]);
     }

@@ -20,6 +20,7 @@ typedef union {
 bool rumor_ip_parse(const char *host, rumor_ip *ip);
 void rumor_ip_format(const rumor_ip *ip, char text[INET6_ADDRSTRLEN]);
 bool rumor_ip_is_loopback(const rumor_ip *ip);
+bool rumor_ip_is_link_local(const rumor_ip *ip);
 /* Of RFC 1918, or a unique local one. */
 bool rumor_ip_is_private(const rumor_ip *ip);
 

@@ -23,6 +23,15 @@ RUMOR_API void rumor_world_close(rumor_world *world);
 
 /* Where peers reach this worker: a name or a numeric address. The world owns the text. */
 RUMOR_API const char *rumor_world_host(const rumor_world *world);
+/* Equal for workers that share a kernel and a network namespace. 0 is not known, and equals none.
+ */
+RUMOR_API uint64_t rumor_world_machine(const rumor_world *world);
+/* For a program with connections of its own: RUMOR_PRECONDITION, and why, unless the job lets them
+ * leave this machine unencrypted. They use `address`, a numeric one of this machine, and may use
+ * NCCL, or `interfaces` (written as NCCL_SOCKET_IFNAME is; may be NULL). */
+RUMOR_API rumor_status rumor_world_check_private(const rumor_world *world, const char *address,
+                                                 const char *interfaces, int uses_nccl,
+                                                 rumor_error *err);
 
 /* One collective. All but `data` and `timeout_seconds` must be the same on all who call it. */
 typedef struct {

@@ -260,6 +260,8 @@ _SIGNATURES = {
     "world_open": "s ppp",
     "world_close": "- p",
     "world_host": "t p",
+    "world_machine": "U p",
+    "world_check_private": "s pttip",
     "world_meet": "s pppp",
     "world_lost_companion": "i p",
     "attendance_destroy": "- p",

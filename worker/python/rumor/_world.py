@@ -42,6 +42,7 @@ class World:
         self._closing = threading.Lock()
         _abi.call("world_open", worker.handle, byref(self._handle))
         self.host: str = _abi.function("world_host")(self._handle).decode()
+        self.machine: int = _abi.function("world_machine")(self._handle)
 
     @classmethod
     def of(cls, worker: Worker) -> "World":
@@ -73,6 +74,15 @@ class World:
         attendance = _abi.Attendance.from_address(address.value or 0)
         weakref.finalize(attendance, _abi.function("attendance_destroy"), address)
         return attendance
+
+    def object_to_clear_text(self, address: str, interfaces: str | None, uses_nccl: bool) -> str:
+        """As rumor_world_check_private. Empty if nothing speaks against it."""
+        names = _abi.text(interfaces) if interfaces else None
+        try:
+            _abi.call("world_check_private", self._handle, _abi.text(address), names, uses_nccl)
+        except Error as error:
+            return str(error)
+        return ""
 
     def lost_companion(self) -> int | None:
         with self._closing:

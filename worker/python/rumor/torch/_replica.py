@@ -10,7 +10,6 @@ from ctypes import c_void_p
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
-from urllib.parse import urlsplit
 
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, Store, TCPStore
@@ -18,7 +17,7 @@ from torch._C._distributed_c10d import HashStore, Store, TCPStore
 from rumor import _abi
 from rumor._world import Call, World
 from rumor.grid import Grid
-from rumor.torch import _backend
+from rumor.torch import _address, _backend
 from rumor.torch._sockets import Sockets
 from rumor.torch.run import device
 
@@ -40,6 +39,7 @@ class _Groups:
 
 _groups: dict[str, _Groups] = {}
 _gloo_sockets = Sockets()
+_host = _address.LOOPBACK
 
 
 def axis_group(axis: str) -> dist.ProcessGroup:
@@ -58,10 +58,14 @@ def is_broken() -> bool:
 
 
 def _find(axis: str) -> _Groups:
+    global _host
     if not dist.is_initialized():
         dist.init_process_group(_backend.NAME)
     if axis not in _groups or _groups[axis].default is not dist.group.WORLD:
         ranks = _ranks_along(axis)
+        if World.current and len(ranks) > 1:
+            on_gpu = device().type == "cuda"
+            _host = _address.agree(World.current, ranks, on_gpu, _TIMEOUT.total_seconds())
         groups: list[Any] = [
             dist.new_group(ranks, _TIMEOUT, backend, use_local_synchronization=True)
             for backend in (_GPU if device().type == "cuda" else _HOST, _HOST)
@@ -82,12 +86,6 @@ def _ranks_along(axis: str) -> list[int]:
     return next((list(g) for g in grid.groups(axis) if rank in g), [rank])
 
 
-def _host() -> str:
-    host = World.current.host if World.current else "127.0.0.1"
-    is_bare_ipv6 = host.count(":") > 1 and not host.startswith("[")
-    return host if is_bare_ipv6 else urlsplit(f"//{host}").hostname or host
-
-
 def _is_own(host: str) -> bool:
     """As for a worker's own port, anything but a numeric address here means all interfaces."""
     try:
@@ -100,11 +98,10 @@ def _is_own(host: str) -> bool:
 
 
 def _serve_store() -> TCPStore:
-    host = _host()
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    listener = socket.create_server((host if _is_own(host) else "", 0), family=family)
+    family = socket.AF_INET6 if ":" in _host else socket.AF_INET
+    listener = socket.create_server((_host if _is_own(_host) else "", 0), family=family)
     return TCPStore(
-        host if _is_own(host) else "localhost",
+        _host if _is_own(_host) else "localhost",
         listener.getsockname()[1],
         is_master=True,
         timeout=_CONNECT_TIMEOUT,
@@ -120,7 +117,7 @@ def _meet_at_store(ranks: list[int]) -> Store:
         return HashStore()
     store = _serve_store() if world.worker.info.rank == ranks[0] else None
     address = ctypes.create_string_buffer(
-        f"{_host()} {store.port}".encode() if store else b"", _ADDRESS_BYTES
+        f"{_host} {store.port}".encode() if store else b"", _ADDRESS_BYTES
     )
     call = Call("a replica's group", _TIMEOUT.total_seconds(), ranks, ranks[0], needs_all=True)
     attendance = world.meet(call, ctypes.addressof(address), _ADDRESS_BYTES)
@@ -131,10 +128,10 @@ def _meet_at_store(ranks: list[int]) -> Store:
 def _create_gloo(options: Any, _backend_options: Any) -> Any:
     settings: Any = _CONNECT_TIMEOUT
     # Gloo would go by the machine's name, which often means loopback.
-    if _is_own(_host()) and not os.environ.get("GLOO_SOCKET_IFNAME"):
+    if _is_own(_host) and not os.environ.get("GLOO_SOCKET_IFNAME"):
         settings = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         settings._timeout = _CONNECT_TIMEOUT
-        settings._devices = [dist.ProcessGroupGloo.create_device(hostname=_host())]
+        settings._devices = [dist.ProcessGroupGloo.create_device(hostname=_host)]
     store = _meet_at_store(list(options.global_ranks_in_group))
     with _gloo_sockets.collect():
         backend = dist.ProcessGroupGloo(store, options.group_rank, options.group_size, settings)

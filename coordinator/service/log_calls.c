@@ -43,6 +43,9 @@ static void cut_to_line(char *text, size_t most)
 static char *describe_ending(rumor_arena *arena, const Rumor__V1__SendLogRequest *request,
                              const char *output)
 {
+    if (request->out_of_memory) {
+        return rumor_arena_strdup(arena, "it was killed, most likely for lack of memory");
+    }
     if (request->ending_case == RUMOR__V1__SEND_LOG_REQUEST__ENDING_SIGNAL_NUMBER) {
         return rumor_arena_printf(arena, "it was ended by signal %u (%s)", request->signal_number,
                                   strsignal((int)request->signal_number));

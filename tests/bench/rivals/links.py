@@ -106,7 +106,9 @@ def plug_in(rank: int, bytes_a_second: float, round_trip_seconds: float = 0) -> 
     )
     if math.isfinite(bytes_a_second):
         # A burst of more than two packets would let part of each exchange pass at no cost.
-        limit = f"root tbf rate {8 * bytes_a_second:.0f}bit burst {2.25 * mtu:.0f} limit 8mb"
+        # But the kernel cannot keep up a rate of several Gbit/s in bursts below 0.1 ms.
+        burst = max(2.25 * mtu, bytes_a_second / 10_000)
+        limit = f"root tbf rate {8 * bytes_a_second:.0f}bit burst {burst:.0f} limit 8mb"
         _run(f"tc qdisc add dev eth0 {limit}", f"{at_hub} tc qdisc add dev {port} {limit}")
     os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
 

@@ -39,7 +39,7 @@ struct rumor_connection {
 
     bool has_left_bbr;
     rumor_rate rate;
-    rumor_socket_totals measured;
+    rumor_socket_totals judged; /* for its width */
     int64_t glanced_ms, rated_ms;
     double round_trip_seconds;
 };
@@ -426,8 +426,7 @@ rumor_status rumor_connection_measure(rumor_connection *connection, int64_t now_
         connection->stripes,
         rumor_width_needed(rumor_stripes_count(connection->stripes),
                            rumor_socket_send_buffer(rumor_connection_socket(connection)),
-                           &connection->measured, &facts));
-    connection->measured = facts.totals;
+                           &connection->judged, &facts));
     if (!connection->has_left_bbr &&
         rumor_socket_defeats_bbr(&facts, connection->rate.bytes_per_second)) {
         connection->has_left_bbr = true;

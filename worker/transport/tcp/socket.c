@@ -138,6 +138,11 @@ void rumor_socket_tune(int fd, int64_t timeout_ms)
     setsockopt(fd, SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
 }
 
+void rumor_socket_limit_unsent(int fd, int bytes)
+{
+    set_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, bytes);
+}
+
 void rumor_socket_acknowledge(int fd)
 {
     /* An even value does it once, and leaves small messages to be acknowledged by their answers. */

@@ -20,6 +20,9 @@ rumor_status rumor_socket_fail(int error, rumor_error *err);
 /* Set a connection up for low latency and for noticing within `timeout_ms` that it is dead. */
 void rumor_socket_tune(int fd, int64_t timeout_ms);
 
+/* Take no more while so many bytes have yet to be sent for the first time. */
+void rumor_socket_limit_unsent(int fd, int bytes);
+
 /* While bytes lie unread, Linux holds their acknowledgement back. That stalls their sender, and
  * makes a late reader look like a slow route. */
 void rumor_socket_acknowledge(int fd);

@@ -11,6 +11,7 @@ enum {
     HEADER_BYTES = 8,
     /* Other peers wait meanwhile. */
     BYTES_A_CALL = 1 << 20,
+    UNSENT_BYTES = 128 << 10,
 };
 
 typedef struct {
@@ -81,6 +82,14 @@ static bool read_header(stripe *one)
     return one->header_bytes == HEADER_BYTES;
 }
 
+/* A slow stripe that took a whole buffer of pieces would hold up all that follow them. */
+static void put_to_use(rumor_stripes *self, rumor_tls *tls)
+{
+    self->at[self->count++] = (stripe){.tls = tls};
+    rumor_socket_limit_unsent(rumor_tls_socket(self->at[0].tls), UNSENT_BYTES);
+    rumor_socket_limit_unsent(rumor_tls_socket(tls), UNSENT_BYTES);
+}
+
 /* It calls where the first stripe did, which is known to lead to the peer. */
 static bool begin_call(rumor_stripes *self, uint32_t epoch)
 {
@@ -109,9 +118,9 @@ void rumor_stripes_dial(rumor_stripes *stripes, uint32_t epoch)
         bool is_proven = false;
         rumor_status status = rumor_tls_greet(one->tls, &is_proven, NULL);
         if (status == RUMOR_OK && is_proven && read_header(one)) {
-            stripe taken = {.tls = one->tls};
+            rumor_tls *taken = one->tls;
             *one = stripes->at[stripes->count];
-            stripes->at[stripes->count++] = taken;
+            put_to_use(stripes, taken);
             stripes->dialling--;
         } else if (status != RUMOR_OK || rumor_tls_check(one->tls, NULL) != RUMOR_OK) {
             if (rumor_tls_handshake(one->tls)->greeting.epoch == epoch) {
@@ -133,7 +142,7 @@ void rumor_stripes_adopt(rumor_stripes *stripes, rumor_stripes *caller)
     if (!first->is_caller && stripes->count < RUMOR_MOST_STRIPES &&
         rumor_tls_handshake(tls)->greeting.widens == rumor_handshake_id(first) &&
         rumor_tls_send(tls, &(struct iovec){&empty_piece, HEADER_BYTES}, 1, NULL) == RUMOR_OK) {
-        stripes->at[stripes->count++] = (stripe){.tls = tls};
+        put_to_use(stripes, tls);
         caller->at[0].tls = NULL;
     }
 }

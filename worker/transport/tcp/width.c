@@ -15,18 +15,20 @@ bool rumor_width_may_grow(double round_trip_seconds)
     return round_trip_seconds >= LEAST_ROUND_TRIP_SECONDS;
 }
 
-size_t rumor_width_needed(size_t count, uint64_t buffer_bytes, const rumor_socket_totals *before,
+size_t rumor_width_needed(size_t count, uint64_t buffer_bytes, rumor_socket_totals *judged,
                           const rumor_socket_facts *now)
 {
-    double busy_seconds = now->totals.busy_seconds - before->busy_seconds;
+    const rumor_socket_totals before = *judged;
+    double busy_seconds = now->totals.busy_seconds - before.busy_seconds;
     /* The other end measures its own round trip, and must find that it may grow. */
     if (!rumor_width_may_grow(now->round_trip_seconds / 2) ||
         busy_seconds < 2 * now->round_trip_seconds) {
         return count;
     }
-    double bytes = (double)(now->totals.acknowledged_bytes - before->acknowledged_bytes);
+    *judged = now->totals;
+    double bytes = (double)(now->totals.acknowledged_bytes - before.acknowledged_bytes);
     double on_the_way = bytes / busy_seconds * now->round_trip_seconds / (double)count;
-    bool awaits_window = now->totals.sending_seconds - before->sending_seconds < busy_seconds / 2;
+    bool awaits_window = now->totals.sending_seconds - before.sending_seconds < busy_seconds / 2;
     bool is_full = on_the_way > (double)buffer_bytes * FULL_SHARE ||
                    (awaits_window && on_the_way > FULL_WINDOW_BYTES);
     /* Each step takes ten round trips and more, so the first is a large one. */

@@ -14,9 +14,9 @@ enum { RUMOR_MOST_STRIPES = 16 };
 
 /* Whether a route is so long that it may come to need more than one. */
 bool rumor_width_may_grow(double round_trip_seconds);
-/* For a route that has `count`, from its facts now and its totals a moment ago. `buffer_bytes` is
- * one stripe's. */
-size_t rumor_width_needed(size_t count, uint64_t buffer_bytes, const rumor_socket_totals *before,
+/* For a route that has `count`, from its facts since the totals in `judged`, which it moves on once
+ * enough has been sent to tell. `buffer_bytes` is one stripe's. */
+size_t rumor_width_needed(size_t count, uint64_t buffer_bytes, rumor_socket_totals *judged,
                           const rumor_socket_facts *now);
 
 #endif

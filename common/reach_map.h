@@ -8,6 +8,9 @@
 
 #include "common/arena.h"
 
+#define RUMOR_CUT_REMEDY                                                                           \
+    "open a port to one of them (RUMOR_PORTS), or forward one (RUMOR_ADVERTISE)"
+
 typedef struct {
     uint64_t machines[2]; /* as in Peer */
 } rumor_cut;

@@ -6,8 +6,6 @@
 #include "common/reach_map.h"
 #include "coordinator/jobs/review.h"
 
-#define CUT_REMEDY "open a port to one of them (RUMOR_PORTS), or forward one (RUMOR_ADVERTISE)"
-
 enum { CUT_TEXT_BYTES = 288 };
 
 struct cut {

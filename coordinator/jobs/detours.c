@@ -121,7 +121,7 @@ bool rumor_detours_cut_off(struct review *review)
     }
     const struct cut *cut = rumor_cuts_find(cluster, cluster->members[first]->machine,
                                             cluster->members[all.ranks[kept]]->machine);
-    rumor_wording_format(cluster->cuts.separation, "%s, and no worker can relay; " CUT_REMEDY,
+    rumor_wording_format(cluster->cuts.separation, "%s, and no worker can relay; " RUMOR_CUT_REMEDY,
                          cut->text);
     review->begins_again = true;
     return true;
@@ -193,8 +193,8 @@ static void announce(struct planner *planner, const uint32_t *way, uint32_t leng
     struct cut *cut = rumor_cuts_find(cluster, from->machine, to->machine);
     if (!cut->is_announced && planner->events++ < MOST_EVENTS) {
         rumor_journal_event(cluster, "link", from->record.rank, to->record.rank,
-                            "%s, so rank %u on %s relays; for more speed, " CUT_REMEDY, cut->text,
-                            relay->record.rank, relay->host);
+                            "%s, so rank %u on %s relays; for more speed, " RUMOR_CUT_REMEDY,
+                            cut->text, relay->record.rank, relay->host);
     }
     cut->is_announced = true;
 }

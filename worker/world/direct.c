@@ -1,18 +1,16 @@
 /* Large meetings. The data goes over a link of their own, and all then meet again to say whether it
  * has come. If anyone lacks some, those who are left move it again. */
-#include <inttypes.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "common/clock.h"
 #include "common/macros.h"
+#include "common/reach_map.h"
 #include "worker/transport/tcp/address.h"
 #include "worker/world/internal.h"
 
-enum { SLICE_MS = 100, MOST_FRUITLESS_TRIES = 3 };
-/* A part is this mark, the worker's machine in hexadecimal, a space, and its addresses. */
-enum { HAS_ALL = '+', LACKS_SOME = '-', NOTE_BYTES = 18 + RUMOR_ADDRESS_BYTES };
+enum { SLICE_MS = 100, MOST_FRUITLESS_TRIES = 3, HEARING_MS = 2000 };
+/* A part is a note (see peers.c), which begins with one of these. */
+enum { HAS_ALL = '+', LACKS_SOME = '-' };
 
 static void notice_change(void *context)
 {
@@ -63,17 +61,14 @@ static rumor_status make_link(rumor_world *world, rumor_error *err)
     return rumor_link_create(&options, &world->link, err);
 }
 
-static bool read_part(rumor_arena *arena, const ProtobufCBinaryData *part, Rumor__V1__Peer *peer)
+/* The others must time out too, to learn whom they cannot reach, before this one hangs up. */
+static void await_other_timeouts(rumor_world *world)
 {
-    if (part->len == 0) {
-        return true;
+    int64_t until_ms = rumor_now_ms() + RUMOR_MIN(HEARING_MS, world->contact.lease_ms / 2);
+    pthread_mutex_lock(&world->mutex);
+    while (rumor_cond_wait_until(&world->changed, &world->mutex, until_ms)) {
     }
-    char *text = rumor_arena_printf(arena, "%.*s", (int)part->len - 1, (char *)part->data + 1);
-    if (text) {
-        peer->machine = strtoull(text, &peer->address, 16);
-        peer->address += *peer->address == ' ';
-    }
-    return text != NULL;
+    pthread_mutex_unlock(&world->mutex);
 }
 
 static rumor_status open_link(rumor_visit *visit, const Rumor__V1__Outcome *outcome,
@@ -83,26 +78,18 @@ static rumor_status open_link(rumor_visit *visit, const Rumor__V1__Outcome *outc
     Rumor__V1__Assignment assignment = RUMOR__V1__ASSIGNMENT__INIT;
     assignment.epoch = outcome->number;
     assignment.forces_tls = world->contact.forces_tls;
-    assignment.members = (uint32_t)outcome->n_present;
-    assignment.peers =
-        rumor_message_array(&visit->arena, &rumor__v1__peer__descriptor, outcome->n_present);
-    for (uint32_t i = 0; assignment.peers && i < outcome->n_present; i++) {
-        const Rumor__V1__Attendance *one = outcome->present[i];
-        if (one->rank == world->rank) {
-            assignment.index = i;
-            continue;
-        }
-        Rumor__V1__Peer *peer = assignment.peers[assignment.n_peers++];
-        peer->rank = one->rank;
-        peer->index = i;
-        assignment.peers = read_part(&visit->arena, &one->part, peer) ? assignment.peers : NULL;
-    }
-    if (!assignment.peers) {
+    if (!rumor_visit_list_peers(visit, outcome, &assignment)) {
         return rumor_fail_memory(err, "the list of peers");
     }
     reset_link(world, outcome->number);
     RUMOR_TRY(rumor_link_open(world->link, &assignment, err));
     rumor_link_state state = await_link(world);
+    if (rumor_world_note_unreached(world, &assignment, &state.unreached)) {
+        await_other_timeouts(world);
+        return rumor_fail(err, RUMOR_UNAVAILABLE,
+                          "two workers cannot connect; " RUMOR_CUT_REMEDY ": %s",
+                          state.failure.message);
+    }
     return state.phase == RUMOR_LINK_UP
                ? RUMOR_OK
                : rumor_fail(err, RUMOR_UNAVAILABLE, "%s", state.failure.message);
@@ -215,7 +202,15 @@ static const Rumor__V1__Attendance *find_lacking(const Rumor__V1__Outcome *outco
     return NULL;
 }
 
-static rumor_status repeat_until_moved(rumor_visit *visit, const inbox *in, char *note,
+static rumor_status attend_with_note(rumor_visit *visit, char mark, Rumor__V1__Outcome **outcome,
+                                     rumor_error *err)
+{
+    char *note = rumor_visit_write_note(visit, mark, visit->world->address);
+    return note ? rumor_visit_attend(visit, note, strlen(note), outcome, err)
+                : rumor_fail_memory(err, "a meeting's note");
+}
+
+static rumor_status repeat_until_moved(rumor_visit *visit, const inbox *in,
                                        Rumor__V1__Outcome **outcome, rumor_error *err)
 {
     uint32_t fruitless = 0;
@@ -235,9 +230,8 @@ static rumor_status repeat_until_moved(rumor_visit *visit, const inbox *in, char
             return rumor_fail(err, status, "%s", problem.message);
         }
         size_t present = (*outcome)->n_present;
-        note[0] = status == RUMOR_OK ? HAS_ALL : LACKS_SOME;
         visit->occasion.follows = (*outcome)->number;
-        RUMOR_TRY(rumor_visit_attend(visit, note, strlen(note), outcome, err));
+        RUMOR_TRY(attend_with_note(visit, status == RUMOR_OK ? HAS_ALL : LACKS_SOME, outcome, err));
         fruitless = (*outcome)->n_present == present ? fruitless + 1 : 0;
     }
     return RUMOR_OK;
@@ -251,13 +245,12 @@ rumor_status rumor_visit_directly(rumor_visit *visit, Rumor__V1__Outcome **outco
     if (status != RUMOR_OK) {
         return rumor_fail_within(err, status, "%s needs a second port", visit->occasion.name);
     }
-    char note[NOTE_BYTES];
-    snprintf(note, sizeof note, "%c%" PRIx64 " %s", LACKS_SOME, world->contact.machine,
-             reset_link(world, 0).address);
-    RUMOR_TRY(rumor_visit_attend(visit, note, strlen(note), outcome, err));
+    rumor_link_state state = reset_link(world, 0);
+    memcpy(world->address, state.address, sizeof world->address);
+    RUMOR_TRY(attend_with_note(visit, LACKS_SOME, outcome, err));
     inbox in = {.first = *outcome};
     RUMOR_TRY(make_room(visit, &in, err));
-    RUMOR_TRY(repeat_until_moved(visit, &in, note, outcome, err));
+    RUMOR_TRY(repeat_until_moved(visit, &in, outcome, err));
     *parts = RUMOR_NEW(&visit->arena, void *, (*outcome)->n_present + 1);
     if (!*parts) {
         return rumor_fail_memory(err, "a meeting's data");

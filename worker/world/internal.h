@@ -18,6 +18,12 @@ typedef struct {
     uint32_t count;
 } rumor_call_count;
 
+/* Machines to which a worker has failed to connect. */
+typedef struct {
+    uint64_t machines[RUMOR_MOST_UNREACHED];
+    size_t count;
+} rumor_missed;
+
 struct rumor_world {
     /* Fixed once it is open. */
     pid_t pid;
@@ -41,6 +47,8 @@ struct rumor_world {
     size_t count_count;
     uint32_t last_serial;
     rumor_link *link; /* made for the first large meeting */
+    char address[RUMOR_ADDRESS_BYTES];
+    rumor_missed missed;
 
     pthread_mutex_t mutex; /* guards the rest */
     pthread_cond_t changed;
@@ -101,6 +109,17 @@ bool rumor_visit_is_in(const rumor_visit *visit, const Rumor__V1__Outcome *outco
 /* What `giver` has for `taker`: false if nothing, else where it is in the giver's data. */
 bool rumor_part_find(const rumor_meeting *meeting, uint32_t giver, uint32_t taker, size_t *offset);
 size_t rumor_part_bytes(const rumor_meeting *meeting);
+
+/* peers.c */
+
+/* In the visit's arena. NULL when memory runs out. */
+char *rumor_visit_write_note(rumor_visit *visit, char mark, const char *address);
+/* Fill in the members, peers and detours from an outcome of notes. False when memory runs out. */
+bool rumor_visit_list_peers(rumor_visit *visit, const Rumor__V1__Outcome *outcome,
+                            Rumor__V1__Assignment *out);
+/* For later notes. Whether any of them is on another machine. */
+bool rumor_world_note_unreached(rumor_world *world, const Rumor__V1__Assignment *assignment,
+                                const rumor_unreached *unreached);
 
 /* direct.c */
 

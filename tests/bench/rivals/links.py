@@ -6,23 +6,20 @@ interfaces, and ends with the benchmark.
 
 import contextlib
 import ctypes
-import fcntl
 import functools
 import math
 import os
-import struct
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from support.namespace import open_tap
 from support.processes import BUILD
 
 _HUB = "10.0.0.254"
 _CLONE_NEWNET = 0x40000000
-_TUNSETIFF = 0x400454CA
-_TAP_WITHOUT_HEADER = 0x1002
 _DELAY_LINE = BUILD / "tests/bench/delay_line"
 _MARK = "RUMOR_BENCH_ISOLATED"
 _UNSHARE = ["unshare", "--map-root-user", "--net"]
@@ -70,14 +67,8 @@ def branch_off() -> None:
     _run("ip link add name hub type bridge")
 
 
-def _open_tap(name: str) -> int:
-    tap = os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK)
-    fcntl.ioctl(tap, _TUNSETIFF, struct.pack("16sH22x", name.encode(), _TAP_WITHOUT_HEADER))
-    return tap
-
-
 def _lay_delay_line(port: str, round_trip_seconds: float) -> None:
-    taps = [_open_tap("eth0"), _open_tap(port)]
+    taps = [open_tap("eth0"), open_tap(port)]
     # A round trip crosses two hosts' links twice each.
     microseconds = round(round_trip_seconds / 4 * 1e6)
     subprocess.Popen([_DELAY_LINE, *map(str, taps), str(microseconds)], pass_fds=taps)

@@ -63,7 +63,7 @@ def machines(processes):
     if processes.run(["unshare", "--net", "--mount", "true"], expect=None).returncode != 0:
         pytest.skip("namespaces are not allowed here")
     head, other = Machine(processes), Machine(processes)
-    head.run(*"ip link add name wire type veth peer name wire netns".split(), other.holder.pid)
+    head.run("sh", "-c", f"ip link add wire type veth peer name wire netns {other.holder.pid}")
     for machine, address in [(head, HEAD), (other, "10.77.0.2")]:
         machine.run("sh", "-c", f"ip address add {address}/24 dev wire && ip link set wire up")
     wait_until(lambda: "state UP" in head.run("ip", "link", "show", "wire").stdout, "the link")

@@ -178,6 +178,18 @@ def test_tls_files_that_cannot_work_are_named(rumor, certificate):
     assert f"{key} and {cert} are not" in rumor(*serve, key, "--tls-key", cert, expect=2).stderr
 
 
+def test_both_schemes_share_the_limits_of_one_port(processes, certificate):
+    flags = ["--tls-cert", certificate[0], "--tls-key", certificate[1], "--max-connections", 1]
+    coordinator = Coordinator(processes, *flags)
+    with contextlib.ExitStack() as stack:
+        callers = [stack.enter_context(connect(coordinator)) for _ in range(40)]
+        for caller in callers:
+            caller.sendall(b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        assert sorted(caller.recv(12)[-3:] for caller in callers) == [b"200"] + [b"503"] * 39
+        assert coordinator.request("GET", "/healthz").status == 503
+    wait_until(lambda: coordinator.request("GET", "/healthz").status == 200, "room")
+
+
 def test_a_body_is_taken_up_to_its_limit(coordinator):
     def padded(size):
         return b'{"name": "a", "workers": 1}'.ljust(size)

@@ -21,6 +21,8 @@ static const struct {
     {"jobs", rumor_command_jobs, "List a coordinator's jobs"},
     {"status", rumor_command_status, "Show a job and its workers"},
     {"events", rumor_command_events, "Show or follow what happens in a job"},
+    {"logs", rumor_command_logs, "Show or follow what a job's workers print"},
+    {"metrics", rumor_command_metrics, "Export a job's figures as CSV or to TensorBoard"},
     {"wait", rumor_command_wait, "Wait for a job to end"},
     {"resize", rumor_command_resize, "Change a job's number of workers"},
     {"cancel", rumor_command_cancel, "Stop a job"},

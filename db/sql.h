@@ -44,7 +44,7 @@ typedef struct {
 /* `text` is a literal, since it is prepared once and found again by its address. */
 typedef struct {
     const char *text;
-    rumor_sql_value values[14];
+    rumor_sql_value values[16];
 } rumor_sql_query;
 
 #define RUMOR_SQL(literal) (&(const rumor_sql_query){.text = (literal)})

@@ -13,6 +13,8 @@ int rumor_command_join(int argc, char **argv);
 int rumor_command_jobs(int argc, char **argv);
 int rumor_command_status(int argc, char **argv);
 int rumor_command_events(int argc, char **argv);
+int rumor_command_logs(int argc, char **argv);
+int rumor_command_metrics(int argc, char **argv);
 int rumor_command_wait(int argc, char **argv);
 int rumor_command_resize(int argc, char **argv);
 int rumor_command_cancel(int argc, char **argv);

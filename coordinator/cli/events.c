@@ -1,5 +1,6 @@
 /* `rumor events`: what has happened in a job, and what goes on happening. */
 #include <stdio.h>
+#include <string.h>
 #include <time.h>
 
 #include "common/files.h"
@@ -46,6 +47,11 @@ static void print_line(const Rumor__V1__Event *event)
     rumor_log_scrub(event->kind);
     rumor_log_scrub(event->message);
     printf("%s  %-12s  %s\n", when, event->kind, event->message);
+    for (const char *line = event->detail; *line;) {
+        size_t length = strcspn(line, "\n");
+        printf("    | %.*s\n", (int)length, line);
+        line += length + (line[length] == '\n');
+    }
 }
 
 /* `context` is the id of the last event that was printed. */

@@ -7,6 +7,7 @@
 #include "common/macros.h"
 #include "common/utf8.h"
 #include "coordinator/plan/plan.h"
+#include "coordinator/service/metric_table.h"
 #include "proto/codes.h"
 #include "proto/json.h"
 
@@ -161,6 +162,8 @@ static bool print(const void *message, rumor_format format, reply_sink *sink)
     bool done = true;
     if (format == RUMOR_FORMAT_MANIFEST) {
         fputs(((const Rumor__V1__Manifest *)message)->document, out);
+    } else if (format == RUMOR_FORMAT_CSV) {
+        done = rumor_metric_write_csv(message, out);
     } else if (format != RUMOR_FORMAT_JSON) {
         (format == RUMOR_FORMAT_DOT ? rumor_plan_write_dot : rumor_plan_write_text)(message, out);
     } else if (((const ProtobufCMessage *)message)->descriptor == &rumor__v1__plan__descriptor) {
@@ -217,6 +220,7 @@ const char *rumor_format_media_type(rumor_format format)
         [RUMOR_FORMAT_PROTO] = "application/proto",
         [RUMOR_FORMAT_TEXT] = "text/plain; charset=utf-8",
         [RUMOR_FORMAT_DOT] = "text/vnd.graphviz; charset=utf-8",
+        [RUMOR_FORMAT_CSV] = "text/csv; charset=utf-8",
         [RUMOR_FORMAT_MANIFEST] = "application/json",
     };
     return types[format];

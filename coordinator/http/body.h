@@ -19,6 +19,7 @@ typedef enum {
     RUMOR_FORMAT_PROTO,
     RUMOR_FORMAT_TEXT, /* these two only of a plan */
     RUMOR_FORMAT_DOT,
+    RUMOR_FORMAT_CSV,      /* only of metrics */
     RUMOR_FORMAT_MANIFEST, /* the document that a Manifest holds */
 } rumor_format;
 

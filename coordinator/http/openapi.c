@@ -116,6 +116,10 @@ static json_t *parameters(const rumor_route *route, const ProtobufCMessageDescri
             json_pack("{s:s, s:[sss]}", "type", "string", "enum", "json", "text", "dot");
         json_array_append_new(list, parameter("format", false, formats));
     }
+    if (route->is_table) {
+        json_t *formats = json_pack("{s:s, s:[ss]}", "type", "string", "enum", "json", "csv");
+        json_array_append_new(list, parameter("format", false, formats));
+    }
     return list;
 }
 
@@ -127,6 +131,10 @@ static json_t *responses(const rumor_route *route, const ProtobufCMessageDescrip
     for (rumor_format format = RUMOR_FORMAT_TEXT; route->draws_plans && format <= RUMOR_FORMAT_DOT;
          format++) {
         json_object_set_new(content, rumor_format_media_type(format),
+                            json_pack("{s:{s:s}}", "schema", "type", "string"));
+    }
+    if (route->is_table) {
+        json_object_set_new(content, rumor_format_media_type(RUMOR_FORMAT_CSV),
                             json_pack("{s:{s:s}}", "schema", "type", "string"));
     }
     return json_pack("{s:{s:s, s:o}, s:{s:s, s:o}}", route->creates ? "201" : "200", "description",

@@ -66,6 +66,17 @@ static rumor_status read_plan_format(rumor_inquiry *inquiry, const char *word, r
     return RUMOR_OK;
 }
 
+static rumor_status read_table_format(rumor_inquiry *inquiry, const char *word, rumor_error *err)
+{
+    static const struct {
+        const char *name;
+    } formats[] = {{"json"}, {"csv"}};
+    size_t index;
+    RUMOR_TRY(RUMOR_CHOOSE("format", "format", word, formats, &index, err));
+    inquiry->format = index == 0 ? RUMOR_FORMAT_JSON : RUMOR_FORMAT_CSV;
+    return RUMOR_OK;
+}
+
 struct query {
     rumor_inquiry *inquiry;
     json_t *fields;
@@ -89,6 +100,8 @@ static enum MHD_Result read_parameter(void *context, enum MHD_ValueKind kind, co
     const char *text = value ? value : "";
     if (inquiry->match.route->draws_plans && strcmp(key, "format") == 0) {
         read_plan_format(inquiry, text, err);
+    } else if (inquiry->match.route->is_table && strcmp(key, "format") == 0) {
+        read_table_format(inquiry, text, err);
     } else if (inquiry->match.route->has_body) {
         rumor_error_set(err, RUMOR_INVALID, "%.100s: this route reads its body, not the query",
                         key);

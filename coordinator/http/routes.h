@@ -28,6 +28,7 @@ typedef struct {
     bool has_body;    /* the request is the body; otherwise it is the query */
     bool creates;     /* success is 201 */
     bool draws_plans; /* takes ?format= */
+    bool is_table;    /* takes ?format=csv */
     bool is_manifest; /* answers with Kubernetes' own JSON */
 } rumor_route;
 

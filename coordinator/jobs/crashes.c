@@ -35,12 +35,18 @@ void rumor_cluster_note_crash(rumor_cluster *cluster, const Rumor__V1__Log *log,
     if (!cluster->out_of_memory) {
         journal->events[journal->event_count - 1]->process_id = log->process_id;
     }
-    /* Later ones are often only its consequences. */
-    if (*rumor_crashes_explain(cluster) || rumor_cluster_has_ended(cluster)) {
+    uint32_t epoch = cluster->record.epoch;
+    uint32_t rank = 0;
+    if (cluster->record.phase == RUNNING) {
+        /* One that was never seated has taken nothing from the job. */
+        bool is_member = rumor_cluster_find_process(cluster, log->process_id, &rank);
+        epoch = is_member ? cluster->members[rank]->record.epoch : 0;
+    }
+    if (epoch < cluster->record.train_epoch || rumor_cluster_has_ended(cluster)) {
         return;
     }
     rumor_wording_format(cluster->crash, "%s on %s crashed: %s", who, log->host, log->cause);
-    cluster->record.crash_epoch = cluster->record.epoch;
+    cluster->record.crash_epoch = epoch;
     if (cluster->record.phase != RUNNING) {
         rumor_deadlines_gather(cluster->deadlines, cluster->now_ms);
     }

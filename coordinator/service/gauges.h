@@ -10,7 +10,7 @@
 #include "common/error.h"
 
 /* A worker's further values, and those with longer names, are ignored. */
-enum { RUMOR_GAUGE_VALUES = 32, RUMOR_GAUGE_NAME_SIZE = 64 };
+enum { RUMOR_GAUGE_VALUES = 64, RUMOR_GAUGE_NAME_SIZE = 64 };
 
 typedef struct {
     double seconds, steps, samples, sent_bytes, wait_seconds;

@@ -21,6 +21,9 @@ rumor_handler rumor_handle_join, rumor_handle_get_tasks, rumor_handle_declare,
 rumor_handler rumor_handle_enlist, rumor_handle_meet;
 rumor_handler rumor_handle_send_log, rumor_handle_list_logs;
 
+/* In a text that a script may have written. */
+void rumor_job_hide_secrets(const rumor_job *job, char *text);
+
 bool rumor_rpc_only_reads(const ProtobufCMethodDescriptor *method);
 
 /* An empty message of the method's response type; NULL with call->err set. */

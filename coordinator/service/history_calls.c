@@ -2,6 +2,7 @@
 #include "common/macros.h"
 #include "coordinator/service/handlers.h"
 #include "coordinator/service/paging.h"
+#include "coordinator/service/series.h"
 #include "coordinator/service/transcript.h"
 
 enum { DETAIL_BYTES = 4 << 10, LARGEST_PAGE_OF_TEXTS = 50 };
@@ -174,12 +175,9 @@ rumor_status rumor_handle_get_metrics(rumor_service *service, rumor_job *job, ru
     (void)service;
     const rumor_series *series = &job->series;
     struct reading reading = {.read = read_metrics, .recent_count = series->count};
-    reading.recent = RUMOR_NEW(&call->arena, Rumor__V1__MetricPoint, series->count);
+    reading.recent = rumor_series_copy(series, series->count, &call->arena);
     if (!reading.recent) {
         return rumor_fail_memory(&call->err, "a job's metrics");
-    }
-    for (size_t i = 0; i < series->count; i++) {
-        reading.recent[i] = series->points[i];
     }
     return start(job, call, reading);
 }

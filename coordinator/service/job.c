@@ -103,7 +103,7 @@ void rumor_job_remove(rumor_job *job)
     }
     free(job->gauges);
     free((void *)job->parked_by_rank);
-    free(job->series.points);
+    rumor_series_free(&job->series);
     free(job->failed_processes);
     free(job->holdup);
     rumor_claims_free(&job->claims);

@@ -20,12 +20,17 @@ enum {
     REMEMBERED_FAILURES = 1024,
 };
 
+void rumor_job_hide_secrets(const rumor_job *job, char *text)
+{
+    rumor_transcript_hide(text, job->token + strlen(job->name) + 1);
+    rumor_transcript_hide(text, job->link_secret);
+}
+
 static char *clean(const rumor_job *job, rumor_arena *arena, const void *bytes, size_t size)
 {
     char *text = rumor_transcript_clean(arena, bytes, size);
     if (text) {
-        rumor_transcript_hide(text, job->token + strlen(job->name) + 1);
-        rumor_transcript_hide(text, job->link_secret);
+        rumor_job_hide_secrets(job, text);
     }
     return text;
 }

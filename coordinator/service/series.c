@@ -1,6 +1,7 @@
 #include "coordinator/service/series.h"
 
 #include <assert.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -21,6 +22,54 @@ enum {
 
 static_assert(SAVE_GAP_MS / EARLY_SPAN_MS < RUMOR_RECENT_POINTS, "no point is dropped unsaved");
 
+/* Sums and means of any number of values then stay finite. */
+static const double largest_value = 1e100;
+
+static void add_logged(rumor_series *series, const Rumor__V1__NamedValue *named)
+{
+    size_t name_size = strlen(named->name) + 1;
+    if (name_size > RUMOR_GAUGE_NAME_SIZE || strcmp(named->name, "loss") == 0 ||
+        !(fabs(named->value) <= largest_value)) {
+        return;
+    }
+    if (!series->logged) {
+        series->logged = calloc(RUMOR_GAUGE_VALUES, sizeof *series->logged);
+    }
+    size_t i = 0;
+    while (series->logged && i < series->logged_count &&
+           strcmp(series->logged[i].name, named->name) != 0) {
+        i++;
+    }
+    if (!series->logged || i == RUMOR_GAUGE_VALUES) {
+        return;
+    }
+    rumor_logged_sum *logged = &series->logged[i];
+    if (i == series->logged_count) {
+        series->logged_count++;
+        *logged = (rumor_logged_sum){0};
+        memcpy(logged->name, named->name, name_size);
+    }
+    logged->sum += named->value;
+    logged->count++;
+}
+
+static void take_logged(rumor_series *series, rumor_recent_point *recent)
+{
+    Rumor__V1__MetricPoint *point = &recent->point;
+    size_t count = series->logged_count;
+    series->logged_count = 0;
+    if (count > 0) {
+        point->values =
+            rumor_message_array(&recent->arena, &rumor__v1__named_value__descriptor, count);
+    }
+    for (size_t i = 0; point->values && i < count; i++) {
+        Rumor__V1__NamedValue *named = point->values[point->n_values];
+        named->name = rumor_arena_strdup(&recent->arena, series->logged[i].name);
+        named->value = series->logged[i].sum / series->logged[i].count;
+        point->n_values += named->name != NULL;
+    }
+}
+
 void rumor_series_report(rumor_job *job, uint32_t rank, const Rumor__V1__WorkerMetrics *metrics)
 {
     if (!metrics || rank >= job->ranks) {
@@ -30,7 +79,12 @@ void rumor_series_report(rumor_job *job, uint32_t rank, const Rumor__V1__WorkerM
     kept.n_edges = RUMOR_MIN(kept.n_edges, job->ranks);
     rumor_gauge_update(&job->gauges[rank], &kept);
     rumor_series *series = &job->series;
-    if (metrics->steps == 0 || rumor_cluster_has_ended(job->cluster)) {
+    for (size_t i = 0; i < metrics->n_values; i++) {
+        add_logged(series, metrics->values[i]);
+    }
+    /* The scores of the final model come with the heartbeat that ends the job. */
+    bool is_training = metrics->steps > 0 && !rumor_cluster_has_ended(job->cluster);
+    if (!is_training && series->logged_count == 0) {
         return;
     }
     if (!series->points) {
@@ -44,11 +98,14 @@ static void append(rumor_series *series, const Rumor__V1__Job *view, int64_t now
 {
     if (series->count == RUMOR_RECENT_POINTS) {
         series->count--;
+        rumor_arena_free(&series->points[0].arena);
         memmove(series->points, series->points + 1, series->count * sizeof *series->points);
     }
     const Rumor__V1__JobProgress *progress = view->progress;
-    Rumor__V1__MetricPoint *point = &series->points[series->count++];
-    rumor__v1__metric_point__init(point);
+    rumor_recent_point *recent = &series->points[series->count++];
+    *recent = (rumor_recent_point){.point = RUMOR__V1__METRIC_POINT__INIT};
+    take_logged(series, recent);
+    Rumor__V1__MetricPoint *point = &recent->point;
     point->time = rumor_unix_seconds();
     point->seconds = (double)(now_ms - series->started_ms) / 1000;
     point->step = progress->step;
@@ -79,6 +136,30 @@ static void take_point(rumor_job *job, int64_t now_ms)
     job->series.started_ms = now_ms;
 }
 
+Rumor__V1__MetricPoint *rumor_series_copy(const rumor_series *series, size_t count,
+                                          rumor_arena *arena)
+{
+    Rumor__V1__MetricPoint *points = RUMOR_NEW(arena, Rumor__V1__MetricPoint, count);
+    for (size_t i = 0; points && i < count; i++) {
+        const Rumor__V1__MetricPoint *copy =
+            rumor_message_copy(arena, &series->points[series->count - count + i].point);
+        if (!copy) {
+            return NULL;
+        }
+        points[i] = *copy;
+    }
+    return points;
+}
+
+void rumor_series_free(rumor_series *series)
+{
+    for (size_t i = 0; i < series->count; i++) {
+        rumor_arena_free(&series->points[i].arena);
+    }
+    free(series->points);
+    free(series->logged);
+}
+
 void rumor_series_save(rumor_job *job)
 {
     rumor_series *series = &job->series;
@@ -89,7 +170,7 @@ void rumor_series_save(rumor_job *job)
     series->unsaved = 0;
     series->saved_ms = job->service->now_ms;
     rumor_arena arena = {0};
-    Rumor__V1__MetricPoint *points = RUMOR_NEW(&arena, Rumor__V1__MetricPoint, count);
+    Rumor__V1__MetricPoint *points = rumor_series_copy(series, count, &arena);
     Rumor__V1__MemberRecord **members =
         points ? RUMOR_NEW(&arena, Rumor__V1__MemberRecord *, MOST_SAVED_COUNTS) : NULL;
     if (!members) {
@@ -101,7 +182,6 @@ void rumor_series_save(rumor_job *job)
     if (change) {
         change->stored.records.members = members;
         change->stored.records.member_count = counted;
-        memcpy(points, series->points + series->count - count, count * sizeof *points);
         change->stored.points = points;
         change->stored.point_count = count;
     }

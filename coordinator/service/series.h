@@ -11,5 +11,9 @@ void rumor_series_report(rumor_job *job, uint32_t rank, const Rumor__V1__WorkerM
 int64_t rumor_series_advance(rumor_job *job, int64_t now_ms);
 /* Store the points that are only in memory. */
 void rumor_series_save(rumor_job *job);
+/* Copies of the newest `count` points, or NULL when memory runs out. */
+Rumor__V1__MetricPoint *rumor_series_copy(const rumor_series *series, size_t count,
+                                          rumor_arena *arena);
+void rumor_series_free(rumor_series *series);
 
 #endif

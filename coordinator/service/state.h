@@ -13,10 +13,24 @@ enum { RUMOR_NAME_SIZE = 64, RUMOR_RECENT_POINTS = 32 };
 
 TAILQ_HEAD(rumor_calls, rumor_call);
 
+typedef struct {
+    Rumor__V1__MetricPoint point;
+    rumor_arena arena; /* holds its values */
+} rumor_recent_point;
+
+/* What workers have reported under one name since the last point. */
+typedef struct {
+    char name[RUMOR_GAUGE_NAME_SIZE];
+    double sum;
+    uint32_t count;
+} rumor_logged_sum;
+
 /* The newest points of a job's metrics. They go to the store several at a time. */
 typedef struct {
-    Rumor__V1__MetricPoint *points; /* room for RUMOR_RECENT_POINTS, from the first report on */
+    rumor_recent_point *points; /* room for RUMOR_RECENT_POINTS, from the first report on */
     size_t count;
+    rumor_logged_sum *logged; /* room for RUMOR_GAUGE_VALUES, from the first value on */
+    size_t logged_count;
     size_t unsaved;     /* the last so many */
     bool has_news;      /* a worker has reported since the last point */
     int64_t first_ms;   /* the first report */

@@ -80,6 +80,7 @@ rumor_status rumor_handle_declare(rumor_service *service, rumor_job *job, rumor_
 rumor_status rumor_handle_leave(rumor_service *service, rumor_job *job, rumor_call *call)
 {
     Rumor__V1__LeaveResponse *response;
+    rumor_job_hide_secrets(job, ((Rumor__V1__LeaveRequest *)call->request)->reason);
     RUMOR_TRY(rumor_cluster_leave(job->cluster, call->request, service->lease_ms, &call->arena,
                                   &response, &call->err));
     return answer(job, call, response);
@@ -114,6 +115,7 @@ static void answer_report(const rumor_job *job, rumor_call *call, bool due)
 rumor_status rumor_handle_report(rumor_service *service, rumor_job *job, rumor_call *call)
 {
     const Rumor__V1__ReportRequest *request = call->request;
+    rumor_job_hide_secrets(job, request->fatal);
     RUMOR_TRY(rumor_cluster_report(job->cluster, request->identity, request->standing,
                                    request->fatal, service->lease_ms, &call->poll.rank,
                                    &call->err));

@@ -16,3 +16,6 @@ CREATE TABLE logs (
     PRIMARY KEY (job, process_id)
 ) STRICT;
 CREATE INDEX logs_by_revision ON logs (job, revision, failed);
+
+-- MetricPoint.values, as a JSON object.
+ALTER TABLE metrics ADD COLUMN logged TEXT NOT NULL DEFAULT '{}';

@@ -109,6 +109,15 @@ static char *fit_reason(const char *reason, rumor_error *room)
     return room->message;
 }
 
+rumor_worker_options rumor_control_locate(const rumor_control *control)
+{
+    const rumor_settings *settings = &control->settings;
+    return (rumor_worker_options){.coordinator = settings->coordinator,
+                                  .job = settings->job,
+                                  .token = settings->token,
+                                  .rank = (int32_t)control->seat.rank};
+}
+
 void rumor_control_fail_job(rumor_control *control, const char *reason)
 {
     rumor_error room;

@@ -82,6 +82,8 @@ rumor_status rumor_control_declare(rumor_control *control, const Rumor__V1__Layo
                                    bool warming_up, rumor_error *err);
 rumor_status rumor_control_fetch_plan(rumor_control *control, uint32_t features, rumor_arena *arena,
                                       Rumor__V1__GetTasksResponse **tasks, rumor_error *err);
+/* Options that name this worker's job and rank. Their texts last as long as the control. */
+rumor_worker_options rumor_control_locate(const rumor_control *control);
 void rumor_control_fail_job(rumor_control *control, const char *reason);
 /* Enter no more epochs. True means: save a checkpoint named *save_step, then leave again without
  * `can_save`. */

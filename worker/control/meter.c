@@ -7,7 +7,7 @@
 #include "common/clock.h"
 #include "common/utf8.h"
 
-enum { MAX_VALUES = 32, MAX_NAME_BYTES = 63 };
+enum { MAX_VALUES = 64, MAX_NAME_BYTES = 63 };
 
 typedef struct {
     char name[MAX_NAME_BYTES + 1];

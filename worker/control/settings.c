@@ -116,8 +116,8 @@ static rumor_status find_backends(rumor_settings *settings, rumor_error *err)
     return RUMOR_OK;
 }
 
-rumor_status rumor_settings_read(const rumor_worker_options *options, rumor_arena *arena,
-                                 rumor_settings *settings, rumor_error *err)
+rumor_status rumor_settings_locate(const rumor_worker_options *options, rumor_arena *arena,
+                                   rumor_settings *settings, rumor_error *err)
 {
     RUMOR_TRY(
         read_text(arena, options->coordinator, "RUMOR_COORDINATOR", &settings->coordinator, err));
@@ -131,7 +131,13 @@ rumor_status rumor_settings_read(const rumor_worker_options *options, rumor_aren
                           "RUMOR_COORDINATOR and RUMOR_JOB",
                           settings->coordinator ? "job" : "coordinator");
     }
-    RUMOR_TRY(read_ranks(options->rank, settings, err));
+    return read_ranks(options->rank, settings, err);
+}
+
+rumor_status rumor_settings_read(const rumor_worker_options *options, rumor_arena *arena,
+                                 rumor_settings *settings, rumor_error *err)
+{
+    RUMOR_TRY(rumor_settings_locate(options, arena, settings, err));
     (void)gethostname(settings->host, sizeof settings->host - 1);
     settings->machine = identify_machine();
     return find_backends(settings, err);

@@ -26,6 +26,9 @@ typedef struct {
     char host[256];
 } rumor_settings;
 
+/* Only where the job is and which rank to ask for. It touches no device. */
+rumor_status rumor_settings_locate(const rumor_worker_options *options, rumor_arena *arena,
+                                   rumor_settings *settings, rumor_error *err);
 rumor_status rumor_settings_read(const rumor_worker_options *options, rumor_arena *arena,
                                  rumor_settings *settings, rumor_error *err);
 

@@ -232,6 +232,8 @@ bool rumor_control_commit_done(rumor_control *control, uint32_t epoch, bool mixe
     control->result = *result;
     (void)snprintf(control->model_path, sizeof control->model_path, "%s", result->model);
     control->result.model = control->model_path;
+    /* What it logged while it scored the final model. */
+    control->flushes_meter |= control->standing.activity == RUMOR__V1__ACTIVITY__ACTIVITY_FINISHED;
     report_and_unlock(control);
     return true;
 }

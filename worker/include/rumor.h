@@ -225,6 +225,11 @@ RUMOR_API rumor_status rumor_worker_read_notes(rumor_worker *worker, const rumor
 
 /* Fail the whole job, for a fault that a replacement would meet too. */
 RUMOR_API void rumor_worker_fail(rumor_worker *worker, const char *reason);
+/* Say why this process is about to end, in one line and at length (or NULL), for the job's events
+ * and `rumor logs`. The job goes on. It waits at most 3 s. With a NULL worker, before opening one
+ * or after closing it, the environment names the job. */
+RUMOR_API void rumor_worker_report_crash(rumor_worker *worker, const char *cause,
+                                         const char *traceback);
 
 typedef struct {
     uint32_t size; /* sizeof(rumor_worker_info), set by the caller */
@@ -271,7 +276,7 @@ RUMOR_API void rumor_worker_keep_lock_step(rumor_worker *worker, const char *rea
 
 /* For the progress bar and the dashboard: the last step's number and samples in each step. */
 RUMOR_API void rumor_worker_expect(rumor_worker *worker, uint32_t total_steps, uint32_t batch);
-/* Record a figure such as "loss". At most 32 names of at most 63 bytes. */
+/* Record a figure such as "loss". At most 64 names of at most 63 bytes. */
 RUMOR_API rumor_status rumor_worker_log(rumor_worker *worker, const char *name, double value,
                                         rumor_error *err);
 

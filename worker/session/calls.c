@@ -63,8 +63,11 @@ static const char *reason_to_leave(const rumor_worker *worker)
     if (view.stop_requested) {
         return "it was asked to stop";
     }
-    return worker->end.code != RUMOR_OK ? worker->end.message
-                                        : "its program ended before it had finished";
+    if (worker->end.code != RUMOR_OK) {
+        return worker->end.message;
+    }
+    return worker->crash.code != RUMOR_OK ? worker->crash.message
+                                          : "its program ended before it had finished";
 }
 
 static void add_to_end(rumor_worker *worker, const char *what, const char *detail)

@@ -39,8 +39,9 @@ struct rumor_worker {
     /* calls.c */
     rumor_phase phase;
     uint32_t call_depth;
-    void *stream;    /* the caller's, as of its last call */
-    rumor_error end; /* once set, every call returns it */
+    void *stream;      /* the caller's, as of its last call */
+    rumor_error end;   /* once set, every call returns it */
+    rumor_error crash; /* what its program has reported */
 
     /* facts.c */
     rumor_fact *facts;

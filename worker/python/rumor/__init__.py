@@ -1,5 +1,6 @@
 """Rumor: decentralized training. For PyTorch, import `rumor.torch`."""
 
+from rumor import _crashes  # noqa: F401 (a script may fail before it joins)
 from rumor.errors import Ended, Error, Interrupted, Stopped
 from rumor.grid import Grid, PipelineView
 

@@ -288,6 +288,7 @@ _SIGNATURES = {
     "worker_keep": "s ptUpzp",
     "worker_read_notes": "s pppp",
     "worker_fail": "- pt",
+    "worker_report_crash": "- ptt",
     "worker_compare_start": "- pUU",
     "worker_get_info": "- pp",
     "worker_expect": "- puu",

@@ -6,13 +6,14 @@ import logging
 import os
 import re
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from ctypes import byref, c_void_p
 from types import FrameType
 from typing import Any
 
-from rumor import _abi
+from rumor import _abi, _crashes
 from rumor._environment import Variables
 from rumor.errors import Error, Stopped
 
@@ -176,6 +177,12 @@ class Worker:
         if raised_within:
             _logger.warning("rumor: while leaving: %r", raised_within)
 
+    def abandon(self) -> None:
+        """Close before the end. An exception that is being handled is taken for the cause."""
+        if self.handle and not self.is_leaving:
+            _crashes.report(sys.exc_info()[1], self.handle)
+        self.close()
+
     def stop_because(self, cause: str) -> None:
         """As SIGTERM does, from any thread."""
         self._stop_cause = cause
@@ -250,6 +257,7 @@ def is_in_job() -> bool:
 @atexit.register
 def _close_at_exit() -> None:
     if Worker.current:
+        _crashes.report_uncaught(Worker.current.handle)
         Worker.current.close()
 
 

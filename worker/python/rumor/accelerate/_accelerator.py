@@ -14,6 +14,7 @@ from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 import rumor.torch as rt
+from rumor import _figures
 from rumor._worker import is_in_job
 from rumor.accelerate import _process
 from rumor.accelerate._preparing import Preparing, stock_loader, unwrapped
@@ -298,6 +299,7 @@ class Accelerator(Preparing):
 
     def log(self, values: dict[str, Any], step: int | None = None, log_kwargs: Any = None) -> None:
         """What a worker logs in its turn reaches the trackers of the one that logs."""
+        _figures.pass_on(values)
         if self.run and self._reports and self._has_turn and not self.run.is_first:
             name = f"{self.run.rank} {self._step} {len(self._heard)}"
             self._heard.add(name)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 import rumor.torch as rt
+from rumor import _figures
 from rumor.lightning._counting import count_epoch, count_step, validates_in
 from rumor.lightning._data import Data, Fetcher
 from rumor.lightning._duties import Duties
@@ -54,6 +55,13 @@ def fit(trainer: Trainer, seat: Seat, seed: int, default_folders: list[Any]) -> 
             _Fit(trainer, seat, results, state, run).train()
 
 
+def _log_metrics(
+    stock: Callable[..., None], metrics: Mapping[str, Any], *args: Any, **options: Any
+) -> None:
+    _figures.pass_on(metrics)
+    stock(metrics, *args, **options)
+
+
 class _Fit:
     def __init__(
         self, trainer: Trainer, seat: Seat, results: Results, state: TrainerState, run: rt.Run
@@ -83,9 +91,12 @@ class _Fit:
     def train(self) -> None:
         strategy = self._trainer.strategy
         logging_step = functools.partial(self._logging_step, strategy.training_step)
+        connector = self._trainer._logger_connector
+        log_metrics = functools.partial(_log_metrics, connector.log_metrics)
         with (
             self._duties.holding_monitors(),
             replaced(strategy, "training_step", logging_step),
+            replaced(connector, "log_metrics", log_metrics),
             replaced(self._loop, "update_lr_schedulers", self._after_update),
         ):
             self._begin()

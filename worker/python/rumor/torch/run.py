@@ -70,7 +70,7 @@ def join(
         membership = Membership(worker, model, optimizer, state, order)
         membership.join()
     except BaseException:
-        worker.close()
+        worker.abandon()
         raise
     return Run(membership, order)
 
@@ -86,7 +86,7 @@ class Run:
         self._grid = Grid({"data": 1})
         self._expected = (0, 0)
         self._logged: list[tuple[str, torch.Tensor]] = []
-        self._log_at = 0.0
+        self._log_at: dict[str, float] = {}
         self._kept = membership.kept if membership else Kept()
         self._turns = Turns(membership.worker if membership else None, order)
         self._has_sampler = False
@@ -325,13 +325,14 @@ class Run:
             return
         for name, figure in figures.items():
             self._logged.append((name, torch.as_tensor(figure).detach()))
-        if time.monotonic() >= self._log_at:
+        # By name, so that a rare figure never waits for the next one.
+        if any(time.monotonic() >= self._log_at.get(name, 0) for name in figures):
             self._flush_log(self._membership)
 
     def _flush_log(self, membership: Membership) -> None:
         logged, self._logged = self._logged, []
-        self._log_at = time.monotonic() + _LOG_SECONDS
         for name, figure in logged:
+            self._log_at[name] = time.monotonic() + _LOG_SECONDS
             membership.worker.call("worker_log", _abi.text(name), float(figure))
 
     def allreduce(self, values: torch.Tensor, axis: str | None = "data") -> int:
@@ -378,15 +379,20 @@ class Run:
                 with torch.no_grad():
                     evaluate()
             self._kept.apply(math.inf)
-        finally:
+        except BaseException:
             self.close()
+            raise
+        self._end(Worker.close)
 
     def close(self) -> None:
         """Leave the job at once, if it still runs. The last workers save the state first."""
+        self._end(Worker.abandon)
+
+    def _end(self, leave: Callable[[Worker], None]) -> None:
         was_open, self._is_open = self._is_open, False
         if self._membership and was_open and self._membership.worker.handle:
             self._read_grid()
-            self._membership.worker.close()
+            leave(self._membership.worker)
         for _, shard in self._shards.values():
             shard._rest(for_good=True)
 

@@ -10,6 +10,7 @@ import torch
 import transformers
 from transformers.trainer import TRAINER_STATE_NAME
 
+from rumor import _figures
 from rumor._worker import Worker, is_in_job
 from rumor.accelerate import _process
 from rumor.accelerate._preparing import Preparing, stock_loader
@@ -123,6 +124,10 @@ class Trainer(transformers.Trainer):
             items = shared_mean(self._training.run, items)
         # A batch without labels has no gradient, rather than NaN.
         return batches, items.where(items > 0, 1)
+
+    def log(self, logs: dict[str, float], *args: Any, **options: Any) -> None:
+        super().log(logs, *args, **options)
+        _figures.pass_on(logs)
 
     def _maybe_log_save_evaluate(self, *args: Any, **options: Any) -> None:
         if self._training:

@@ -9,7 +9,6 @@
 #include <unistd.h>
 
 #include "common/clock.h"
-#include "common/macros.h"
 #include "coordinator/cli/remote.h"
 #include "coordinator/launch/environment.h"
 
@@ -62,15 +61,12 @@ rumor_status rumor_crew_open(rumor_crew *crew, const rumor_crew_options *options
     RUMOR_TRY(take_signals(crew, err));
     RUMOR_TRY(rumor_local_create(crew->stop_ms, &crew->local, err));
     RUMOR_TRY(rumor_environment_reserve_port(&crew->port_fd, &crew->own_port, err));
-    bool share_stdout =
-        options->keep_stdout || (crew->display.relay_fd >= 0 && isatty(STDOUT_FILENO));
+    crew->keep_stdout = options->keep_stdout;
     crew->launch = (rumor_local_options){
         .command = options->command,
         .master_address = "127.0.0.1",
         .master_port = crew->own_port,
         .max_restarts = options->max_restarts,
-        .stdout_fd = share_stdout ? crew->display.workers_fd : STDOUT_FILENO,
-        .stderr_fd = crew->display.workers_fd,
     };
     return RUMOR_OK;
 }
@@ -78,6 +74,7 @@ rumor_status rumor_crew_open(rumor_crew *crew, const rumor_crew_options *options
 void rumor_crew_close(rumor_crew *crew)
 {
     rumor_local_destroy(crew->local);
+    rumor_courier_close(crew->courier);
     rumor_display_close(&crew->display);
     if (crew->signal_fd >= 0) {
         close(crew->signal_fd);
@@ -90,9 +87,28 @@ void rumor_crew_close(rumor_crew *crew)
 static rumor_status start_process(rumor_crew *crew, uint32_t local_rank, rumor_error *err)
 {
     rumor_slot *slot = &crew->slots[local_rank];
-    rumor_local_worker worker = {local_rank, slot->rank, slot->restarts};
+    const rumor_local_options *launch = &crew->launch;
+    rumor_local_worker worker = {
+        .local_rank = local_rank, .rank = slot->rank, .restarts = slot->restarts};
+    if (getentropy(&worker.process_id, sizeof worker.process_id) != 0) {
+        return rumor_fail(err, RUMOR_IO, "cannot get random bytes: %m");
+    }
+    if (!crew->courier) {
+        RUMOR_TRY(rumor_courier_open(launch->coordinator, launch->token, launch->job,
+                                     &crew->courier, err));
+    }
+    rumor_relay *relay = NULL;
+    RUMOR_TRY(rumor_relay_open(&crew->display, crew->keep_stdout, &worker.output, &relay, err));
     slot->ended = false;
-    return rumor_local_start(crew->local, &crew->launch, &worker, err);
+    rumor_status status = rumor_local_start(crew->local, launch, &worker, err);
+    rumor_relay_let_go(relay);
+    if (status != RUMOR_OK) {
+        rumor_relay_close(relay);
+        return status;
+    }
+    crew->parcels[local_rank] =
+        rumor_courier_add(crew->courier, relay, &worker, rumor_local_pid(crew->local, local_rank));
+    return crew->parcels[local_rank] ? RUMOR_OK : rumor_fail_memory(err, "a worker's log");
 }
 
 rumor_status rumor_crew_start(rumor_crew *crew, uint32_t local_rank, uint32_t rank,
@@ -120,13 +136,7 @@ rumor_status rumor_crew_restart(rumor_crew *crew, uint32_t local_rank, rumor_err
 
 void rumor_crew_wait(rumor_crew *crew, int64_t tick_ms)
 {
-    struct pollfd watched[] = {{crew->signal_fd, POLLIN, 0}, {crew->display.relay_fd, POLLIN, 0}};
-    int64_t deadline_ms = rumor_now_ms() + tick_ms;
-    for (int64_t left_ms = tick_ms; left_ms > 0 && !watched[0].revents;
-         left_ms = deadline_ms - rumor_now_ms()) {
-        poll(watched, RUMOR_COUNT(watched), (int)left_ms);
-        rumor_display_relay(&crew->display);
-    }
+    poll(&(struct pollfd){crew->signal_fd, POLLIN, 0}, 1, (int)tick_ms);
     struct signalfd_siginfo received;
     while (read(crew->signal_fd, &received, sizeof received) > 0) {
         if (received.ssi_signo != SIGCHLD) {
@@ -135,8 +145,15 @@ void rumor_crew_wait(rumor_crew *crew, int64_t tick_ms)
         }
     }
     for (rumor_local_exit exit; rumor_local_reap(crew->local, &exit);) {
-        crew->slots[exit.rank].ended = true;
-        crew->slots[exit.rank].exit = exit;
+        rumor_slot *slot = &crew->slots[exit.rank];
+        bool was_stopped = crew->is_stopping || crew->interrupted_ms || slot->is_dismissed;
+        exit.out_of_memory &= !was_stopped;
+        slot->ended = true;
+        slot->exit = exit;
+        if (crew->parcels[exit.rank]) {
+            rumor_courier_end(crew->courier, crew->parcels[exit.rank], &exit, was_stopped);
+            crew->parcels[exit.rank] = NULL;
+        }
     }
 }
 
@@ -148,7 +165,10 @@ bool rumor_slot_ended_well(const rumor_slot *slot)
 const char *rumor_slot_describe(const rumor_slot *slot, char text[static RUMOR_EXIT_TEXT_SIZE])
 {
     const rumor_local_exit *exit = &slot->exit;
-    if (exit->signal_number) {
+    if (exit->out_of_memory) {
+        snprintf(text, RUMOR_EXIT_TEXT_SIZE, "worker %u was killed, most likely for lack of memory",
+                 slot->rank);
+    } else if (exit->signal_number) {
         snprintf(text, RUMOR_EXIT_TEXT_SIZE, "worker %u was ended by signal %d (%s)", slot->rank,
                  exit->signal_number, strsignal(exit->signal_number));
     } else {
@@ -172,8 +192,9 @@ static bool wait_for_workers(rumor_crew *crew, int64_t idle_ms, bool patient)
     return true;
 }
 
-void rumor_crew_stop(rumor_crew *crew)
+void rumor_crew_stop(rumor_crew *crew, rumor_status status, rumor_error *err)
 {
+    crew->is_stopping = true;
     if (crew->interrupted_ms && rumor_local_count_running(crew->local) > 0) {
         rumor_display_say(&crew->display, "Stopping the workers; press Ctrl-C again to kill them");
     }
@@ -186,6 +207,16 @@ void rumor_crew_stop(rumor_crew *crew)
             rumor_local_kill(crew->local, i);
         }
     }
+    int64_t deadline_ms = rumor_now_ms() + GOODBYE_MS;
+    while (rumor_local_count_running(crew->local) > 0 && rumor_now_ms() < deadline_ms) {
+        rumor_crew_wait(crew, RUMOR_CREW_TICK_MS);
+    }
+    if (crew->courier) {
+        rumor_courier_flush(crew->courier);
+    }
+    if (crew->courier && status == RUMOR_ABORTED) {
+        rumor_courier_explain(crew->courier, err);
+    }
 }
 
 /* The workers that finished may have more to do, such as saving the model, and a script takes as
@@ -194,6 +225,7 @@ static rumor_status let_finish(rumor_crew *crew, bool is_script, bool has_killed
 {
     for (uint32_t i = 0; i < RUMOR_MAX_LOCAL_WORKERS; i++) {
         if (!crew->slots[i].finished) {
+            crew->slots[i].is_dismissed = true;
             rumor_local_kill(crew->local, i);
         }
     }

@@ -3,7 +3,7 @@
 #ifndef RUMOR_COORDINATOR_CLI_CREW_H
 #define RUMOR_COORDINATOR_CLI_CREW_H
 
-#include "coordinator/cli/display.h"
+#include "coordinator/cli/courier.h"
 #include "coordinator/cli/flags.h"
 #include "coordinator/launch/local.h"
 
@@ -26,6 +26,7 @@ typedef struct {
     bool ended;    /* and `exit` is yet to be judged */
     bool finished; /* its training, as the coordinator says */
     bool failed_early;
+    bool is_dismissed; /* killed, since the job succeeded without it */
     uint32_t rank;
     uint32_t restarts;
     rumor_local_exit exit;
@@ -34,6 +35,9 @@ typedef struct {
 typedef struct {
     rumor_local *local;
     rumor_display display;
+    rumor_courier *courier; /* from the first start on */
+    bool keep_stdout;
+    bool is_stopping;
     rumor_local_options launch; /* the caller fills in what it says of the job */
     int64_t stop_ms;
     bool waits_for_stop; /* after a signal, whoever sent it also sets the deadline */
@@ -43,6 +47,7 @@ typedef struct {
     int64_t interrupted_ms; /* 0 until the first Ctrl-C or SIGTERM */
     bool interrupted_again;
     rumor_slot slots[RUMOR_MAX_LOCAL_WORKERS];
+    rumor_parcel *parcels[RUMOR_MAX_LOCAL_WORKERS]; /* of those that run */
 } rumor_crew;
 
 /* It takes over the process's signals for good, so call it before starting any thread. Close it
@@ -68,8 +73,9 @@ const char *rumor_slot_describe(const rumor_slot *slot, char text[static RUMOR_E
  * themselves, and fails unless the job succeeded and so did they. */
 rumor_status rumor_crew_see_off(rumor_crew *crew, const Rumor__V1__Job *job, bool has_killed,
                                 rumor_error *err);
-/* Asks those that still run to stop, waits while they save, and kills the rest. */
-void rumor_crew_stop(rumor_crew *crew);
+/* Asks those that still run to stop, waits while they save, and kills the rest. `status` is how
+ * things stand, and a worker's exception is added to `err`. */
+void rumor_crew_stop(rumor_crew *crew, rumor_status status, rumor_error *err);
 
 /* For messages about a script that never joins. */
 extern const char rumor_how_to_join[];

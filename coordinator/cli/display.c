@@ -1,12 +1,13 @@
 #include "coordinator/cli/display.h"
 
-#include <fcntl.h>
+#include <errno.h>
 #include <math.h>
-#include <pty.h>
+#include <poll.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include "common/clock.h"
@@ -18,7 +19,6 @@ enum {
     LINE_INTERVAL_MS = 10000,
     WIDEST_BAR = 30,
     NARROWEST_BAR = 8,
-    RELAYED_READS = 64,
 };
 
 static struct winsize terminal_size(void)
@@ -31,18 +31,9 @@ static struct winsize terminal_size(void)
 
 void rumor_display_open(rumor_display *display)
 {
-    *display = (rumor_display){.workers_fd = STDERR_FILENO, .relay_fd = -1};
     const char *terminal = getenv("TERM");
-    struct termios modes;
-    if (tcgetattr(STDERR_FILENO, &modes) != 0 || (terminal && strcmp(terminal, "dumb") == 0)) {
-        return;
-    }
-    /* The real terminal turns the line ends. */
-    modes.c_oflag &= ~(tcflag_t)OPOST;
-    struct winsize size = terminal_size();
-    if (openpty(&display->relay_fd, &display->workers_fd, NULL, &modes, &size) == 0) {
-        fcntl(display->relay_fd, F_SETFL, O_NONBLOCK);
-    }
+    *display = (rumor_display){.has_bar = isatty(STDERR_FILENO) &&
+                                          !(terminal && strcmp(terminal, "dumb") == 0)};
 }
 
 static void erase_bar(rumor_display *display)
@@ -55,7 +46,6 @@ static void erase_bar(rumor_display *display)
 
 static void start_line(rumor_display *display)
 {
-    rumor_display_relay(display);
     erase_bar(display);
     fputs(display->line_open ? "\n" : "", stderr);
     display->line_open = false;
@@ -64,25 +54,31 @@ static void start_line(rumor_display *display)
 void rumor_display_close(rumor_display *display)
 {
     start_line(display);
-    if (display->relay_fd >= 0) {
-        close(display->relay_fd);
-        close(display->workers_fd);
+}
+
+void rumor_display_write(int fd, const char *bytes, size_t size)
+{
+    while (size > 0) {
+        ssize_t written = write(fd, bytes, size);
+        if (written < 0 && errno != EAGAIN && errno != EINTR) {
+            return;
+        }
+        if (written < 0) {
+            poll(&(struct pollfd){fd, POLLOUT, 0}, 1, -1);
+        } else {
+            bytes += written;
+            size -= (size_t)written;
+        }
     }
 }
 
-void rumor_display_relay(rumor_display *display)
+void rumor_display_pass(rumor_display *display, const char *bytes, size_t size)
 {
-    /* Bounded, so that a worker that never stops writing cannot hold us here. */
-    for (int i = 0; display->relay_fd >= 0 && i < RELAYED_READS; i++) {
-        char bytes[4096];
-        ssize_t size = read(display->relay_fd, bytes, sizeof bytes);
-        if (size <= 0) {
-            return;
-        }
-        erase_bar(display);
-        fwrite(bytes, 1, (size_t)size, stderr);
-        display->line_open = bytes[size - 1] != '\n';
-    }
+    flockfile(stderr);
+    erase_bar(display);
+    rumor_display_write(STDERR_FILENO, bytes, size);
+    display->line_open = bytes[size - 1] != '\n';
+    funlockfile(stderr);
 }
 
 void rumor_display_say(rumor_display *display, const char *format, ...)
@@ -93,8 +89,10 @@ void rumor_display_say(rumor_display *display, const char *format, ...)
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
     rumor_log_scrub(text);
+    flockfile(stderr);
     start_line(display);
     fprintf(stderr, "%s\n", text);
+    funlockfile(stderr);
 }
 
 static uint32_t total_steps(const Rumor__V1__Job *job)
@@ -167,11 +165,13 @@ void rumor_display_show(rumor_display *display, const Rumor__V1__Job *job)
         rumor_log_scrub(text);
     }
     int64_t now_ms = rumor_now_ms();
-    if (display->relay_fd >= 0) {
+    if (display->has_bar) {
         uint32_t total = running ? total_steps(job) : 0;
+        flockfile(stderr);
         if (!display->line_open) {
             draw_bar(display, total > 0 ? (double)job->progress->step / total : -1, text);
         }
+        funlockfile(stderr);
     } else if (display->next_line_ms == 0) {
         display->next_line_ms = now_ms + FIRST_LINE_MS;
     } else if (now_ms >= display->next_line_ms && (!running || job->progress->step > 0)) {

@@ -1,4 +1,4 @@
-/* What `rumor run` shows on standard error. On a terminal, a bar stays below all other output;
+/* What a launcher shows on standard error. On a terminal, a bar stays below all other output;
  * elsewhere a plain line comes now and then. */
 #ifndef RUMOR_COORDINATOR_CLI_DISPLAY_H
 #define RUMOR_COORDINATOR_CLI_DISPLAY_H
@@ -8,10 +8,8 @@
 #include <stdint.h>
 
 typedef struct {
-    /* On a terminal the workers write to a pseudo-terminal, whose other end is `relay_fd`, so that
-     * the bar can make way for them. Elsewhere `relay_fd` is -1. */
-    int workers_fd;
-    int relay_fd;
+    bool has_bar;
+    /* Under the lock of `stderr`. */
     bool bar_shown;
     bool line_open; /* a worker is in the middle of a line */
     int64_t next_line_ms;
@@ -20,8 +18,10 @@ typedef struct {
 void rumor_display_open(rumor_display *display);
 void rumor_display_close(rumor_display *display);
 
-/* Pass on what the workers have written. Does not wait. */
-void rumor_display_relay(rumor_display *display);
+/* What a worker has written, from any thread. */
+void rumor_display_pass(rumor_display *display, const char *bytes, size_t size);
+/* All of it, unless the reader has gone. */
+void rumor_display_write(int fd, const char *bytes, size_t size);
 void rumor_display_say(rumor_display *display, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
 void rumor_display_show(rumor_display *display, const Rumor__V1__Job *job);

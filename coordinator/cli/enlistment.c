@@ -202,7 +202,7 @@ static void describe_job(enlistment *e, const Rumor__V1__EnlistResponse *answer)
     }
 }
 
-static rumor_status judge(enlistment *e, uint32_t local_rank, rumor_error *err)
+static rumor_status judge(enlistment *e, uint32_t local_rank, bool is_unused, rumor_error *err)
 {
     const rumor_slot *slot = &e->crew.slots[local_rank];
     bool is_pod = e->options->is_pod;
@@ -211,7 +211,11 @@ static rumor_status judge(enlistment *e, uint32_t local_rank, rumor_error *err)
         e->tenures[local_rank] = VACANT;
         return RUMOR_OK;
     }
-    if (e->tenures[local_rank] == HELD && rumor_crew_may_restart(&e->crew, local_rank)) {
+    /* A shrink has sent it away, and the job grew again before the next call. */
+    bool was_removed =
+        is_unused && !is_pod && e->job->epoch > 0 && slot->restarts < e->crew.launch.max_restarts;
+    if (e->tenures[local_rank] == HELD &&
+        (was_removed || rumor_crew_may_restart(&e->crew, local_rank))) {
         return rumor_crew_restart(&e->crew, local_rank, err);
     }
     e->tenures[local_rank] = RETIRED;
@@ -224,10 +228,13 @@ static rumor_status judge(enlistment *e, uint32_t local_rank, rumor_error *err)
     return RUMOR_OK;
 }
 
-static rumor_status judge_all(enlistment *e, rumor_error *err)
+/* `answer` is NULL when none came. */
+static rumor_status judge_all(enlistment *e, const Rumor__V1__EnlistResponse *answer,
+                              rumor_error *err)
 {
     for (uint32_t i = 0; i < e->options->workers; i++) {
-        RUMOR_TRY(e->is_up_for_judgment[i] ? judge(e, i, err) : RUMOR_OK);
+        bool is_unused = answer && lists(answer->unused, answer->n_unused, e->crew.slots[i].rank);
+        RUMOR_TRY(e->is_up_for_judgment[i] ? judge(e, i, is_unused, err) : RUMOR_OK);
     }
     return RUMOR_OK;
 }
@@ -301,7 +308,7 @@ static rumor_status follow(enlistment *e, const Rumor__V1__EnlistResponse *answe
     const Rumor__V1__EnlistRequest *asked = e->errand.request;
     RUMOR_TRY(start(e, answer->granted, answer->n_granted, err));
     point_out_spares(e, asked->wanted - (uint32_t)RUMOR_MIN(answer->n_granted, asked->wanted));
-    return judge_all(e, err);
+    return judge_all(e, answer, err);
 }
 
 static bool have_all_ended_well(const enlistment *e)
@@ -323,7 +330,7 @@ static rumor_status bear(enlistment *e, const rumor_error *trouble, rumor_error 
     e->trouble = *trouble;
     e->next_call_ms = rumor_now_ms() + RETRY_MS;
     if (e->options->is_pod) {
-        return judge_all(e, err);
+        return judge_all(e, NULL, err);
     }
     int64_t patience_ms = have_all_ended_well(e) ? LAST_NEWS_MS : PATIENCE_MS;
     if (rumor_local_count_running(e->crew.local) == 0 &&
@@ -440,7 +447,7 @@ static rumor_status see_through(enlistment *e, int *pod_status, rumor_error *err
     e->crew.launch.token = token ? token : "";
     RUMOR_TRY(options->is_pod ? start_pod(e, err) : RUMOR_OK);
     rumor_status status = serve(e, err);
-    rumor_crew_stop(&e->crew);
+    rumor_crew_stop(&e->crew, status, err);
     leave(e);
     if (options->is_pod) {
         *pod_status = status_of_pod(e, status);

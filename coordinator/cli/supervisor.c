@@ -260,7 +260,7 @@ static rumor_status see_through(supervisor *s, rumor_error *err)
     rumor_status status = train(s, err);
     bool ended = rumor_job_has_ended(s->job);
     status = status == RUMOR_OK ? see_off(s, err) : status;
-    rumor_crew_stop(&s->crew);
+    rumor_crew_stop(&s->crew, status, err);
     refresh(s, NULL);
     /* The coordinator would wait for other workers, but none will come. */
     if (s->refusal.code != RUMOR_OK ? status != RUMOR_OK

@@ -72,9 +72,8 @@ static stretch best_stretch(const row *ranks, uint32_t wanted)
     return best;
 }
 
-/* `is_taken` is by rank. */
-static bool grant(const Rumor__V1__JobSpec *spec, const bool *is_taken, uint32_t wanted,
-                  rumor_arena *arena, Rumor__V1__EnlistResponse *response)
+static bool grant(const rumor_claims *claims, const Rumor__V1__JobSpec *spec, const char **states,
+                  uint32_t wanted, rumor_arena *arena, Rumor__V1__EnlistResponse *response)
 {
     row ranks = {spec, rumor_shard_count(spec->grid) * spec->sync->group->size,
                  RUMOR_NEW(arena, bool, spec->workers)};
@@ -83,7 +82,9 @@ static bool grant(const Rumor__V1__JobSpec *spec, const bool *is_taken, uint32_t
         return false;
     }
     for (uint32_t place = 0; place < spec->workers; place++) {
-        ranks.is_free[place] = !is_taken[rank_at(&ranks, place)];
+        uint32_t rank = rank_at(&ranks, place);
+        ranks.is_free[place] = !claims->by_rank[rank].launcher_id &&
+                               (!states[rank] || strcmp(states[rank], "lost") == 0);
     }
     for (stretch next; (next = best_stretch(&ranks, wanted)).count > 0; wanted -= next.count) {
         for (uint32_t place = next.first; place < next.first + next.count; place++) {
@@ -136,18 +137,29 @@ static rumor_status check_request(const Rumor__V1__EnlistRequest *request, rumor
     return RUMOR_OK;
 }
 
-/* Returns by rank whether a worker holds it; NULL when memory runs out. */
-static bool *read_members(const Rumor__V1__ListWorkersResponse *members, uint32_t workers,
-                          rumor_arena *arena, bool **has_finished)
+/* By rank, as in Worker.state, and NULL for a rank that has had no worker. */
+static const char **read_states(const Rumor__V1__ListWorkersResponse *members, uint32_t workers,
+                                rumor_arena *arena)
 {
-    bool *is_held = RUMOR_NEW(arena, bool, 2 * (size_t)workers);
-    for (size_t i = 0; is_held && i < members->n_workers; i++) {
-        const Rumor__V1__Worker *member = members->workers[i];
-        is_held[member->rank] = strcmp(member->state, "lost") != 0;
-        is_held[workers + member->rank] = strcmp(member->state, "finished") == 0;
+    const char **states = RUMOR_NEW(arena, const char *, workers);
+    for (size_t i = 0; states && i < members->n_workers; i++) {
+        states[members->workers[i]->rank] = members->workers[i]->state;
     }
-    *has_finished = is_held ? is_held + workers : NULL;
-    return is_held;
+    return states;
+}
+
+static void keep(rumor_claims *claims, const Rumor__V1__EnlistRequest *request, uint32_t rank,
+                 const char *state, int64_t until_ms, Rumor__V1__EnlistResponse *response)
+{
+    if (!claims->by_rank[rank].launcher_id) {
+        take(claims, request, rank, until_ms);
+        response->kept[response->n_kept++] = rank;
+    }
+    if (!state) {
+        response->unused[response->n_unused++] = rank;
+    } else if (strcmp(state, "finished") == 0) {
+        response->finished[response->n_finished++] = rank;
+    }
 }
 
 rumor_status rumor_claims_renew(rumor_claims *claims, const Rumor__V1__JobSpec *spec,
@@ -166,11 +178,12 @@ rumor_status rumor_claims_renew(rumor_claims *claims, const Rumor__V1__JobSpec *
     if (claims->capacity == 0 && *request->identity->job_id) {
         claims->closed_until_ms = now_ms + silence_ms;
     }
-    bool *has_finished = NULL;
-    bool *is_taken = read_members(members, spec->workers, arena, &has_finished);
-    response->kept = RUMOR_NEW(arena, uint32_t, request->n_ranks + 1);
-    response->finished = RUMOR_NEW(arena, uint32_t, request->n_ranks + 1);
-    if (!is_taken || !response->kept || !response->finished || !make_room(claims, spec->workers)) {
+    const char **states = read_states(members, spec->workers, arena);
+    response->kept = RUMOR_NEW(arena, uint32_t, request->n_ranks);
+    response->unused = RUMOR_NEW(arena, uint32_t, request->n_ranks);
+    response->finished = RUMOR_NEW(arena, uint32_t, request->n_ranks);
+    if (!states || !response->kept || !response->unused || !response->finished ||
+        !make_room(claims, spec->workers)) {
         return rumor_fail_memory(err, "a launcher's ranks");
     }
     for (uint32_t rank = 0; rank < claims->capacity; rank++) {
@@ -181,21 +194,13 @@ rumor_status rumor_claims_renew(rumor_claims *claims, const Rumor__V1__JobSpec *
     }
     for (size_t i = 0; i < request->n_ranks; i++) {
         uint32_t rank = request->ranks[i];
-        if (rank < spec->workers && !claims->by_rank[rank].launcher_id) {
-            take(claims, request, rank, until_ms);
-            response->kept[response->n_kept++] = rank;
-        }
-        if (rank < spec->workers && has_finished[rank]) {
-            response->finished[response->n_finished++] = rank;
+        if (rank < spec->workers) {
+            keep(claims, request, rank, states[rank], until_ms, response);
         }
     }
-    if (request->wanted > 0 && now_ms >= claims->closed_until_ms) {
-        for (uint32_t rank = 0; rank < spec->workers; rank++) {
-            is_taken[rank] |= claims->by_rank[rank].launcher_id != 0;
-        }
-        if (!grant(spec, is_taken, request->wanted, arena, response)) {
-            return rumor_fail_memory(err, "a launcher's ranks");
-        }
+    if (request->wanted > 0 && now_ms >= claims->closed_until_ms &&
+        !grant(claims, spec, states, request->wanted, arena, response)) {
+        return rumor_fail_memory(err, "a launcher's ranks");
     }
     for (size_t i = 0; i < response->n_granted; i++) {
         take(claims, request, response->granted[i], until_ms);

@@ -1,5 +1,6 @@
 #include "coordinator/launch/environment.h"
 
+#include <inttypes.h>
 #include <netinet/in.h>
 #include <sched.h>
 #include <stdlib.h>
@@ -24,9 +25,9 @@ static void set_text(variables *list, const char *name, const char *value)
     list->failed |= !list->entries[list->count++];
 }
 
-static void set_number(variables *list, const char *name, uint32_t value)
+static void set_number(variables *list, const char *name, uint64_t value)
 {
-    list->entries[list->count] = rumor_arena_printf(list->arena, "%s=%u", name, value);
+    list->entries[list->count] = rumor_arena_printf(list->arena, "%s=%" PRIu64, name, value);
     list->failed |= !list->entries[list->count++];
 }
 
@@ -52,6 +53,7 @@ static void describe_worker(variables *list, const rumor_local_options *options,
     set_text(list, "RUMOR_COORDINATOR", options->coordinator);
     set_text(list, "RUMOR_JOB", options->job);
     set_text(list, "RUMOR_TOKEN", options->token);
+    set_number(list, "RUMOR_PROCESS_ID", worker->process_id);
     set_number(list, "RUMOR_RANK", worker->rank);
     set_number(list, "RUMOR_LOCAL_WORKERS", options->workers);
     set_number(list, "RANK", worker->rank);

@@ -8,6 +8,8 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -15,10 +17,14 @@
 #include "common/clock.h"
 #include "coordinator/launch/environment.h"
 #include "coordinator/launch/family.h"
+#include "coordinator/launch/outlets.h"
+#include "coordinator/launch/process.h"
 
 /* A sync shows no progress, and is waited for this many times as long as an idle worker. */
 enum { SYNC_PATIENCE = 20 };
 enum { LOOK_GAP_MS = 50 };
+/* A large process takes a while to end after the kernel has killed it. */
+enum { OOM_GAP_MS = 1000, OOM_ECHO_MS = 30000, KILLED_CHILD_STATUS = 128 + SIGKILL };
 
 struct rumor_local {
     _Atomic pid_t *groups;    /* by rank, 0 when not running; shared with the guard */
@@ -26,6 +32,10 @@ struct rumor_local {
     bool stopping;
     int64_t watched_ms;
     int64_t next_look_ms;
+    uint64_t oom_kills;  /* on this machine, */
+    int64_t oom_read_ms; /* as of then */
+    int64_t oom_until_ms;
+    struct rlimit files; /* as this process got it, and the workers do */
     pid_t guard;
     int lifeline; /* the guard acts when the last copy of this is closed */
 };
@@ -96,11 +106,11 @@ static bool is_still_stopping(const rumor_local *local, uint32_t rank)
 }
 
 /* They are not the guard's children, so it cannot collect them. */
-static void stop_orphans(rumor_local *local, int64_t stop_ms)
+static void stop_orphans(rumor_local *local, rumor_outlets *outlets, int64_t stop_ms)
 {
     rumor_local_stop(local);
     while (rumor_local_count_running(local) > 0) {
-        usleep(1000 * LOOK_GAP_MS);
+        rumor_outlets_pass_on(outlets, LOOK_GAP_MS);
         if (local->families) {
             rumor_families_follow(local->families, true);
         }
@@ -123,10 +133,12 @@ static _Noreturn void guard(rumor_local *local, int lifeline, int64_t stop_ms)
     sigprocmask(SIG_SETMASK, &all, NULL);
     setsid();
     prctl(PR_SET_NAME, "rumor-guard");
-    char nothing;
-    while (read(lifeline, &nothing, 1) < 0 && errno == EINTR) {
+    rumor_outlets outlets = {0};
+    rumor_outlets_collect(&outlets, lifeline);
+    if (rumor_local_count_running(local) > 0) {
+        stop_orphans(local, &outlets, stop_ms);
+        rumor_outlets_pass_on(&outlets, LOOK_GAP_MS);
     }
-    stop_orphans(local, stop_ms);
     _exit(0);
 }
 
@@ -144,8 +156,12 @@ rumor_status rumor_local_create(int64_t stop_ms, rumor_local **out, rumor_error 
         free(local);
         return rumor_fail_memory(err, "the table of workers");
     }
+    local->oom_kills = rumor_process_count_oom_kills();
+    /* Each worker's output takes two. */
+    getrlimit(RLIMIT_NOFILE, &local->files);
+    setrlimit(RLIMIT_NOFILE, &(struct rlimit){local->files.rlim_max, local->files.rlim_max});
     int ends[2];
-    if (pipe2(ends, O_CLOEXEC) != 0) {
+    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) != 0) {
         munmap((void *)local->groups, groups_bytes);
         free(local);
         return fail_to_start("the workers' guard", err);
@@ -199,12 +215,13 @@ void rumor_local_destroy(rumor_local *local)
 }
 
 /* Between fork and exec in a program with threads: nothing here may take a lock. */
-static _Noreturn void become_worker(_Atomic pid_t *group, const rumor_local_options *options,
-                                    char **environment, int report_fd)
+static _Noreturn void become_worker(rumor_local *local, const rumor_local_options *options,
+                                    const rumor_local_worker *worker, char **environment,
+                                    int report_fd)
 {
     /* While this process still holds the lifeline, so that the guard cannot miss it. */
     setpgid(0, 0);
-    *group = getpid();
+    local->groups[worker->local_rank] = getpid();
 
     sigset_t none;
     sigemptyset(&none);
@@ -214,30 +231,32 @@ static _Noreturn void become_worker(_Atomic pid_t *group, const rumor_local_opti
     signal(SIGTTOU, SIG_IGN);
     sigprocmask(SIG_SETMASK, &none, NULL);
     dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
-    dup2(options->stdout_fd, STDOUT_FILENO);
-    dup2(options->stderr_fd, STDERR_FILENO);
+    dup2(worker->output.streams[worker->output.count - 1].write_fd, STDOUT_FILENO);
+    dup2(worker->output.streams[0].write_fd, STDERR_FILENO);
+    setrlimit(RLIMIT_NOFILE, &local->files);
     close_range(STDERR_FILENO + 1, ~0U, CLOSE_RANGE_CLOEXEC);
     execvpe(options->command[0], options->command, environment);
     int problem = errno;
     _exit(write(report_fd, &problem, sizeof problem) > 0 ? 127 : 126);
 }
 
-static rumor_status spawn(rumor_local *local, const rumor_local_options *options, uint32_t rank,
-                          char **environment, rumor_error *err)
+static rumor_status spawn(rumor_local *local, const rumor_local_options *options,
+                          const rumor_local_worker *worker, char **environment, rumor_error *err)
 {
     int report[2];
     if (pipe2(report, O_CLOEXEC) != 0) {
         return fail_to_start("a worker", err);
     }
+    rumor_outlets_send(local->lifeline, worker);
     pid_t pid = fork();
     if (pid == 0) {
-        become_worker(&local->groups[rank], options, environment, report[1]);
+        become_worker(local, options, worker, environment, report[1]);
     }
     rumor_status status = pid > 0 ? RUMOR_OK : fail_to_start("a worker", err);
     close(report[1]);
     int problem = 0;
     if (read(report[0], &problem, sizeof problem) > 0) {
-        collect(local, rank);
+        collect(local, worker->local_rank);
         status = rumor_fail(err, RUMOR_INVALID, "cannot run '%s': %s", options->command[0],
                             strerror(problem));
     }
@@ -250,10 +269,15 @@ rumor_status rumor_local_start(rumor_local *local, const rumor_local_options *op
 {
     rumor_arena scratch = {0};
     char **environment = rumor_environment_make(&scratch, options, worker);
-    rumor_status status = environment ? spawn(local, options, worker->local_rank, environment, err)
+    rumor_status status = environment ? spawn(local, options, worker, environment, err)
                                       : rumor_fail_memory(err, "a worker's environment");
     rumor_arena_free(&scratch);
     return status;
+}
+
+pid_t rumor_local_pid(const rumor_local *local, uint32_t rank)
+{
+    return local->groups[rank];
 }
 
 bool rumor_local_is_running(const rumor_local *local, uint32_t rank)
@@ -270,8 +294,22 @@ uint32_t rumor_local_count_running(const rumor_local *local)
     return count;
 }
 
+/* Whether the kernel has lately killed any process for lack of memory. It does not say which. */
+static bool has_run_out(rumor_local *local)
+{
+    uint64_t kills = rumor_process_count_oom_kills();
+    local->oom_read_ms = rumor_now_ms();
+    local->oom_until_ms =
+        kills > local->oom_kills ? local->oom_read_ms + OOM_ECHO_MS : local->oom_until_ms;
+    local->oom_kills = kills;
+    return local->oom_read_ms < local->oom_until_ms;
+}
+
 bool rumor_local_reap(rumor_local *local, rumor_local_exit *out)
 {
+    if (rumor_now_ms() >= local->oom_read_ms + OOM_GAP_MS) {
+        has_run_out(local);
+    }
     if (local->families && rumor_now_ms() >= local->next_look_ms) {
         rumor_families_follow(local->families, local->stopping);
         local->next_look_ms = rumor_now_ms() + LOOK_GAP_MS;
@@ -287,6 +325,9 @@ bool rumor_local_reap(rumor_local *local, rumor_local_exit *out)
             *out = (rumor_local_exit){.rank = rank,
                                       .status = exited ? info.si_status : 0,
                                       .signal_number = exited ? 0 : info.si_status};
+            out->out_of_memory =
+                (out->signal_number == SIGKILL || out->status == KILLED_CHILD_STATUS) &&
+                has_run_out(local);
             return true;
         }
     }

@@ -5,6 +5,7 @@
 
 #include <stdbool.h>
 #include <stdint.h>
+#include <sys/types.h>
 
 #include "common/error.h"
 
@@ -31,21 +32,35 @@ typedef struct {
     const char *master_address;
     uint32_t master_port;
     uint32_t max_restarts;
-    int stdout_fd;
-    int stderr_fd;
 } rumor_local_options;
+
+/* A worker writes to one end, and what is read from the other is meant for `target_fd`. */
+typedef struct {
+    int read_fd;
+    int write_fd;
+    int target_fd;
+} rumor_local_stream;
+
+/* The first is its standard error, and the last its standard output. */
+typedef struct {
+    rumor_local_stream streams[2];
+    uint32_t count;
+} rumor_local_output;
 
 /* Everywhere else in this file, a rank is a local one. */
 typedef struct {
     uint32_t local_rank;
     uint32_t rank;
     uint32_t restarts;
+    uint64_t process_id;
+    rumor_local_output output;
 } rumor_local_worker;
 
 /* For a rank that is not running. A command that cannot be run is RUMOR_INVALID. */
 rumor_status rumor_local_start(rumor_local *local, const rumor_local_options *options,
                                const rumor_local_worker *worker, rumor_error *err);
 
+pid_t rumor_local_pid(const rumor_local *local, uint32_t rank);
 bool rumor_local_is_running(const rumor_local *local, uint32_t rank);
 uint32_t rumor_local_count_running(const rumor_local *local);
 
@@ -61,8 +76,9 @@ bool rumor_local_is_idle(const rumor_local *local, int64_t span_ms);
 
 typedef struct {
     uint32_t rank;
-    int status;        /* its exit status, when */
-    int signal_number; /* this is 0 */
+    int status;         /* its exit status, when */
+    int signal_number;  /* this is 0 */
+    bool out_of_memory; /* most likely */
 } rumor_local_exit;
 
 /* Collect one worker that has ended. False, at once, when there is none. */

@@ -10,7 +10,7 @@
 #include "common/files.h"
 #include "common/macros.h"
 
-enum { PATH_BYTES = 64, MOST_FILE_BYTES = 4096 };
+enum { PATH_BYTES = 64, MOST_FILE_BYTES = 4096, MOST_COUNTS_BYTES = 64 << 10 };
 
 /* The fields of a `stat` file that follow the name, as proc(5) orders them. */
 enum { STATE, PARENT, GROUP, THREADS = 17, BIRTH = 19, FIELDS };
@@ -112,18 +112,28 @@ bool rumor_process_waits_for_disk(pid_t pid)
     return find_thread(pid, NULL, 'D');
 }
 
-uint64_t rumor_process_written_bytes(pid_t pid)
+/* 0 when the file lacks it. */
+static uint64_t read_count(const char *path, const char *label)
 {
-    static const char label[] = "wchar:";
-    char path[PATH_BYTES];
     char *text = NULL;
     size_t size;
-    snprintf(path, sizeof path, "/proc/%d/io", pid);
-    if (rumor_file_read(path, MOST_FILE_BYTES, &text, &size, NULL) != RUMOR_OK) {
+    if (rumor_file_read(path, MOST_COUNTS_BYTES, &text, &size, NULL) != RUMOR_OK) {
         return 0;
     }
     const char *line = strstr(text, label);
-    uint64_t bytes = line ? strtoull(line + strlen(label), NULL, 10) : 0;
+    uint64_t count = line ? strtoull(line + strlen(label), NULL, 10) : 0;
     free(text);
-    return bytes;
+    return count;
+}
+
+uint64_t rumor_process_written_bytes(pid_t pid)
+{
+    char path[PATH_BYTES];
+    snprintf(path, sizeof path, "/proc/%d/io", pid);
+    return read_count(path, "wchar:");
+}
+
+uint64_t rumor_process_count_oom_kills(void)
+{
+    return read_count("/proc/vmstat", "\noom_kill ");
 }

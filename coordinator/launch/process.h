@@ -22,5 +22,7 @@ bool rumor_process_has_thread(pid_t pid, const char *name);
 bool rumor_process_waits_for_disk(pid_t pid);
 /* 0 when the kernel does not say. */
 uint64_t rumor_process_written_bytes(pid_t pid);
+/* The processes that the kernel has killed for lack of memory since it booted. */
+uint64_t rumor_process_count_oom_kills(void);
 
 #endif

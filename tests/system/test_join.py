@@ -2,15 +2,18 @@
 
 import json
 import os
+import re
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
-from support.cluster import Coordinator
-from support.processes import BUILD, RUMOR, wait_until
+from support.cluster import SAFE_SECONDS, Coordinator
+from support.processes import BUILD, ROOT, RUMOR, wait_until
 
 LOOP = BUILD / "tests/system/paced_loop"
+STANDIN = BUILD / "tests/standin/librumor-cuda.so"
 PATH = {"PATH": f"{RUMOR.parent}:{os.environ['PATH']}"}
 # Says what it was told, and never joins.
 TELL = 'echo "$RANK $LOCAL_RANK $LOCAL_WORLD_SIZE $WORLD_SIZE $MASTER_PORT"; exec sleep 600'
@@ -98,7 +101,7 @@ def test_a_machine_lasts_through_a_death_a_new_coordinator_and_resizes(coordinat
         coordinator.wait_for_step("job", 1, active=workers)
     (tmp_path / "gate").touch()
     assert machine.wait() == 0
-    assert machine.stderr.count("; restart") == 1
+    assert machine.stderr.count("signal 9") == 1
 
 
 def test_a_machine_gives_up_on_a_worker_that_keeps_dying(coordinator, join):
@@ -124,3 +127,116 @@ def test_mistakes_are_named(rumor, coordinator, words, status, message):
     coordinator.create({"name": "job", "workers": 1})
     env = {"RUMOR_COORDINATOR": coordinator.url}
     assert message in rumor("join", *words, env=env, expect=status).stderr
+
+
+def logs(coordinator):
+    return coordinator.call("GET", "/v1/jobs/job/logs")["logs"]
+
+
+def test_last_lines_and_endings_reach_the_coordinator(coordinator, join, tmp_path):
+    coordinator.create({"name": "job", "workers": 1})
+    script = """
+import os, sys, time
+print("to stdout", flush=True)
+print("10%\\r20%", end="", file=sys.stderr, flush=True)
+while not os.path.exists("gate"):
+    time.sleep(0.01)
+print(file=sys.stderr)
+1 / 0
+"""
+    machine = join("-n", 1, "--max-restarts", 0, "--", sys.executable, "-c", script)
+    wait_until(lambda: any("20%" in log["output"] for log in logs(coordinator)), "a running log")
+    assert machine.stdout == "to stdout\n"
+    (tmp_path / "gate").touch()
+    assert machine.wait() == 1
+    assert "ZeroDivisionError: division by zero" in machine.stderr.splitlines()[-1]
+    [log] = logs(coordinator)
+    assert (log["rank"], log["exited"], log["failed"]) == (0, True, True)
+    assert "to stdout" in log["output"] and "Traceback" in log["output"]
+    assert "ZeroDivisionError" in coordinator.events("job", "crashed")[0]["message"]
+
+
+# Prints more than a pipe holds when it is told to.
+CHATTY = "trap 'seq 100000 && touch saved; exit' TERM USR1; echo $$; while :; do sleep 0.05; done"
+
+
+def test_a_frozen_coordinator_holds_up_no_output_and_no_stop(coordinator, join, tmp_path):
+    coordinator.create({"name": "job", "workers": 1})
+    machine = join("-n", 1, "--", "sh", "-c", CHATTY)
+    [[pid]] = [wait_until(lambda: machine.stdout.split(), "the worker")]
+    coordinator.process.freeze()
+    machine.signal(signal.SIGTERM)
+    wait_until((tmp_path / "saved").exists, "the worker to print", 8)
+    coordinator.process.thaw()
+    assert machine.wait() == 1
+    assert machine.stdout.split() == [pid, *map(str, range(1, 100001))]
+
+
+def test_a_worker_can_print_and_save_after_its_launcher_is_killed(coordinator, join, tmp_path):
+    coordinator.create({"name": "job", "workers": 1})
+    machine = join("-n", 1, "--", "sh", "-c", CHATTY)
+    wait_until(lambda: machine.stdout, "the worker")
+    machine.kill()
+    wait_until((tmp_path / "saved").exists, "the worker to save")
+    wait_until(lambda: machine.stdout.endswith("\n100000\n"), "its last line")
+
+
+@pytest.mark.skipif(not STANDIN.exists(), reason="the stand-in for CUDA is not built")
+@pytest.mark.parametrize(("visible", "workers"), [("0,2,3", 3), ("", 1)])
+def test_there_is_a_worker_for_each_visible_gpu(coordinator, join, visible, workers):
+    coordinator.create({"name": "job", "workers": 8})
+    env = {"RUMOR_CUDA_LIBRARY": STANDIN, "RUMOR_STANDIN_GPUS": 4, "CUDA_VISIBLE_DEVICES": visible}
+    machine = join("--", "sh", "-c", TELL, env=env)
+    assert [row[1:3] for row in told(machine, workers)] == [[i, workers] for i in range(workers)]
+
+
+def slurm(job_id, task=0):
+    return {"SLURM_JOB_ID": job_id, "SLURM_PROCID": task, "SLURM_LOCALID": 0}
+
+
+def test_a_replacement_from_another_allocation_takes_the_free_rank(coordinator, join, processes):
+    timeouts = {"leaseSeconds": SAFE_SECONDS}
+    spec = {"name": "job", "workers": 2, "minWorkers": 1, "device": "cpu", "timeouts": timeouts}
+    coordinator.create(spec)
+    loop = [LOOP, processes.folder / "gate"]
+    join("-n", 1, "--", *loop, env=slurm(1)).wait_for_log("for rank 0")
+    second = join("-n", 1, "--", *loop, env=slurm(1, task=1))
+    for replace in (
+        lambda: join("-n", 1, "--", *loop, env=slurm(2)),
+        lambda: processes.start(
+            loop, env=slurm(3) | {"RUMOR_COORDINATOR": coordinator.url, "RUMOR_JOB": "job"}
+        ),
+    ):
+        coordinator.wait_for_step("job", 1, active=2)
+        second.terminate()
+        coordinator.wait_for_step("job", 1, active=1)
+        second = replace()
+    coordinator.wait_for_step("job", 1, active=2)
+    assert not coordinator.events("job", "refused")
+
+
+def test_the_manuals_slurm_script_goes_on_when_requeued(processes, small_job, tmp_path):
+    coordinator = Coordinator(processes, token="the-admins-token")
+    (tmp_path / ".rumor-token").write_text(coordinator.token)
+    spec = small_job(workers=1, steps=10**9, timeouts={"joinSeconds": SAFE_SECONDS})
+    (tmp_path / "job.yaml").write_text(json.dumps(spec))
+    manual = (ROOT / "docs/reference/workers.md").read_text()
+    script = re.search(r"```sh\n(#!/bin/bash.*?)```", manual, re.DOTALL)[1]
+    script = script.replace("https://head:7460", coordinator.url)
+    script = re.sub(r"RUMOR_PIN=\S+", "", script).replace("-- python train.py", "-n 1")
+    (tmp_path / "srun").write_text('#!/bin/sh\nuntil [ "$1" = rumor ]; do shift; done\nexec "$@"\n')
+    (tmp_path / "srun").chmod(0o755)
+    env = slurm(7) | {"HOME": tmp_path, "PATH": f"{tmp_path}:{PATH['PATH']}"}
+
+    def train_beyond(step):
+        allocation = processes.start(["bash", "-c", script], env=env)
+        allocation.wait_for_log("starting")
+        coordinator.wait_for_step("gpt-7", step + 1, active=1)
+        assert allocation.terminate() == 1
+        return max(int(path.name.split("-")[1]) for path in Path(spec["output"]).rglob("step-*"))
+
+    first = train_beyond(0)
+    second = train_beyond(first)
+    coordinator.wait_for_state("gpt-7", "failed")
+    train_beyond(second)
+    assert coordinator.job("gpt-7")["result"]["resumedStep"] == second

@@ -11,6 +11,10 @@ from support.cluster import Coordinator, pod_env
 from support.processes import RUMOR, wait_until
 
 
+def join_words(workers, restarts):
+    return f"rumor join --pod --workers {workers} --max-restarts {restarts} --".split()
+
+
 def pods_job(name="pods", workers=4, **pod):
     pod = {"image": "trainer:1", "command": ["train"], **pod}
     return {"name": name, "workers": workers, "launch": {"kubernetes": pod}}
@@ -40,10 +44,7 @@ def test_a_manifest_is_an_indexed_job_and_its_token(processes, rumor, small_job)
     assert [job["spec"][k] for k in ("completions", "parallelism")] == [4, 4]
     assert job["spec"]["backoffLimitPerIndex"] == 6
     [container] = pod["containers"]
-    assert (
-        " ".join(container["command"])
-        == "rumor join --pod --workers 1 --max-restarts 3 -- rumor-worker"
-    )
+    assert container["command"] == [*join_words(1, 3), "rumor-worker"]
     token = {"secretKeyRef": {"name": secret["metadata"]["name"], "key": "token"}}
     assert container["env"][:3] == [
         {"name": "RUMOR_COORDINATOR", "value": "https://rumor.test:7460"},
@@ -71,10 +72,7 @@ def test_a_pod_has_what_the_job_asks_for(coordinator):
     _, job, pod = objects(coordinator)
     [container] = pod["containers"]
     assert (job["spec"]["completions"], job["spec"]["backoffLimitPerIndex"]) == (3, 0)
-    assert (
-        " ".join(container["command"])
-        == 'rumor join --pod --workers 2 --max-restarts 3 -- train $$(HOME) "}'
-    )
+    assert container["command"] == [*join_words(2, 0), "train", "$$(HOME)", '"}']
     assert container["env"][-1] == {"name": "PRICE", "value": "$$5"}
     assert container["resources"] == {
         "requests": {"cpu": "8"},

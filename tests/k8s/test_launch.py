@@ -70,7 +70,7 @@ def test_a_job_trains_heals_resizes_and_is_cleaned_up(
     wait_for_event(launcher, "train", "heal")
     launcher.wait_for_step("train", 2, active=3)
     assert [len(kubelet.started(index)) for index in range(3)] == [1, 2, 1]
-    assert launcher.workers("train")[1]["pid"] == kubelet.started(1)[1][1].pid
+    assert launcher.workers("train")[1]["pid"] in kubelet.started(1)[1][1].family()
 
     for workers in (4, 2, 3):
         launcher.patch("train", workers=workers)

@@ -1,8 +1,8 @@
 """Machines at several sites, made of network namespaces.
 
-A bridge stands for the internet. An open host is plugged into it, and any other sits behind a router
-of its own with NAT. All of it lives in a user namespace, so it needs no privileges and touches none
-of the machine's own interfaces.
+A bridge stands for the internet. An open host is plugged into it, and any other sits behind a
+router of its own with NAT. All of it lives in a user namespace, so it needs no privileges and
+touches none of the machine's own interfaces.
 """
 
 import contextlib

@@ -136,3 +136,21 @@ def test_hosts_in_two_clouds_meet_at_the_addresses_that_the_coordinator_sees(sit
     assert [worker.wait() for worker in workers] == [0, 0]
     assert [trace(worker)[-2]["live"] for worker in workers] == [2, 2]
     assert not coordinator.events("job", "link")
+
+
+@pytest.mark.parametrize("network", ["192.168.7.{}/24", "fd00::{}/64 nodad"])
+def test_a_private_network_that_both_are_on_is_preferred(sites, network):
+    if ":" in network and not os.path.exists("/proc/net/if_inet6"):
+        pytest.skip("this kernel has no IPv6")
+    hosts = [sites.host("first"), sites.host("second")]
+    hosts[0].configure(f"ip link add lan type veth peer name lan netns {hosts[1].pid}")
+    for number, host in enumerate(hosts, 1):
+        host.configure(f"ip address add {network.format(number)} dev lan", "ip link set lan up")
+    coordinator = HostedCoordinator(hosts[0], token=TOKEN)
+    create_job(coordinator, 2)
+    url = f"https://{hosts[0].address}:7460"
+    for rank, host in enumerate(hosts):
+        start(host, coordinator, rank, url, SCRIPTED_LOOP, "step=1")
+    coordinator.wait_for_step("job", 1, active=2)
+    connections = hosts[1].run(["ss", "-Htn", "state", "established"]).stdout
+    assert network.partition("{")[0] in connections

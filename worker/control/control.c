@@ -52,12 +52,12 @@ static rumor_status find_addresses(rumor_control *control, const Rumor__V1__Join
                                    rumor_error *err)
 {
     const char *told = control->settings.advertise;
-    const char *local = rumor_client_local_address(control->client);
     char found[RUMOR_ADDRESS_BYTES];
     if (!told) {
-        rumor_interfaces_list(local, joined->seen_from, found);
+        rumor_interfaces_list(rumor_client_local_address(control->client), joined->seen_from,
+                              found);
     }
-    const char *host = told ? told + strspn(told, " ") : local;
+    const char *host = told ? told + strspn(told, " ") : found;
     control->advertise = rumor_arena_strdup(&control->arena, told ? told : found);
     control->host = rumor_arena_printf(&control->arena, "%.*s", (int)strcspn(host, ", "), host);
     return control->advertise && control->host ? RUMOR_OK

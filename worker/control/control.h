@@ -42,7 +42,7 @@ typedef struct {
     const char *coordinator;
     const char *token; /* may be NULL */
     const char *advertise;
-    const char *host; /* for what can offer only one address */
+    const char *host; /* the first of those, for what can offer only one */
     uint64_t machine;
     bool forces_tls, is_private; /* as in Assignment */
     ProtobufCBinaryData secret;

@@ -120,6 +120,18 @@ static void hide(member *self, unsigned deaf)
     }
 }
 
+static void on_one_machine_a_refusal_is_not_waited_out(member *self)
+{
+    self->options.machine = 1;
+    hide(self, 0x2);
+    cluster_prepare(self, 1, EVERYONE);
+    cluster_open(self, EVERYONE);
+    if (self->rank == 0) {
+        cluster_await_loss(self, 1, "cannot connect");
+        cluster_await_loss(self, 1, "refused");
+    }
+}
+
 static void either_end_may_be_the_one_that_cannot_be_called(member *self)
 {
     hide(self, 0x2);
@@ -308,6 +320,7 @@ int main(void)
         cmocka_unit_test(ipv6_and_names_work),
         ON_RANKS(a_malformed_address_or_port_range_is_refused, 1),
         ON_RANKS(the_first_free_port_of_the_range_is_taken, 1),
+        ON_RANKS(on_one_machine_a_refusal_is_not_waited_out, 2),
         ON_RANKS(either_end_may_be_the_one_that_cannot_be_called, 3),
         ON_RANKS(those_that_cannot_connect_are_listed_with_the_reason, 4),
         ON_RANKS(many_calls_end_in_one_connection, 4),

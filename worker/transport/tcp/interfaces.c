@@ -3,7 +3,7 @@
 
 #include <arpa/inet.h>
 #include <ifaddrs.h>
-#include <net/if.h>
+#include <linux/if.h>
 #include <netdb.h>
 #include <stdio.h>
 #include <string.h>
@@ -84,9 +84,10 @@ static bool is_same(const rumor_ip *one, const rumor_ip *other)
            memcmp(bytes_of(one), bytes_of(other), size_of(one)) == 0;
 }
 
+/* A link that has just come up, as a new container's has, gets IFF_RUNNING up to a second late. */
 static bool is_running(const struct ifaddrs *interface)
 {
-    return (interface->ifa_flags & IFF_UP) && (interface->ifa_flags & IFF_RUNNING);
+    return (interface->ifa_flags & IFF_UP) && (interface->ifa_flags & (IFF_RUNNING | IFF_LOWER_UP));
 }
 
 static bool shares_subnet(const rumor_ip *one, const rumor_ip *other, const rumor_ip *mask)

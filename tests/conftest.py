@@ -68,5 +68,6 @@ def proxy():
 
 
 @pytest.fixture
-def scripted_job(coordinator):
-    return functools.partial(ScriptedJob, coordinator)
+def scripted_job(coordinator, request):
+    fields = jobs.OVER_TLS if "proxy" in request.fixturenames else {}
+    return functools.partial(ScriptedJob, coordinator, **fields)

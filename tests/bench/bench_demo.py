@@ -20,7 +20,7 @@ from support.cluster import Coordinator, Json
 from support.processes import ROOT
 
 DEMO = json.loads((ROOT / "examples/fashion.json").read_text())
-TARGET = 4
+TARGET = 6
 AS_IT_IS = "The demo as it is (gossip)"
 
 

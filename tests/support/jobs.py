@@ -7,6 +7,11 @@ import numpy as np
 
 from support.processes import DEVICE
 
+# For a job whose TCP between workers is watched or limited. They would share memory otherwise.
+OVER_TLS: dict[str, Any] = {"network": {"routes": "tls"}}
+# For scripts that count their sockets' bytes on the CPU, and use NCCL on a GPU.
+COUNTING_TCP = OVER_TLS if DEVICE == "cpu" else {}
+
 
 def write_blobs(
     folder: Path, samples: int = 512, features: int = 12, classes: int = 4, seed: int = 0

@@ -1,6 +1,7 @@
 """Jobs that stay in a state that the dashboard and `rumor status` have to show."""
 
 from support.cluster import Coordinator, Json
+from support.jobs import OVER_TLS
 from support.processes import wait_until
 from support.protocol import Talker, enter_together
 from support.proxy import Proxy
@@ -29,7 +30,8 @@ def report_a_slow_link(coordinator: Coordinator, slow_host: str) -> None:
 
 def start_a_long_heal(coordinator: Coordinator, proxy: Proxy) -> ScriptedJob:
     """Rank 2 of 3 lacks 16.8 MB, and has received the first tenth."""
-    job = ScriptedJob(coordinator, 3, f"frozen={1 << 22}", "pace=20", device="cpu").start_rest()
+    job = ScriptedJob(coordinator, 3, f"frozen={1 << 22}", "pace=20", device="cpu", **OVER_TLS)
+    job.start_rest()
     job.mixes()
     job.kill(2)
     job.mixes()

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from support import binding
+from support.jobs import OVER_TLS
 from support.processes import BUILD, DEVICE, ROOT, wait_until
 from support.scripted import behind
 
@@ -29,7 +30,7 @@ def test_regression_finds_the_weights_through_a_loss(coordinator, processes, pro
         return processes.start([BUILD / "examples/regression", steps], env=env)
 
     # With both workers required, the job cannot end before the replacement has started.
-    coordinator.create({"name": "fit", "workers": 2, "minWorkers": 2, "device": "cpu"})
+    coordinator.create({"name": "fit", "workers": 2, "minWorkers": 2, "device": "cpu", **OVER_TLS})
     proxy.limit = steps // 2 * model_bytes
     survivor, victim = start(0), start(1, **behind(proxy))
     wait_until(lambda: proxy.is_stuck, "the middle of the job")

@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from support import binding
+from support.jobs import COUNTING_TCP
 from support.processes import TIMEOUT
 
 binding.require()
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.gpu
 
 job = torch_jobs.job
 
-EXACT = {"sync": {"algorithm": "allreduce"}}
+EXACT = {"sync": {"algorithm": "allreduce"}, **COUNTING_TCP}
 # The first step of an epoch in which buckets go early.
 EARLY_STEP = 3
 CALM = [""] * (EARLY_STEP + 1)
@@ -96,7 +97,7 @@ def test_a_finished_worker_follows_steps_that_overlap(job):
 
 def test_four_bits_keep_replicas_identical_and_near_the_exact_model(job):
     plans = [[*CALM, "edit data", ""]] * 2
-    fields = {"sync": {"algorithm": "allreduce", "wire": "int4"}}
+    fields = {"sync": {"algorithm": "allreduce", "wire": "int4"}, **COUNTING_TCP}
     results = job.run(scripts.follow, fields=fields, plans=plans, early_step=EARLY_STEP)
     torch.testing.assert_close(*results, rtol=0, atol=0)
     first, exact, rounded = (

@@ -3,6 +3,7 @@
 import pytest
 
 from support import binding
+from support.jobs import COUNTING_TCP
 from support.processes import TIMEOUT
 
 binding.require()
@@ -39,7 +40,7 @@ def assert_like_one_process(results, alone, tolerance=2e-5):
     ],
 )
 def test_optimizers_that_share_a_backward_pass_match_one_process(job, options, tolerance):
-    results = job.run(scripts.one_backward, fields=ALLREDUCE, **options)
+    results = job.run(scripts.one_backward, fields=ALLREDUCE | COUNTING_TCP, **options)
     assert_like_one_process(results, scripts.one_backward([0, 1], **options), tolerance)
 
 

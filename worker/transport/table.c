@@ -1,5 +1,5 @@
 /* The table of transports. A peer's route is the first one that reaches it. */
-#include "worker/transport/transport.h"
+#include "worker/transport/shm/transport.h"
 
 rumor_status rumor_transport_table(const rumor_device *device,
                                    const rumor_transport *table[RUMOR_MAX_TRANSPORTS],
@@ -13,6 +13,7 @@ rumor_status rumor_transport_table(const rumor_device *device,
         }
         table[(*count)++] = nccl;
     }
+    table[(*count)++] = &rumor_shm_transport;
     table[(*count)++] = &rumor_tcp_transport;
     return RUMOR_OK;
 }

@@ -15,7 +15,8 @@ WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvl
 SANITIZE_FLAGS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all \
     -fno-omit-frame-pointer)
 # Without traps, loops with comparisons vectorise. Results and NaN checks stay as they are.
-VECTOR_FLAGS := -fopenmp-simd -fno-trapping-math
+# clang would fail on a loop that it leaves scalar.
+VECTOR_FLAGS := -fopenmp-simd -fno-trapping-math -Wno-pass-failed
 RUMOR_CFLAGS := -std=c11 -fPIC -fvisibility=hidden -pthread $(VECTOR_FLAGS) $(WARNINGS) \
     $(SANITIZE_FLAGS)
 COMPILE = $(CC) $(RUMOR_CPPFLAGS) $(CPPFLAGS) $(RUMOR_CFLAGS) $(CFLAGS)

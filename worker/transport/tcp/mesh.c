@@ -16,6 +16,7 @@ typedef struct {
     uint32_t rank;   /* at the other end of its connections */
     uint32_t detour; /* of which they are legs, else 0 */
     char address[RUMOR_ADDRESS_BYTES];
+    bool shares_machine;
     rumor_pairing pairings[RUMOR_QUEUES];
 } contact;
 
@@ -121,13 +122,14 @@ static void begin_contact(rumor_mesh *mesh, contact *self, const Rumor__V1__Peer
 {
     self->rank = peer->rank;
     self->detour = detour;
+    self->shares_machine = rumor_shares_machine(mesh->options, peer);
     snprintf(self->address, sizeof self->address, "%s", peer->address);
     rumor_callee callee = {.options = mesh->options,
                            .epoch = epoch,
                            .rank = peer->rank,
                            .detour = detour,
                            .address = self->address,
-                           .shares_machine = rumor_shares_machine(mesh->options, peer)};
+                           .shares_machine = self->shares_machine};
     for (callee.queue = 0; callee.queue < RUMOR_QUEUES; callee.queue++) {
         rumor_pairing_begin(&self->pairings[callee.queue], &callee, take_over(mesh, &callee),
                             rumor_now_ms());
@@ -401,7 +403,10 @@ bool rumor_mesh_is_left(const rumor_mesh *mesh, size_t slot)
 int32_t rumor_mesh_blame(const rumor_mesh *mesh, size_t slot, rumor_error *err)
 {
     const contact *peer = &mesh->contacts[slot];
-    rumor_error_prefix(err, "lost rank %u at %.*s", peer->rank, (int)strcspn(peer->address, " "),
-                       peer->address);
+    /* One address is enough to know it by. Loopback is offered last. */
+    const char *last = strrchr(peer->address, ' ');
+    const char *address = last && peer->shares_machine ? last + 1 : peer->address;
+    rumor_error_prefix(err, "lost rank %u at %.*s", peer->rank, (int)strcspn(address, " "),
+                       address);
     return (int32_t)peer->rank;
 }

@@ -41,7 +41,10 @@ void rumor_cuts_free(rumor_cluster *cluster);
 
 /* detours.c */
 
-bool rumor_detours_connect_all(const struct review *review);
+/* If the ranks that have roles fall into several parts, add workers of other machines that `may`
+ * relay, where that joins any. */
+void rumor_detours_seat_relays(const struct review *review,
+                               bool (*may)(const rumor_cluster *, const struct member *));
 /* If the ranks that have roles fall into several parts, cut all but one of those off. Then it is
  * true, and the review must begin again. */
 bool rumor_detours_cut_off(struct review *review);

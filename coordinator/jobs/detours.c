@@ -44,9 +44,35 @@ static bool is_whole(struct company all)
     return !all.map || rumor_reach_map_part_count(all.map) <= 1;
 }
 
-bool rumor_detours_connect_all(const struct review *review)
+static bool has_machine(const rumor_cluster *cluster, struct company all, uint64_t machine)
 {
-    return is_whole(company_of_roles(review));
+    for (uint32_t i = 0; i < all.count; i++) {
+        if (cluster->members[all.ranks[i]]->machine == machine) {
+            return true;
+        }
+    }
+    return false;
+}
+
+void rumor_detours_seat_relays(const struct review *review,
+                               bool (*may)(const rumor_cluster *, const struct member *))
+{
+    const rumor_cluster *cluster = review->cluster;
+    struct company all = company_of_roles(review);
+    for (uint32_t rank = 0; !is_whole(all) && rank < cluster->spec->workers; rank++) {
+        const struct member *member = cluster->members[rank];
+        if (!may(cluster, member) || has_machine(cluster, all, member->machine)) {
+            continue;
+        }
+        review->roles[rank] = RELAYS;
+        struct company wider = company_of_roles(review);
+        if (is_whole(wider) ||
+            rumor_reach_map_part_count(wider.map) < rumor_reach_map_part_count(all.map)) {
+            all = wider;
+        } else {
+            review->roles[rank] = SITS_OUT;
+        }
+    }
 }
 
 bool rumor_detours_connect_seats(rumor_cluster *cluster)

@@ -125,18 +125,6 @@ static bool has_mean(const rumor_cluster *cluster, const struct member *member)
            member->standing.done_epoch >= cluster->record.mean_epoch;
 }
 
-/* The ranks of a replica may need a relay. */
-static void seat_relays_for_publishing(const struct review *review)
-{
-    const rumor_cluster *cluster = review->cluster;
-    bool needs_relays = !rumor_detours_connect_all(review);
-    for (uint32_t rank = 0; needs_relays && rank < cluster->spec->workers; rank++) {
-        if (review->roles[rank] == SITS_OUT && has_mean(cluster, cluster->members[rank])) {
-            review->roles[rank] = VISITS;
-        }
-    }
-}
-
 static bool try_publish(struct review *review)
 {
     rumor_cluster *cluster = review->cluster;
@@ -151,7 +139,7 @@ static bool try_publish(struct review *review)
         for (uint32_t shard = 0; shard < cluster->shard_count; shard++) {
             review->roles[rumor_rank_at(cluster->spec->grid, replica, shard)] = MIXES;
         }
-        seat_relays_for_publishing(review);
+        rumor_detours_seat_relays(review, has_mean);
         if (!rumor_detours_cut_off(review)) {
             rumor_epoch_open(cluster, PUBLISH, review->roles, false);
         }
@@ -335,7 +323,9 @@ static bool epoch_still_serves(const struct review *review)
             has == VISITS || (has == GETS_PIECES && !member->donor_count) ||
             (has == GETS_CHANGES && member->standing.holding && member->standing.warming_up) ||
             (has == BORROWS && rumor_loans_are_settled(cluster, member));
-        if (needs == VISITS || needs != (is_spent ? SITS_OUT : has)) {
+        bool serves = needs == RELAYS ? has == VISITS
+                                      : needs != VISITS && needs == (is_spent ? SITS_OUT : has);
+        if (!serves) {
             return false;
         }
     }
@@ -388,6 +378,19 @@ static bool seat_donors(struct review *review)
     return true;
 }
 
+/* A visitor that holds a state is given none, so its seat costs the others nothing. */
+static bool may_relay(const rumor_cluster *cluster, const struct member *member)
+{
+    return is_available(cluster, member) && member->standing.holding &&
+           !member->standing.warming_up;
+}
+
+static bool connect_seats(struct review *review)
+{
+    rumor_detours_seat_relays(review, may_relay);
+    return !rumor_detours_cut_off(review);
+}
+
 static void go_on_training(struct review *review)
 {
     rumor_cluster *cluster = review->cluster;
@@ -401,7 +404,7 @@ static void go_on_training(struct review *review)
         if (!lend_among_borrowers(review)) {
             hold(cluster, RUNNING, absentees);
         }
-    } else if ((from_checkpoint || seat_donors(review)) && !rumor_detours_cut_off(review) &&
+    } else if ((from_checkpoint || seat_donors(review)) && connect_seats(review) &&
                !epoch_still_serves(review)) {
         review->awaits_rest = !rumor_rest_is_taken(cluster);
         if (!review->awaits_rest) {

@@ -478,7 +478,8 @@ void rumor_phase_set(rumor_cluster *cluster, Rumor__V1__JobPhase phase, const ch
 
 /* epoch.c */
 
-enum role { SITS_OUT, VISITS, GETS_PIECES, GETS_CHANGES, BORROWS, MIXES };
+/* One that is seated only because it RELAYS gets the seat of one that VISITS. */
+enum role { SITS_OUT, VISITS, RELAYS, GETS_PIECES, GETS_CHANGES, BORROWS, MIXES };
 
 /* The role for which a rank has been given this seat. */
 enum role rumor_role_of(const Rumor__V1__Seat *seat);

@@ -197,6 +197,21 @@ static void a_split_replica_saves_its_model_through_a_relay(void **state)
     assert_true(sim_info(&job->processes[0]).is_leader);
 }
 
+static void a_worker_whose_group_lacks_a_rank_still_relays(void **state)
+{
+    (void)state;
+    start("OOaabb", "ab", ", 'sync': {'group': {'size': 2}}", 6);
+    sim_kill(sim_at(job, 0));
+    sim_run_until_mixing(job, 4);
+    uint32_t epoch = desk_job(&job->desk).epoch;
+    sim_run(job, 10000);
+    assert_int_equal(desk_job(&job->desk).epoch, epoch);
+    assert_int_equal(sim_at(job, 2)->assignment->members, 5);
+    sim_spawn(job, 0);
+    sim_run_until_mixing(job, 6);
+    finish_with(6);
+}
+
 static void a_restarted_coordinator_keeps_the_detours(void **state)
 {
     (void)state;
@@ -221,6 +236,7 @@ int main(void)
         TEST(those_who_need_a_relay_wait_while_there_is_none),
         TEST(the_part_with_the_state_goes_on),
         TEST(a_split_replica_saves_its_model_through_a_relay),
+        TEST(a_worker_whose_group_lacks_a_rank_still_relays),
         TEST(a_restarted_coordinator_keeps_the_detours),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

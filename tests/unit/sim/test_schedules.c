@@ -293,6 +293,10 @@ static bool run_schedule(uint64_t seed)
     }
     sim *job = sim_create(fields, seed);
     sim_trace(NULL, "%s", fields);
+    if (seed % 7 == 6) {
+        job->machines = "aObcabcOabcOabcOabcOabcO";
+        job->cuts = "ab ac bc";
+    }
     job->own_group_size = shape->own_group_size;
     job->window_frames = fake_chance(0.6) ? 1U << fake_below(6) : 0;
     job->total_steps = 10 + fake_below(80);

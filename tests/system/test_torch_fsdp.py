@@ -81,6 +81,20 @@ def test_norms_are_of_whole_tensors_and_models_that_would_train_wrongly_are_refu
     assert_like_one_process(results, "lamb", 0, 3)
 
 
+@pytest.mark.parametrize(
+    ("routes", "outcome"),
+    [
+        ("auto", "Rank 0 may not: 127.0.0.1 is not an address of its own on a private network"),
+        ("tls", "network.routes is tls. Put each replica on one machine"),
+        ("private", "sum 2"),
+    ],
+)
+def test_a_replica_spans_machines_only_on_a_private_network(job, routes, outcome):
+    fields = {"grid": grid(1, 2), "network": {"routes": routes}}
+    for result in job.run(scripts.on_two_machines, 2, fields):
+        assert outcome in result
+
+
 def test_other_shards_states_are_read_in_place_and_what_is_kept_is_copied():
     from rumor.torch import _packing, _pieces, _shards
 

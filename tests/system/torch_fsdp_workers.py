@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import rumor
 import rumor.torch as rt
+from rumor.torch import _backend
 from rumor.torch._entry import Entry
 from rumor.torch._shards import Sharding
 from support.processes import ROOT, wait_until
@@ -242,3 +243,16 @@ def refusals_then_lamb():
     with pytest.raises(rumor.Error, match="only within a job"):
         optimizer.step()
     return exact("lamb", 3, torch_clips=True)
+
+
+def on_two_machines():
+    """The sum of the ranks' ones, or why they may not send them."""
+    world = _backend.open_world()
+    world.machine = 1 + world.worker.info.rank
+    try:
+        group = rt.mesh().get_group()
+    except rumor.Error as error:
+        return str(error)
+    ones = torch.ones(1, device=rt.device())
+    torch.distributed.all_reduce(ones, group=group)
+    return f"sum {ones.item():g}"

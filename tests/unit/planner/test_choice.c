@@ -93,6 +93,18 @@ static void many_nodes_favour_gossip(void **state)
     assert_int_equal(choose(conditions).group_size, 8);
 }
 
+static void only_nccl_sends_one_sum_from_each_machine(void **state)
+{
+    (void)state;
+    rumor_conditions conditions = network(16, 2);
+    conditions.island_size = 8;
+    double on_cpus = rumor_forecast_exact_seconds(&conditions);
+    conditions.on_gpu = true;
+    assert_true(rumor_forecast_exact_seconds(&conditions) < on_cpus / 4);
+    conditions.has_tls_routes = true;
+    assert_true(rumor_forecast_exact_seconds(&conditions) == on_cpus);
+}
+
 static void far_hosts_stream_in_rounds_of_several_round_trips(void **state)
 {
     (void)state;
@@ -241,6 +253,7 @@ int main(void)
         cmocka_unit_test(a_program_that_hides_nothing_gets_a_narrower_wire),
         cmocka_unit_test(a_straggler_ends_lock_step_unless_the_job_needs_it),
         cmocka_unit_test(many_nodes_favour_gossip),
+        cmocka_unit_test(only_nccl_sends_one_sum_from_each_machine),
         cmocka_unit_test(far_hosts_stream_in_rounds_of_several_round_trips),
         cmocka_unit_test(noise_around_any_rate_changes_nothing_twice),
         cmocka_unit_test(a_change_must_pay_before_the_job_ends),

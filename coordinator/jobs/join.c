@@ -200,8 +200,10 @@ static rumor_status admit(rumor_cluster *cluster, const Rumor__V1__JoinRequest *
     record.host = request->host;
     record.pid = request->pid;
     record.process_id = request->process_id;
-    RUMOR_TRY(request->has_rank_case ? claim_rank(cluster, request, err)
-                                     : pick_rank(cluster, request, &record.rank, err));
+    rumor_status claim = request->has_rank_case ? claim_rank(cluster, request, err) : RUMOR_OK;
+    bool takes_any = !request->has_rank_case ||
+                     (request->rank_is_wish && (claim == RUMOR_EXISTS || claim == RUMOR_INVALID));
+    RUMOR_TRY(takes_any ? pick_rank(cluster, request, &record.rank, err) : claim);
     inherit(cluster, request->previous_worker_id, &record);
     struct member *member = *out = rumor_roster_add(cluster, &record);
     if (!member) {

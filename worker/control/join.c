@@ -131,6 +131,7 @@ static rumor_status ask_for_rank(rumor_control *control, char *previous_id, rumo
     if (rank >= 0) {
         request.has_rank_case = RUMOR__V1__JOIN_REQUEST__HAS_RANK_RANK;
         request.rank = (uint32_t)rank;
+        request.rank_is_wish = settings->rank_is_wish && !control->seat.spec;
     }
     request.host = settings->host;
     request.pid = (uint32_t)getpid();

@@ -45,7 +45,9 @@ static rumor_status read_ranks(int32_t given, rumor_settings *settings, rumor_er
     settings->local_workers = -1;
     RUMOR_TRY(read_number("RUMOR_RANK", &settings->rank, err));
     RUMOR_TRY(read_number("RANK", &settings->rank, err));
+    bool is_stated = settings->rank >= 0;
     RUMOR_TRY(read_number("SLURM_PROCID", &settings->rank, err));
+    settings->rank_is_wish = !is_stated && settings->rank >= 0;
     RUMOR_TRY(read_number("LOCAL_RANK", &settings->local_rank, err));
     RUMOR_TRY(read_number("SLURM_LOCALID", &settings->local_rank, err));
     RUMOR_TRY(read_number("RUMOR_LOCAL_WORKERS", &settings->local_workers, err));

@@ -19,6 +19,7 @@ typedef struct {
     int64_t rank;
     int64_t local_rank;
     int64_t local_workers;
+    bool rank_is_wish; /* it is a task's number, and every allocation counts from 0 */
     int gpus;
     rumor_error why_no_gpu;
     char *backends[2];

@@ -1,6 +1,8 @@
 """The variables that torchrun would have set, for a worker whose launcher has not."""
 
+import io
 import os
+import sys
 from typing import ClassVar
 
 from rumor import _abi
@@ -25,6 +27,9 @@ class Variables:
         for name, value in zip(_NAMES, values, strict=True):
             if name in self._ours:
                 os.environ[name] = str(value)
+        # A launcher keeps the last lines, and a buffer's would be late or die with the process.
+        if "RUMOR_PROCESS_ID" in os.environ and isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(line_buffering=True)
 
     def remove(self) -> None:
         while self._ours:

@@ -113,6 +113,10 @@ char **rumor_environment_make(rumor_arena *arena, const rumor_local_options *opt
     describe_worker(&list, options, worker);
     if (options->job_workers > 0) {
         describe_job(&list, options, worker->restarts);
+    } else if (worker->restarts > 0) {
+        const char *of_pod = getenv("TORCHELASTIC_RESTART_COUNT");
+        set_number(&list, "TORCHELASTIC_RESTART_COUNT",
+                   worker->restarts + (of_pod ? strtoull(of_pod, NULL, 10) : 0));
     }
     size_t own_count = list.count;
     for (size_t i = 0; !list.failed && i < inherited; i++) {

@@ -1,4 +1,4 @@
-"""What `rumor run` and `rumor pod` tell their workers, and how they stop them."""
+"""What `rumor run` and `rumor join` tell their workers, and how they stop them."""
 
 import contextlib
 import json

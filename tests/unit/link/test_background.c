@@ -142,8 +142,16 @@ static void a_size_that_differs_fails_the_link(member *self)
     cluster_enter(self, 1, EVERYONE);
     cluster_meet(self);
     post_background(self, one_way(self, bytes, 101 - self->rank));
-    cluster_await_loss(self, 1 - (int32_t)self->rank,
-                       self->rank == 0 ? "closed the connection" : "sent 101 bytes where 100");
+    /* Shared memory has no connection to close, so its sender hears when the receiver leaves. */
+    bool shares_memory = self->options.machine != 0;
+    if (self->rank == 0) {
+        cluster_await_loss(self, 1, shares_memory ? "left the epoch" : "closed the connection");
+        return;
+    }
+    cluster_await_loss(self, 0, "sent 101 bytes where 100");
+    if (shares_memory) {
+        cluster_prepare(self, 2, 1U << self->rank);
+    }
 }
 
 /* Every socket has the same pace, so if it did not yield, the background would keep up with the

@@ -23,9 +23,10 @@ export const jobPath = (name) => `jobs/${encodeURIComponent(name)}`;
  * @param {string} method
  * @param {string} path Below /v1/. It stays relative, so a proxy may add a prefix.
  * @param {object} [body]
+ * @param {"json" | "blob"} [kind] How a success is read.
  * @returns {Promise<any>}
  */
-export async function call(method, path, body) {
+export async function call(method, path, body, kind = "json") {
   const headers = hasToken()
     ? { Authorization: `Bearer ${sessionStorage.getItem(TOKEN_KEY)}` }
     : {};
@@ -33,7 +34,7 @@ export async function call(method, path, body) {
   let response, answer;
   try {
     response = await fetch(`v1/${path}`, { method, headers, signal, body: JSON.stringify(body) });
-    answer = await response.json();
+    answer = await response[response.ok ? kind : "json"]();
   } catch {
     throw new ApiError("unreachable", "The coordinator does not answer.");
   }
@@ -44,3 +45,6 @@ export async function call(method, path, body) {
 /** @param {string} path @param {Record<string, any>} [query] */
 export const get = (path, query) =>
   call("GET", query ? `${path}?${new URLSearchParams(query)}` : path);
+
+/** @param {string} path @returns {Promise<Blob>} */
+export const getFile = (path) => call("GET", path, undefined, "blob");

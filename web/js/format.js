@@ -59,3 +59,8 @@ export function clock(time) {
   const isRecent = Math.abs(Date.now() / 1000 - time) < DAY_SECONDS / 2;
   return (isRecent ? timeOfDay : dayAndTime).format(time * 1000);
 }
+
+const ROUTES = { shm: "shared memory", nccl: "NCCL", tls: "TLS" };
+
+/** @param {string | undefined} route As the API has it. */
+export const routeName = (route) => ROUTES[route] ?? (route || NONE);

@@ -15,7 +15,8 @@
  *   launch?: object, output: string}} Spec
  * @typedef {{step: number, live: number, loss?: number, stepsPerSecond: number, waitShare: number,
  *   disagreement: number}} Figures
- * @typedef {Figures & {time: number, epoch: number}} Point
+ * @typedef {Figures & {time: number, epoch: number, lr: number,
+ *   values: {name: string, value: number}[]}} Point
  * @typedef {{name: string, state: string, reason: string, backend: string, createTime: number,
  *   spec: Spec, progress: Figures & {totalSteps: number}, epoch: number, result: Result,
  *   traits: Traits, sync: SyncStatus}} Job
@@ -27,14 +28,17 @@
  *   detail: string, stepsPerSecond: number, sentBytesPerSecond: number, waitShare: number,
  *   disagreement: number, values: {name: string, value: number | string}[], heal?: Heal}} Worker
  * @typedef {{id: number, time: number, kind: string, epoch: number, ranks: number[],
- *   message: string}} JobEvent
+ *   message: string, processId: string, detail: string}} JobEvent
+ * @typedef {{processId: string, revision: number, rank?: number, host: string, pid: number,
+ *   time: number, output: string, earlierLines: string, traceback: string, cause: string,
+ *   failed: boolean, exited: boolean}} Log
  * @typedef {{number: number, time: number, purpose: string, nodes: number}} Epoch
  * @typedef {{configured: number, ranks: number[]}} NodeRanks
  * @typedef {{graph: string, epoch: number, nodes: number, period: number, contraction: number,
  *   passive: number[], members: NodeRanks[], absent: NodeRanks[], traits: Traits,
  *   rounds: {edges: {src: number, dst: number, weight: number}[]}[],
  *   traffic: {src: number, dst: number, bytes: number, waitSeconds: number,
- *   bytesPerSecond?: number, roundTripSeconds?: number}[]}} Topology
+ *   bytesPerSecond?: number, roundTripSeconds?: number, route: string}[]}} Topology
  * @typedef {{id: number, kind: string, stage: number, parallel: string, operators: string[],
  *   ranks: number[]}} Chain
  * @typedef {{warnings: string[], parameters: number, nodeBytes: number, allreduceBytes: number,

@@ -1,6 +1,7 @@
 /* What the store keeps, what it forgets, and what a failed commit leaves. */
 #include <math.h>
 
+#include "db/migrate.h"
 #include "db/sql.h"
 #include "db/store.h"
 #include "tests/unit/check.h"
@@ -211,6 +212,65 @@ static void an_id_that_cannot_be_read_is_an_error(void **state)
     close_store(store);
 }
 
+static void logs_are_bounded_but_a_failed_one_outlasts_the_others(void **state)
+{
+    (void)state;
+    rumor_store *store = open_with_job(NULL);
+    Rumor__V1__Log log = RUMOR__V1__LOG__INIT;
+    for (log.process_id = 1; log.process_id <= RUMOR_KEPT_LOGS + 200; log.process_id++) {
+        log.failed = log.process_id <= RUMOR_KEPT_FAILED_LOGS + 1;
+        ASSERT_OK(rumor_store_commit(store, &(rumor_store_change){.job = JOB, .log = &log}, &err));
+    }
+    assert_int_equal(ask(store, "SELECT count(*) FROM logs WHERE NOT failed"), RUMOR_KEPT_LOGS);
+    assert_int_equal(ask(store, "SELECT count(*) FROM logs WHERE failed"), RUMOR_KEPT_FAILED_LOGS);
+    assert_int_equal(ask(store, "SELECT min(process_id) FROM logs"), 2);
+    close_store(store);
+}
+
+static void thinning_keeps_the_mean_of_each_name_and_a_rare_value(void **state)
+{
+    (void)state;
+    rumor_store *store = open_with_job(NULL);
+    Rumor__V1__MetricPoint point = RUMOR__V1__METRIC_POINT__INIT;
+    point.values = rumor_message_array(&arena, &rumor__v1__named_value__descriptor, 2);
+    point.values[0]->name = "a \"b\".\\\né";
+    point.values[1]->name = "rare";
+    point.values[1]->value = 1e-30;
+    for (point.step = 1; point.step <= 304; point.step++) {
+        point.time = point.values[0]->value = point.step;
+        point.n_values = point.step == 2 ? 2 : 1;
+        rumor_store_change change = {.job = JOB, .points = &point, .point_count = 1};
+        ASSERT_OK(rumor_store_commit(store, &change, &err));
+    }
+    Rumor__V1__JobMetrics found = RUMOR__V1__JOB_METRICS__INIT;
+    ASSERT_OK(rumor_store_read_metrics(store, JOB, 0, &arena, &found, &err));
+    const Rumor__V1__MetricPoint *merged = found.points[0];
+    assert_int_equal(merged->n_values, 2);
+    assert_string_equal(merged->values[0]->name, point.values[0]->name);
+    assert_true(merged->values[0]->value == 2.5 && fabs(merged->values[1]->value - 1e-30) < 1e-40);
+    close_store(store);
+}
+
+static void a_file_of_the_first_format_keeps_its_metrics(void **state)
+{
+    rumor_sql old;
+    ASSERT_OK(rumor_sql_open(&old, *state, &err));
+    ASSERT_OK(rumor_migrate(&old, (const char *[]){rumor_migrations[0], NULL}, &err));
+    ASSERT_OK(rumor_sql_script(&old,
+                               "INSERT INTO jobs VALUES (5, 'old', '', '', '', 1, x'', 0);"
+                               "INSERT INTO metrics VALUES (5, 0, 9, 1, 7, 1, 2, 3, 0, 0, 0, 0, 0, 4)",
+                               &err));
+    rumor_sql_close(&old);
+    rumor_store *store;
+    Rumor__V1__JobMetrics found = RUMOR__V1__JOB_METRICS__INIT;
+    ASSERT_OK(rumor_store_open(*state, &store, &err));
+    ASSERT_OK(rumor_store_read_metrics(store, JOB, 0, &arena, &found, &err));
+    assert_int_equal(found.n_points, 1);
+    const Rumor__V1__MetricPoint *point = found.points[0];
+    assert_true(point->step == 7 && point->loss == 3 && point->lr == 4 && point->n_values == 0);
+    close_store(store);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -218,6 +278,9 @@ int main(void)
         cmocka_unit_test(old_epochs_go_but_not_the_topology_still_in_force),
         cmocka_unit_test(events_are_paged_from_either_end_and_the_oldest_go),
         cmocka_unit_test(thinning_keeps_the_whole_span_its_means_and_the_newest_points),
+        cmocka_unit_test(thinning_keeps_the_mean_of_each_name_and_a_rare_value),
+        cmocka_unit_test(logs_are_bounded_but_a_failed_one_outlasts_the_others),
+        IN_FOLDER(a_file_of_the_first_format_keeps_its_metrics),
         IN_FOLDER(a_full_disk_commits_nothing_and_passes),
         cmocka_unit_test(removing_a_job_removes_its_history),
         cmocka_unit_test(an_id_that_cannot_be_read_is_an_error),

@@ -8,7 +8,7 @@ import { byConcern } from "../job/health.js";
  * @typedef {{number: number, ranks: number[], mixes: boolean, isPassive: boolean, status: string,
  *   seat?: import("../job/health.js").Seat}} GraphNode
  * @typedef {{src: number, dst: number, weight: number, bytes?: number, waitSeconds?: number,
- *   bytesPerSecond?: number, roundTripSeconds?: number}} GraphEdge
+ *   bytesPerSecond?: number, roundTripSeconds?: number, route?: string}} GraphEdge
  */
 
 /**

@@ -6,10 +6,15 @@ import { assess, byConcern } from "./health.js";
 
 export const KEPT_EVENTS = 1000;
 const KEPT_EPOCHS = 1000;
+const KEPT_LOGS = 2000;
 // Past this, the points are fetched anew, since the coordinator has merged the old ones.
-const MOST_POINTS = 3000;
+const MOST_POINTS = 4000;
 
-const linkedView = () => [parameter("epoch"), parameter("rank"), parameter("tab")].join();
+const linkedView = () => ["epoch", "rank", "tab", "process"].map(parameter).join();
+
+/** Crashes first, the latest of them first; then by rank, the latest process first. */
+const byInterest = (a, b) =>
+  b.failed - a.failed || (!a.failed && (a.rank ?? 0) - (b.rank ?? 0)) || b.revision - a.revision;
 
 export class JobFeed {
   /** @type {import("../types.js").Job} */ job;
@@ -20,7 +25,10 @@ export class JobFeed {
   /** @type {import("../types.js").Point[]} */ points = [];
   /** @type {import("../types.js").Epoch[]} */ epochs = [];
   /** @type {import("../types.js").JobEvent[]} Newest first. */ events = [];
+  /** @type {import("../types.js").Log[]} Without their texts. */ logs = [];
+  /** @type {import("../types.js").Log | undefined} The one that is shown. */ log;
   #path;
+  #logRevision = 0;
   #fetchedView;
   #plannedSpec;
 
@@ -49,7 +57,7 @@ export class JobFeed {
     );
     this.events = [...events, ...this.events].slice(0, KEPT_EVENTS);
     this.#fetchedView = linkedView();
-    await Promise.all([this.#fetchTopology(), this.#fetchPlan()]);
+    await Promise.all([this.#fetchTopology(), this.#fetchPlan(), this.#fetchLogs()]);
     return true;
   }
 
@@ -97,6 +105,25 @@ export class JobFeed {
       0,
     );
     this.topology = isKnown || node > 0 ? await fetchWith({ node }) : outline;
+  }
+
+  async #fetchLogs() {
+    if (parameter("tab") !== "logs") return;
+    const known = new Map(this.logs.map((log) => [log.processId, log]));
+    let page;
+    do {
+      page = await get(`${this.#path}/logs`, { after: this.#logRevision, brief: true });
+      page.logs.forEach((log) => known.set(log.processId, log));
+      this.logs = [...known.values()].sort(byInterest).slice(0, KEPT_LOGS);
+      this.#logRevision = page.logs.at(-1)?.revision ?? this.#logRevision;
+    } while (page.nextPageToken);
+    const wanted =
+      known.get(parameter("process")) ??
+      this.logs.find(({ rank }) => rank === wholeParameter("rank")) ??
+      this.logs[0];
+    if (wanted && wanted.revision !== this.log?.revision) {
+      [this.log] = (await get(`${this.#path}/logs`, { processId: wanted.processId })).logs;
+    }
   }
 
   async #fetchPlan() {

@@ -10,6 +10,7 @@ import {
   finePercent,
   percent,
   rate,
+  routeName,
 } from "../format.js";
 import { edgesOf, nodesOf } from "../graph/model.js";
 import { linkWith } from "../link.js";
@@ -60,6 +61,7 @@ function edges(topology, rank) {
       table(
         [
           { title: `Edges in epoch ${topology.epoch}`, cell: peer },
+          { title: "Route", cell: (edge) => routeName(edge.route) },
           { title: "Weight", cell: (edge) => figure(edge.weight), kind: "number" },
           { title: "Sent", cell: (edge) => bytes(edge.bytes), kind: "number" },
           { title: "Receiver waited", cell: (edge) => duration(edge.waitSeconds), kind: "number" },
@@ -92,6 +94,7 @@ export function inspector({ job, topology, events }, seat) {
       html(
         "div",
         { class: "actions" },
+        html("a", { class: "button", href: linkWith({ tab: "logs", process: null }) }, "Log"),
         html("a", { class: "button", href: linkWith({ rank: null }) }, "Close"),
       ),
     ),

@@ -1,6 +1,6 @@
 // How the job averages now, why `auto` chose that, and what each host's link can do.
 import { html } from "../dom.js";
-import { bitRate, count, counted, duration } from "../format.js";
+import { bitRate, count, counted, duration, routeName } from "../format.js";
 import { linkWith } from "../link.js";
 import { badge, matches, meter, note, rankLinks, table } from "../widgets.js";
 
@@ -29,7 +29,8 @@ function linkRange(links) {
 }
 
 /** @param {JobFeed} feed */
-export function syncSummary({ job }) {
+export function syncSummary({ job, topology }) {
+  const routes = [...new Set(topology.traffic.map(({ route }) => route).filter(Boolean))].sort();
   const { automatic, reason, expectedStepSeconds, links } = job.sync;
   return [
     html(
@@ -39,6 +40,7 @@ export function syncSummary({ job }) {
       html("h2", {}, inWords(job)),
       automatic && badge("auto"),
       expectedStepSeconds > 0 && note(`expects ${duration(expectedStepSeconds)} a step`),
+      routes.length > 0 && note(`over ${routes.map(routeName).join(" and ")}`),
       html("div", { class: "actions note" }, linkRange(links)),
     ),
     reason && note(`Because ${reason}.`),

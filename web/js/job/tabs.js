@@ -1,9 +1,10 @@
-// The detail below the graph: events, workers, links, the rank grid, the plan and the spec.
+// The detail below the graph: events, logs, workers, links, the rank grid, the plan and the spec.
 import { html, render } from "../dom.js";
 import { bytes, clock, count, figure, finePercent, percent } from "../format.js";
 import { linkWith, parameter } from "../link.js";
 import { badge, filterBox, matches, meter, note, rankLink, rankLinks, table } from "../widgets.js";
 import { KEPT_EVENTS } from "./feed.js";
+import { crashDetail, logList } from "./logs.js";
 import { planView } from "./plan.js";
 import { rankGrid } from "./rank-grid.js";
 import { linkList } from "./sync.js";
@@ -27,7 +28,11 @@ function eventLog({ events }, filter) {
         { title: "Event", cell: (event) => badge(event.kind) },
         { title: "Epoch", cell: epochLink },
         { title: "Ranks", cell: (event) => rankLinks(event.ranks, 3) },
-        { title: "What happened", cell: (event) => event.message, kind: "prose" },
+        {
+          title: "What happened",
+          cell: (event) => [event.message, crashDetail(event)],
+          kind: "prose",
+        },
       ],
       found,
       100,
@@ -88,6 +93,7 @@ function specView({ job }) {
 
 const TABS = [
   { id: "events", title: "Events", view: eventLog, isFiltered: true },
+  { id: "logs", title: "Logs", view: logList, isFiltered: true },
   { id: "workers", title: "Workers", view: workerList, isFiltered: true },
   { id: "links", title: "Links", view: linkList, isFiltered: true },
   { id: "grid", title: "Rank grid", view: rankGrid },

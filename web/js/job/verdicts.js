@@ -2,7 +2,7 @@
 import { html } from "../dom.js";
 import { bitRate, clock, count, figure, finePercent, percent } from "../format.js";
 import { rankLink, rankLinks } from "../widgets.js";
-import { hasEnded, quantile } from "./health.js";
+import { coordinates, hasEnded, quantile } from "./health.js";
 
 /** @typedef {import("./feed.js").JobFeed} JobFeed */
 /** @typedef {import("../dom.js").Child} Child */
@@ -102,6 +102,15 @@ function pace(feed) {
   return { tone: "good", headline: "Nobody is slow", detail: `${detail}.` };
 }
 
+/** Whether the ranks that train, or have trained to the end, hold one copy of the model. */
+function isAlone(feed) {
+  const { grid } = feed.job.spec;
+  const replicas = withStatus(feed, "active", "slow", "finished").map(
+    ({ rank }) => coordinates(grid, rank)[grid.axes.indexOf("data")],
+  );
+  return new Set(replicas).size === 1;
+}
+
 /** @param {JobFeed} feed @returns {Verdict} */
 function agreement(feed) {
   const { job } = feed;
@@ -115,6 +124,9 @@ function agreement(feed) {
       headline: subject(broken, "has diverged", "have diverged"),
       detail: "The loss is not finite.",
     };
+  }
+  if (isAlone(feed)) {
+    return { tone: "neutral", headline: "One replica", detail: "It has no other to agree with." };
   }
   if (job.state === "succeeded") {
     const detail = `They were ${finePercent(job.result?.disagreement ?? 0)} apart before the final mean.`;

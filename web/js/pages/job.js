@@ -8,6 +8,7 @@ import { JobFeed } from "../job/feed.js";
 import { healList } from "../job/heals.js";
 import { hasEnded } from "../job/health.js";
 import { inspector } from "../job/inspector.js";
+import { loggedCharts } from "../job/logged.js";
 import { resultNotice } from "../job/result.js";
 import { syncSummary } from "../job/sync.js";
 import { jobTabs } from "../job/tabs.js";
@@ -63,6 +64,7 @@ export function jobPage(name, refreshNow) {
   const actions = jobActions(name, refreshNow);
   const panel = graphPanel("Peer graph");
   const charts = jobCharts();
+  const logged = loggedCharts(name);
   const tabs = jobTabs();
   const body = html(
     "div",
@@ -72,6 +74,7 @@ export function jobPage(name, refreshNow) {
     heals,
     sync,
     html("div", { class: "columns" }, panel.element, worker, charts.element),
+    logged.element,
     tabs.element,
   );
 
@@ -92,6 +95,7 @@ export function jobPage(name, refreshNow) {
     panel.show(feed.graph());
     tabs.show(feed);
     charts.show(feed.points, feed.epochs);
+    logged.show(feed);
   }
 
   async function refresh() {
@@ -117,6 +121,7 @@ export function jobPage(name, refreshNow) {
     removeEventListener("keydown", onKey);
     panel.close();
     charts.close();
+    logged.close();
   }
 
   addEventListener("keydown", onKey);

@@ -110,11 +110,15 @@ void rumor_connection_adopt(rumor_connection *connection, rumor_connection *call
     rumor_connection_drop(&caller);
 }
 
+static bool is_long(const rumor_connection *self)
+{
+    int fd = rumor_connection_socket(self);
+    return rumor_width_may_grow(rumor_socket_inspect(fd).round_trip_seconds);
+}
+
 bool rumor_connection_expects_stripes(const rumor_connection *connection)
 {
-    return !rumor_connection_handshake(connection)->is_caller &&
-           rumor_width_may_grow(
-               rumor_socket_inspect(rumor_connection_socket(connection)).round_trip_seconds);
+    return !rumor_connection_handshake(connection)->is_caller && is_long(connection);
 }
 
 static bool is_background(const rumor_connection *self)
@@ -204,6 +208,9 @@ static rumor_status greet(rumor_connection *self, rumor_error *err)
 {
     bool is_done = false;
     RUMOR_TRY(rumor_tls_greet(rumor_stripes_first(self->stripes), &is_done, err));
+    if (is_done && is_long(self)) {
+        rumor_socket_open_window(rumor_connection_socket(self));
+    }
     if (is_done) {
         begin_epoch(self, self->epoch);
         self->phase = RUMOR_CONNECTION_IN_EPOCH;

@@ -14,7 +14,7 @@
 
 #include "common/macros.h"
 
-enum { KEEPALIVE_PROBES = 4, LONGEST_KEEPALIVE_SECONDS = 30 };
+enum { KEEPALIVE_PROBES = 4, LONGEST_KEEPALIVE_SECONDS = 30, OPEN_WINDOW_BYTES = 8 << 20 };
 
 /* Every open socket of the process. The lock is held across fork(). */
 static pthread_mutex_t registry_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -141,6 +141,13 @@ void rumor_socket_tune(int fd, int64_t timeout_ms)
 void rumor_socket_limit_unsent(int fd, int bytes)
 {
     set_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, bytes);
+}
+
+void rumor_socket_open_window(int fd)
+{
+    /* The buffer grows to hold this mark, and stays so. SO_RCVBUF would end the kernel's tuning. */
+    set_option(fd, SOL_SOCKET, SO_RCVLOWAT, OPEN_WINDOW_BYTES);
+    set_option(fd, SOL_SOCKET, SO_RCVLOWAT, 1);
 }
 
 void rumor_socket_acknowledge(int fd)

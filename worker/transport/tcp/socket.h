@@ -23,6 +23,10 @@ void rumor_socket_tune(int fd, int64_t timeout_ms);
 /* Take no more while so many bytes have yet to be sent for the first time. */
 void rumor_socket_limit_unsent(int fd, int bytes);
 
+/* Let megabytes lie unread from now on. The kernel grows a buffer only as fast as it is read, and a
+ * BBR that meets a full one in its first round trips takes hundreds more to find the route's rate. */
+void rumor_socket_open_window(int fd);
+
 /* While bytes lie unread, Linux holds their acknowledgement back. That stalls their sender, and
  * makes a late reader look like a slow route. */
 void rumor_socket_acknowledge(int fd);

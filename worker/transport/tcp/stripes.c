@@ -88,6 +88,7 @@ static void put_to_use(rumor_stripes *self, rumor_tls *tls)
     self->at[self->count++] = (stripe){.tls = tls};
     rumor_socket_limit_unsent(rumor_tls_socket(self->at[0].tls), UNSENT_BYTES);
     rumor_socket_limit_unsent(rumor_tls_socket(tls), UNSENT_BYTES);
+    rumor_socket_open_window(rumor_tls_socket(tls));
 }
 
 /* It calls where the first stripe did, which is known to lead to the peer. */

@@ -158,8 +158,7 @@ def test_a_backup_keeps_the_format_and_takes_only_a_database(rumor, tmp_path):
     shutil.copy(ROOT / "tests/system/database_format_1.db", tmp_path / "rumor.db")
     rumor("backup", "copy.db")
     with contextlib.closing(sqlite3.connect(tmp_path / "copy.db")) as copy:
-        formats = len(list((ROOT / "db/migrations").glob("*.sql")))
-        assert copy.execute("PRAGMA user_version").fetchone() == (formats,)
+        assert copy.execute("PRAGMA user_version").fetchone() == (1,)
     (tmp_path / "empty").touch()
     before = set(tmp_path.iterdir())
     for source, words in [("absent", "No such file"), ("empty", "no coordinator's database")]:

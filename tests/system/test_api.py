@@ -195,8 +195,8 @@ def test_the_topology_shows_each_epoch_with_its_traffic(coordinator, rumor):
     assert json.loads(offline.stdout).items() <= first.items()
     assert [node["ranks"] for node in first["members"]] == [[0, 1], [2, 3], [4, 5]]
     assert first["traffic"] == [
-        {"src": 0, "dst": 1, "bytes": 111, "waitSeconds": 0},
-        {"src": 1, "dst": 0, "bytes": 0, "waitSeconds": 1},
+        {"src": 0, "dst": 1, "bytes": 111, "waitSeconds": 0, "route": ""},
+        {"src": 1, "dst": 0, "bytes": 0, "waitSeconds": 1, "route": ""},
     ]
 
     talkers[2].call("Leave", reason="done for today")

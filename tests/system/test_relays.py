@@ -56,3 +56,5 @@ def test_an_open_host_relays_and_without_one_the_job_names_the_remedy(star):
     assert reason.startswith("rank 0 is cut off: rank 0 on east (")
     for part in (" on west (", east.public_address, west.public_address, REMEDY):
         assert part in reason
+    assert split[0].wait() == 1
+    assert reason in split[0].stderr

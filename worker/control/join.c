@@ -88,7 +88,8 @@ rumor_status rumor_job_verdict(const rumor_control *control, const char *state, 
 {
     const char *job = control->settings.job;
     if (strcmp(state, "succeeded") == 0) {
-        return rumor_fail(err, RUMOR_ENDED, "job '%s' has already succeeded", job);
+        return rumor_fail(err, RUMOR_ENDED, "job '%s' has already succeeded%s%s", job,
+                          *reason ? ": " : "", reason);
     }
     if (strcmp(state, "removed") == 0) {
         return rumor_fail(err, RUMOR_ENDED, "job '%s' goes on without this worker: %s", job,

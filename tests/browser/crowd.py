@@ -8,7 +8,7 @@ from support.processes import TIMEOUT
 from support.protocol import Talker
 
 
-def encode(talker, method, fields):
+def encode(talker, method, fields, token):
     body = {"identity": talker.identity, **fields}
     if method != "Declare":
         talker.standing["sequence"] += 1
@@ -16,6 +16,7 @@ def encode(talker, method, fields):
     text = json.dumps(body)
     return (
         f"POST /rumor.v1.Coordinator/{method} HTTP/1.1\r\nHost: localhost\r\n"
+        f"Authorization: Bearer {token}\r\n"
         f"Content-Type: application/json\r\nContent-Length: {len(text)}\r\n\r\n{text}"
     ).encode()
 
@@ -26,7 +27,8 @@ class Crowd:
     def __init__(self, coordinator, workers):
         self.coordinator = coordinator
         fields = {"sync": {"algorithm": "gossip"}, "timeouts": {"leaseSeconds": 3600}}
-        coordinator.create({"name": "talk", "workers": workers, **fields})
+        # A caller that hangs up at once is known only by its token.
+        self.token = coordinator.create({"name": "talk", "workers": workers, **fields})["token"]
         self.talkers = [Talker(coordinator, "talk", rank) for rank in range(workers)]
         job_id = self.talkers[0].join()["jobId"]
         for talker in self.talkers:
@@ -38,7 +40,9 @@ class Crowd:
         # Entering is a long poll, so only the last one waits for its answer.
         for talker in self.talkers[:-1]:
             with self._connect() as connection:
-                connection.sendall(encode(talker, "EnterEpoch", {"epoch": 1, "address": "crowd"}))
+                connection.sendall(
+                    encode(talker, "EnterEpoch", {"epoch": 1, "address": "crowd"}, self.token)
+                )
         self.talkers[-1].enter(1)
         self._stand(holding=True, upEpoch=1, doneEpoch=1, mixedEpoch=1)
 
@@ -47,7 +51,9 @@ class Crowd:
 
     def call(self, method, fields_of_rank):
         """Each worker calls a method that is answered at once, all on one connection."""
-        requests = [encode(each, method, fields_of_rank(each.rank)) for each in self.talkers]
+        requests = [
+            encode(each, method, fields_of_rank(each.rank), self.token) for each in self.talkers
+        ]
         requests.append(b"GET /healthz HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n")
         with self._connect() as connection, ThreadPoolExecutor(1) as pool:
             pool.submit(connection.sendall, b"".join(requests))

@@ -120,6 +120,12 @@ class Coordinator:
         wait_until(lambda: len(self.events(name, kind)) >= count, f"{count} '{kind}' events")
         return self.events(name, kind)
 
+    def logged(self, name: str) -> dict[str, float]:
+        """The latest of each logged value, and the highest learning rate."""
+        points = self.call("GET", f"/v1/jobs/{name}/metrics")["points"]
+        values = {each["name"]: each["value"] for point in points for each in point["values"]}
+        return values | {"lr": max(point["lr"] for point in points)}
+
     def lost_ranks(self, name: str) -> list[int]:
         return sorted(rank for event in self.events(name, "lost") for rank in event["ranks"])
 

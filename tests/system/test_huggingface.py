@@ -115,6 +115,8 @@ def test_a_long_evaluation_stops_nobody_and_leaves_no_gap_in_the_log(job):
     assert sorted(first["scores"]) == sorted(second["scores"]) and len(first["scores"]) == 3
     assert {5, 10, 15, 20} <= {step for step, _, _ in first["logs"]} and not second["logs"]
     assert second["begins"] == [False]
+    shown = job.coordinator.logged(job.name)
+    assert shown["lr"] > 0 and shown["grad_norm"] > 0 and shown["eval_loss"] > 0
 
 
 @pytest.mark.parametrize("algorithm", ["allreduce", "gossip"])
@@ -210,6 +212,7 @@ def test_accelerator_trains_on_during_an_evaluation_and_logs_in_one_place(job):
     options = {"batch": 4, "accumulated": 1, "epochs": 2, "scored_every": 10, "held": True}
     first, second = job.run("accelerated", fields=IMPATIENT, **options)
     assert sorted(step for step, _ in first["logged"]) == [10, 20] and not second["logged"]
+    assert job.coordinator.logged(job.name)["tracked_loss"] > 0
     assert sorted(path.name for path in job.folder.glob("model-*")) == [
         "model-10.pt",
         "model-20.pt",

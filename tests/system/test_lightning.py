@@ -101,6 +101,8 @@ def test_allreduce_matches_one_process_on_the_joined_batch(job):
     assert checkpoints(job) == checkpoints(job, "stock")
     assert_close(logged(job, "val_loss"), logged(job, "val_loss", "stock"))
     assert job.coordinator.job(job.name)["result"]["steps"] == 18
+    shown = job.coordinator.logged(job.name)
+    assert shown["lr"] > 0 and shown["samples"] > 0 and shown["val_loss"] > 0
 
 
 @pytest.mark.parametrize("algorithm", ["allreduce", "stream", "gossip"])

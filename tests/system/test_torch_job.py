@@ -167,3 +167,14 @@ def test_the_cnn_example_classifies_with_its_batchnorm_statistics(job):
     result, saved = train_example_through_a_loss(job, "cnn.py --channels 4", 200)
     assert result["accuracy"] > 0.75
     assert saved["0.1.num_batches_tracked"] >= 200
+
+
+def test_the_job_knows_the_last_score_or_the_exception_that_ended_it(job):
+    job.run(scripts.log_and_score, workers=1)
+    assert job.coordinator.logged(job.name) == {"lr": 0.25, "score": 7}
+
+    job.create("crash", workers=1, timeouts={"joinSeconds": 3})
+    job.start(0, scripts.log_and_score, raises=True)
+    reason = job.coordinator.wait_for_state("crash", "failed")["reason"]
+    assert reason.endswith("crashed: KeyError: 'label'")
+    assert job.coordinator.events("crash", "left")[0]["message"].endswith("KeyError: 'label'")

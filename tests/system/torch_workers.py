@@ -174,3 +174,16 @@ def misbehave(how):
                 optimizer.step()
     except (rumor.Error, KeyboardInterrupt) as raised:
         return repr(raised)
+
+
+def log_and_score(raises=False):
+    model = torch.nn.Linear(2, 1).to(rt.device())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.25)
+    with rt.join(model, optimizer) as run:
+        for step in run.steps(5):
+            model(torch.ones(2, device=rt.device())).sum().backward()
+            optimizer.step()
+            run.log(loss=1)
+            if raises and step == 3:
+                raise KeyError("label")
+        run.finish(lambda: run.log(score=7))

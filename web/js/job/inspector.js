@@ -16,6 +16,7 @@ import { edgesOf, nodesOf } from "../graph/model.js";
 import { linkWith } from "../link.js";
 import { badge, facts, note, rankLinks, table } from "../widgets.js";
 import { coordinates, ownSeconds } from "./health.js";
+import { linkToLog } from "./logs.js";
 
 const MOST_EDGES = 24;
 const MOST_EVENTS = 4;
@@ -94,7 +95,7 @@ export function inspector({ job, topology, events }, seat) {
       html(
         "div",
         { class: "actions" },
-        html("a", { class: "button", href: linkWith({ tab: "logs", process: null }) }, "Log"),
+        html("a", { class: "button to-log", href: linkToLog(null) }, "Log"),
         html("a", { class: "button", href: linkWith({ rank: null }) }, "Close"),
       ),
     ),

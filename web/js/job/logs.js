@@ -8,7 +8,7 @@ import { badge, matches, note, rankLink, table } from "../widgets.js";
 
 const MOST_EVENT_LINES = 6;
 
-/** @param {string} processId */
+/** @param {string | null} processId null is the latest of the rank that is shown. */
 export const linkToLog = (processId) => linkWith({ tab: "logs", process: processId });
 
 /** The last lines of a crash, below its event. @param {import("../types.js").JobEvent} event */

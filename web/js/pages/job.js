@@ -125,6 +125,9 @@ export function jobPage(name, refreshNow) {
   }
 
   addEventListener("keydown", onKey);
+  worker.addEventListener("click", ({ target }) => {
+    if (target.closest(".to-log")) tabs.element.scrollIntoView();
+  });
   const element = html(
     "div",
     { class: "page" },

@@ -299,7 +299,8 @@ class Accelerator(Preparing):
 
     def log(self, values: dict[str, Any], step: int | None = None, log_kwargs: Any = None) -> None:
         """What a worker logs in its turn reaches the trackers of the one that logs."""
-        _figures.pass_on(values)
+        # The job's own loss is the one given to backward(), and this may be an evaluation's.
+        _figures.pass_on({"tracked_loss" if k == "loss" else k: v for k, v in values.items()})
         if self.run and self._reports and self._has_turn and not self.run.is_first:
             name = f"{self.run.rank} {self._step} {len(self._heard)}"
             self._heard.add(name)

@@ -357,12 +357,6 @@ static void add_facts(struct builder *builder, Rumor__V1__Assignment *out)
     Rumor__V1__Progress start = *record->start;
     start.step = seat->start_step;
     out->start = checked(builder, rumor_message_copy(builder->arena, &start));
-
-    out->bootstrap.len = record->bootstrap.len;
-    out->bootstrap.data = checked(builder, RUMOR_NEW(builder->arena, uint8_t, out->bootstrap.len));
-    if (out->bootstrap.data && out->bootstrap.len > 0) {
-        memcpy(out->bootstrap.data, record->bootstrap.data, out->bootstrap.len);
-    }
 }
 
 rumor_status rumor_assignment_build(const rumor_cluster *cluster, uint32_t rank, rumor_arena *arena,

@@ -11,7 +11,6 @@
 
 enum {
     MOST_ADDRESS_BYTES = 1024,
-    MOST_BOOTSTRAP_BYTES = 4096,
     /* A burst of losses in a large job makes a few epochs, not one for each. */
     SEATS_PER_MS = 50,
     /* Aborting the old transport can take seconds, however short the job's own timeouts are. */
@@ -263,14 +262,8 @@ static rumor_status take_entry(rumor_cluster *cluster, uint32_t seat,
 {
     struct epoch *epoch = &cluster->epoch;
     char *address = rumor_arena_strdup(&epoch->arena, request->address);
-    size_t size = seat == 0 ? request->bootstrap.len : 0;
-    uint8_t *bootstrap = RUMOR_NEW(&epoch->arena, uint8_t, size);
-    if (!address || !bootstrap) {
+    if (!address) {
         return rumor_fail_memory(err, "an address");
-    }
-    if (size > 0) {
-        memcpy(bootstrap, request->bootstrap.data, size);
-        epoch->record->bootstrap = (ProtobufCBinaryData){.len = size, .data = bootstrap};
     }
     epoch->record->seats[seat]->address = address;
     epoch->record->seats[seat]->machine = request->machine;
@@ -286,11 +279,9 @@ rumor_status rumor_cluster_enter(rumor_cluster *cluster,
                                  const Rumor__V1__EnterEpochRequest *request, int64_t now_ms,
                                  uint32_t *rank, rumor_error *err)
 {
-    if (strlen(request->address) > MOST_ADDRESS_BYTES ||
-        request->bootstrap.len > MOST_BOOTSTRAP_BYTES) {
-        return rumor_fail(err, RUMOR_INVALID,
-                          "an address has at most %d bytes, and bootstrap data at most %d",
-                          MOST_ADDRESS_BYTES, MOST_BOOTSTRAP_BYTES);
+    if (strlen(request->address) > MOST_ADDRESS_BYTES) {
+        return rumor_fail(err, RUMOR_INVALID, "an address has at most %d bytes",
+                          MOST_ADDRESS_BYTES);
     }
     RUMOR_TRY(rumor_cluster_report(cluster, request->identity, request->standing, NULL, now_ms,
                                    rank, err));

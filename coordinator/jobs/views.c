@@ -102,7 +102,6 @@ rumor_status rumor_cluster_directive(const rumor_cluster *cluster, const char *w
     if (is_seated(cluster, member)) {
         directive->epoch = cluster->record.epoch;
         directive->awaits_choice = awaits_choice(cluster);
-        directive->makes_bootstrap = cluster->epoch.seat_of[rank] == 0;
         directive->rest = cluster->epoch.rest;
     }
     directive->lr_scale = cluster->spec->has_lr_scale_case ? cluster->spec->lr_scale : 1;

@@ -71,7 +71,7 @@ static rumor_status meet_peers(rank_state *self, const char *host, rumor_error *
                                   .timeout_ms = JOBS_TIMEOUT_MS};
     RUMOR_TRY(rumor_device_open("cpu", &options.device, err));
     RUMOR_TRY(rumor_link_create(&options, &self->link, err));
-    rumor_link_reset(self->link, EPOCH, false);
+    rumor_link_reset(self->link, EPOCH);
     rumor_link_state state;
     RUMOR_TRY(await_phase(self, RUMOR_LINK_READY, &state, err));
     printf("%s\n", state.address);

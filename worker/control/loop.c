@@ -101,7 +101,6 @@ static rumor_status enter(rumor_control *control, next_call *call, rumor_arena *
     request.epoch = call->link.epoch;
     request.address = call->link.address;
     request.machine = control->settings.machine;
-    request.bootstrap = (ProtobufCBinaryData){call->link.bootstrap_size, call->link.bootstrap};
     Rumor__V1__EnterEpochResponse *response = NULL;
     RUMOR_TRY(rumor_client_call(control->client, "EnterEpoch", &request,
                                 rumor_control_call_timeout_ms(control), arena, &response, err));
@@ -134,7 +133,7 @@ static rumor_status obey(rumor_control *control, const Rumor__V1__Directive *dir
             control->standing.seen_epoch = directive->epoch;
             control->has_news = true;
         }
-        rumor_link_reset(control->seat.link, directive->epoch, directive->makes_bootstrap);
+        rumor_link_reset(control->seat.link, directive->epoch);
     }
     rumor_control_announce(control);
     pthread_mutex_unlock(&control->mutex);

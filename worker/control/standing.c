@@ -391,7 +391,7 @@ void rumor_control_break_epoch(rumor_control *control, uint32_t epoch, int32_t p
     if (!control->epoch_is_broken) {
         rumor_control_note_failure(control, peer, message);
     }
-    rumor_link_reset(control->seat.link, 0, false);
+    rumor_link_reset(control->seat.link, 0);
     pthread_mutex_unlock(&control->mutex);
 }
 
@@ -399,7 +399,7 @@ void rumor_control_drop_epoch(rumor_control *control)
 {
     pthread_mutex_lock(&control->mutex);
     control->epoch = 0;
-    rumor_link_reset(control->seat.link, 0, false);
+    rumor_link_reset(control->seat.link, 0);
     rumor_control_announce(control);
     pthread_mutex_unlock(&control->mutex);
 }

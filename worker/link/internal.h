@@ -11,7 +11,6 @@
 typedef struct {
     uint64_t resets;
     uint32_t epoch;
-    bool makes_bootstrap;
     bool opens;
     bool stops;
 } rumor_link_orders;

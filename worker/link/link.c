@@ -101,12 +101,11 @@ void rumor_link_set_background_share(rumor_link *link, double bytes_for_each_ste
     rumor_router_set_background_share(link->router, bytes_for_each_step_byte);
 }
 
-void rumor_link_reset(rumor_link *link, uint32_t epoch, bool makes_bootstrap)
+void rumor_link_reset(rumor_link *link, uint32_t epoch)
 {
     pthread_mutex_lock(&link->mutex);
     link->orders.resets++;
     link->orders.epoch = epoch;
-    link->orders.makes_bootstrap = makes_bootstrap && epoch != 0;
     link->orders.opens = false;
     pthread_mutex_unlock(&link->mutex);
     rumor_router_wake(link->router);

@@ -42,7 +42,7 @@ void rumor_link_share_gpu(rumor_link *link);
 
 typedef enum {
     RUMOR_LINK_RESETTING, /* aborting the previous epoch */
-    RUMOR_LINK_READY,     /* has its address and bootstrap data, and waits for rumor_link_open */
+    RUMOR_LINK_READY,     /* has its address, and waits for rumor_link_open */
     RUMOR_LINK_OPENING,
     RUMOR_LINK_UP, /* every peer has answered */
     RUMOR_LINK_FAILED,
@@ -52,8 +52,6 @@ typedef struct {
     uint32_t epoch;
     rumor_link_phase phase;
     char address[RUMOR_ADDRESS_BYTES];
-    uint8_t bootstrap[RUMOR_BOOTSTRAP_BYTES];
-    size_t bootstrap_size;
     int32_t failed_peer; /* FAILED: the rank at the other end, or RUMOR_NO_RANK */
     bool is_hopeless;    /* FAILED: NCCL has never worked here, and a new epoch will not help */
     rumor_unreached unreached; /* FAILED: empty unless it failed to connect */
@@ -64,7 +62,7 @@ typedef struct {
 
 /* Abort the current epoch and get ready for this one, or for none if it is 0. The peers' links fail
  * unless they do the same. TCP connections stay, for an epoch with the same peers. */
-void rumor_link_reset(rumor_link *link, uint32_t epoch, bool makes_bootstrap);
+void rumor_link_reset(rumor_link *link, uint32_t epoch);
 /* Connect to the assignment's peers. Keeps a copy. Ignored unless READY for that epoch. */
 rumor_status rumor_link_open(rumor_link *link, const Rumor__V1__Assignment *assignment,
                              rumor_error *err);

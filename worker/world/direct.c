@@ -37,7 +37,7 @@ static rumor_link_state await_link(rumor_world *world)
 /* The link then no longer touches any buffer. */
 static rumor_link_state reset_link(rumor_world *world, uint32_t number)
 {
-    rumor_link_reset(world->link, number, false);
+    rumor_link_reset(world->link, number);
     return await_link(world);
 }
 

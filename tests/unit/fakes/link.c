@@ -82,10 +82,6 @@ static int64_t reset(rumor_link *link)
     memset(link->received, 0, sizeof link->received);
     alert_peers(link);
     snprintf(state->address, sizeof state->address, "pid %u", link->pid);
-    if (link->makes_bootstrap) {
-        state->bootstrap_size = sizeof state->epoch;
-        memcpy(state->bootstrap, &state->epoch, sizeof state->epoch);
-    }
     publish(link, RUMOR_LINK_READY);
     return FAKE_NEVER;
 }
@@ -229,11 +225,10 @@ void rumor_link_share_gpu(rumor_link *link)
     (void)link;
 }
 
-void rumor_link_reset(rumor_link *link, uint32_t epoch, bool makes_bootstrap)
+void rumor_link_reset(rumor_link *link, uint32_t epoch)
 {
     link->state = (rumor_link_state){
         .epoch = epoch, .phase = RUMOR_LINK_RESETTING, .failed_peer = RUMOR_NO_RANK};
-    link->makes_bootstrap = makes_bootstrap && epoch != 0;
     fake_link_alert(link);
 }
 
@@ -286,7 +281,7 @@ uint64_t rumor_link_total_sent(rumor_link *link)
 
 bool fake_link_enter(rumor_link *link, const Rumor__V1__Assignment *assignment)
 {
-    rumor_link_reset(link, assignment->epoch, false);
+    rumor_link_reset(link, assignment->epoch);
     /* The coordinator gives no assignment before all are ready. */
     for (size_t ready = 0; ready < assignment->n_peers || link->kept_epoch != assignment->epoch;) {
         fake_sleep(1);

@@ -38,7 +38,6 @@ struct rumor_link {
     bool is_stopping;
 
     rumor_link_state state;
-    bool makes_bootstrap;
     uint32_t kept_epoch; /* whose connections it has not closed */
     bool has_opened;
     int64_t open_deadline_ms;

@@ -5,7 +5,7 @@
  * posting finished on only some, and on the others its buffers are overwritten with ones (NaN).
  * Ends that disagree on a size or on a collective fail the test.
  *
- * A link's address is "pid N", and its bootstrap data is the epoch's number. */
+ * A link's address is "pid N". */
 #ifndef RUMOR_TESTS_FAKES_NETWORK_H
 #define RUMOR_TESTS_FAKES_NETWORK_H
 

@@ -320,7 +320,7 @@ void cluster_prepare(member *self, uint32_t epoch, unsigned ranks)
     uint32_t index = 0;
     uint32_t count = list_ranks(self, ranks, list, &index);
     self->epoch = epoch;
-    rumor_link_reset(self->link, epoch, index == 0);
+    rumor_link_reset(self->link, epoch);
     board->entries[epoch][self->rank].state = cluster_await(self, RUMOR_LINK_READY);
     board->entries[epoch][self->rank].machine = self->options.machine;
     board->entries[epoch][self->rank].ready = true;
@@ -346,8 +346,6 @@ void cluster_open(member *self, unsigned ranks)
     assignment.forces_tls = strcmp(self->routes, "tls") == 0;
     assignment.is_private = strcmp(self->routes, "private") == 0;
     assignment.members = list_ranks(self, ranks, list, &assignment.index);
-    rumor_link_state *first = &board->entries[self->epoch][list[0]].state;
-    assignment.bootstrap = (ProtobufCBinaryData){first->bootstrap_size, first->bootstrap};
     assignment.peers = pointers;
     /* Backwards, since the link may not count on any order. */
     for (uint32_t i = assignment.members; i-- > 0;) {

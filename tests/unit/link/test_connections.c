@@ -97,7 +97,7 @@ static void unfinished_transfers_leave_no_trace(member *self)
         await_moved(self, step, step ? 1 : 0);
         await_moved(self, background, 1);
         cluster_meet(self);
-        rumor_link_reset(self->link, 0, false);
+        rumor_link_reset(self->link, 0);
         await_ticket(self, step, step ? RUMOR_INTERRUPTED : RUMOR_OK);
         await_ticket(self, background, RUMOR_INTERRUPTED);
         free(memory);
@@ -120,7 +120,7 @@ static void a_peer_that_leaves_is_noticed_behind_unread_bytes(member *self)
         rumor_ticket ticket = post_one(self, send_to(1, memory, LARGE_BYTES));
         await_moved(self, ticket, 1);
         assert_int_equal(rumor_link_wait(self->link, ticket, 50, NULL), RUMOR_TIMEOUT);
-        rumor_link_reset(self->link, 0, false);
+        rumor_link_reset(self->link, 0);
     } else {
         cluster_await_loss(self, 0, "has left the epoch");
     }
@@ -179,7 +179,7 @@ static void a_rank_that_is_no_peer_any_more_is_hung_up_on(member *self)
     census first = take_census();
     cluster_meet(self);
     if (self->rank == 2) {
-        rumor_link_reset(self->link, 0, false);
+        rumor_link_reset(self->link, 0);
         while (take_census().count > 1) {
             usleep(1000);
         }

@@ -204,7 +204,7 @@ static void both_communicators_are_aborted_while_the_gpu_is_stuck(member *self)
     assert_int_equal(rumor_link_wait(self->link, ticket, 20, NULL), RUMOR_TIMEOUT);
     cluster_meet(self);
 
-    rumor_link_reset(self->link, 0, false);
+    rumor_link_reset(self->link, 0);
     await_ticket(self, ticket, RUMOR_INTERRUPTED);
     assert_int_not_equal(rumor_link_wait(self->link, sum, 0, NULL), RUMOR_TIMEOUT);
     pthread_join(other, NULL);
@@ -237,7 +237,7 @@ static void a_groups_sum_with_an_aborting_member_does_not_count(member *self)
             usleep(500);
         }
         assert_int_equal(rumor_link_wait(self->link, sum, 50, NULL), RUMOR_TIMEOUT);
-        rumor_link_reset(self->link, 0, false);
+        rumor_link_reset(self->link, 0);
     }
     cluster_meet(self);
     standin()->holds_abort = false;

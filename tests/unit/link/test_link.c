@@ -354,7 +354,7 @@ static void lose_last_rank(member *self, void (*go)(member *self))
     cluster_meet(self);
 
     unsigned survivors = (1U << (self->size - 1)) - 1;
-    rumor_link_reset(self->link, 0, false);
+    rumor_link_reset(self->link, 0);
     await_ticket(self, ticket, RUMOR_INTERRUPTED);
     device_release(self, part.data);
     cluster_enter(self, 2, survivors);

@@ -228,10 +228,10 @@ static void a_slow_abort_holds_up_only_the_buffers(member *self)
     rumor_ticket ticket = post_one(self, receive_from(1 - self->rank, memory, 64));
     standin()->holds_abort = true;
     cluster_meet(self);
-    rumor_link_reset(self->link, 2, false);
+    rumor_link_reset(self->link, 2);
     await_abort();
 
-    rumor_link_reset(self->link, 3, false);
+    rumor_link_reset(self->link, 3);
     rumor_link_state state;
     rumor_link_get_state(self->link, &state);
     assert_true(state.epoch == 3 && state.phase == RUMOR_LINK_RESETTING);
@@ -293,7 +293,7 @@ static void a_busy_stream_of_the_callers_does_not_hold_up_an_abort(member *self)
 static void *reset_link(void *link)
 {
     usleep(20000); /* Either order is right; this makes the interesting one likely. */
-    rumor_link_reset(link, 0, false);
+    rumor_link_reset(link, 0);
     return NULL;
 }
 
@@ -354,7 +354,7 @@ static void meet_an_aborting_peer(member *self, bool is_collective)
             rumor_link_traffic(self->link, 0, &sent, &received);
         }
         assert_int_equal(rumor_link_wait(self->link, ticket, 50, NULL), RUMOR_TIMEOUT);
-        rumor_link_reset(self->link, 0, false);
+        rumor_link_reset(self->link, 0);
     }
     cluster_meet(self);
     standin()->holds_abort = false;

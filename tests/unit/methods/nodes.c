@@ -65,7 +65,7 @@ static void pair_up(node *self, Rumor__V1__Assignment *assignment)
 void node_end_epoch(node *self)
 {
     self->control.epoch = 0;
-    rumor_link_reset(self->control.seat.link, 0, false);
+    rumor_link_reset(self->control.seat.link, 0);
 }
 
 void node_enter(node *self, uint32_t epoch)

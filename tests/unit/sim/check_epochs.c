@@ -172,8 +172,6 @@ static void check_epoch(sim *self, const sim_epoch *epoch, const Rumor__V1__Assi
             continue;
         }
         fake_require(own->index == members++ && own->members == any->members);
-        fake_require(own->bootstrap.len == sizeof own->epoch &&
-                     memcmp(own->bootstrap.data, &own->epoch, sizeof own->epoch) == 0);
         check_peers(epoch, rank);
         check_detours(epoch, own);
         if (own->mixes) {

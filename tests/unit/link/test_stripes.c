@@ -6,6 +6,7 @@
 #include "common/clock.h"
 #include "common/macros.h"
 #include "tests/unit/link/cluster.h"
+#include "worker/transport/tcp/connection.h"
 #include "worker/transport/tcp/stripes.h"
 #include "worker/transport/tcp/width.h"
 
@@ -56,15 +57,20 @@ static rumor_stripes *answer(rumor_stripes *caller, uint32_t epoch)
     return answered;
 }
 
-static void connect_ends(rumor_stripes *pair[ENDS])
+static int call(void)
 {
     struct sockaddr_in address = {0};
     assert_int_equal(
         getsockname(listener, (struct sockaddr *)&address, &(socklen_t){sizeof address}), 0);
     int fd = rumor_socket_open(AF_INET);
     (void)connect(fd, (struct sockaddr *)&address, sizeof address);
+    return fd;
+}
+
+static void connect_ends(rumor_stripes *pair[ENDS])
+{
     rumor_greeting greeting = {.epoch = EPOCH, .callee = CALLEE};
-    assert_int_equal(rumor_stripes_create(fd, &options[CALLER], greeting, &pair[CALLER], NULL),
+    assert_int_equal(rumor_stripes_create(call(), &options[CALLER], greeting, &pair[CALLER], NULL),
                      RUMOR_OK);
     pair[CALLEE] = answer(pair[CALLER], EPOCH);
 }
@@ -217,6 +223,58 @@ static void losing_one_stripe_fails_the_stream(void **state)
     assert_mentions(err.message, "closed the connection");
 }
 
+static rumor_connection *answer_as_connection(void)
+{
+    rumor_connection *callee = NULL;
+    rumor_greeting greeting = {.epoch = EPOCH, .callee = RUMOR_NO_RANK};
+    assert_int_equal(
+        rumor_connection_create(accept_call(), &options[CALLEE], greeting, &callee, NULL),
+        RUMOR_OK);
+    return callee;
+}
+
+static void a_silent_caller_is_given_up(void **state)
+{
+    (void)state;
+    options[CALLEE].timeout_ms = 20;
+    int fd = call();
+    rumor_connection *callee = answer_as_connection();
+    while (rumor_connection_pump(callee, NULL) == RUMOR_OK) {
+        take_turn();
+    }
+    rumor_connection_drop(&callee);
+    rumor_socket_close(fd);
+}
+
+/* Else the background would take a slow wire from the step between any two records. */
+static void the_step_uses_the_wire_before_a_record_is_whole(void **state)
+{
+    (void)state;
+    rumor_stripes *caller = NULL;
+    rumor_greeting greeting = {.epoch = EPOCH, .callee = CALLEE};
+    int fd = call();
+    assert_int_equal(rumor_stripes_create(fd, &options[CALLER], greeting, &caller, NULL), RUMOR_OK);
+    rumor_connection *callee = answer_as_connection();
+    while (rumor_connection_get_phase(callee) == RUMOR_CONNECTION_GREETING) {
+        greet(caller);
+        take_turn();
+        assert_int_equal(rumor_connection_pump(callee, NULL), RUMOR_OK);
+    }
+    rumor_operation receive = {.transfer = {.data = got, .bytes = sizeof got}};
+    rumor_connection_start(callee, &receive);
+    int64_t start_ms = rumor_now_ms();
+    assert_false(rumor_connection_uses_wire(callee, false, start_ms));
+    static const uint8_t record_begun[100] = {23, 3, 3, 0x40, 0};
+    assert_int_equal(send(fd, record_begun, sizeof record_begun, 0), sizeof record_begun);
+    while (!rumor_connection_uses_wire(callee, false, start_ms)) {
+        take_turn();
+        assert_int_equal(rumor_connection_pump(callee, NULL), RUMOR_OK);
+    }
+    assert_int_equal(receive.moved_bytes, 0);
+    rumor_connection_drop(&callee);
+    rumor_stripes_destroy(caller);
+}
+
 /* After a second at that rate, in which the peer had room for `share` of the time. */
 static size_t needed(size_t count, double buffer_bytes, double megabits, double round_trip_seconds,
                      double share)
@@ -252,6 +310,8 @@ int main(void)
         ON_ENDS(the_caller_dials_for_a_callee_that_wants_more),
         ON_ENDS(a_stripe_that_is_not_taken_loses_nothing_and_waits_for_the_next_epoch),
         ON_ENDS(losing_one_stripe_fails_the_stream),
+        ON_ENDS(a_silent_caller_is_given_up),
+        ON_ENDS(the_step_uses_the_wire_before_a_record_is_whole),
         cmocka_unit_test(only_full_buffers_widen_a_route),
     };
     srandom(1);

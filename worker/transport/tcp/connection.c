@@ -23,6 +23,7 @@ struct rumor_connection {
     rumor_stripes *stripes;
     const rumor_transport_options *options;
     rumor_connection_phase phase;
+    int64_t created_ms;
     uint32_t epoch; /* while resting, the last one */
     rumor_sender *sender;
     rumor_receiver *receiver;
@@ -33,7 +34,7 @@ struct rumor_connection {
     /* The step's. */
     uint64_t moved_bytes[2]; /* by `is_send` */
     bool may_have_backlog;
-    int64_t received_ms;
+    int64_t received_ms; /* a part of a transfer; 0 once that has ended */
     uint64_t told_ready, heard_ready;
     uint64_t backlog_room; /* what may be written before the kernel is asked again */
 
@@ -54,6 +55,7 @@ rumor_status rumor_connection_create(int fd, const rumor_transport_options *opti
         return rumor_fail_memory(err, "a connection");
     }
     *self = (rumor_connection){.options = options,
+                               .created_ms = rumor_now_ms(),
                                .epoch = greeting.epoch,
                                .sender = rumor_sender_create(),
                                .receiver = rumor_receiver_create()};
@@ -208,13 +210,17 @@ static rumor_status greet(rumor_connection *self, rumor_error *err)
 {
     bool is_done = false;
     RUMOR_TRY(rumor_tls_greet(rumor_stripes_first(self->stripes), &is_done, err));
-    if (is_done && is_long(self)) {
+    if (!is_done) {
+        /* Callers may be answered for a whole epoch. Whoever calls has a deadline of its own. */
+        bool is_late = !rumor_connection_handshake(self)->is_caller &&
+                       rumor_now_ms() - self->created_ms > self->options->timeout_ms;
+        return is_late ? rumor_socket_fail(ETIMEDOUT, err) : RUMOR_OK;
+    }
+    if (is_long(self)) {
         rumor_socket_open_window(rumor_connection_socket(self));
     }
-    if (is_done) {
-        begin_epoch(self, self->epoch);
-        self->phase = RUMOR_CONNECTION_IN_EPOCH;
-    }
+    begin_epoch(self, self->epoch);
+    self->phase = RUMOR_CONNECTION_IN_EPOCH;
     return RUMOR_OK;
 }
 
@@ -297,6 +303,7 @@ static rumor_status receive_frames(rumor_connection *self, rumor_error *err)
     char bin[BIN_BYTES];
     rumor_vectors vectors;
     size_t moved = 0;
+    uint64_t bytes_read = rumor_stripes_bytes_read(self->stripes);
     rumor_receiver_next(self->receiver, (struct iovec){bin, sizeof bin}, &vectors);
     if (vectors.count > 0) {
         RUMOR_TRY(rumor_stripes_receive(self->stripes, &vectors, &moved, err));
@@ -305,7 +312,10 @@ static rumor_status receive_frames(rumor_connection *self, rumor_error *err)
     RUMOR_TRY(rumor_receiver_advance(self->receiver, moved, err));
     if (moved > 0 && is_background(self)) {
         rumor_credit_note_arrival(self->credit, rumor_now_seconds());
-    } else if (moved > 0 && rumor_receiver_is_midway(self->receiver)) {
+    } else if (moved > 0) {
+        self->received_ms = rumor_receiver_is_midway(self->receiver) ? rumor_now_ms() : 0;
+    } else if (rumor_stripes_bytes_read(self->stripes) > bytes_read) {
+        /* On a slow wire, one record takes longer to come than a stall does. */
         self->received_ms = rumor_now_ms();
     }
     return RUMOR_OK;
@@ -371,8 +381,7 @@ static rumor_socket_facts inspect_backlog(rumor_connection *self)
 bool rumor_connection_uses_wire(rumor_connection *connection, bool is_send, int64_t now_ms)
 {
     if (!is_send) {
-        return rumor_receiver_is_midway(connection->receiver) &&
-               now_ms - connection->received_ms < STALLED_MS;
+        return now_ms - connection->received_ms < STALLED_MS;
     }
     if (!connection->may_have_backlog) {
         return false;

@@ -24,7 +24,8 @@ void rumor_socket_tune(int fd, int64_t timeout_ms);
 void rumor_socket_limit_unsent(int fd, int bytes);
 
 /* Let megabytes lie unread from now on. The kernel grows a buffer only as fast as it is read, and a
- * BBR that meets a full one in its first round trips takes hundreds more to find the route's rate. */
+ * BBR that meets a full one in its first round trips takes hundreds more to find the route's rate.
+ */
 void rumor_socket_open_window(int fd);
 
 /* While bytes lie unread, Linux holds their acknowledgement back. That stalls their sender, and

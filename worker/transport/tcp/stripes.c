@@ -278,6 +278,15 @@ rumor_status rumor_stripes_receive(rumor_stripes *stripes, const rumor_vectors *
     return *moved > 0 ? RUMOR_OK : rumor_stripes_check(stripes, err);
 }
 
+uint64_t rumor_stripes_bytes_read(const rumor_stripes *stripes)
+{
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < stripes->count; i++) {
+        bytes += rumor_tls_bytes_read(stripes->at[i].tls);
+    }
+    return bytes;
+}
+
 void rumor_stripes_look_again(rumor_stripes *stripes)
 {
     for (size_t i = 0; i < stripes->count; i++) {

@@ -48,6 +48,7 @@ rumor_status rumor_stripes_receive(rumor_stripes *stripes, const rumor_vectors *
                                    size_t *moved, rumor_error *err);
 
 /* As those of tls.h and socket.h, for all stripes together. */
+uint64_t rumor_stripes_bytes_read(const rumor_stripes *stripes);
 void rumor_stripes_look_again(rumor_stripes *stripes);
 void rumor_stripes_acknowledge(rumor_stripes *stripes);
 rumor_status rumor_stripes_check(const rumor_stripes *stripes, rumor_error *err);

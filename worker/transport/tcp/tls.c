@@ -29,6 +29,7 @@ struct rumor_tls {
     bool is_proven;
 
     buffer out, in;
+    uint64_t bytes_read;
     bool is_starved; /* GnuTLS has asked for more than has come */
     bool has_ended;  /* nothing more will come */
     int socket_error;
@@ -57,6 +58,7 @@ static void refill(rumor_tls *self)
     }
     self->in.start = 0;
     self->in.end = result < 0 ? 0 : (size_t)result;
+    self->bytes_read += self->in.end;
     self->is.readable = result == BUFFER_BYTES;
 }
 
@@ -251,6 +253,11 @@ size_t rumor_tls_receive(rumor_tls *tls, void *to, size_t bytes)
         }
     }
     return moved;
+}
+
+uint64_t rumor_tls_bytes_read(const rumor_tls *tls)
+{
+    return tls->bytes_read;
 }
 
 void rumor_tls_look_again(rumor_tls *tls)

@@ -37,6 +37,8 @@ rumor_status rumor_tls_flush(rumor_tls *tls, rumor_error *err);
 bool rumor_tls_may_receive(const rumor_tls *tls);
 /* Gives only bytes that are verified, and returns how many. A failure shows in rumor_tls_check. */
 size_t rumor_tls_receive(rumor_tls *tls, void *to, size_t bytes);
+/* What it has taken from the socket, whole records or not. */
+uint64_t rumor_tls_bytes_read(const rumor_tls *tls);
 /* The poller may not have told yet of all that has come. */
 void rumor_tls_look_again(rumor_tls *tls);
 /* Acknowledge what has come since the last call and lies unread (see socket.h). */

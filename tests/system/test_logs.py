@@ -71,7 +71,7 @@ def test_rumor_join_sends_the_output_of_a_script_that_never_imports_rumor(
     assert shown.endswith("[crashed: ZeroDivisionError: division by zero]\n")
     assert "'RUMOR_TOKEN': 'job.****" in shown
 
-    show("delete")
+    show("delete", "--force")
     coordinator.process.terminate()
     assert sqlite3.connect(coordinator.db).execute("SELECT * FROM logs").fetchall() == []
 

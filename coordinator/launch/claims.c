@@ -10,10 +10,13 @@
 
 /* A claim outlasts the lease, and at least this many of its launcher's calls. */
 enum { SHORTEST_AGAIN_MS = 500, MISSED_CALLS = 6 };
+/* Longer than a worker takes to start again. After that its process probably hangs. */
+enum { LONGEST_VACANCY_MS = 120000 };
 
 struct rumor_claim {
     uint64_t launcher_id;
     int64_t until_ms;
+    int64_t used_ms; /* when it was granted, or last had a worker that was not lost */
 };
 
 /* The job's ranks in a row, each node's side by side. A *place* is a position in that row. */
@@ -72,9 +75,24 @@ static stretch best_stretch(const row *ranks, uint32_t wanted)
     return best;
 }
 
-static bool grant(const rumor_claims *claims, const Rumor__V1__JobSpec *spec, const char **states,
-                  uint32_t wanted, rumor_arena *arena, Rumor__V1__EnlistResponse *response)
+static bool is_lost(const char *state)
 {
+    return state && strcmp(state, "lost") == 0;
+}
+
+static bool is_free(const struct rumor_claim *claim, const char *state, int64_t now_ms)
+{
+    if (claim->launcher_id) {
+        return is_lost(state) && now_ms - claim->used_ms > LONGEST_VACANCY_MS;
+    }
+    return !state || is_lost(state);
+}
+
+static bool grant(const rumor_claims *claims, const Rumor__V1__JobSpec *spec, const char **states,
+                  const Rumor__V1__EnlistRequest *request, int64_t now_ms, rumor_arena *arena,
+                  Rumor__V1__EnlistResponse *response)
+{
+    uint32_t wanted = request->wanted;
     row ranks = {spec, rumor_shard_count(spec->grid) * spec->sync->group->size,
                  RUMOR_NEW(arena, bool, spec->workers)};
     response->granted = RUMOR_NEW(arena, uint32_t, wanted);
@@ -83,8 +101,9 @@ static bool grant(const rumor_claims *claims, const Rumor__V1__JobSpec *spec, co
     }
     for (uint32_t place = 0; place < spec->workers; place++) {
         uint32_t rank = rank_at(&ranks, place);
-        ranks.is_free[place] = !claims->by_rank[rank].launcher_id &&
-                               (!states[rank] || strcmp(states[rank], "lost") == 0);
+        const struct rumor_claim *claim = &claims->by_rank[rank];
+        ranks.is_free[place] =
+            claim->launcher_id != request->launcher_id && is_free(claim, states[rank], now_ms);
     }
     for (stretch next; (next = best_stretch(&ranks, wanted)).count > 0; wanted -= next.count) {
         for (uint32_t place = next.first; place < next.first + next.count; place++) {
@@ -113,7 +132,8 @@ static bool make_room(rumor_claims *claims, uint32_t ranks)
 static void take(rumor_claims *claims, const Rumor__V1__EnlistRequest *request, uint32_t rank,
                  int64_t until_ms)
 {
-    claims->by_rank[rank] = (struct rumor_claim){request->launcher_id, until_ms};
+    claims->by_rank[rank].launcher_id = request->launcher_id;
+    claims->by_rank[rank].until_ms = until_ms;
     if (rank == 0) {
         snprintf(claims->master_address, sizeof claims->master_address, "%s",
                  request->master_address);
@@ -172,8 +192,9 @@ rumor_status rumor_claims_renew(rumor_claims *claims, const Rumor__V1__JobSpec *
     /* A call takes time for each worker, so those of a large job come less often. */
     response->again_ms = RUMOR_MAX(spec->workers, (uint32_t)SHORTEST_AGAIN_MS);
     int64_t silence_ms = (int64_t)MISSED_CALLS * response->again_ms;
-    int64_t until_ms =
-        now_ms + RUMOR_MAX(silence_ms, (int64_t)(1000 * spec->timeouts->lease_seconds));
+    /* The ranks of a machine that dies then come free together, after its workers' leases. */
+    int64_t lease_ms = (int64_t)(1000 * spec->timeouts->lease_seconds + 2 * response->again_ms);
+    int64_t until_ms = now_ms + RUMOR_MAX(silence_ms, lease_ms);
     /* The coordinator has restarted, and others have yet to say what they hold. */
     if (claims->capacity == 0 && *request->identity->job_id) {
         claims->closed_until_ms = now_ms + silence_ms;
@@ -189,7 +210,10 @@ rumor_status rumor_claims_renew(rumor_claims *claims, const Rumor__V1__JobSpec *
     for (uint32_t rank = 0; rank < claims->capacity; rank++) {
         struct rumor_claim *claim = &claims->by_rank[rank];
         if (claim->launcher_id == request->launcher_id || claim->until_ms < now_ms) {
-            *claim = (struct rumor_claim){0};
+            claim->launcher_id = 0;
+        }
+        if (claim->until_ms < now_ms || rank >= spec->workers || !is_lost(states[rank])) {
+            claim->used_ms = now_ms;
         }
     }
     for (size_t i = 0; i < request->n_ranks; i++) {
@@ -199,11 +223,12 @@ rumor_status rumor_claims_renew(rumor_claims *claims, const Rumor__V1__JobSpec *
         }
     }
     if (request->wanted > 0 && now_ms >= claims->closed_until_ms &&
-        !grant(claims, spec, states, request->wanted, arena, response)) {
+        !grant(claims, spec, states, request, now_ms, arena, response)) {
         return rumor_fail_memory(err, "a launcher's ranks");
     }
     for (size_t i = 0; i < response->n_granted; i++) {
         take(claims, request, response->granted[i], until_ms);
+        claims->by_rank[response->granted[i]].used_ms = now_ms;
     }
     response->master_port = claims->master_port;
     response->master_address = rumor_arena_strdup(arena, claims->master_address);

@@ -1,15 +1,16 @@
 """What somebody who listens on a site's link gets to see."""
 
 import contextlib
+import mmap
 import socket
 import struct
-import threading
 from collections import defaultdict
 
 from support.sites import Host, Sites
 
 _ALL_PROTOCOLS = 0x0003
-_SOL_PACKET, _PACKET_STATISTICS = 263, 6
+_SOL_PACKET, _PACKET_RX_RING, _PACKET_STATISTICS = 263, 5, 6
+_SLOT_BYTES, _SLOTS, _BLOCK_BYTES = 2048, 16384, 1 << 16
 _SYN = 0x02
 
 # The addresses and ports of one direction of a connection, from and to.
@@ -21,29 +22,23 @@ class Capture(contextlib.AbstractContextManager["Capture"]):
 
     def __init__(self, sites: Sites, host: Host) -> None:
         self.frames: list[bytes] = []
-        self.missed = 0  # frames that the kernel had no room for
+        self.missed = 0  # frames that did not fit
         self._socket = sites.internet.open_socket(socket.AF_PACKET, socket.SOCK_RAW)
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 64 << 20)
+        # The kernel keeps them all in a ring, so none is lost while this process stands still.
+        blocks = _SLOT_BYTES * _SLOTS // _BLOCK_BYTES
+        ring = struct.pack("4I", _BLOCK_BYTES, blocks, _SLOT_BYTES, _SLOTS)
+        self._socket.setsockopt(_SOL_PACKET, _PACKET_RX_RING, ring)
         self._socket.bind((host.port_name, _ALL_PROTOCOLS))
-        self._socket.settimeout(0.05)
-        self._stops = threading.Event()
-        self._reader = threading.Thread(target=self._read, daemon=True)
-        self._reader.start()
-
-    def _read(self) -> None:
-        while True:
-            try:
-                self.frames.append(self._socket.recv(1 << 17))
-            except TimeoutError:
-                if self._stops.is_set():
-                    return
 
     def __exit__(self, *failure: object) -> None:
-        self._stops.set()
-        self._reader.join()
-        counts = self._socket.getsockopt(_SOL_PACKET, _PACKET_STATISTICS, 8)
-        self.missed = struct.unpack("II", counts)[1]
-        self._socket.close()
+        with self._socket, mmap.mmap(self._socket.fileno(), _SLOT_BYTES * _SLOTS) as ring:
+            counts = self._socket.getsockopt(_SOL_PACKET, _PACKET_STATISTICS, 8)
+            self.missed = struct.unpack("II", counts)[1]
+            for slot in range(0, len(ring), _SLOT_BYTES):
+                is_filled, length, kept, start = struct.unpack_from("LIIH", ring, slot)
+                if is_filled:
+                    self.frames.append(ring[slot + start : slot + start + kept])
+                    self.missed += kept < length
 
     def streams(self) -> dict[Flow, bytes]:
         """What each direction of each TCP connection carried, put in order, up to any gap."""

@@ -54,7 +54,7 @@ class Host(Processes):
         with theirs:
             self._process = subprocess.Popen(
                 [*unshare, "--net", "--uts", sys.executable, "-IS", namespace.__file__],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stderr=subprocess.PIPE,
                 text=True,
             )

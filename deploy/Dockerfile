@@ -22,7 +22,7 @@ RUN make -j"$(nproc)" install CUDA=1 DESTDIR=/staged
 FROM nvidia/cuda:${CUDA_VERSION}-runtime-ubuntu24.04 AS cuda
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends ca-certificates libcurl4t64 libjansson4 \
-        libmicrohttpd12t64 libnettle8t64 libopenblas0 libprotobuf-c1 libsqlite3-0 libxxhash0 \
+        libmicrohttpd12t64 libgnutls30t64 libopenblas0 libprotobuf-c1 libsqlite3-0 libxxhash0 \
         libyaml-0-2 zlib1g \
     && rm -rf /var/lib/apt/lists/*
 COPY --from=cuda-build /staged/usr/local/ /usr/local/
@@ -34,7 +34,7 @@ CMD ["rumor", "--help"]
 FROM debian:12-slim AS cpu
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends ca-certificates libcurl4 libjansson4 \
-        libmicrohttpd12 libnettle8 libopenblas0 libprotobuf-c1 libsqlite3-0 libxxhash0 \
+        libmicrohttpd12 libgnutls30 libopenblas0 libprotobuf-c1 libsqlite3-0 libxxhash0 \
         libyaml-0-2 zlib1g \
     && rm -rf /var/lib/apt/lists/*
 COPY --from=cpu-build /staged/usr/local/ /usr/local/

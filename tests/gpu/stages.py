@@ -169,6 +169,11 @@ class Machine:
         self.need_gpu()
         self.judge_accuracy(attempt, self.train_without_loss(attempt, "cuda", demo_job()))
 
+    def staged(self, attempt: Attempt) -> None:
+        self.need_gpu()
+        result = self.train_without_loss(attempt, "cuda", demo_job(), "--routes", "tls")
+        self.judge_accuracy(attempt, result)
+
     def kill(self, attempt: Attempt) -> None:
         self.need_gpu()
         result = self.train(attempt, "cuda", demo_job(), "--kill-one")
@@ -252,6 +257,7 @@ def stages_of(machine: Machine) -> list[Stage]:
         Stage("gpt", "examples/gpt.py on four workers", 65, machine.gpt),
         Stage("fused", "the fused step beside PyTorch and a copy", 45, machine.fused),
         Stage("ranks", "four ranks beside DDP and fairscale", 110, machine.ranks),
+        Stage("staged", "the demo through pinned memory and TLS", 50, machine.staged),
         Stage("codecs", "each wire's codecs beside a copy", 30, machine.codecs),
         Stage("large", "a step on more than 2^31 elements", 20, machine.large),
         Stage("rest", "the system tests marked `gpu`", 540, machine.rest),

@@ -27,7 +27,9 @@ def test_nccl_joins_machines_only_on_their_private_network(processes, small_job)
     with Sites(processes) as sites:
         hosts = [sites.host(name) for name in ("near0", "near1", "exposed", "public")]
         for number, host in enumerate(hosts[:3], 1):
-            host.configure("ip address flush dev eth0", f"ip address add 10.1.0.{number}/24 dev eth0")
+            host.configure(
+                "ip address flush dev eth0", f"ip address add 10.1.0.{number}/24 dev eth0"
+            )
         for host in hosts:
             host.configure("ip route add default dev eth0")
         # Rumor reaches it privately, but NCCL could pick this.

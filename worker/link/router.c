@@ -50,7 +50,7 @@ static bool reaches(const rumor_router *router, size_t row, size_t slot)
     const rumor_transport *transport = router->table[row];
     const Rumor__V1__Assignment *assignment = router->peers->assignment;
     if (transport->moves_device_memory) {
-        return router->site->is_near[slot];
+        return router->site && router->site->is_near[slot];
     }
     return (row == router->base || !assignment->forces_tls) &&
            (!transport->reaches ||

@@ -360,7 +360,7 @@ static rumor_status give_up(const enlistment *e, rumor_error *err)
         return rumor_fail(err, RUMOR_ABORTED, "no worker is left on this machine: %s",
                           rumor_slot_describe(e->failed, how));
     }
-    bool never_joined = rumor_job_is(e->job, "pending") && !e->job->spec->model;
+    bool never_joined = e->job && rumor_job_is(e->job, "pending") && !e->job->spec->model;
     return rumor_fail(
         err, RUMOR_ABORTED, "every worker on this machine has exited before the job%s%s",
         never_joined ? " had started; " : "'s end", never_joined ? rumor_how_to_join : "");

@@ -4,6 +4,7 @@
 
 #include "coordinator/jobs/cuts.h"
 #include "coordinator/jobs/holders.h"
+#include "proto/detour.h"
 
 enum { MOST_TRIALS = 32, MOST_EVENTS = 8 };
 
@@ -180,42 +181,29 @@ struct planner {
     rumor_cluster *cluster;
     struct company all; /* by seat */
     Rumor__V1__Detour **detours;
-    size_t count, capacity;
+    size_t count;
     uint32_t events;
 };
 
-static void add(struct planner *planner, const uint32_t *seats, uint32_t length)
+/* Turns the seats of `way` into ranks. */
+static void add(struct planner *planner, uint32_t *way, uint32_t length)
 {
-    rumor_cluster *cluster = planner->cluster;
-    rumor_arena *arena = &cluster->epoch.arena;
-    if (planner->count == planner->capacity) {
-        planner->capacity = 2 * planner->capacity + 16;
-        Rumor__V1__Detour **grown =
-            JOBS_NEW(cluster, arena, Rumor__V1__Detour *, planner->capacity);
-        for (size_t i = 0; grown && i < planner->count; i++) {
-            grown[i] = planner->detours[i];
-        }
-        planner->detours = grown;
+    Rumor__V1__Detour detour = RUMOR__V1__DETOUR__INIT;
+    detour.number = (uint32_t)planner->count + 1;
+    detour.ranks = way;
+    for (; detour.n_ranks < length; detour.n_ranks++) {
+        way[detour.n_ranks] = planner->all.ranks[way[detour.n_ranks]];
     }
-    Rumor__V1__Detour *detour =
-        rumor_jobs_checked(cluster, rumor_message_new(arena, &rumor__v1__detour__descriptor));
-    uint32_t *ranks = JOBS_NEW(cluster, arena, uint32_t, length);
-    if (cluster->out_of_memory) {
-        return;
-    }
-    for (detour->ranks = ranks; detour->n_ranks < length; detour->n_ranks++) {
-        ranks[detour->n_ranks] = planner->all.ranks[seats[detour->n_ranks]];
-    }
-    planner->detours[planner->count++] = detour;
-    detour->number = (uint32_t)planner->count;
+    planner->cluster->out_of_memory |= !rumor_detours_append(
+        &planner->cluster->epoch.arena, &detour, &planner->detours, &planner->count);
 }
 
-static void announce(struct planner *planner, const uint32_t *way, uint32_t length)
+static void announce(struct planner *planner, const uint32_t *ranks, uint32_t length)
 {
     rumor_cluster *cluster = planner->cluster;
-    const struct member *from = cluster->members[planner->all.ranks[way[0]]];
-    const struct member *relay = cluster->members[planner->all.ranks[way[1]]];
-    const struct member *to = cluster->members[planner->all.ranks[way[length - 1]]];
+    const struct member *from = cluster->members[ranks[0]];
+    const struct member *relay = cluster->members[ranks[1]];
+    const struct member *to = cluster->members[ranks[length - 1]];
     struct cut *cut = rumor_cuts_find(cluster, from->machine, to->machine);
     if (!cut->is_announced && planner->events++ < MOST_EVENTS) {
         rumor_journal_event(cluster, "link", from->record.rank, to->record.rank,

@@ -93,24 +93,6 @@ static rumor_reach_map *map_cuts(rumor_arena *arena, Rumor__V1__Peer *const *all
                             : NULL;
 }
 
-/* It keeps the detour if `own` is on it. */
-static bool add_detour(rumor_arena *arena, Rumor__V1__Detour detour, uint32_t own,
-                       Rumor__V1__Assignment *out)
-{
-    if (rumor_detour_place(&detour, own) == detour.n_ranks) {
-        return true;
-    }
-    /* The room doubles whenever the count reaches a power of two. */
-    if ((out->n_detours & (out->n_detours - 1)) == 0) {
-        Rumor__V1__Detour **grown = RUMOR_NEW(arena, Rumor__V1__Detour *, 2 * out->n_detours + 1);
-        for (size_t i = 0; grown && i < out->n_detours; i++) {
-            grown[i] = out->detours[i];
-        }
-        out->detours = grown;
-    }
-    return out->detours && (out->detours[out->n_detours++] = rumor_message_copy(arena, &detour));
-}
-
 /* A pair that has no way round tries its own again. */
 static bool plan_detours(rumor_arena *arena, rumor_reach_map *map, Rumor__V1__Peer *const *all,
                          Rumor__V1__Assignment *out)
@@ -128,7 +110,8 @@ static bool plan_detours(rumor_arena *arena, rumor_reach_map *map, Rumor__V1__Pe
             for (size_t i = 0; i < detour.n_ranks; i++) {
                 detour.ranks[i] = all[detour.ranks[i]]->rank;
             }
-            if (!add_detour(arena, detour, all[out->index]->rank, out)) {
+            bool is_own = rumor_detour_place(&detour, all[out->index]->rank) < detour.n_ranks;
+            if (is_own && !rumor_detours_append(arena, &detour, &out->detours, &out->n_detours)) {
                 return false;
             }
         }

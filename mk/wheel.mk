@@ -31,9 +31,9 @@ wheel-cargo: all $(WHEEL_CUDA:%=wheel-backend-%)
 	    $(VENV)/bin/patchelf --remove-rpath --set-soname librumor-cuda-$$major.so \
 	        --output $(CARGO)/lib/librumor-cuda-$$major.so \
 	        $(WHEEL)/cuda-$$major/lib/librumor-cuda.so || exit; done
-	$(Q)for library in $(OPENBLAS) $$(ldd $(BUILD)/bin/rumor $(OPENBLAS) | awk '/=>/ {print $$3}'); do \
-	    dpkg-query --search "*/$$(basename $$(realpath $$library))"; done | cut -d: -f1 | sort -u | \
-	    xargs -I{} cp /usr/share/doc/{}/copyright $(CARGO)/licenses/{}
+	$(Q)for file in $(OPENBLAS) $$(ldd $(BUILD)/bin/* $(OPENBLAS) | awk '/=>/ {print $$3}' | sort -u); \
+	    do echo "*/$$(basename $$(realpath $$file))"; done | xargs dpkg-query --search $(CHART_JS) | \
+	    cut -d: -f1 | sort -u | xargs -I{} cp /usr/share/doc/{}/copyright $(CARGO)/licenses/{}
 
 # NVIDIA's libraries stay out: they are PyTorch's, or come with the extras cuda12 and cuda13.
 wheel:

@@ -17,6 +17,7 @@ from rivals.tasks import Task
 from rivals.training import quickest_ddp, setting, step_seconds
 from support import bench
 from support.cluster import Coordinator, Json
+from support.jobs import OVER_TLS
 from support.processes import ROOT
 
 DEMO = json.loads((ROOT / "examples/fashion.json").read_text())
@@ -51,8 +52,8 @@ def torch_rate(method: Method, task: Task) -> float:
     return 1 / step_seconds(method, task)
 
 
-def declared_rate(sync: Json, steps: int) -> float:
-    job = DEMO | {"device": "cpu", "sync": sync, "train": DEMO["train"] | {"steps": steps}}
+def declared_rate(sync: Json, steps: int, **fields: Json) -> float:
+    job = DEMO | {"device": "cpu", "sync": sync, "train": DEMO["train"] | {"steps": steps}} | fields
     with bench.scratch() as processes:
         coordinator = Coordinator(processes)
         coordinator.create(job | {"output": str(processes.folder / "model")})
@@ -78,6 +79,7 @@ def main() -> None:
             ),
             "The demo with allreduce": lambda: declared_rate({"algorithm": "allreduce"}, steps),
             AS_IT_IS: lambda: declared_rate({}, steps),
+            "The demo over TLS": lambda: declared_rate({}, steps, **OVER_TLS),
             "The demo with a bf16 wire": lambda: declared_rate({"wire": "bf16"}, steps),
         },
         1 if quick else 7,

@@ -11,6 +11,22 @@
 #include "db/metrics.h"
 #include "db/migrate.h"
 
+/* A restored copy has whatever mode the copying gave it, and SQLite's other files take that over.
+ */
+static void keep_private(const rumor_store *store)
+{
+    static const char *const suffixes[] = {"", "-wal", "-shm"};
+    const char *file = sqlite3_db_filename(store->db, "main");
+    for (size_t i = 0; file && *file && i < RUMOR_COUNT(suffixes); i++) {
+        char path[PATH_MAX];
+        if (rumor_path_print(path, NULL, "%s%s", file, suffixes[i]) == RUMOR_OK &&
+            chmod(path, S_IRUSR | S_IWUSR) != 0 && errno != ENOENT) {
+            rumor_log(RUMOR_LOG_WARNING,
+                      "%s holds the jobs' tokens, but cannot be made private: %m", path);
+        }
+    }
+}
+
 rumor_status rumor_store_open(const char *path, rumor_store **out, rumor_error *err)
 {
     *out = NULL;
@@ -26,6 +42,7 @@ rumor_status rumor_store_open(const char *path, rumor_store **out, rumor_error *
         rumor_store_close(store);
         return status;
     }
+    keep_private(store);
     *out = store;
     return RUMOR_OK;
 }
@@ -192,26 +209,9 @@ rumor_status rumor_store_read_id(rumor_store *store, rumor_arena *arena, const c
     return *id ? RUMOR_OK : rumor_fail(err, RUMOR_IO, "%s has lost its id", store->path);
 }
 
-/* A restored copy has whatever mode the copying gave it, and SQLite's other files take that over.
- */
-static void keep_private(const rumor_store *store)
-{
-    static const char *const suffixes[] = {"", "-wal", "-shm"};
-    const char *file = sqlite3_db_filename(store->db, "main");
-    for (size_t i = 0; file && *file && i < RUMOR_COUNT(suffixes); i++) {
-        char path[PATH_MAX];
-        if (rumor_path_print(path, NULL, "%s%s", file, suffixes[i]) == RUMOR_OK &&
-            chmod(path, S_IRUSR | S_IWUSR) != 0 && errno != ENOENT) {
-            rumor_log(RUMOR_LOG_WARNING, "%s holds a private key, but cannot be made private: %m",
-                      path);
-        }
-    }
-}
-
 rumor_status rumor_store_keep_certificate(rumor_store *store, rumor_arena *arena, const char **pem,
                                           rumor_error *err)
 {
-    keep_private(store);
     RUMOR_TRY(rumor_sql_run(
         store,
         RUMOR_SQL_WITH("UPDATE coordinator SET certificate = ? WHERE certificate IS NULL",

@@ -9,9 +9,11 @@
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+#include <unistd.h>
 
-#include "common/loopback.h"
+#include "common/ip.h"
 #include "common/macros.h"
+#include "common/socket_user.h"
 #include "common/token.h"
 #include "proto/codes.h"
 #include "proto/json.h"
@@ -31,6 +33,9 @@ struct rumor_client {
     bool has_held_back;     /* in this call, for that reason */
     bool has_dialled;       /* in this call */
     bool may_ask_for_pin;   /* nobody has said whom to trust */
+    bool checks_listener;   /* nothing else tells the coordinator from another user's program */
+    bool is_checked;        /* the connection that it keeps */
+    rumor_error suspicion;  /* why this call was not sent, if the check has failed */
     char pin[RUMOR_PIN_SIZE];
     CURLM *multi; /* owns the kept-alive connection */
     CURL *easy;
@@ -56,13 +61,60 @@ static curl_socket_t open_socket(void *context, curlsocktype purpose, struct cur
     (void)purpose;
     rumor_client *client = context;
     /* By address, since a machine's own name may be loopback, and any name may change. */
-    if (client->keeps_to_loopback && !rumor_is_loopback(&address->addr) &&
-        !rumor_is_wildcard(&address->addr)) {
+    const rumor_ip ip = rumor_ip_of(&address->addr);
+    if (client->keeps_to_loopback && !rumor_ip_is_loopback(&ip) && !rumor_ip_is_wildcard(&ip)) {
         client->has_held_back = true;
         return CURL_SOCKET_BAD;
     }
     client->has_dialled = true;
+    client->is_checked = false;
     return socket(address->family, address->socktype | SOCK_CLOEXEC, address->protocol);
+}
+
+/* Any user may take a free port, or [::1]'s while the coordinator has 127.0.0.1's. They would get
+ * the token, and could name the command that `rumor join` runs. */
+static rumor_status check_listener(const rumor_client *client, rumor_ip near, rumor_ip far,
+                                   rumor_error *err)
+{
+    uid_t user = 0;
+    int kernel = rumor_socket_user_open();
+    rumor_status status = rumor_socket_user_of_listener(kernel, near, far, &user);
+    if (kernel >= 0) {
+        close(kernel);
+    }
+    if (status == RUMOR_CANCELLED) {
+        return rumor_fail(err, RUMOR_UNAVAILABLE,
+                          "cannot reach the coordinator at %s: it has stopped listening",
+                          client->url);
+    }
+    if (status == RUMOR_OK && user != geteuid() && user != 0) {
+        return rumor_fail(err, RUMOR_UNAUTHENTICATED,
+                          "another user (uid %u) listens at %s, so nothing was sent. If that is "
+                          "your coordinator, use https:// and its RUMOR_PIN, or set "
+                          "RUMOR_PLAIN_HTTP=1",
+                          user, client->url);
+    }
+    return RUMOR_OK;
+}
+
+/* libcurl calls it on an open connection, before each request. */
+// NOLINTNEXTLINE(readability-non-const-parameter)
+static int check_connection(void *context, char *far_host, char *near_host, int far_port,
+                            int near_port)
+{
+    rumor_client *client = context;
+    rumor_ip near;
+    rumor_ip far;
+    if (!client->checks_listener || client->is_checked || !rumor_ip_parse(near_host, &near) ||
+        !rumor_ip_parse(far_host, &far)) {
+        return CURL_PREREQFUNC_OK;
+    }
+    far = rumor_ip_is_wildcard(&far) ? near : far;
+    *rumor_ip_port(&near) = htons((uint16_t)near_port);
+    *rumor_ip_port(&far) = htons((uint16_t)far_port);
+    client->is_checked = !rumor_ip_is_loopback(&far) ||
+                         check_listener(client, near, far, &client->suspicion) == RUMOR_OK;
+    return client->is_checked ? CURL_PREREQFUNC_OK : CURL_PREREQFUNC_ABORT;
 }
 
 static size_t append_to_reply(char *bytes, size_t one, size_t size, void *context)
@@ -220,12 +272,15 @@ static rumor_status configure(rumor_client *client, const char *url, const char 
     curl_easy_setopt(easy, CURLOPT_ERRORBUFFER, client->problem);
     curl_easy_setopt(easy, CURLOPT_OPENSOCKETFUNCTION, open_socket);
     curl_easy_setopt(easy, CURLOPT_OPENSOCKETDATA, client);
+    curl_easy_setopt(easy, CURLOPT_PREREQFUNCTION, check_connection);
+    curl_easy_setopt(easy, CURLOPT_PREREQDATA, client);
     curl_easy_setopt(easy, CURLOPT_WRITEFUNCTION, append_to_reply);
     bool allows_plain = false;
     RUMOR_TRY(read_plain_http(&allows_plain, err));
     RUMOR_TRY(set_trust(client, err));
     RUMOR_TRY(set_url(client, url, allows_plain, err));
-    client->keeps_to_loopback = token && *token && !client->uses_tls && !allows_plain;
+    client->checks_listener = !client->uses_tls && !allows_plain;
+    client->keeps_to_loopback = client->checks_listener && token && *token;
     if (client->is_local || client->keeps_to_loopback) {
         curl_easy_setopt(easy, CURLOPT_PROXY, "");
     }
@@ -283,6 +338,9 @@ static CURLcode transfer(rumor_client *client)
 static rumor_status explain_silence(const rumor_client *client, CURLcode code, rumor_error *err)
 {
     const char *why = client->problem[0] ? client->problem : curl_easy_strerror(code);
+    if (client->suspicion.code != RUMOR_OK) {
+        return rumor_fail(err, client->suspicion.code, "%s", client->suspicion.message);
+    }
     if (client->has_held_back && !client->has_dialled) {
         return rumor_fail(err, RUMOR_INVALID,
                           "the token is not sent to %s, since plain HTTP would show it to the "
@@ -342,6 +400,7 @@ static CURLcode attempt(rumor_client *client)
 {
     client->problem[0] = '\0';
     client->has_held_back = client->has_dialled = false;
+    client->suspicion.code = RUMOR_OK;
     if (curl_multi_add_handle(client->multi, client->easy) != CURLM_OK) {
         return CURLE_OUT_OF_MEMORY;
     }
@@ -423,6 +482,11 @@ rumor_status rumor_client_call(rumor_client *client, const char *method, const v
     free(body.bytes);
     rumor_arena_free(&scratch);
     return status;
+}
+
+void rumor_client_let_root_call_anyone(rumor_client *client)
+{
+    client->checks_listener &= geteuid() != 0 || client->keeps_to_loopback;
 }
 
 void rumor_client_interrupt(rumor_client *client)

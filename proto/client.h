@@ -10,11 +10,15 @@
 typedef struct rumor_client rumor_client;
 
 /* Contacts nobody. `token` may be NULL. It trusts the key in $RUMOR_PIN, else the certificates in
- * $RUMOR_CA_FILE, else the system's and a coordinator that this user runs on this machine. The
- * token goes beyond loopback without TLS only if $RUMOR_PLAIN_HTTP is 1. */
+ * $RUMOR_CA_FILE, else the system's and a coordinator that this user runs on this machine. Unless
+ * $RUMOR_PLAIN_HTTP is 1, plain HTTP takes no token beyond loopback, and on loopback takes nothing
+ * to a port of another user than this one and root. */
 rumor_status rumor_client_create(const char *url, const char *token, rumor_client **out,
                                  rumor_error *err);
 void rumor_client_destroy(rumor_client *client);
+/* Without a token, root may then call any user's coordinator. Not for those who run what it says or
+ * give it their weights. */
+void rumor_client_let_root_call_anyone(rumor_client *client);
 
 /* One attempt at a method of rumor.v1.Coordinator, from one thread at a time. `response` points to
  * the caller's message pointer. The coordinator's refusals keep their code and message. No answer

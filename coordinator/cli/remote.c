@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "common/clock.h"
+#include "common/ip.h"
 #include "common/log.h"
 #include "common/macros.h"
 #include "coordinator/cli/commands.h"
@@ -71,6 +72,7 @@ static int run_main(const rumor_remote_command *command, bool takes_command, int
     rumor_status status =
         rumor_client_create(remote.url, getenv("RUMOR_TOKEN"), &remote.client, &err);
     if (status == RUMOR_OK) {
+        rumor_client_let_root_call_anyone(remote.client);
         status = command->run(&remote, &err);
     }
     rumor_client_destroy(remote.client);
@@ -143,13 +145,21 @@ rumor_status rumor_remote_contact(rumor_remote *remote, Rumor__V1__Contact **con
     Rumor__V1__Empty request = RUMOR__V1__EMPTY__INIT;
     RUMOR_TRY(rumor_remote_call(remote, "GetContact", &request, (void *)contact, err));
     Rumor__V1__Contact *told = *contact;
-    if (told->is_guess && !rumor_client_is_local(remote->client)) {
-        told->url = (char *)rumor_client_url(remote->client);
+    const char *typed = rumor_client_url(remote->client);
+    bool is_plain = strncasecmp(typed, "http:", strlen("http:")) == 0;
+    /* A machine's own name may be loopback there, and plain HTTP work nowhere else. */
+    rumor_ip near;
+    bool works_here_only =
+        rumor_client_is_local(remote->client) ||
+        (is_plain && rumor_ip_parse(rumor_client_local_address(remote->client), &near) &&
+         rumor_ip_is_loopback(&near));
+    if (told->is_guess && !works_here_only) {
+        told->url = (char *)typed;
         /* A certificate that the system trusts may be a proxy's, and needs no pin. */
         const char *pin = rumor_client_pin(remote->client);
         const char *ca_file = getenv("RUMOR_CA_FILE");
         told->pin = !*pin && ca_file && *ca_file ? told->pin : (char *)pin;
-        told->plain_http = told->plain_http && strncasecmp(told->url, "http:", 5) == 0;
+        told->plain_http = is_plain;
         told->is_guess = false;
     }
     rumor_log_scrub(told->url);

@@ -3,8 +3,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "common/loopback.h"
-#include "coordinator/http/peer.h"
+#include "common/ip.h"
+#include "common/socket_user.h"
 #include "coordinator/service/secret.h"
 
 rumor_status rumor_gate_check_site(const rumor_gate *gate, const rumor_requester *requester,
@@ -12,7 +12,8 @@ rumor_status rumor_gate_check_site(const rumor_gate *gate, const rumor_requester
 {
     const char *host = requester->host;
     const char *origin = requester->origin;
-    if (gate->demands_tls && !requester->uses_tls && !rumor_is_loopback(requester->address)) {
+    const rumor_ip caller = rumor_ip_of(requester->address);
+    if (gate->demands_tls && !requester->uses_tls && !rumor_ip_is_loopback(&caller)) {
         return rumor_fail(err, RUMOR_INVALID,
                           "this coordinator speaks HTTPS to other machines: use https://%.200s. "
                           "Behind a proxy that ends TLS, start it with --plain-http",
@@ -52,7 +53,13 @@ static bool is_own_user(const rumor_gate *gate, const rumor_requester *requester
 {
     uid_t user = 0;
     rumor_error cause;
-    if (rumor_peer_user(gate->kernel, requester->fd, &user, &cause) != RUMOR_OK) {
+    rumor_status status = rumor_socket_user_of_caller(gate->kernel, requester->fd, &user, &cause);
+    /* Workers interrupt their long polls all the time, which is no refusal worth a warning. */
+    if (status == RUMOR_CANCELLED) {
+        *why_not = cause;
+        return false;
+    }
+    if (status != RUMOR_OK) {
         rumor_error_set(why_not, RUMOR_DENIED,
                         "this coordinator has no token, and cannot tell which user is calling: %s. "
                         "Run `rumor serve` with RUMOR_TOKEN set, and send that token",

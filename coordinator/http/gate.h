@@ -12,7 +12,7 @@ typedef struct {
     const char *admin_token;
     bool admits_own_user; /* and root, as the admin: nobody was given a token */
     bool demands_tls;     /* of callers beyond loopback */
-    int kernel;           /* from rumor_peer_open, if it admits its own user */
+    int kernel;           /* from rumor_socket_user_open, if it admits its own user */
 } rumor_gate;
 
 /* Header values are NULL when absent. */

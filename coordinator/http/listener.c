@@ -2,8 +2,6 @@
 
 #include <arpa/inet.h>
 #include <errno.h>
-#include <ifaddrs.h>
-#include <net/if.h>
 #include <netdb.h>
 #include <netinet/tcp.h>
 #include <stdio.h>
@@ -11,7 +9,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "common/loopback.h"
+#include "common/ip.h"
 #include "common/macros.h"
 
 /* The kernel lowers it to net.core.somaxconn. */
@@ -129,8 +127,9 @@ rumor_status rumor_listener_open(const char *address, bool loopback_only, rumor_
                           gai_strerror(failure));
     }
     const struct addrinfo *info = choose_address(found);
-    out->loopback = rumor_is_loopback(info->ai_addr);
-    out->wildcard = rumor_is_wildcard(info->ai_addr) ? info->ai_family : AF_UNSPEC;
+    const rumor_ip ip = rumor_ip_of(info->ai_addr);
+    out->loopback = rumor_ip_is_loopback(&ip);
+    out->wildcard = rumor_ip_is_wildcard(&ip) ? info->ai_family : AF_UNSPEC;
     rumor_status status =
         loopback_only && !out->loopback
             ? rumor_fail(err, RUMOR_INVALID,
@@ -142,26 +141,22 @@ rumor_status rumor_listener_open(const char *address, bool loopback_only, rumor_
     return status;
 }
 
-/* Higher is better: public IPv4, private IPv4, IPv6. 0 is of no use to other machines. */
-static int rate_address(const struct ifaddrs *entry, int wildcard)
+/* Higher is better: public IPv4, private IPv4, IPv6, and last a bridge for guests. 0 is of no use
+ * to other machines. */
+static int rate_address(const rumor_ip *ip, rumor_ip_use use, int wildcard)
 {
-    const struct sockaddr *address = entry->ifa_addr;
-    if (!address || !(entry->ifa_flags & IFF_RUNNING) || (entry->ifa_flags & IFF_LOOPBACK)) {
+    bool is_v6 = ip->any.sa_family == AF_INET6;
+    if (use == RUMOR_IP_USELESS || (is_v6 && wildcard != AF_INET6)) {
         return 0;
     }
-    if (address->sa_family != AF_INET) {
-        const struct sockaddr_in6 *v6 = (const void *)address;
-        return address->sa_family == AF_INET6 && wildcard == AF_INET6 &&
-               !IN6_IS_ADDR_LINKLOCAL(&v6->sin6_addr);
+    if (use == RUMOR_IP_FOR_GUESTS) {
+        return 1;
     }
-    uint32_t v4 = ntohl(((const struct sockaddr_in *)(const void *)address)->sin_addr.s_addr);
-    if (v4 >> 16 == 0xA9FE) { /* 169.254/16 */
-        return 0;
+    if (is_v6) {
+        return 2;
     }
-    /* 10/8, 172.16/12, 192.168/16 and 100.64/10. */
-    bool is_private =
-        v4 >> 24 == 10 || v4 >> 20 == 0xAC1 || v4 >> 16 == 0xC0A8 || v4 >> 22 == 0x191;
-    return is_private ? 2 : 3;
+    bool is_carriers = ntohl(ip->v4.sin_addr.s_addr) >> 22 == 0x191; /* 100.64.0.0/10 */
+    return rumor_ip_is_private(ip) || is_carriers ? 3 : 4;
 }
 
 /* An address and not the machine's name, which a rented machine's peers cannot resolve. */
@@ -174,10 +169,11 @@ void rumor_listener_guess_host(const rumor_listener *listener, char host[static 
     }
     int best = 0;
     for (const struct ifaddrs *entry = all; entry; entry = entry->ifa_next) {
-        int rating = rate_address(entry, listener->wildcard);
-        char text[INET6_ADDRSTRLEN];
-        if (rating > best && getnameinfo(entry->ifa_addr, sizeof(struct sockaddr_in6), text,
-                                         sizeof text, NULL, 0, NI_NUMERICHOST) == 0) {
+        const rumor_ip ip = rumor_ip_of(entry->ifa_addr);
+        int rating = rate_address(&ip, rumor_ip_use_of(all, entry), listener->wildcard);
+        if (rating > best) {
+            char text[INET6_ADDRSTRLEN];
+            rumor_ip_format(&ip, text);
             best = rating;
             snprintf(host, RUMOR_HOST_SIZE, strchr(text, ':') ? "[%s]" : "%s", text);
         }

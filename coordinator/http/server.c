@@ -11,11 +11,11 @@
 
 #include "common/clock.h"
 #include "common/macros.h"
+#include "common/socket_user.h"
 #include "common/thread.h"
 #include "coordinator/http/certificate.h"
 #include "coordinator/http/inquiry.h"
 #include "coordinator/http/openapi.h"
-#include "coordinator/http/peer.h"
 #include "coordinator/http/self_signed.h"
 #include "coordinator/service/secret.h"
 
@@ -338,7 +338,7 @@ static rumor_status build(rumor_server *server, const rumor_server_options *opti
         .admin_token = server->admin_token,
         .admits_own_user = !options->admin_token,
         .demands_tls = server->certificate != NULL,
-        .kernel = options->admin_token ? -1 : rumor_peer_open(),
+        .kernel = options->admin_token ? -1 : rumor_socket_user_open(),
     };
     site->openapi = rumor_openapi_print();
     if (!site->openapi) {

@@ -162,8 +162,45 @@ def test_without_a_token_only_its_user_and_root_get_in(machines, processes):
     processes.start(serve).wait_for_log("listening")
     for uid in (OWNER, 0):
         head.run(*as_user(uid), "jobs")
-    refused = head.run(*as_user(STRANGER), "jobs", expect=1, RUMOR_TOKEN="a-guess").stderr
+    guess = {"RUMOR_TOKEN": "a-guess", "RUMOR_PLAIN_HTTP": 1}
+    refused = head.run(*as_user(STRANGER), "jobs", expect=1, **guess).stderr
     assert f"own user (uid {OWNER}) and root get in, and you are uid {STRANGER}" in refused
+
+
+def test_nothing_is_sent_to_another_user_who_has_the_port(machines, processes):
+    head, _ = machines
+    head.run("mount", "-t", "tmpfs", "none", "/run")
+    serve = [*as_user(STRANGER), "serve", "--listen", "[::]:7460", "--db", "/run/rumor.db"]
+    processes.start([*head.enter, *serve], env={"RUMOR_TOKEN": ADMIN}).wait_for_log("listening")
+    refusals = [
+        head.jobs(f"http://{host}:7460", program=program, expect=1)
+        for host in ("127.0.0.1", "localhost", "0.0.0.0")
+        for program in ([RUMOR], as_user(OWNER))
+    ]
+    # Even with no token to lose, it would run the command that it is told.
+    refusals.append(head.run(RUMOR, "join", "a", "-n", 1, expect=1))
+    assert all(f"another user (uid {STRANGER}) listens" in one.stderr for one in refusals)
+    assert re.findall(r"responses_total{(.*)", head.get("/metrics")) == ['status="200"} 1']
+    head.jobs("http://127.0.0.1:7460", program=as_user(STRANGER))
+    head.jobs("http://127.0.0.1:7460", RUMOR_PLAIN_HTTP=1)
+
+
+def test_the_line_leaves_out_a_name_that_is_loopback_on_its_machine(machines, tmp_path):
+    head, _ = machines
+    (tmp_path / "hosts").write_text("127.0.1.1 head\n")
+    head.run("mount", "--bind", "hosts", "/etc/hosts")
+    _, pin = head.serve()
+    (tmp_path / "job.json").write_text(json.dumps({"name": "a", "workers": 1}))
+    submit = RUMOR, "submit", "job.json", "--coordinator", "http://head:7460"
+    line = head.run(*submit, RUMOR_TOKEN=ADMIN).stdout.splitlines()[-1]
+    assert {f"RUMOR_COORDINATOR={URL}", f"RUMOR_PIN={pin}"} <= set(line.split())
+
+
+def test_a_restored_database_is_made_private_without_https_too(processes, tmp_path):
+    (tmp_path / "rumor.db").touch()
+    (tmp_path / "rumor.db").chmod(0o644)
+    processes.start([RUMOR, "serve", "--listen", "127.0.0.1:0"]).wait_for_log("listening")
+    assert [stat.S_IMODE(file.stat().st_mode) for file in tmp_path.glob("rumor.db*")] == [0o600] * 3
 
 
 def test_another_user_can_neither_read_nor_cancel_a_run(processes, tmp_path):

@@ -1,8 +1,11 @@
 """Jobs across machines that are network namespaces: behind NAT, on a slow link, and overheard."""
 
 import contextlib
+import errno
+import itertools
 import json
 import os
+import socket
 import sqlite3
 
 import numpy as np
@@ -10,7 +13,7 @@ import pytest
 
 from support.capture import Capture, is_tls
 from support.cluster import SAFE_SECONDS
-from support.processes import BUILD, RUMOR
+from support.processes import BUILD, RUMOR, wait_until
 from support.scripted import SCRIPTED_LOOP, held, trace
 from support.sites import HostedCoordinator, Link, Sites
 
@@ -143,9 +146,23 @@ def test_a_private_network_that_both_are_on_is_preferred(sites, network):
     if ":" in network and not os.path.exists("/proc/net/if_inet6"):
         pytest.skip("this kernel has no IPv6")
     hosts = [sites.host("first"), sites.host("second")]
+    # Bridges for containers come before it, and are more than a worker offers.
+    for host, n in itertools.product(hosts, range(8)):
+        host.configure(
+            f"ip link add br-{n} up type veth peer name veth{n} && ip link set veth{n} up",
+            f"ip address add 172.{17 + n}.0.1/16 dev br-{n}",
+            f"ip address add fd0{1 + n}::1/64 nodad dev br-{n}" if ":" in network else "",
+        )
     hosts[0].configure(f"ip link add lan type veth peer name lan netns {hosts[1].pid}")
     for number, host in enumerate(hosts, 1):
         host.configure(f"ip address add {network.format(number)} dev lan", "ip link set lan up")
+
+    def is_lan_ready():
+        with hosts[0].open_socket(socket.AF_INET6 if ":" in network else socket.AF_INET) as caller:
+            caller.settimeout(0.2)
+            return caller.connect_ex((network.format(2).partition("/")[0], 1)) == errno.ECONNREFUSED
+
+    wait_until(is_lan_ready, "the private network")
     coordinator = HostedCoordinator(hosts[0], token=TOKEN)
     create_job(coordinator, 2)
     url = f"https://{hosts[0].address}:7460"

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "worker/transport/tcp/interfaces.h"
+#include "common/ip.h"
 
 static const uint8_t MAPPED_IPV4[12] = {[10] = 0xFF, 0xFF};
 

@@ -1,6 +1,6 @@
 /* Whether a program's own connections, which Rumor cannot encrypt, may leave the machine. */
+#include "common/ip.h"
 #include "worker/link/private_network.h"
-#include "worker/transport/tcp/interfaces.h"
 #include "worker/world/internal.h"
 
 uint64_t rumor_world_machine(const rumor_world *world)

@@ -8,6 +8,7 @@
 
 #include "common/macros.h"
 #include "tests/unit/link/traffic.h"
+#include "worker/transport/tcp/address.h"
 
 enum { LARGE_BYTES = 32 << 20 };
 
@@ -259,6 +260,29 @@ static void a_death_is_noticed_while_idle_and_blamed_on_the_dead(member *self)
     cluster_await_loss(self, 2, "closed the connection");
 }
 
+static void a_lost_peer_is_named_by_the_address_in_use(member *self)
+{
+    /* Only the second is listened on. */
+    cluster_prepare(self, 1, EVERYONE);
+    char used[RUMOR_TARGET_BYTES];
+    snprintf(used, sizeof used, "%.50s", cluster_address(self, 1));
+    cluster_meet(self);
+    if (self->rank == 1) {
+        snprintf(cluster_address(self, 1), RUMOR_ADDRESS_BYTES, "127.0.0.2%s %s", strchr(used, ':'),
+                 used);
+    }
+    cluster_meet(self);
+    cluster_open(self, EVERYONE);
+    cluster_await(self, RUMOR_LINK_UP);
+    cluster_meet(self);
+    if (self->rank == 1) {
+        cluster_die(self);
+    }
+    rumor_link_state state = cluster_await(self, RUMOR_LINK_FAILED);
+    assert_mentions(state.failure.message, used);
+    assert_null(strstr(state.failure.message, "127.0.0.2"));
+}
+
 static void a_forked_child_does_not_hide_a_death(member *self)
 {
     int *released = cluster_shared();
@@ -329,6 +353,7 @@ int main(void)
         ON_RANKS(a_size_that_differs_fails_the_link, 2),
         ON_RANKS(a_later_batch_overtakes_one_that_waits, 3),
         ON_RANKS(a_death_is_noticed_while_idle_and_blamed_on_the_dead, 3),
+        ON_RANKS(a_lost_peer_is_named_by_the_address_in_use, 2),
         ON_RANKS(a_forked_child_does_not_hide_a_death, 2),
         ON_RANKS(a_cut_link_fails_and_a_late_reader_does_not, 6),
     };

@@ -126,11 +126,6 @@ static rumor_status read_port_range(unsigned *first, unsigned *last, rumor_error
     return RUMOR_OK;
 }
 
-static in_port_t *port_of(rumor_ip *address)
-{
-    return address->any.sa_family == AF_INET ? &address->v4.sin_port : &address->v6.sin6_port;
-}
-
 /* Returns 0, with the port in `address`, or an errno. */
 static int listen_at(rumor_ip *address, unsigned port, int *listener)
 {
@@ -144,7 +139,7 @@ static int listen_at(rumor_ip *address, unsigned port, int *listener)
     if (address->any.sa_family == AF_INET6) {
         setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
     }
-    *port_of(address) = htons((uint16_t)port);
+    *rumor_ip_port(address) = htons((uint16_t)port);
     socklen_t size = sizeof *address;
     if (bind(fd, &address->any, size) != 0 || listen(fd, SOMAXCONN) != 0 ||
         getsockname(fd, &address->any, &size) != 0) {
@@ -207,7 +202,7 @@ rumor_status rumor_address_listen(const char *advertise, int *listener,
     for (size_t i = 0; i < told.count; i++) {
         const endpoint *one = &told.at[i];
         length += (size_t)format_endpoint(address + length, RUMOR_ADDRESS_BYTES - length, one->host,
-                                          one->port ? one->port : ntohs(*port_of(&bound)));
+                                          one->port ? one->port : ntohs(*rumor_ip_port(&bound)));
         if (length >= RUMOR_ADDRESS_BYTES) {
             return rumor_fail(err, RUMOR_INVALID,
                               "the addresses to advertise take more than %d bytes with their ports",
@@ -241,9 +236,8 @@ static void look_up(const endpoint *one, rumor_targets *targets, rumor_error *er
     for (const struct addrinfo *at = found; at && targets->count < RUMOR_MOST_ADDRESSES;
          at = at->ai_next) {
         rumor_ip *target = &targets->at[targets->count++];
-        *target = (rumor_ip){0};
-        memcpy(target, at->ai_addr, at->ai_addrlen);
-        *port_of(target) = htons((uint16_t)one->port);
+        *target = rumor_ip_of(at->ai_addr);
+        *rumor_ip_port(target) = htons((uint16_t)one->port);
     }
     freeaddrinfo(found);
 }
@@ -255,7 +249,7 @@ static void prefer_neighbours(rumor_targets *targets)
     size_t preferred = 0;
     for (size_t i = 0; i < targets->count; i++) {
         rumor_ip target = targets->at[i];
-        if (rumor_ip_is_private(&target) && (i == 0 || rumor_interfaces_adjoin(&target))) {
+        if (rumor_ip_is_private(&target) && (i == 0 || rumor_ip_adjoins(&target))) {
             memmove(&targets->at[preferred + 1], &targets->at[preferred],
                     (i - preferred) * sizeof target);
             targets->at[preferred++] = target;
@@ -285,7 +279,21 @@ void rumor_address_format(const rumor_ip *target, char text[RUMOR_TARGET_BYTES])
     char host[INET6_ADDRSTRLEN];
     rumor_ip copy = *target;
     rumor_ip_format(target, host);
-    format_endpoint(text, RUMOR_TARGET_BYTES, host, ntohs(*port_of(&copy)));
+    format_endpoint(text, RUMOR_TARGET_BYTES, host, ntohs(*rumor_ip_port(&copy)));
+}
+
+void rumor_address_pick(const char *address, const rumor_ip *reached, char text[RUMOR_TARGET_BYTES])
+{
+    char host[INET6_ADDRSTRLEN];
+    rumor_ip_format(reached, host);
+    snprintf(text, RUMOR_TARGET_BYTES, "%s", host);
+    endpoint_list offered;
+    bool is_valid = parse_list(address, " ", &offered, NULL) == RUMOR_OK;
+    for (size_t i = 0; is_valid && i < offered.count; i++) {
+        if (strcmp(offered.at[i].host, host) == 0) {
+            format_endpoint(text, RUMOR_TARGET_BYTES, host, offered.at[i].port);
+        }
+    }
 }
 
 rumor_status rumor_address_call(const rumor_ip *target, int *fd, rumor_error *err)

@@ -27,6 +27,9 @@ rumor_status rumor_address_resolve(const char *address, bool shares_machine, rum
 
 enum { RUMOR_TARGET_BYTES = INET6_ADDRSTRLEN + sizeof "[]:65535" };
 void rumor_address_format(const rumor_ip *target, char text[RUMOR_TARGET_BYTES]);
+/* Of a peer's addresses, the one with the host `reached`, or else that host alone. */
+void rumor_address_pick(const char *address, const rumor_ip *reached,
+                        char text[RUMOR_TARGET_BYTES]);
 
 /* Begin to connect. */
 rumor_status rumor_address_call(const rumor_ip *target, int *fd, rumor_error *err);

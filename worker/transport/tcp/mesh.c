@@ -8,6 +8,7 @@
 #include "common/clock.h"
 #include "common/macros.h"
 #include "proto/detour.h"
+#include "worker/transport/tcp/address.h"
 #include "worker/transport/tcp/lobby.h"
 #include "worker/transport/tcp/pairing.h"
 #include "worker/transport/tcp/relay.h"
@@ -403,10 +404,12 @@ bool rumor_mesh_is_left(const rumor_mesh *mesh, size_t slot)
 int32_t rumor_mesh_blame(const rumor_mesh *mesh, size_t slot, rumor_error *err)
 {
     const contact *peer = &mesh->contacts[slot];
-    /* One address is enough to know it by. Loopback is offered last. */
-    const char *last = strrchr(peer->address, ' ');
-    const char *address = last && peer->shares_machine ? last + 1 : peer->address;
-    rumor_error_prefix(err, "lost rank %u at %.*s", peer->rank, (int)strcspn(address, " "),
-                       address);
+    char used[RUMOR_TARGET_BYTES] = "";
+    for (size_t queue = 0; queue < RUMOR_QUEUES && !*used; queue++) {
+        if (peer->pairings[queue].other_end.any.sa_family != AF_UNSPEC) {
+            rumor_address_pick(peer->address, &peer->pairings[queue].other_end, used);
+        }
+    }
+    rumor_error_prefix(err, "lost rank %u at %s", peer->rank, *used ? used : peer->address);
     return (int32_t)peer->rank;
 }

@@ -116,12 +116,22 @@ static int64_t calling_ms(const rumor_pairing *self)
     return self->is_kept && self->redial_ms > self->call_ms ? self->redial_ms : self->call_ms;
 }
 
+static void note_other_end(rumor_pairing *self)
+{
+    rumor_ip other;
+    if (getpeername(rumor_connection_socket(self->connection), &other.any,
+                    &(socklen_t){sizeof other}) == 0) {
+        self->other_end = rumor_ip_of(&other.any);
+    }
+}
+
 rumor_status rumor_pairing_advance(rumor_pairing *pairing, int64_t now_ms, rumor_error *err)
 {
     if (!is_in_epoch(pairing->connection)) {
         keep_agreeing(pairing, now_ms);
     }
     if (is_in_epoch(pairing->connection)) {
+        note_other_end(pairing);
         rumor_pairing_stop(pairing);
         return RUMOR_OK;
     }

@@ -6,6 +6,7 @@
 #ifndef RUMOR_WORKER_TRANSPORT_TCP_PAIRING_H
 #define RUMOR_WORKER_TRANSPORT_TCP_PAIRING_H
 
+#include "common/ip.h"
 #include "worker/transport/tcp/dialer.h"
 
 enum { RUMOR_MOST_CANDIDATES = 8 };
@@ -13,6 +14,7 @@ enum { RUMOR_MOST_CANDIDATES = 8 };
 typedef struct {
     /* The outcome, once it is in the epoch. Until then the kept or the chosen one, or NULL. */
     rumor_connection *connection;
+    rumor_ip other_end; /* of that outcome, kept since a broken socket no longer tells */
 
     /* The rest is pairing.c's own. */
     rumor_callee callee;

@@ -1,4 +1,4 @@
-#include "coordinator/http/peer.h"
+#include "common/socket_user.h"
 
 #include <linux/inet_diag.h>
 #include <linux/netlink.h>
@@ -10,18 +10,12 @@
 
 enum { LOOPBACK_INTERFACE = 1 };
 
-typedef union {
-    struct sockaddr any;
-    struct sockaddr_in v4;
-    struct sockaddr_in6 v6;
-} endpoint;
-
-int rumor_peer_open(void)
+int rumor_socket_user_open(void)
 {
     return socket(AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, NETLINK_SOCK_DIAG);
 }
 
-static void spell(const endpoint *end, uint32_t address[static 4], uint16_t *port)
+static void spell(const rumor_ip *end, uint32_t address[static 4], uint16_t *port)
 {
     if (end->any.sa_family == AF_INET) {
         address[0] = end->v4.sin_addr.s_addr;
@@ -34,7 +28,7 @@ static void spell(const endpoint *end, uint32_t address[static 4], uint16_t *por
 
 /* The kernel answers within the send. It finds an IPv4 connection whichever family either end's
  * socket has. */
-static bool look_up(int kernel, const endpoint *near, const endpoint *far,
+static bool look_up(int kernel, const rumor_ip *near, const rumor_ip *far,
                     struct inet_diag_msg *found)
 {
     struct {
@@ -63,26 +57,41 @@ static bool look_up(int kernel, const endpoint *near, const endpoint *far,
     return true;
 }
 
-static bool find_far_end(int connection, endpoint *far)
+static bool find_far_end(int connection, rumor_ip *far)
 {
     return getpeername(connection, &far->any, &(socklen_t){sizeof *far}) == 0;
 }
 
-rumor_status rumor_peer_user(int kernel, int connection, uid_t *user, rumor_error *err)
+rumor_status rumor_socket_user_of_caller(int kernel, int connection, uid_t *user, rumor_error *err)
 {
-    endpoint near = {.v6 = {0}};
-    endpoint far = {.v6 = {0}};
+    rumor_ip near = {.v6 = {0}};
+    rumor_ip far = {.v6 = {0}};
     struct inet_diag_msg found;
-    if (getsockname(connection, &near.any, &(socklen_t){sizeof near}) != 0 ||
-        !find_far_end(connection, &far) || !look_up(kernel, &near, &far, &found)) {
+    bool is_found = getsockname(connection, &near.any, &(socklen_t){sizeof near}) == 0 &&
+                    find_far_end(connection, &far) && look_up(kernel, &near, &far, &found);
+    bool is_connected = find_far_end(connection, &far);
+    if (!is_found && is_connected) {
         return rumor_fail(err, RUMOR_UNAVAILABLE, "this system's sock_diag does not tell");
     }
     /* A closed socket shows as root's. When it has gone, the kernel offers a listener on its port
      * instead, and after a reset the same two ports may be a new connection's. */
-    if (found.idiag_inode == 0 || found.idiag_state == TCP_LISTEN ||
-        !find_far_end(connection, &far)) {
-        return rumor_fail(err, RUMOR_UNAVAILABLE, "the caller has hung up");
+    if (!is_found || !is_connected || found.idiag_inode == 0 || found.idiag_state == TCP_LISTEN) {
+        return rumor_fail(err, RUMOR_CANCELLED, "the caller has hung up");
     }
     *user = found.idiag_uid;
     return RUMOR_OK;
+}
+
+/* The connection's own far end shows as root's until it is accepted, so the listener is asked for:
+ * it is what the kernel offers for a call from port 0. */
+rumor_status rumor_socket_user_of_listener(int kernel, rumor_ip near, rumor_ip far, uid_t *user)
+{
+    struct inet_diag_msg found;
+    rumor_ip nobody = near;
+    *rumor_ip_port(&nobody) = 0;
+    if (look_up(kernel, &nobody, &far, &found) && found.idiag_state == TCP_LISTEN) {
+        *user = found.idiag_uid;
+        return RUMOR_OK;
+    }
+    return look_up(kernel, &near, &far, &found) ? RUMOR_CANCELLED : RUMOR_UNAVAILABLE;
 }

@@ -4,7 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "coordinator/http/peer.h"
+#include "common/socket_user.h"
 #include "tests/unit/check.h"
 
 enum { OTHER_USER = 54321, PATIENCE_MS = 30000 };
@@ -65,14 +65,14 @@ static connection open_connection(const char *listening, const char *dialled)
 static void expect_user(int kernel, connection made)
 {
     uid_t user = 0;
-    assert_int_equal(rumor_peer_user(kernel, made.near, &user, NULL), RUMOR_OK);
+    assert_int_equal(rumor_socket_user_of_caller(kernel, made.near, &user, NULL), RUMOR_OK);
     assert_int_equal(user, made.user);
 }
 
-static void expect_nobody(int kernel, connection made)
+static void expect_nobody(int kernel, connection made, rumor_status why)
 {
     uid_t user = 0;
-    assert_int_equal(rumor_peer_user(kernel, made.near, &user, NULL), RUMOR_UNAVAILABLE);
+    assert_int_equal(rumor_socket_user_of_caller(kernel, made.near, &user, NULL), why);
 }
 
 static void await_end(connection made)
@@ -82,15 +82,15 @@ static void await_end(connection made)
 
 static void check_every_stage(const char *listening, const char *dialled)
 {
-    int kernel = rumor_peer_open();
+    int kernel = rumor_socket_user_open();
     connection made = open_connection(listening, dialled);
     expect_user(kernel, made);
-    expect_nobody(-1, made);
+    expect_nobody(-1, made, RUMOR_UNAVAILABLE);
     shutdown(made.far, SHUT_WR);
     await_end(made);
     expect_user(kernel, made);
     close(made.far);
-    expect_nobody(kernel, made);
+    expect_nobody(kernel, made, RUMOR_CANCELLED);
     close(made.near);
 
     made = open_connection(listening, dialled);
@@ -99,7 +99,23 @@ static void check_every_stage(const char *listening, const char *dialled)
     assert_int_equal(setsockopt(made.far, SOL_SOCKET, SO_LINGER, &reset, sizeof reset), 0);
     close(made.far);
     await_end(made);
-    expect_nobody(kernel, made);
+    expect_nobody(kernel, made, RUMOR_CANCELLED);
+    close(made.near);
+    close(kernel);
+}
+
+static void a_listener_that_has_gone_is_nobodys(void **state)
+{
+    (void)state;
+    int kernel = rumor_socket_user_open();
+    connection made = open_connection("127.0.0.1", "127.0.0.1");
+    rumor_ip caller;
+    rumor_ip called;
+    uid_t user = 0;
+    assert_int_equal(getsockname(made.far, &caller.any, &(socklen_t){sizeof caller}), 0);
+    assert_int_equal(getpeername(made.far, &called.any, &(socklen_t){sizeof called}), 0);
+    assert_int_equal(rumor_socket_user_of_listener(kernel, caller, called, &user), RUMOR_CANCELLED);
+    close(made.far);
     close(made.near);
     close(kernel);
 }
@@ -128,6 +144,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(only_an_open_socket_has_a_user),
+        cmocka_unit_test(a_listener_that_has_gone_is_nobodys),
         cmocka_unit_test(either_end_may_be_ipv6),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

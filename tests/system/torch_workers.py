@@ -186,4 +186,4 @@ def log_and_score(raises=False):
             run.log(loss=1)
             if raises and step == 3:
                 raise KeyError("label")
-        run.finish(lambda: run.log(score=7))
+        run.finish(lambda: run.log(score=7) or {})

@@ -132,7 +132,8 @@ export function seriesChart(title, format, { fromZero = true } = {}) {
     });
     // All charts span the whole job, however rarely a value is logged.
     const span = points.map((point) => point[axis]);
-    Object.assign(chart.options.scales.x, { min: Math.min(...span), max: Math.max(...span) });
+    const min = Math.min(...span);
+    Object.assign(chart.options.scales.x, { min, max: Math.max(...span, min + 1) });
     Object.assign(chart.data.datasets[0], {
       data,
       pointRadius: data.length <= MOST_DOTS ? 2.5 : 0,

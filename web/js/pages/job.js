@@ -38,11 +38,10 @@ function reason(job) {
     job.reason && html("p", { class: "notice", "data-state": job.state }, job.reason),
     hasEnded(job) && resultNotice(job),
     job.state === "pending" &&
-      job.spec.model &&
       !job.spec.launch &&
       note(
-        "Start each worker with ",
-        html("code", {}, `rumor-worker --coordinator ${location.origin} --job ${job.name}`),
+        html("code", {}, `rumor invite ${job.name}`),
+        " prints the line that starts a machine's workers.",
       ),
   ];
 }

@@ -60,7 +60,7 @@ def cipher() -> float:
 
 
 def main() -> None:
-    seconds, repeats = (0.5, 1) if bench.is_quick(__doc__) else (3, 3)
+    seconds, repeats = (0.5, 1) if bench.is_quick(__doc__) else (2, 3)
     links.isolate()
     rows = []
     for name, case in CASES.items():

@@ -27,7 +27,9 @@ def test_names_the_straggler_and_the_dead_and_shows_the_recovery(
 
     dashboard.page.locator(".graph .node[data-state=slow][data-rank='2']").click()
     dashboard.sees(".inspector", re.compile(rf"Rank 2slow.*Process{straggler.pid}"))
-    dashboard.sees(".inspector table", re.compile(r"to rank \d(shared memory|TLS)0\.5[\d.]+ k?B[\d.]+ m?s"))
+    dashboard.sees(
+        ".inspector table", re.compile(r"to rank \d(shared memory|TLS)0\.5[\d.]+ k?B[\d.]+ m?s")
+    )
     dashboard.photograph("4-worker")
     dashboard.page.keyboard.press("Escape")
 

@@ -3,6 +3,7 @@
 import math
 
 from crowd import Crowd
+
 from support.logs import send_log
 from support.processes import wait_until
 from support.protocol import start_talkers
@@ -23,7 +24,7 @@ def test_a_crash_leads_to_its_log_and_edges_name_their_routes(coordinator, dashb
     crowd.report(lambda _: (10, 0), lambda rank: {"edges": [edge | {"peer": 1 - rank}]})
     dashboard.open(coordinator, "/jobs/talk?rank=0")
     dashboard.sees(".inspector table", "to rank 1shared memory")
-    dashboard.sees(".edge-label >> nth=0", "shared memory")
+    dashboard.sees(".edge-label >> nth=0", "5 MB · 0 s · SHM")
     dashboard.sees(".sync", "over shared memory")
     dashboard.photograph("routes")
     dashboard.click("Log", "link")

@@ -256,10 +256,11 @@ static void a_file_of_the_first_format_keeps_its_metrics(void **state)
     rumor_sql old;
     ASSERT_OK(rumor_sql_open(&old, *state, &err));
     ASSERT_OK(rumor_migrate(&old, (const char *[]){rumor_migrations[0], NULL}, &err));
-    ASSERT_OK(rumor_sql_script(&old,
-                               "INSERT INTO jobs VALUES (5, 'old', '', '', '', 1, x'', 0);"
-                               "INSERT INTO metrics VALUES (5, 0, 9, 1, 7, 1, 2, 3, 0, 0, 0, 0, 0, 4)",
-                               &err));
+    ASSERT_OK(
+        rumor_sql_script(&old,
+                         "INSERT INTO jobs VALUES (5, 'old', '', '', '', 1, x'', 0);"
+                         "INSERT INTO metrics VALUES (5, 0, 9, 1, 7, 1, 2, 3, 0, 0, 0, 0, 0, 4)",
+                         &err));
     rumor_sql_close(&old);
     rumor_store *store;
     Rumor__V1__JobMetrics found = RUMOR__V1__JOB_METRICS__INIT;

@@ -67,7 +67,8 @@ static void an_exception_is_found_only_near_the_end(void **state)
 #define FRAMES "Traceback (most recent call last):\n  File \"a.py\", line 1\n    x\n    ^\n"
 #define FIVE "1\n2\n3\n4\n5\n"
     static const char *const cases[][2] = {
-        {FRAMES "KeyError: 1\n\nDuring handling\n\n" FRAMES "OSError: two\nlines\n", "OSError: two"},
+        {FRAMES "KeyError: 1\n\nDuring handling\n\n" FRAMES "OSError: two\nlines\n",
+         "OSError: two"},
         {"  File \"a.py\", line 1\n    (\nSyntaxError: '('", "SyntaxError: '('"},
         {"[rank12]:   File \"a.py\"\n[rank12]:     x\n[rank12]: KeyError: 1\n", "KeyError: 1"},
         {FRAMES "KeyError: 1\n" FIVE FIVE FIVE FIVE FIVE, ""},

@@ -1,6 +1,6 @@
 // Draws nodes and edges as SVG. Status shows in shape and words as well as in colour.
 import { svg } from "../dom.js";
-import { bytes, duration, figure, percent, routeName } from "../format.js";
+import { bytes, duration, figure, percent } from "../format.js";
 import { healedShare } from "../job/heals.js";
 import { CENTRE, WIDTH, curve, towards } from "./layout.js";
 import { donationsOf } from "./model.js";
@@ -134,7 +134,7 @@ function rowCaptions(nodes, { spot, radius, columns }) {
 /** @param {GraphEdge} edge */
 function edgeFigures({ weight, bytes: sent, waitSeconds, route }) {
   const traffic = sent === undefined ? [] : [bytes(sent), duration(waitSeconds)];
-  return [figure(weight), ...traffic, ...(route ? [routeName(route)] : [])].join(" · ");
+  return [figure(weight), ...traffic, ...(route ? [route.toUpperCase()] : [])].join(" · ");
 }
 
 /** @param {GraphEdge[]} edges @param {Layout} layout @param {number | undefined} selected @param {number} seconds */

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <math.h>
 #include <poll.h>
+#include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -20,6 +21,9 @@ enum {
     WIDEST_BAR = 30,
     NARROWEST_BAR = 8,
 };
+
+/* Also guards what a display knows of the current line. */
+static pthread_mutex_t stderr_mutex = PTHREAD_MUTEX_INITIALIZER;
 
 static struct winsize terminal_size(void)
 {
@@ -74,11 +78,11 @@ void rumor_display_write(int fd, const char *bytes, size_t size)
 
 void rumor_display_pass(rumor_display *display, const char *bytes, size_t size)
 {
-    flockfile(stderr);
+    pthread_mutex_lock(&stderr_mutex);
     erase_bar(display);
     rumor_display_write(STDERR_FILENO, bytes, size);
     display->line_open = bytes[size - 1] != '\n';
-    funlockfile(stderr);
+    pthread_mutex_unlock(&stderr_mutex);
 }
 
 void rumor_display_say(rumor_display *display, const char *format, ...)
@@ -89,10 +93,10 @@ void rumor_display_say(rumor_display *display, const char *format, ...)
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
     rumor_log_scrub(text);
-    flockfile(stderr);
+    pthread_mutex_lock(&stderr_mutex);
     start_line(display);
     fprintf(stderr, "%s\n", text);
-    funlockfile(stderr);
+    pthread_mutex_unlock(&stderr_mutex);
 }
 
 static uint32_t total_steps(const Rumor__V1__Job *job)
@@ -167,11 +171,11 @@ void rumor_display_show(rumor_display *display, const Rumor__V1__Job *job)
     int64_t now_ms = rumor_now_ms();
     if (display->has_bar) {
         uint32_t total = running ? total_steps(job) : 0;
-        flockfile(stderr);
+        pthread_mutex_lock(&stderr_mutex);
         if (!display->line_open) {
             draw_bar(display, total > 0 ? (double)job->progress->step / total : -1, text);
         }
-        funlockfile(stderr);
+        pthread_mutex_unlock(&stderr_mutex);
     } else if (display->next_line_ms == 0) {
         display->next_line_ms = now_ms + FIRST_LINE_MS;
     } else if (now_ms >= display->next_line_ms && (!running || job->progress->step > 0)) {

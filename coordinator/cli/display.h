@@ -9,7 +9,6 @@
 
 typedef struct {
     bool has_bar;
-    /* Under the lock of `stderr`. */
     bool bar_shown;
     bool line_open; /* a worker is in the middle of a line */
     int64_t next_line_ms;

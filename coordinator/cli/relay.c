@@ -30,6 +30,8 @@ struct rumor_relay {
     rumor_tail tail; /* under `mutex` */
 };
 
+static pthread_mutex_t stdout_mutex = PTHREAD_MUTEX_INITIALIZER;
+
 static void copy_size(int terminal_fd, int to_fd)
 {
     struct winsize size;
@@ -80,9 +82,9 @@ static bool pass_on(rumor_relay *relay, const rumor_local_stream *stream)
     if (stream->target_fd == STDERR_FILENO) {
         rumor_display_pass(relay->display, bytes, (size_t)size);
     } else {
-        flockfile(stdout);
+        pthread_mutex_lock(&stdout_mutex);
         rumor_display_write(STDOUT_FILENO, bytes, (size_t)size);
-        funlockfile(stdout);
+        pthread_mutex_unlock(&stdout_mutex);
     }
     return true;
 }

@@ -93,12 +93,17 @@ const rumor_flood_value *rumor_flood_result(const rumor_flood *flood)
     return &((const message *)flood->own)->value;
 }
 
-uint32_t rumor_flood_count_before(const rumor_flood *flood, uint32_t index)
+bool rumor_flood_has_found(const rumor_flood *flood, uint32_t index)
 {
     const uint8_t *members = ((const message *)flood->own)->members;
+    return index < flood->swap.assignment->members && (members[index / 8] >> index % 8 & 1U);
+}
+
+uint32_t rumor_flood_count_before(const rumor_flood *flood, uint32_t index)
+{
     uint32_t count = 0;
     for (uint32_t i = 0; i < index && i < flood->swap.assignment->members; i++) {
-        count += members[i / 8] >> i % 8 & 1U;
+        count += rumor_flood_has_found(flood, i);
     }
     return count;
 }

@@ -41,6 +41,7 @@ void rumor_flood_begin(rumor_flood *flood, const bool *edges, const rumor_flood_
 bool rumor_flood_advance(rumor_flood *flood);
 
 const rumor_flood_value *rumor_flood_result(const rumor_flood *flood);
+bool rumor_flood_has_found(const rumor_flood *flood, uint32_t index);
 /* How many of the members that it has found come before this index of the epoch's. */
 uint32_t rumor_flood_count_before(const rumor_flood *flood, uint32_t index);
 

@@ -23,6 +23,8 @@ struct rumor_scout {
     greeting *said, *heard; /* by slot */
     bool *in_group;         /* by slot: a neighbour in it */
     uint32_t *indices;
+    bool *may_be_near; /* by slot: on another machine, and not ruled out */
+    bool is_ruled_out; /* a far peer has been found in its site */
     rumor_site site;
 };
 
@@ -49,7 +51,7 @@ static rumor_status ask_machine(rumor_scout *self, rumor_error *err)
         self->site.is_near[slot] = shares_machine(self, slot);
     }
     flood_flag(self, self->site.is_near,
-               self->parts.stays_on_machine ||
+               self->parts.stays_on_machine || self->is_ruled_out ||
                    !(self->assignment->is_private || rumor_nccl_stays_private()));
     return RUMOR_OK;
 }
@@ -59,7 +61,7 @@ static rumor_status greet_other_machines(rumor_scout *self, rumor_error *err)
     (void)err;
     const rumor_scout_parts *parts = &self->parts;
     for (size_t slot = 0; slot < self->assignment->n_peers; slot++) {
-        if (shares_machine(self, slot) || self->assignment->peers[slot]->is_relayed) {
+        if (!self->may_be_near[slot]) {
             continue;
         }
         greeting *said = &self->said[slot];
@@ -82,9 +84,10 @@ static rumor_status find_members(rumor_scout *self, rumor_error *err)
     for (size_t slot = 0; slot < self->assignment->n_peers; slot++) {
         const greeting *said = &self->said[slot];
         const greeting *heard = &self->heard[slot];
-        if (said->is_willing && heard->is_willing &&
-            (self->assignment->is_private ||
-             rumor_sights_are_private(&said->sight, &heard->sight))) {
+        self->may_be_near[slot] &=
+            said->is_willing && heard->is_willing &&
+            (self->assignment->is_private || rumor_sights_are_private(&said->sight, &heard->sight));
+        if (self->may_be_near[slot]) {
             self->site.is_near[slot] = leaves_machine = true;
         }
     }
@@ -92,11 +95,36 @@ static rumor_status find_members(rumor_scout *self, rumor_error *err)
     return RUMOR_OK;
 }
 
+/* Two machines that are not near may both be near a third, and NCCL would connect all three. */
+static rumor_status look_for_far_pairs(rumor_scout *self, rumor_error *err)
+{
+    (void)err;
+    const Rumor__V1__Assignment *assignment = self->assignment;
+    self->site.spans_machines = any_flag(self);
+    bool has_found = false;
+    for (size_t slot = 0; slot < assignment->n_peers; slot++) {
+        uint32_t index = assignment->peers[slot]->index;
+        has_found |= !self->site.is_near[slot] && index < assignment->index &&
+                     rumor_flood_has_found(&self->flood, index);
+    }
+    self->is_ruled_out |= has_found;
+    flood_flag(self, self->site.is_near, has_found);
+    return RUMOR_OK;
+}
+
+/* The site's members begin again, and the higher of each such pair now stays on its machine. */
+static rumor_status split_at_far_pairs(rumor_scout *self, rumor_error *err)
+{
+    (void)err;
+    self->steps = any_flag(self) ? 0 : self->steps;
+    return RUMOR_OK;
+}
+
 /* The crew's first member makes it, and the others add zeros to it. */
 static rumor_status flood_bootstrap(rumor_scout *self, const bool *edges, const rumor_crew *crew,
-                                    bool flag, rumor_error *err)
+                                    rumor_error *err)
 {
-    rumor_flood_value value = {.flag = flag};
+    rumor_flood_value value = {0};
     if (crew->size > 1 && crew->index == 0) {
         RUMOR_TRY(self->parts.make_bootstrap(value.bootstrap, err));
     }
@@ -113,17 +141,14 @@ static rumor_status share_bootstrap(rumor_scout *self, rumor_error *err)
 {
     const Rumor__V1__Assignment *assignment = self->assignment;
     rumor_site *site = &self->site;
-    site->spans_machines = any_flag(self);
     site->members = (rumor_crew){.size = rumor_flood_count_before(&self->flood, UINT32_MAX),
                                  .index = rumor_flood_count_before(&self->flood, assignment->index),
                                  .indices = self->indices};
-    bool has_far_peer = false;
     for (size_t slot = 0; slot < assignment->n_peers; slot++) {
         self->indices[slot] =
             rumor_flood_count_before(&self->flood, assignment->peers[slot]->index);
-        has_far_peer |= !site->is_near[slot];
     }
-    return flood_bootstrap(self, site->is_near, &site->members, has_far_peer, err);
+    return flood_bootstrap(self, site->is_near, &site->members, err);
 }
 
 static rumor_status ask_group(rumor_scout *self, rumor_error *err)
@@ -131,7 +156,7 @@ static rumor_status ask_group(rumor_scout *self, rumor_error *err)
     (void)err;
     rumor_site *site = &self->site;
     keep_bootstrap(self, &site->members);
-    site->is_whole_epoch = site->members.size == self->assignment->members && !any_flag(self);
+    site->is_whole_epoch = site->members.size == self->assignment->members;
     bool has_far_neighbour = false;
     for (size_t slot = 0; slot < self->assignment->n_peers; slot++) {
         self->in_group[slot] =
@@ -149,12 +174,12 @@ static rumor_status share_group_bootstrap(rumor_scout *self, rumor_error *err)
         return RUMOR_OK;
     }
     self->site.group = (rumor_crew){.size = group->size, .index = group->index};
-    return flood_bootstrap(self, self->in_group, &self->site.group, false, err);
+    return flood_bootstrap(self, self->in_group, &self->site.group, err);
 }
 
 static rumor_status (*const STEPS[])(rumor_scout *self, rumor_error *err) = {
-    ask_machine, greet_other_machines,  find_members, share_bootstrap,
-    ask_group,   share_group_bootstrap,
+    ask_machine,        greet_other_machines, find_members, look_for_far_pairs,
+    split_at_far_pairs, share_bootstrap,      ask_group,    share_group_bootstrap,
 };
 
 rumor_status rumor_scout_begin(const rumor_scout_parts *parts, rumor_arena *arena,
@@ -176,11 +201,17 @@ rumor_status rumor_scout_begin(const rumor_scout_parts *parts, rumor_arena *aren
                           .said = RUMOR_NEW(arena, greeting, count),
                           .heard = RUMOR_NEW(arena, greeting, count),
                           .in_group = RUMOR_NEW(arena, bool, count),
+                          .may_be_near = RUMOR_NEW(arena, bool, count),
                           .indices = RUMOR_NEW(arena, uint32_t, count),
                           .site.is_near = RUMOR_NEW(arena, bool, count)};
-    if (!self->said || !self->heard || !self->in_group || !self->indices || !self->site.is_near ||
+    if (!self->said || !self->heard || !self->in_group || !self->indices || !self->may_be_near ||
+        !self->site.is_near ||
         !rumor_flood_init(&self->flood, arena, assignment, parts->signal, parts->context)) {
         return rumor_fail_memory(err, "the routes");
+    }
+    for (size_t slot = 0; slot < count; slot++) {
+        self->may_be_near[slot] =
+            !shares_machine(self, slot) && !assignment->peers[slot]->is_relayed;
     }
     return RUMOR_OK;
 }

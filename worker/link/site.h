@@ -1,6 +1,6 @@
 /* Which members may use NCCL together. Two peers are *near* if they share a machine or a private
- * network, and a *site* is all those whom near pairs connect. Its members find that out among
- * themselves, by signals, as each epoch opens. */
+ * network, and a *site* is all those whom near pairs connect, with no far pair of peers among
+ * them. Its members find that out among themselves, by signals, as each epoch opens. */
 #ifndef RUMOR_WORKER_LINK_SITE_H
 #define RUMOR_WORKER_LINK_SITE_H
 
@@ -25,7 +25,7 @@ typedef struct {
     rumor_crew members;
     rumor_crew group; /* empty unless it lies within the site */
     bool spans_machines;
-    bool is_whole_epoch; /* and all its pairs are near */
+    bool is_whole_epoch;
 } rumor_site;
 
 /* The base is up. The scout lives in the arena. */

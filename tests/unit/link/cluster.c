@@ -336,6 +336,12 @@ char *cluster_address(const member *self, uint32_t rank)
     return board->entries[self->epoch][rank].state.address;
 }
 
+static bool ends_detour(const member *self, uint32_t rank)
+{
+    const Rumor__V1__Detour *detour = self->detour;
+    return detour && (rank == detour->ranks[0] || rank == detour->ranks[detour->n_ranks - 1]);
+}
+
 void cluster_open(member *self, unsigned ranks)
 {
     uint32_t list[MAX_RANKS] = {0};
@@ -347,12 +353,15 @@ void cluster_open(member *self, unsigned ranks)
     assignment.is_private = strcmp(self->routes, "private") == 0;
     assignment.members = list_ranks(self, ranks, list, &assignment.index);
     assignment.peers = pointers;
+    assignment.detours = &self->detour;
+    assignment.n_detours = self->detour != NULL;
     /* Backwards, since the link may not count on any order. */
     for (uint32_t i = assignment.members; i-- > 0;) {
         if (i != assignment.index) {
             rumor__v1__peer__init(&peers[i]);
             peers[i].rank = list[i];
             peers[i].index = i;
+            peers[i].is_relayed = ends_detour(self, self->rank) && ends_detour(self, list[i]);
             peers[i].address = cluster_address(self, list[i]);
             peers[i].machine = board->entries[self->epoch][list[i]].machine;
             pointers[assignment.n_peers++] = &peers[i];

@@ -18,7 +18,8 @@ typedef struct {
     bool shares_gpu;            /* likewise; at first, all ranks but 0 are told so */
     unsigned group;             /* the ranks of its group in the next epoch, if any */
     bool is_in_lock_step;
-    const char *routes; /* as network.routes; at first "private" */
+    Rumor__V1__Detour *detour; /* one that it is on, if any */
+    const char *routes;        /* as network.routes; at first "private" */
     rumor_link *link;
     uint32_t epoch;
     rumor_error err;

@@ -161,6 +161,24 @@ static void a_machine_that_nccl_does_not_reach_falls_back_alone(member *self)
     check_sum(self, EVERYONE);
 }
 
+/* Ranks 0 and 2 are cut off from each other, and both are near the third machine. */
+static void no_communicator_spans_a_cut(member *self)
+{
+    self->options.machine = 1 + self->rank / 2;
+    static uint32_t way[] = {0, 4, 2};
+    static Rumor__V1__Detour detour = RUMOR__V1__DETOUR__INIT;
+    detour.number = 1;
+    detour.ranks = way;
+    detour.n_ranks = RUMOR_COUNT(way);
+    self->detour = self->rank % 2 == 0 ? &detour : NULL;
+    bool is_beyond = self->rank / 2 == 1;
+    standin()->machine = (int)self->options.machine;
+    standin()->network = is_beyond ? STANDIN_NETWORK_REFUSES : STANDIN_NETWORK_WORKS;
+    cluster_enter(self, 1, EVERYONE);
+    check_routes(self, is_beyond ? 0x0C : 0x33);
+    check_sum(self, EVERYONE);
+}
+
 /* Rank 1's time never runs out: rank 0's failure ends the epoch. */
 static void after_a_silent_start_all_who_waited_fall_back(member *self)
 {
@@ -192,6 +210,7 @@ int main(void)
         ON_RANKS(only_a_group_within_a_site_gets_a_communicator, 5),
         ON_RANKS(forced_tls_starts_no_nccl, 2),
         ON_RANKS(a_machine_that_nccl_does_not_reach_falls_back_alone, 6),
+        ON_RANKS(no_communicator_spans_a_cut, 6),
         ON_RANKS(after_a_silent_start_all_who_waited_fall_back, 3),
     };
     const char *device = getenv("RUMOR_TEST_DEVICE");

@@ -6,6 +6,7 @@ what travels with the job's state, a track's *place*, changes only with the scri
 
 import contextlib
 import copy
+import functools
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -181,7 +182,7 @@ class _MapTrack(Track):
         position = context.position()
         readers = position.replicas * position.shards
         ahead = loader.num_workers * (loader.prefetch_factor or 0) + 2 * options.count
-        self._number = lambda seed: number_batches(source, seed, ahead * readers)
+        self._number = functools.partial(number_batches, source, reach=ahead * readers)
         self._passes, self._order_seed = self._number(self._seed), self._seed
         self._loader = _reading(loader, _Indices(self._draw), generator=loader.generator)
         self._earlier_place = copy.deepcopy(context.order.places.get(options.name, {}))

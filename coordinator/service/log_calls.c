@@ -109,7 +109,8 @@ static Rumor__V1__Log *transcribe(const rumor_job *job, const Rumor__V1__SendLog
         log->earlier_lines -= *next == '\n';
     }
     /* An exit status shares its place with a signal's number. */
-    log->failed = log->exited ? request->exit_status != 0 && !request->was_stopped : *log->cause;
+    log->failed =
+        log->exited ? request->exit_status != 0 && !request->was_stopped : *log->cause != '\0';
     log->rank = request->rank;
     if (rumor_cluster_find_process(job->cluster, log->process_id, &log->rank) ||
         request->has_rank_case) {

@@ -48,12 +48,14 @@ def test_a_script_that_dies_before_joining_says_why_but_one_that_exits_does_not(
     coordinator, processes, env
 ):
     binding.require()
-    for ending in ("sys.exit(1)", "raise OSError('\\udcff\\0\\x1b[2J' + 'x\\n' * 99999)"):
+    for ending in ("sys.exit(1)", "raise ZeroDivisionError('\\udcff\\0\\x1b[2J' + 'x\\n' * 99999)"):
         script = f"import sys, rumor; sys.excepthook = lambda *_: None; {ending}"
         processes.run([sys.executable, "-c", script], env=env | binding.ENV, expect=1)
     (crash,) = coordinator.events("job", "crashed")
-    assert "crashed: OSError: \\udcff?x x x" in crash["message"]
-    coordinator.wait_for("job", lambda job: "crashed: OSError" in job["reason"], "the crash")
+    assert "crashed: ZeroDivisionError: \\udcff?x x x" in crash["message"]
+    coordinator.wait_for(
+        "job", lambda job: "crashed: ZeroDivisionError" in job["reason"], "the crash"
+    )
 
 
 def test_rumor_join_sends_the_output_of_a_script_that_never_imports_rumor(

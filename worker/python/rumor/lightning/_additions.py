@@ -27,7 +27,7 @@ class Additions:
         return {
             "epoch": trainer.current_epoch,
             "global_step": trainer.global_step,
-            "pytorch-lightning_version": pl.__version__,
+            "pytorch-lightning_version": vars(pl)["__version__"],
             "state_dict": module.state_dict(),
             "loops": trainer._checkpoint_connector._get_loops_state_dict(),
             "callbacks": {},

@@ -243,16 +243,25 @@ static void bytes_that_have_left_the_socket_are_not_forgotten(void **state)
     assert_false(rumor_tls_may_receive(ends[CALLEE].tls));
 }
 
-/* GnuTLS does this by itself, every 256 GiB at the latest. */
-static void a_change_of_keys_holds_nothing_up(void **state)
+/* AES-GCM is safe for 2^24 records under one key, which are at most 256 GiB. */
+static void keys_change_before_they_wear_out(void **state)
 {
     (void)state;
     begin(CALL);
     assert_true(greet());
-    assert_int_equal(gnutls_session_key_update(rumor_tls_handshake(ends[CALLER].tls)->session, 0),
-                     0);
-    assert_int_equal(pass_message(CALLER), MESSAGE_BYTES);
-    assert_int_equal(pass_message(CALLEE), MESSAGE_BYTES);
+    gnutls_session_t sender = rumor_tls_handshake(ends[CALLER].tls)->session;
+    gnutls_session_t receiver = rumor_tls_handshake(ends[CALLEE].tls)->session;
+    for (uint8_t left = 4; left < 7; left++) {
+        uint8_t number[8] = {[5] = 0xFF, 0xFF, (uint8_t)-left};
+        assert_int_equal(gnutls_record_set_state(sender, false, number), 0);
+        assert_int_equal(gnutls_record_set_state(receiver, true, number), 0);
+        for (int i = 0; i < 2; i++) {
+            assert_int_equal(pass_message(CALLER), MESSAGE_BYTES);
+            assert_int_equal(pass_message(CALLEE), MESSAGE_BYTES);
+        }
+        assert_int_equal(gnutls_record_get_state(sender, false, NULL, NULL, NULL, number), 0);
+        assert_int_equal(number[4] | number[5] | number[6], 0);
+    }
 }
 
 int main(void)
@@ -267,7 +276,7 @@ int main(void)
         cmocka_unit_test(nothing_from_a_changed_record_on_is_delivered),
         cmocka_unit_test(a_peer_that_dies_within_a_record_has_delivered_those_before),
         cmocka_unit_test(bytes_that_have_left_the_socket_are_not_forgotten),
-        cmocka_unit_test(a_change_of_keys_holds_nothing_up),
+        cmocka_unit_test(keys_change_before_they_wear_out),
     };
     for (size_t i = 0; i < sizeof message; i++) {
         message[i] = WORD[i % strlen(WORD)];

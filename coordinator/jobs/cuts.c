@@ -15,7 +15,7 @@ enum {
     HEARING_MS = 2000,
     MOST_UNREACHED = 64,
     /* Trying again holds the job up for a link's timeout. Each finding doubles these. */
-    SEPARATING_LEASES = 6,
+    URGENT_LEASES = 6,
     RELAYED_LEASES = 360,
     MOST_DOUBLINGS = 10,
     SHOWN_HOST_BYTES = 40,
@@ -81,8 +81,12 @@ static void learn(rumor_cluster *cluster, const struct member *one, const struct
     if (!cut) {
         return;
     }
-    *cut =
-        (struct cut){.ends = cut->ends, .found_ms = cluster->now_ms, .findings = cut->findings + 1};
+    bool is_new_outage = RUMOR_MIN(one->standing.mixed_epoch, other->standing.mixed_epoch) >
+                         RUMOR_MAX(cut->forgotten_epoch, cluster->cuts.inherited_epoch);
+    *cut = (struct cut){.ends = cut->ends,
+                        .found_ms = cluster->now_ms,
+                        .findings = is_new_outage ? 1 : cut->findings + 1,
+                        .is_outage = is_new_outage || cut->is_outage};
     bool is_lower = one->record.rank < other->record.rank;
     char low[REASON_BYTES];
     char high[REASON_BYTES];
@@ -166,13 +170,23 @@ bool rumor_cuts_are_heard(rumor_cluster *cluster)
     return true;
 }
 
+static void forget(const rumor_cluster *cluster, struct cut *cut)
+{
+    if (!cut->is_forgotten) {
+        cut->is_forgotten = true;
+        cut->forgotten_epoch = cluster->record.epoch;
+    }
+}
+
 /* A worker that was started anew may have been given a port. */
 void rumor_cuts_note_machine(rumor_cluster *cluster, struct member *member, uint64_t machine)
 {
     for (uint32_t i = 0; member->machine != machine && i < cluster->cuts.count; i++) {
         struct cut *cut = &cluster->cuts.all[i];
-        cut->is_forgotten |= cut->separates &&
-                             (cut->ends.machines[0] == machine || cut->ends.machines[1] == machine);
+        if (cut->separates &&
+            (cut->ends.machines[0] == machine || cut->ends.machines[1] == machine)) {
+            forget(cluster, cut);
+        }
     }
     member->machine = machine;
 }
@@ -183,24 +197,50 @@ static int64_t lifetime_ms(const rumor_cluster *cluster, const struct cut *cut, 
            RUMOR_MIN(cluster->lease_ms, (int64_t)INT32_MAX);
 }
 
+static int64_t sooner(int64_t retry_ms, int64_t other_ms)
+{
+    return retry_ms ? RUMOR_MIN(retry_ms, other_ms) : other_ms;
+}
+
 void rumor_cuts_note_separation(rumor_cluster *cluster, struct cut *cut)
 {
     struct cuts *cuts = &cluster->cuts;
     cut->separates = true;
-    if (!cuts->retry_ms) {
-        cuts->retry_ms = cluster->now_ms + lifetime_ms(cluster, cut, SEPARATING_LEASES);
+    cuts->retry_ms =
+        sooner(cuts->retry_ms, cluster->now_ms + lifetime_ms(cluster, cut, URGENT_LEASES));
+}
+
+int64_t rumor_cuts_outage_retry_ms(const rumor_cluster *cluster)
+{
+    int64_t retry_ms = 0;
+    for (uint32_t i = 0; i < cluster->cuts.count; i++) {
+        const struct cut *cut = &cluster->cuts.all[i];
+        if (cut->is_outage && !cut->is_forgotten) {
+            int64_t due_ms = cut->found_ms + lifetime_ms(cluster, cut, URGENT_LEASES);
+            retry_ms = sooner(retry_ms, RUMOR_MAX(due_ms, cluster->now_ms + 1));
+        }
     }
+    return retry_ms;
 }
 
 void rumor_cuts_forget_old(rumor_cluster *cluster)
 {
     struct cuts *cuts = &cluster->cuts;
     bool retries = cuts->retry_ms && cluster->now_ms >= cuts->retry_ms;
+    bool has_detours = cluster->epoch.record && cluster->epoch.record->n_detours > 0;
+    if (has_detours && cuts->count == 0) {
+        cuts->inherited_epoch = cluster->record.epoch;
+    }
     for (uint32_t i = 0; i < cuts->count; i++) {
         struct cut *cut = &cuts->all[i];
-        cut->is_forgotten |=
-            (retries && cut->separates) ||
-            cluster->now_ms >= cut->found_ms + lifetime_ms(cluster, cut, RELAYED_LEASES);
+        if (retries && cut->is_outage && !cut->is_forgotten && has_detours) {
+            cuts->retried_epoch = cluster->record.epoch;
+            rumor_review_soon(cluster, "workers that lost their connection try it again");
+        }
+        if ((retries && (cut->separates || cut->is_outage)) ||
+            cluster->now_ms >= cut->found_ms + lifetime_ms(cluster, cut, RELAYED_LEASES)) {
+            forget(cluster, cut);
+        }
     }
     cuts->retry_ms = retries ? 0 : cuts->retry_ms;
 }

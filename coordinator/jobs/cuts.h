@@ -11,8 +11,10 @@ enum { CUT_TEXT_BYTES = 288 };
 struct cut {
     rumor_cut ends;
     int64_t found_ms;
-    uint32_t findings;
+    uint32_t findings; /* in a row */
+    uint32_t forgotten_epoch;
     bool is_forgotten;
+    bool is_outage; /* its workers had been training without it, so it will probably pass */
     bool is_announced;
     bool separates;            /* workers have been left out for it, and may still be */
     char text[CUT_TEXT_BYTES]; /* the workers that found it, and their addresses */
@@ -30,6 +32,8 @@ int64_t rumor_cuts_hearing_deadline(const rumor_cluster *cluster);
 void rumor_cuts_note_machine(rumor_cluster *cluster, struct member *member, uint64_t machine);
 /* Workers are left out for it, so it is tried again sooner. */
 void rumor_cuts_note_separation(rumor_cluster *cluster, struct cut *cut);
+/* When to try again while nobody is left out, or 0. */
+int64_t rumor_cuts_outage_retry_ms(const rumor_cluster *cluster);
 /* As a review begins. */
 void rumor_cuts_forget_old(rumor_cluster *cluster);
 /* NULL unless the two machines are cut. */

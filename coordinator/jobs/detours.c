@@ -174,7 +174,7 @@ void rumor_detours_announce_cut_off(rumor_cluster *cluster)
         rumor_journal_event(cluster, "benched", NO_RANK, NO_RANK, "%s", text);
     }
     cuts->announced_hash = hash;
-    cuts->retry_ms = hash ? cuts->retry_ms : 0;
+    cuts->retry_ms = hash ? cuts->retry_ms : rumor_cuts_outage_retry_ms(cluster);
 }
 
 struct planner {

@@ -310,7 +310,8 @@ static bool epoch_still_serves(const struct review *review)
 {
     const rumor_cluster *cluster = review->cluster;
     const struct epoch *epoch = &cluster->epoch;
-    if (!epoch_is_open(cluster) || cluster->record.spec_changed) {
+    if (!epoch_is_open(cluster) || cluster->record.spec_changed ||
+        cluster->cuts.retried_epoch == cluster->record.epoch) {
         return false;
     }
     for (uint32_t rank = 0; rank < cluster->spec->workers; rank++) {

@@ -148,7 +148,9 @@ struct cuts {
     rumor_table by_pair;
     char separation[REASON_BYTES]; /* why workers were last cut off, and the remedy */
     uint64_t announced_hash;       /* of the event that tells who is cut off; 0 while nobody is */
-    int64_t retry_ms;              /* when they may try again; or 0 */
+    int64_t retry_ms;              /* when they, and those in an outage, may try again; or 0 */
+    uint32_t retried_epoch;        /* it goes round an outage, and ends for that try */
+    uint32_t inherited_epoch;      /* it goes round cuts that were found before a restart */
 };
 
 /* How much is known of a job's links and steps. */

@@ -154,6 +154,58 @@ static void a_partition_is_tried_again_ever_more_seldom(void **state)
     finish_with(3);
 }
 
+static void each_new_partition_is_tried_again_as_soon_as_the_first(void **state)
+{
+    (void)state;
+    start("abb", NULL, "", 3);
+    for (int outages = 0; outages < 3; outages++) {
+        sim_run(job, 1000);
+        job->cuts = "ab";
+        sim_run_until_mixing(job, 2);
+        job->cuts = NULL;
+        assert_in_range(sim_run_until_mixing(job, 3), 0, 18000 + SLACK_MS);
+    }
+    finish_with(3);
+}
+
+static bool rank_0_has_detours(void)
+{
+    return sim_at(job, 0)->assignment->n_detours > 0;
+}
+
+static void an_outage_is_relayed_only_while_it_lasts(void **state)
+{
+    (void)state;
+    start("abO", NULL, "", 3);
+    sim_run(job, 1000);
+    job->cuts = "ab";
+    sim_run(job, 3 * TIMEOUT_MS + 18000 + TIMEOUT_MS);
+    assert_true(rank_0_has_detours());
+    job->cuts = NULL;
+    sim_run(job, 36000);
+    assert_false(rank_0_has_detours());
+    assert_int_equal(events("epoch", "try it again"), 2);
+    assert_int_equal(events("benched", "") + events("lost", ""), 0);
+    finish_with(3);
+}
+
+static void no_epoch_ends_to_try_a_pair_that_has_never_connected(void **state)
+{
+    (void)state;
+    start("abOO", "ab", "", 4);
+    for (int restarts = 0; restarts < 2; restarts++) {
+        uint32_t epoch = desk_job(&job->desk).epoch;
+        sim_run(job, 18000 + TIMEOUT_MS);
+        assert_int_equal(desk_job(&job->desk).epoch, epoch);
+        job->coordinator_down_ms = sim_after(500);
+        sim_run(job, 2 * SLACK_MS);
+        sim_kill(sim_at(job, 3));
+        sim_spawn(job, 3);
+        sim_run(job, 3 * TIMEOUT_MS);
+    }
+    finish_with(4);
+}
+
 static void those_who_need_a_relay_wait_while_there_is_none(void **state)
 {
     (void)state;
@@ -233,6 +285,9 @@ int main(void)
         TEST(below_the_minimum_it_pauses_and_then_fails),
         TEST(a_restarted_worker_is_tried_at_once),
         TEST(a_partition_is_tried_again_ever_more_seldom),
+        TEST(each_new_partition_is_tried_again_as_soon_as_the_first),
+        TEST(an_outage_is_relayed_only_while_it_lasts),
+        TEST(no_epoch_ends_to_try_a_pair_that_has_never_connected),
         TEST(those_who_need_a_relay_wait_while_there_is_none),
         TEST(the_part_with_the_state_goes_on),
         TEST(a_split_replica_saves_its_model_through_a_relay),

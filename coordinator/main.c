@@ -29,7 +29,6 @@ static const struct {
     {"delete", rumor_command_delete, "Remove a job's record"},
     {"export", rumor_command_export, "Turn a checkpoint into one model file, offline"},
     {"manifest", rumor_command_manifest, "Print a job's Kubernetes objects"},
-    {"pod", rumor_command_join, "The same as join --pod --max-restarts 0"},
     {"plan", rumor_command_plan, "Check a job and show its plan, offline"},
     {"topology", rumor_command_topology, "Show a peer graph's schedule, offline"},
     {"grid", rumor_command_grid, "Show a process grid, offline"},

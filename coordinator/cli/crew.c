@@ -9,7 +9,9 @@
 #include <unistd.h>
 
 #include "common/clock.h"
+#include "common/macros.h"
 #include "coordinator/cli/remote.h"
+#include "coordinator/cli/spout.h"
 #include "coordinator/launch/environment.h"
 
 enum {
@@ -17,6 +19,7 @@ enum {
     GOODBYE_MS = 1000,
     /* One Ctrl-C can arrive twice: from the terminal, and passed on by make or timeout. */
     ECHO_MS = 500,
+    WRITING_GAP_MS = 2000,
     FOR_EVER = -1,
 };
 
@@ -60,6 +63,7 @@ rumor_status rumor_crew_open(rumor_crew *crew, const rumor_crew_options *options
     rumor_display_open(&crew->display);
     RUMOR_TRY(take_signals(crew, err));
     RUMOR_TRY(rumor_local_create(crew->stop_ms, &crew->local, err));
+    RUMOR_TRY(rumor_spouts_open(err));
     RUMOR_TRY(rumor_environment_reserve_port(&crew->port_fd, &crew->own_port, err));
     crew->keep_stdout = options->keep_stdout;
     crew->launch = (rumor_local_options){
@@ -99,7 +103,8 @@ static rumor_status start_process(rumor_crew *crew, uint32_t local_rank, rumor_e
     }
     rumor_relay *relay = NULL;
     RUMOR_TRY(rumor_relay_open(&crew->display, crew->keep_stdout, &worker.output, &relay, err));
-    slot->ended = false;
+    slot->ended = slot->is_dismissed = false;
+    slot->process_id = worker.process_id;
     rumor_status status = rumor_local_start(crew->local, launch, &worker, err);
     rumor_relay_let_go(relay);
     if (status != RUMOR_OK) {
@@ -141,7 +146,10 @@ void rumor_crew_wait(rumor_crew *crew, int64_t tick_ms)
     while (read(crew->signal_fd, &received, sizeof received) > 0) {
         if (received.ssi_signo != SIGCHLD) {
             crew->interrupted_ms = crew->interrupted_ms ? crew->interrupted_ms : rumor_now_ms();
-            crew->interrupted_again |= rumor_now_ms() - crew->interrupted_ms > ECHO_MS;
+            /* A notice, a shutdown and a closed session may all come while a worker saves. */
+            crew->interrupted_again |=
+                received.ssi_signo == SIGINT && rumor_now_ms() - crew->interrupted_ms > ECHO_MS;
+            rumor_spouts_hurry();
         }
     }
     for (rumor_local_exit exit; rumor_local_reap(crew->local, &exit);) {
@@ -195,6 +203,10 @@ static bool wait_for_workers(rumor_crew *crew, int64_t idle_ms, bool patient)
 void rumor_crew_stop(rumor_crew *crew, rumor_status status, rumor_error *err)
 {
     crew->is_stopping = true;
+    if (rumor_local_count_running(crew->local) > 0) {
+        /* A worker that waits to print cannot save. */
+        rumor_spouts_hurry();
+    }
     if (crew->interrupted_ms && rumor_local_count_running(crew->local) > 0) {
         rumor_display_say(&crew->display, "Stopping the workers; press Ctrl-C again to kill them");
     }
@@ -219,6 +231,16 @@ void rumor_crew_stop(rumor_crew *crew, rumor_status status, rumor_error *err)
     }
 }
 
+/* A script that has finished takes SIGTERM as the end, even in the middle of its model's file. */
+static void let_write(rumor_crew *crew)
+{
+    rumor_local_watch(crew->local);
+    while (rumor_local_count_running(crew->local) > 0 && !crew->interrupted_again &&
+           !rumor_local_is_idle(crew->local, RUMOR_MIN(WRITING_GAP_MS, crew->stop_ms))) {
+        rumor_crew_wait(crew, RUMOR_CREW_TICK_MS);
+    }
+}
+
 /* The workers that finished may have more to do, such as saving the model, and a script takes as
  * long as it likes. The others, frozen or still starting, have nothing left to join. */
 static rumor_status let_finish(rumor_crew *crew, bool is_script, bool has_killed, rumor_error *err)
@@ -232,7 +254,10 @@ static rumor_status let_finish(rumor_crew *crew, bool is_script, bool has_killed
     if (!is_script) {
         rumor_local_watch(crew->local);
     }
-    if (!wait_for_workers(crew, is_script ? FOR_EVER : crew->stop_ms, false)) {
+    if (!wait_for_workers(crew, is_script ? FOR_EVER : crew->stop_ms, false) && is_script) {
+        let_write(crew);
+    }
+    if (rumor_local_count_running(crew->local) > 0) {
         return crew->interrupted_ms ? rumor_fail(err, RUMOR_CANCELLED, "interrupted") : RUMOR_OK;
     }
     /* A kill that came too late to matter is no failure, unless a script had more to do. */

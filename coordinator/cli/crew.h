@@ -26,9 +26,10 @@ typedef struct {
     bool ended;    /* and `exit` is yet to be judged */
     bool finished; /* its training, as the coordinator says */
     bool failed_early;
-    bool is_dismissed; /* killed, since the job succeeded without it */
+    bool is_dismissed; /* killed, since it hangs or the job succeeded without it */
     uint32_t rank;
     uint32_t restarts;
+    uint64_t process_id;
     rumor_local_exit exit;
 } rumor_slot;
 
@@ -45,7 +46,7 @@ typedef struct {
     int port_fd;            /* holds `own_port` */
     uint32_t own_port;      /* for MASTER_PORT, if rank 0 is here */
     int64_t interrupted_ms; /* 0 until the first Ctrl-C or SIGTERM */
-    bool interrupted_again;
+    bool interrupted_again; /* by Ctrl-C */
     rumor_slot slots[RUMOR_MAX_LOCAL_WORKERS];
     rumor_parcel *parcels[RUMOR_MAX_LOCAL_WORKERS]; /* of those that run */
 } rumor_crew;

@@ -1,8 +1,6 @@
 #include "coordinator/cli/display.h"
 
-#include <errno.h>
 #include <math.h>
-#include <poll.h>
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -14,6 +12,7 @@
 #include "common/clock.h"
 #include "common/log.h"
 #include "common/macros.h"
+#include "coordinator/cli/spout.h"
 
 enum {
     FIRST_LINE_MS = 1000,
@@ -40,10 +39,15 @@ void rumor_display_open(rumor_display *display)
                                           !(terminal && strcmp(terminal, "dumb") == 0)};
 }
 
+static void put(const char *text)
+{
+    rumor_spout_add(STDERR_FILENO, text, strlen(text));
+}
+
 static void erase_bar(rumor_display *display)
 {
     if (display->bar_shown) {
-        fputs("\r\033[K", stderr);
+        put("\r\033[K");
         display->bar_shown = false;
     }
 }
@@ -51,36 +55,23 @@ static void erase_bar(rumor_display *display)
 static void start_line(rumor_display *display)
 {
     erase_bar(display);
-    fputs(display->line_open ? "\n" : "", stderr);
+    if (display->line_open) {
+        put("\n");
+    }
     display->line_open = false;
 }
 
 void rumor_display_close(rumor_display *display)
 {
     start_line(display);
-}
-
-void rumor_display_write(int fd, const char *bytes, size_t size)
-{
-    while (size > 0) {
-        ssize_t written = write(fd, bytes, size);
-        if (written < 0 && errno != EAGAIN && errno != EINTR) {
-            return;
-        }
-        if (written < 0) {
-            poll(&(struct pollfd){fd, POLLOUT, 0}, 1, -1);
-        } else {
-            bytes += written;
-            size -= (size_t)written;
-        }
-    }
+    rumor_spout_drain(STDERR_FILENO);
 }
 
 void rumor_display_pass(rumor_display *display, const char *bytes, size_t size)
 {
     pthread_mutex_lock(&stderr_mutex);
     erase_bar(display);
-    rumor_display_write(STDERR_FILENO, bytes, size);
+    rumor_spout_add(STDERR_FILENO, bytes, size);
     display->line_open = bytes[size - 1] != '\n';
     pthread_mutex_unlock(&stderr_mutex);
 }
@@ -90,13 +81,15 @@ void rumor_display_say(rumor_display *display, const char *format, ...)
     char text[2048];
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(text, sizeof text, format, arguments);
+    vsnprintf(text, sizeof text - 1, format, arguments);
     va_end(arguments);
     rumor_log_scrub(text);
+    memcpy(text + strlen(text), "\n", 2);
     pthread_mutex_lock(&stderr_mutex);
     start_line(display);
-    fprintf(stderr, "%s\n", text);
+    put(text);
     pthread_mutex_unlock(&stderr_mutex);
+    rumor_spout_keeps_up(STDERR_FILENO);
 }
 
 static uint32_t total_steps(const Rumor__V1__Job *job)
@@ -153,12 +146,17 @@ static void draw_bar(rumor_display *display, double done, const char *text)
         snprintf(bar, sizeof bar, "[%*s] ", width, "");
         memset(bar + 1, '#', (size_t)filled);
     }
-    fprintf(stderr, "\r%s%.*s\033[K", bar, columns, text);
+    char line[256];
+    snprintf(line, sizeof line, "\r%s%.*s\033[K", bar, columns, text);
+    put(line);
     display->bar_shown = true;
 }
 
 void rumor_display_show(rumor_display *display, const Rumor__V1__Job *job)
 {
+    if (!rumor_spout_keeps_up(STDERR_FILENO)) {
+        return;
+    }
     char text[160];
     bool running = strcmp(job->state, "running") == 0;
     if (running) {

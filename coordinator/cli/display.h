@@ -17,10 +17,8 @@ typedef struct {
 void rumor_display_open(rumor_display *display);
 void rumor_display_close(rumor_display *display);
 
-/* What a worker has written, from any thread. */
+/* What a worker has written, from any thread, which should then drain the spout. */
 void rumor_display_pass(rumor_display *display, const char *bytes, size_t size);
-/* All of it, unless the reader has gone. */
-void rumor_display_write(int fd, const char *bytes, size_t size);
 void rumor_display_say(rumor_display *display, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
 void rumor_display_show(rumor_display *display, const Rumor__V1__Job *job);

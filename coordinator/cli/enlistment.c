@@ -92,8 +92,9 @@ static rumor_status call(enlistment *e, bool is_leaving, rumor_error *err)
         rumor_message_new(arena, &rumor__v1__enlist_request__descriptor);
     Rumor__V1__Identity *identity = rumor_message_new(arena, &rumor__v1__identity__descriptor);
     uint32_t *ranks = RUMOR_NEW(arena, uint32_t, e->options->workers);
+    uint64_t *process_ids = RUMOR_NEW(arena, uint64_t, e->options->workers);
     char *address = own_address(e);
-    if (!request || !identity || !ranks || !address) {
+    if (!request || !identity || !ranks || !process_ids || !address) {
         return rumor_fail_memory(err, "a request for ranks");
     }
     identity->job = (char *)e->options->job;
@@ -105,10 +106,12 @@ static rumor_status call(enlistment *e, bool is_leaving, rumor_error *err)
     request->master_port = e->crew.own_port;
     request->wanted = e->job && !is_leaving ? count_in(e, VACANT) : 0;
     request->ranks = ranks;
+    request->process_ids = process_ids;
     for (uint32_t i = 0; i < e->options->workers && !is_leaving; i++) {
         e->is_up_for_judgment[i] = has_rank(e, i) && e->crew.slots[i].ended;
         if (has_rank(e, i)) {
             ranks[request->n_ranks++] = e->crew.slots[i].rank;
+            process_ids[request->n_process_ids++] = e->crew.slots[i].process_id;
         }
     }
     e->errand.request = request;
@@ -160,7 +163,8 @@ static rumor_status keep_job(enlistment *e, const Rumor__V1__EnlistResponse *ans
         latest.spec = e->job->spec;
         latest.progress = e->job->progress;
     }
-    if (!latest.spec || !latest.progress || (latest.spec->model && !latest.spec->train)) {
+    if (!latest.spec || !latest.spec->timeouts || !latest.progress ||
+        (latest.spec->model && !latest.spec->train)) {
         return rumor_fail(err, RUMOR_INTERNAL, "the coordinator sent a job without its spec");
     }
     RUMOR_TRY(e->job ? RUMOR_OK : meet_job(e, answer, err));
@@ -281,6 +285,18 @@ static void point_out_spares(enlistment *e, uint32_t spares)
     e->has_said_full = spares > 0;
 }
 
+static void end_if_hung(enlistment *e, uint32_t local_rank, const Rumor__V1__EnlistResponse *answer)
+{
+    rumor_slot *slot = &e->crew.slots[local_rank];
+    if (!slot->ended && !slot->is_dismissed && lists(answer->hung, answer->n_hung, slot->rank)) {
+        rumor_display_say(&e->crew.display,
+                          "worker %u has been lost for %g s (timeouts.stallSeconds), and is killed",
+                          slot->rank, e->job->spec->timeouts->stall_seconds);
+        slot->is_dismissed = true;
+        rumor_local_kill(e->crew.local, local_rank);
+    }
+}
+
 static rumor_status follow(enlistment *e, const Rumor__V1__EnlistResponse *answer, rumor_error *err)
 {
     if (e->trouble.code != RUMOR_OK) {
@@ -297,6 +313,7 @@ static rumor_status follow(enlistment *e, const Rumor__V1__EnlistResponse *answe
             slot->finished =
                 !answer->job->spec || lists(answer->finished, answer->n_finished, slot->rank);
             e->tenures[i] = lists(answer->kept, answer->n_kept, slot->rank) ? HELD : OUSTED;
+            end_if_hung(e, i, answer);
         }
     }
     if (rumor_job_has_ended(e->job)) {
@@ -366,17 +383,35 @@ static rumor_status give_up(const enlistment *e, rumor_error *err)
         never_joined ? " had started; " : "'s end", never_joined ? rumor_how_to_join : "");
 }
 
+/* The last answer may be older than the job's end, and a script may be writing its model. */
+static bool has_just_succeeded(enlistment *e)
+{
+    if (!e->job || e->trouble.code != RUMOR_OK || rumor_local_count_running(e->crew.local) == 0) {
+        return false;
+    }
+    rumor_errand_recall(&e->errand, 0);
+    if (call(e, false, NULL) != RUMOR_OK) {
+        return false;
+    }
+    rumor_errand_recall(&e->errand, RETRY_MS);
+    const Rumor__V1__EnlistResponse *answer = e->errand.response;
+    return e->errand.outcome.code == RUMOR_OK && answer->job &&
+           rumor_job_is(answer->job, "succeeded") && follow(e, answer, NULL) == RUMOR_OK;
+}
+
 /* Until the job ends, or this machine has no more to give it. */
 static rumor_status serve(enlistment *e, rumor_error *err)
 {
     const rumor_enlistment *options = e->options;
     while (!e->job || !rumor_job_has_ended(e->job)) {
         if (e->crew.interrupted_ms) {
-            return rumor_fail(err, RUMOR_CANCELLED, "interrupted");
+            return has_just_succeeded(e) ? rumor_crew_see_off(&e->crew, e->job, false, err)
+                                         : rumor_fail(err, RUMOR_CANCELLED, "interrupted");
         }
         uint32_t retired = count_in(e, RETIRED);
-        bool has_failed_in_vain = e->failed && retired + count_in(e, VACANT) == options->workers;
-        if (retired == options->workers || has_failed_in_vain || (options->is_pod && e->failed)) {
+        /* Its spare places would only run the same command again, once each. */
+        bool is_spent = retired > 0 && retired + count_in(e, VACANT) == options->workers;
+        if (is_spent || (options->is_pod && e->failed)) {
             return options->is_pod ? RUMOR_OK : give_up(e, err);
         }
         RUMOR_TRY(is_call_due(e) ? call(e, false, err) : RUMOR_OK);

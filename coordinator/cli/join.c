@@ -1,7 +1,6 @@
 /* `rumor join`: run this machine's workers for a job. */
 #include <fcntl.h>
 #include <spawn.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>
@@ -112,10 +111,6 @@ int rumor_command_join(int argc, char **argv)
          .on = &options->is_pod},
     };
     rumor_crew_flags(&options->crew, flags + OWN_FLAGS);
-    if (strcmp(argv[0], "pod") == 0) {
-        options->is_pod = true;
-        options->crew.max_restarts = 0;
-    }
     const rumor_usage usage = {
         .synopsis = "[JOB] [FLAGS] [-- COMMAND...]",
         .about = "Run this machine's workers for a job, and restart those that die. COMMAND is "

@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "common/thread.h"
+#include "coordinator/cli/spout.h"
 
 enum {
     /* All that a pipe holds, so that no line that was written whole is cut. */
@@ -29,8 +30,6 @@ struct rumor_relay {
     pthread_mutex_t mutex;
     rumor_tail tail; /* under `mutex` */
 };
-
-static pthread_mutex_t stdout_mutex = PTHREAD_MUTEX_INITIALIZER;
 
 static void copy_size(int terminal_fd, int to_fd)
 {
@@ -82,10 +81,9 @@ static bool pass_on(rumor_relay *relay, const rumor_local_stream *stream)
     if (stream->target_fd == STDERR_FILENO) {
         rumor_display_pass(relay->display, bytes, (size_t)size);
     } else {
-        pthread_mutex_lock(&stdout_mutex);
-        rumor_display_write(STDOUT_FILENO, bytes, (size_t)size);
-        pthread_mutex_unlock(&stdout_mutex);
+        rumor_spout_add(STDOUT_FILENO, bytes, (size_t)size);
     }
+    rumor_spout_drain(stream->target_fd);
     return true;
 }
 

@@ -238,6 +238,7 @@ static Rumor__V1__Worker *view_member(const rumor_cluster *cluster, const struct
     worker->detail = rumor_arena_strdup(arena, detail);
     worker->host = rumor_arena_strdup(arena, member->host);
     worker->pid = member->record.pid;
+    worker->process_id = member->record.process_id;
     worker->step = member->progress.step;
     worker->own_step_seconds = fmax(fmin(member->figures.step_seconds, 1e9), 0);
     worker->round = member->progress.round;

@@ -10,8 +10,6 @@
 
 /* A claim outlasts the lease, and at least this many of its launcher's calls. */
 enum { SHORTEST_AGAIN_MS = 500, MISSED_CALLS = 6 };
-/* Longer than a worker takes to start again. After that its process probably hangs. */
-enum { LONGEST_VACANCY_MS = 120000 };
 
 struct rumor_claim {
     uint64_t launcher_id;
@@ -75,22 +73,27 @@ static stretch best_stretch(const row *ranks, uint32_t wanted)
     return best;
 }
 
-static bool is_lost(const char *state)
+static bool is_in(const Rumor__V1__Worker *worker, const char *state)
 {
-    return state && strcmp(state, "lost") == 0;
+    return worker && strcmp(worker->state, state) == 0;
 }
 
-static bool is_free(const struct rumor_claim *claim, const char *state, int64_t now_ms)
+/* A launcher restarts a worker that hangs, and the new one may take long to come. Only after both
+ * does a spare get the rank. */
+static bool is_free(const struct rumor_claim *claim, const Rumor__V1__Worker *worker,
+                    const Rumor__V1__JobSpec *spec, int64_t now_ms)
 {
-    if (claim->launcher_id) {
-        return is_lost(state) && now_ms - claim->used_ms > LONGEST_VACANCY_MS;
+    if (!claim->launcher_id) {
+        return !worker || is_in(worker, "lost");
     }
-    return !state || is_lost(state);
+    return is_in(worker, "lost") &&
+           (double)(now_ms - claim->used_ms) >
+               1000 * (spec->timeouts->stall_seconds + spec->timeouts->join_seconds);
 }
 
-static bool grant(const rumor_claims *claims, const Rumor__V1__JobSpec *spec, const char **states,
-                  const Rumor__V1__EnlistRequest *request, int64_t now_ms, rumor_arena *arena,
-                  Rumor__V1__EnlistResponse *response)
+static bool grant(const rumor_claims *claims, const Rumor__V1__JobSpec *spec,
+                  const Rumor__V1__Worker **workers, const Rumor__V1__EnlistRequest *request,
+                  int64_t now_ms, rumor_arena *arena, Rumor__V1__EnlistResponse *response)
 {
     uint32_t wanted = request->wanted;
     row ranks = {spec, rumor_shard_count(spec->grid) * spec->sync->group->size,
@@ -102,8 +105,8 @@ static bool grant(const rumor_claims *claims, const Rumor__V1__JobSpec *spec, co
     for (uint32_t place = 0; place < spec->workers; place++) {
         uint32_t rank = rank_at(&ranks, place);
         const struct rumor_claim *claim = &claims->by_rank[rank];
-        ranks.is_free[place] =
-            claim->launcher_id != request->launcher_id && is_free(claim, states[rank], now_ms);
+        ranks.is_free[place] = claim->launcher_id != request->launcher_id &&
+                               is_free(claim, workers[rank], spec, now_ms);
     }
     for (stretch next; (next = best_stretch(&ranks, wanted)).count > 0; wanted -= next.count) {
         for (uint32_t place = next.first; place < next.first + next.count; place++) {
@@ -150,6 +153,9 @@ static rumor_status check_request(const Rumor__V1__EnlistRequest *request, rumor
         return rumor_fail(err, RUMOR_INVALID, "wanted: a launcher runs at most %d workers",
                           RUMOR_MAX_LOCAL_WORKERS);
     }
+    if (request->n_process_ids != request->n_ranks) {
+        return rumor_fail(err, RUMOR_INVALID, "processIds: must have one for each of `ranks`");
+    }
     size_t length = strspn(request->master_address, "0123456789abcdef.:");
     if (request->master_address[length] || length >= RUMOR_MASTER_ADDRESS_SIZE) {
         return rumor_fail(err, RUMOR_INVALID, "masterAddress: must be an IP address");
@@ -157,28 +163,49 @@ static rumor_status check_request(const Rumor__V1__EnlistRequest *request, rumor
     return RUMOR_OK;
 }
 
-/* By rank, as in Worker.state, and NULL for a rank that has had no worker. */
-static const char **read_states(const Rumor__V1__ListWorkersResponse *members, uint32_t workers,
-                                rumor_arena *arena)
+/* NULL for a rank that has had no worker. */
+static const Rumor__V1__Worker **by_rank(const Rumor__V1__ListWorkersResponse *members,
+                                         uint32_t count, rumor_arena *arena)
 {
-    const char **states = RUMOR_NEW(arena, const char *, workers);
-    for (size_t i = 0; states && i < members->n_workers; i++) {
-        states[members->workers[i]->rank] = members->workers[i]->state;
+    const Rumor__V1__Worker **workers = RUMOR_NEW(arena, const Rumor__V1__Worker *, count);
+    for (size_t i = 0; workers && i < members->n_workers; i++) {
+        workers[members->workers[i]->rank] = members->workers[i];
     }
-    return states;
+    return workers;
 }
 
-static void keep(rumor_claims *claims, const Rumor__V1__EnlistRequest *request, uint32_t rank,
-                 const char *state, int64_t until_ms, Rumor__V1__EnlistResponse *response)
+static bool is_shard_held(const Rumor__V1__JobSpec *spec, const Rumor__V1__Worker **workers,
+                          uint32_t shard)
 {
-    if (!claims->by_rank[rank].launcher_id) {
-        take(claims, request, rank, until_ms);
+    for (uint32_t replica = 0; replica < spec->workers / rumor_shard_count(spec->grid); replica++) {
+        if (is_in(workers[rumor_rank_at(spec->grid, replica, shard)], "active")) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* Of the request's rank at `index`. */
+static void keep(rumor_claims *claims, const Rumor__V1__JobSpec *spec,
+                 const Rumor__V1__Worker **workers, const Rumor__V1__EnlistRequest *request,
+                 size_t index, int64_t now_ms, Rumor__V1__EnlistResponse *response)
+{
+    uint32_t rank = request->ranks[index];
+    const struct rumor_claim *claim = &claims->by_rank[rank];
+    const Rumor__V1__Worker *worker = workers[rank];
+    bool is_its_own = worker && worker->process_id == request->process_ids[index];
+    /* Where two launchers have started the rank, it goes to the one whose worker got in. */
+    if (!claim->launcher_id || (is_its_own && !is_in(worker, "lost"))) {
         response->kept[response->n_kept++] = rank;
     }
-    if (!state) {
+    if (!worker) {
         response->unused[response->n_unused++] = rank;
-    } else if (strcmp(state, "finished") == 0) {
+    } else if (is_in(worker, "finished") && (is_its_own || !worker->process_id)) {
         response->finished[response->n_finished++] = rank;
+    } else if (is_its_own && is_in(worker, "lost") &&
+               (double)(now_ms - claim->used_ms) > 1000 * spec->timeouts->stall_seconds &&
+               is_shard_held(spec, workers, rumor_shard_of(spec->grid, rank))) {
+        response->hung[response->n_hung++] = rank;
     }
 }
 
@@ -195,16 +222,14 @@ rumor_status rumor_claims_renew(rumor_claims *claims, const Rumor__V1__JobSpec *
     /* The ranks of a machine that dies then come free together, after its workers' leases. */
     int64_t lease_ms = (int64_t)(1000 * spec->timeouts->lease_seconds + 2 * response->again_ms);
     int64_t until_ms = now_ms + RUMOR_MAX(silence_ms, lease_ms);
-    /* The coordinator has restarted, and others have yet to say what they hold. */
-    if (claims->capacity == 0 && *request->identity->job_id) {
-        claims->closed_until_ms = now_ms + silence_ms;
-    }
-    const char **states = read_states(members, spec->workers, arena);
+    bool is_open = !claims->restored_ms || now_ms >= claims->restored_ms + silence_ms;
+    const Rumor__V1__Worker **workers = by_rank(members, spec->workers, arena);
+    response->hung = RUMOR_NEW(arena, uint32_t, request->n_ranks);
     response->kept = RUMOR_NEW(arena, uint32_t, request->n_ranks);
     response->unused = RUMOR_NEW(arena, uint32_t, request->n_ranks);
     response->finished = RUMOR_NEW(arena, uint32_t, request->n_ranks);
-    if (!states || !response->kept || !response->unused || !response->finished ||
-        !make_room(claims, spec->workers)) {
+    if (!workers || !response->hung || !response->kept || !response->unused ||
+        !response->finished || !make_room(claims, spec->workers)) {
         return rumor_fail_memory(err, "a launcher's ranks");
     }
     for (uint32_t rank = 0; rank < claims->capacity; rank++) {
@@ -212,18 +237,20 @@ rumor_status rumor_claims_renew(rumor_claims *claims, const Rumor__V1__JobSpec *
         if (claim->launcher_id == request->launcher_id || claim->until_ms < now_ms) {
             claim->launcher_id = 0;
         }
-        if (claim->until_ms < now_ms || rank >= spec->workers || !is_lost(states[rank])) {
+        if (claim->until_ms < now_ms || rank >= spec->workers || !is_in(workers[rank], "lost")) {
             claim->used_ms = now_ms;
         }
     }
     for (size_t i = 0; i < request->n_ranks; i++) {
-        uint32_t rank = request->ranks[i];
-        if (rank < spec->workers) {
-            keep(claims, request, rank, states[rank], until_ms, response);
+        if (request->ranks[i] < spec->workers) {
+            keep(claims, spec, workers, request, i, now_ms, response);
         }
     }
-    if (request->wanted > 0 && now_ms >= claims->closed_until_ms &&
-        !grant(claims, spec, states, request, now_ms, arena, response)) {
+    for (size_t i = 0; i < response->n_kept; i++) {
+        take(claims, request, response->kept[i], until_ms);
+    }
+    if (request->wanted > 0 && is_open &&
+        !grant(claims, spec, workers, request, now_ms, arena, response)) {
         return rumor_fail_memory(err, "a launcher's ranks");
     }
     for (size_t i = 0; i < response->n_granted; i++) {

@@ -14,7 +14,8 @@ enum { RUMOR_MASTER_ADDRESS_SIZE = 64 };
 typedef struct {
     struct rumor_claim *by_rank;
     uint32_t capacity;
-    int64_t closed_until_ms;
+    /* When the job was loaded, or 0. Launchers have then yet to say what they hold. */
+    int64_t restored_ms;
     char master_address[RUMOR_MASTER_ADDRESS_SIZE];
     uint32_t master_port;
 } rumor_claims;

@@ -227,6 +227,8 @@ static _Noreturn void become_worker(rumor_local *local, const rumor_local_option
     sigemptyset(&none);
     signal(SIGPIPE, SIG_DFL);
     signal(SIGTERM, SIG_DFL);
+    /* When systemd ends a session, all its processes get this right after SIGTERM. */
+    signal(SIGHUP, SIG_IGN);
     /* It is in the terminal's background, where reading, and at times writing, would stop it. */
     signal(SIGTTOU, SIG_IGN);
     sigprocmask(SIG_SETMASK, &none, NULL);

@@ -63,8 +63,9 @@ void rumor_deleted_add(rumor_job *job)
     if (!service->deleted) {
         service->deleted = calloc(MOST_REMEMBERED, sizeof *service->deleted);
     }
-    /* A job that no worker has come to has nobody to tell. */
-    if (!service->deleted || !job->cluster || !rumor_cluster_has_had_workers(job->cluster)) {
+    /* A job that no worker or launcher has come to has nobody to tell. */
+    if (!service->deleted || !job->cluster ||
+        (!rumor_cluster_has_had_workers(job->cluster) && job->claims.capacity == 0)) {
         return;
     }
     struct rumor_deleted_job *deleted = &service->deleted[service->deletions++ % MOST_REMEMBERED];

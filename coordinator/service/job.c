@@ -214,7 +214,11 @@ static rumor_status load(rumor_service *service, int64_t key, struct stored_job 
     RUMOR_TRY(rumor_store_read_job(service->store, key, &stored->arena, &stored->row,
                                    &stored->records, err));
     rumor_job *job = insert(service, stored->row.spec->name, key);
-    return job ? restore(job, stored, err) : rumor_fail_memory(err, "a job");
+    if (!job) {
+        return rumor_fail_memory(err, "a job");
+    }
+    job->claims.restored_ms = service->lease_ms;
+    return restore(job, stored, err);
 }
 
 rumor_status rumor_jobs_load(rumor_service *service, rumor_error *err)

@@ -10,7 +10,7 @@ from support.processes import ROOT, RUMOR
 
 COMMANDS = ["run", "serve", "submit", "jobs", "status", "cancel", "plan", "topology", "grid"]
 COMMANDS += ["join", "invite"]
-COMMANDS += ["manifest", "pod", "doctor", "backup", "events", "wait", "resize", "delete"]
+COMMANDS += ["manifest", "doctor", "backup", "events", "wait", "resize", "delete"]
 
 
 def test_every_command_has_help(rumor):

@@ -5,12 +5,14 @@ import os
 import re
 import signal
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
 from support.cluster import SAFE_SECONDS, Coordinator
 from support.processes import BUILD, ROOT, RUMOR, wait_until
+from support.scripted import SCRIPTED_LOOP
 
 LOOP = BUILD / "tests/system/paced_loop"
 STANDIN = BUILD / "tests/standin/librumor-cuda.so"
@@ -113,6 +115,44 @@ def test_a_machine_gives_up_on_a_worker_that_keeps_dying(coordinator, join):
     assert "worker 0 exited with status 7" in machine.stderr.splitlines()[-1]
 
 
+def test_a_script_that_never_joins_is_not_run_again_on_spare_gpus(coordinator, join):
+    coordinator.create({"name": "job", "workers": 1})
+    machine = join("-n", 3, "--", "echo", "ran")
+    assert machine.wait() == 1
+    assert machine.stdout == "ran\n"
+
+
+def test_a_frozen_worker_is_replaced(coordinator, join, tmp_path):
+    timeouts = {"leaseSeconds": SAFE_SECONDS, "stallSeconds": SAFE_SECONDS}
+    coordinator.create({"name": "job", "workers": 2, "device": "cpu", "timeouts": timeouts})
+    machine = join("-n", 2, "--", LOOP, tmp_path / "gate")
+    coordinator.wait_for_step("job", 1, active=2)
+    os.kill(coordinator.workers("job")[1]["pid"], signal.SIGSTOP)
+    machine.wait_for_log(r"(?s)worker 1 has been lost for .*restart 1 of")
+    coordinator.wait_for_step("job", 1, active=2)
+
+
+def test_a_newcomer_gets_no_rank_that_was_claimed_before_a_restart(coordinator, join):
+    coordinator.create({"name": "job", "workers": 2})
+    first = join("-n", 1, "--", "sh", "-c", TELL)
+    told(first, 1)
+    first.freeze()
+    coordinator.restart()
+    second = join("-n", 1, "--", "sh", "-c", TELL)
+    wait_until(lambda: second.stderr, "its first answers")
+    first.thaw()
+    assert told(second, 1)[0][0] == 1
+
+
+def test_a_deleted_job_stops_workers_that_have_yet_to_join(coordinator, join):
+    coordinator.create({"name": "job", "workers": 1})
+    machine = join("-n", 1, "--", "sh", "-c", TELL)
+    told(machine, 1)
+    coordinator.call("DELETE", "/v1/jobs/job")
+    assert machine.wait() == 1
+    assert "deleted" in machine.stderr
+
+
 @pytest.mark.parametrize(
     ("words", "status", "message"),
     [
@@ -181,6 +221,54 @@ def test_a_worker_can_print_and_save_after_its_launcher_is_killed(coordinator, j
     wait_until(lambda: machine.stdout.endswith("\n100000\n"), "its last line")
 
 
+def test_a_worker_saves_although_nobody_reads_the_output(coordinator, processes, tmp_path):
+    coordinator.create({"name": "job", "workers": 1})
+    os.mkfifo(tmp_path / "session")
+    script = "trap 'seq 100000 && touch saved; exit' TERM; yes & touch up; wait"
+    words = [RUMOR, "join", "job", "--coordinator", coordinator.url, "--", "sh", "-c", script]
+    machine = processes.start(["sh", "-c", 'exec "$@" 1<>session 2>&1', "sh", *words])
+    wait_until(lambda: logs(coordinator), "the pipe to fill")
+    machine.signal(signal.SIGTERM)
+    wait_until((tmp_path / "saved").exists, "the worker to save")
+
+
+@pytest.mark.parametrize(
+    ("second", "saves"), [(signal.SIGHUP, True), (signal.SIGTERM, True), (signal.SIGINT, False)]
+)
+def test_only_ctrl_c_cuts_a_save_short(coordinator, join, tmp_path, second, saves):
+    coordinator.create({"name": "job", "workers": 1})
+    save = "until [ -e gate ]; do sleep 0.1; done; touch saved; exit"
+    machine = join("--", "sh", "-c", f"trap '{save}' TERM; echo $$; sleep 600 & wait")
+    pid = int(wait_until(lambda: machine.stdout, "the worker"))
+    machine.signal(signal.SIGTERM)
+    machine.wait_for_log("Stopping the workers")
+    os.kill(pid, signal.SIGHUP)
+    # Each pause outlasts the time in which a signal counts as an echo of the first.
+    time.sleep(0.6)
+    machine.signal(second)
+    time.sleep(0.6)
+    if saves:
+        (tmp_path / "gate").touch()
+    assert machine.wait() == 1
+    assert (tmp_path / "saved").exists() == saves
+
+
+def test_a_stop_lets_a_finished_script_write_its_model(coordinator, join, tmp_path):
+    coordinator.create({"name": "job", "workers": 1, "device": "cpu"})
+    (tmp_path / "gate").touch()
+    write = "head -c 2000000 /dev/zero >model; sleep 0.1"
+    script = f'"$0" gate; until [ -e enough ]; do {write}; done; touch saved'
+    machine = join("--", "sh", "-c", script, LOOP)
+    wait_until((tmp_path / "model").exists, "the script to write")
+    machine.signal(signal.SIGHUP)
+    for _ in range(10):
+        (tmp_path / "model").unlink()
+        wait_until((tmp_path / "model").exists, "it to go on", 10)
+    (tmp_path / "enough").touch()
+    assert machine.wait() == 0
+    assert (tmp_path / "saved").exists()
+
+
 @pytest.mark.skipif(not STANDIN.exists(), reason="the stand-in for CUDA is not built")
 @pytest.mark.parametrize(("visible", "workers"), [("0,2,3", 3), ("", 1)])
 def test_there_is_a_worker_for_each_visible_gpu(coordinator, join, visible, workers):
@@ -188,6 +276,34 @@ def test_there_is_a_worker_for_each_visible_gpu(coordinator, join, visible, work
     env = {"RUMOR_CUDA_LIBRARY": STANDIN, "RUMOR_STANDIN_GPUS": 4, "CUDA_VISIBLE_DEVICES": visible}
     machine = join("--", "sh", "-c", TELL, env=env)
     assert [row[1:3] for row in told(machine, workers)] == [[i, workers] for i in range(workers)]
+
+
+def test_reuse_keeps_only_the_same_job(rumor, coordinator, small_job, tmp_path):
+    def submit(expect=0, **changes):
+        (tmp_path / "job.json").write_text(json.dumps(small_job(workers=2) | changes))
+        words = ["job.json", "--reuse", "--coordinator", coordinator.url]
+        return rumor("submit", *words, expect=expect)
+
+    submit()
+    again = submit()
+    assert "Kept" in again.stdout and "the file's" not in again.stderr
+    assert "`output` is not the file's" in submit(2, output=str(tmp_path / "other")).stderr
+    coordinator.patch("small", workers=3)
+    assert "keeps its own `workers`" in submit().stderr
+
+
+def test_reuse_does_not_forget_where_a_failed_job_was_saved(rumor, coordinator, join, tmp_path):
+    spec = {"name": "job", "workers": 1, "device": "cpu", "timeouts": {"joinSeconds": SAFE_SECONDS}}
+    coordinator.create(spec)
+    machine = join("--", SCRIPTED_LOOP, "steps=100000", "pace=10")
+    coordinator.wait_for_step("job", 1, active=1)
+    machine.terminate()
+    coordinator.wait_for_state("job", "failed")
+    words = ["submit", "job.json", "--reuse", "--coordinator", coordinator.url]
+    (tmp_path / "job.json").write_text(json.dumps(spec))
+    assert "would start afresh" in rumor(*words, expect=1).stderr
+    (tmp_path / "job.json").write_text(json.dumps(spec | {"output": "out"}))
+    assert "rumor-rescue" in rumor(*words).stderr
 
 
 def slurm(job_id, task=0):

@@ -55,9 +55,9 @@ def has_left_nothing(processes):
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS.values(), ids=WRAPPERS)
-@pytest.mark.parametrize("launcher", ["run", "pod"])
+@pytest.mark.parametrize("launcher", ["run", "join --pod"])
 def test_a_worker_is_stopped_before_its_helpers(processes, tmp_path, launcher, wrapper):
-    start_saver(processes, [launcher, "--workers", 1], wrapper).terminate()
+    start_saver(processes, [*launcher.split(), "--workers", 1], wrapper).terminate()
     assert (tmp_path / "saved").exists()
     wait_until(lambda: has_left_nothing(processes), "every process to end", 5)
 

@@ -288,7 +288,7 @@ def test_a_silent_api_server_holds_nothing_up(processes, silent_server, tmp_path
 
 
 def pod_command(script):
-    return [RUMOR, "pod", "--workers", 3, "--", "sh", "-c", script]
+    return [RUMOR, "join", "--pod", "--max-restarts", 0, "--workers", 3, "--", "sh", "-c", script]
 
 
 def test_a_pods_workers_get_their_ranks(processes):

@@ -1,5 +1,6 @@
 """A job's result says how much of the plan was done, by whom, and where the model is."""
 
+import contextlib
 import re
 import shutil
 import sqlite3
@@ -124,7 +125,13 @@ def test_a_final_loss_that_is_not_finite_fails_the_job(coordinator, loss):
 
 
 def test_a_database_of_format_1_opens_whole(processes, tmp_path, status):
-    coordinator = Coordinator(processes, db=shutil.copy(FORMAT_1, tmp_path))
+    db = shutil.copy(FORMAT_1, tmp_path)
+    # A job on GPUs also had NCCL's id, in field 8 of each epoch's record.
+    with contextlib.closing(sqlite3.connect(db)) as old, old:
+        for row, record in old.execute("SELECT rowid, record FROM epochs").fetchall():
+            record += b"\x42\x80\x01" + bytes(range(128))
+            old.execute("UPDATE epochs SET record = ? WHERE rowid = ?", (record, row))
+    coordinator = Coordinator(processes, db=db)
     jobs = {job["name"]: job for job in coordinator.call("GET", "/v1/jobs")["jobs"]}
     states = {name: job["state"] for name, job in jobs.items()}
     assert states == {"done": "succeeded", "going": "running", "pods": "pending"}

@@ -11,6 +11,9 @@ static struct {
     rumor_claims claims;
     Rumor__V1__JobSpec *spec;
     const char *states[MOST];
+    uint64_t started_by[MOST]; /* a launcher's processes all have its number */
+    uint64_t process_ids[MOST];
+    Rumor__V1__EnlistResponse answer;
     int64_t now_ms;
     Rumor__V1__EnlistRequest launchers[MOST];
     uint32_t ranks[MOST][MOST];
@@ -43,6 +46,7 @@ static const char *ask(uint32_t launcher, uint32_t wanted)
     for (uint32_t rank = 0; rank < job.spec->workers; rank++) {
         if (job.states[rank]) {
             members.workers[members.n_workers]->rank = rank;
+            members.workers[members.n_workers]->process_id = job.started_by[rank];
             members.workers[members.n_workers++]->state = (char *)job.states[rank];
         }
     }
@@ -54,11 +58,15 @@ static const char *ask(uint32_t launcher, uint32_t wanted)
         request->ranks = job.ranks[launcher];
     }
     request->wanted = wanted;
+    request->process_ids = job.process_ids;
+    for (request->n_process_ids = 0; request->n_process_ids < request->n_ranks;) {
+        job.process_ids[request->n_process_ids++] = launcher;
+    }
     Rumor__V1__EnlistResponse answer = RUMOR__V1__ENLIST_RESPONSE__INIT;
     assert_int_equal(rumor_claims_renew(&job.claims, job.spec, &members, request, job.now_ms,
                                         &job.arena, &answer, NULL),
                      RUMOR_OK);
-    request->identity->job_id = "known";
+    job.answer = answer;
     request->n_ranks = answer.n_kept + answer.n_granted;
     const char *text = "";
     for (size_t i = 0; i < request->n_ranks; i++) {
@@ -109,7 +117,9 @@ static void a_restarted_coordinator_listens_before_it_grants(void **state)
     assert_string_equal(ask(1, 1), "0");
     assert_string_equal(ask(2, 0), "");
     rumor_claims_free(&job.claims);
-    job.claims = (rumor_claims){0};
+    job.now_ms = MINUTE_MS;
+    job.claims = (rumor_claims){.restored_ms = job.now_ms};
+    assert_string_equal(ask(3, 1), "");
     assert_string_equal(ask(2, 1), "");
     assert_string_equal(ask(1, 0), "0");
     job.now_ms += LEASE_MS / 2;
@@ -119,16 +129,55 @@ static void a_restarted_coordinator_listens_before_it_grants(void **state)
 static void a_spare_takes_the_rank_of_a_worker_that_hangs(void **state)
 {
     (void)state;
-    open_job("\"workers\": 1");
+    open_job("\"workers\": 1, \"timeouts\": {\"stallSeconds\": 60, \"joinSeconds\": 600}");
     assert_string_equal(ask(1, 1), "0");
     job.states[0] = "lost";
-    for (; job.now_ms <= (int64_t)2 * MINUTE_MS; job.now_ms += LEASE_MS) {
+    for (; job.now_ms <= (int64_t)11 * MINUTE_MS; job.now_ms += LEASE_MS) {
         assert_string_equal(ask(1, 1), "0");
         assert_string_equal(ask(2, 1), "");
     }
     assert_string_equal(ask(1, 1), "0");
     assert_string_equal(ask(2, 1), "0");
     assert_string_equal(ask(1, 1), "");
+}
+
+static void a_worker_counts_as_hung_only_while_another_holds_its_shard(void **state)
+{
+    (void)state;
+    open_job("\"workers\": 4, \"grid\": {\"axes\": [\"data\", \"model\"], \"dims\": [2, 2]}");
+    assert_string_equal(ask(1, 1), "0");
+    job.started_by[0] = 1;
+    job.states[0] = "lost";
+    job.states[1] = job.states[2] = job.states[3] = "active";
+    for (; job.now_ms <= (int64_t)5 * MINUTE_MS; job.now_ms += LEASE_MS) {
+        ask(1, 0);
+        assert_int_equal(job.answer.n_hung, 0);
+    }
+    ask(1, 0);
+    assert_int_equal(job.answer.n_hung, 1);
+    job.states[2] = "joining";
+    ask(1, 0);
+    assert_int_equal(job.answer.n_hung, 0);
+    /* Nor does a process that has yet to join. */
+    job.states[2] = "active";
+    job.started_by[0] = 9;
+    ask(1, 0);
+    assert_int_equal(job.answer.n_hung, 0);
+}
+
+static void a_rank_that_was_started_twice_is_the_launchers_whose_worker_got_in(void **state)
+{
+    (void)state;
+    open_job("\"workers\": 1");
+    assert_string_equal(ask(1, 1), "0");
+    job.now_ms += MINUTE_MS;
+    assert_string_equal(ask(2, 1), "0");
+    job.states[0] = "finished";
+    job.started_by[0] = 1;
+    assert_string_equal(ask(1, 0), "0");
+    assert_int_equal(job.answer.n_finished, 1);
+    assert_string_equal(ask(2, 0), "");
+    assert_int_equal(job.answer.n_finished, 0);
 }
 
 int main(void)
@@ -141,6 +190,10 @@ int main(void)
                                   close_job),
         cmocka_unit_test_teardown(a_restarted_coordinator_listens_before_it_grants, close_job),
         cmocka_unit_test_teardown(a_spare_takes_the_rank_of_a_worker_that_hangs, close_job),
+        cmocka_unit_test_teardown(a_worker_counts_as_hung_only_while_another_holds_its_shard,
+                                  close_job),
+        cmocka_unit_test_teardown(
+            a_rank_that_was_started_twice_is_the_launchers_whose_worker_got_in, close_job),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

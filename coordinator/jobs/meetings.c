@@ -172,6 +172,19 @@ static void decide(rumor_cluster *cluster, uint32_t host, const head_count *head
     rumor_arena_free(&arena);
 }
 
+/* The others have passed this call, and no record of it is left. Nobody is present in the outcome,
+ * so that the host cannot take its own data for their result. */
+static void turn_away(rumor_cluster *cluster, uint32_t host)
+{
+    Rumor__V1__Outcome outcome = RUMOR__V1__OUTCOME__INIT;
+    outcome.number = cluster->meetings->last_number + 1;
+    outcome.occasion = (Rumor__V1__Occasion *)cluster->meetings->callers[host].occasion;
+    struct record *record = rumor_records_make(cluster, &outcome);
+    if (record) {
+        answer(cluster, host, record);
+    }
+}
+
 /* A job may start with fewer workers than it has ranks, so its first meetings leave it the time. */
 static void consider_giving_up(rumor_cluster *cluster, const struct caller *host)
 {
@@ -240,6 +253,11 @@ static void try_to_decide(rumor_cluster *cluster, uint32_t host)
     struct record *known = is_late ? missed : find_makeshift(cluster, host);
     if (known) {
         answer(cluster, host, known);
+        return;
+    }
+    if (is_before_training(occasion) && !occasion->follows && heads.of_role[PASSED] > 0 &&
+        heads.of_role[SKIPPED] == 0) {
+        turn_away(cluster, host);
         return;
     }
     heads.of_role[PRESENT] += heads.is_alone;

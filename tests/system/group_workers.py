@@ -325,3 +325,34 @@ def gathering_through_a_resize():
             if reduced(tensor(is_newcomer_in), ReduceOp.MAX):
                 break
     return lengths
+
+
+def setting_up(is_replacement=False):
+    """Rank 0 is the source, and its replacement has a longer name and other values."""
+    model, optimizer = start()
+    names = ["the replacement's" if is_replacement else "first", os.getpid()]
+    dist.broadcast_object_list(names)
+    # Too large to be kept, and the last of the others find no room.
+    calls = [lambda: dist.broadcast(torch.full((LARGE,), os.getpid()), 0)]
+    calls += [lambda: reduced(torch.ones(16_000))] * 84
+    calls += [lambda: dist.broadcast(torch.full((100_000,), os.getpid()), 0)]
+    refused = []
+    for number, call in enumerate(calls):
+        try:
+            call()
+        except rumor.Error as refusal:
+            assert "was not kept" in str(refusal)
+            refused.append(number)
+    dist.barrier()
+    if not is_replacement:
+        with rt.join(model, optimizer) as run:
+            for step in run.steps(FOR_EVER):
+                # These push out the records that are only recent.
+                for _ in range(130 if step == 0 else 0):
+                    reduced(torch.ones(4_000))
+                train(run, model, optimizer)
+                if run.rank == 0 and step == 1:
+                    die()
+                if Path("stop").exists():
+                    break
+    return names, refused

@@ -102,6 +102,17 @@ def test_survivors_agree_and_replacements_get_what_they_have_missed(job, algorit
     assert healed[max(healed)] == seen[max(healed)] == (8, (3,), [0, 1, 2, 0])
 
 
+def test_a_replacement_never_takes_its_own_value_for_the_result_of_a_first_call(job):
+    job.create(sync={"algorithm": "allreduce"}, minWorkers=1)
+    source, survivor = (job.start(rank, group_workers.setting_up) for rank in range(2))
+    source.join(TIMEOUT)
+    job.wait_for_more_steps(1, 5)
+    names, refused = job.result(job.start(0, group_workers.setting_up, is_replacement=True))
+    (job.folder / "stop").touch()
+    assert job.result(survivor) == (names, []) == (["first", source.pid], [])
+    assert refused[0] == 0 and refused[1] > 40 and refused[-2:] == [84, 85]
+
+
 def test_objects_are_gathered_between_ranks_from_before_and_after_a_resize(job):
     job.create(sync={"algorithm": "allreduce"})
     workers = [job.start(rank, group_workers.gathering_through_a_resize) for rank in range(2)]

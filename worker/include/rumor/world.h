@@ -57,7 +57,8 @@ RUMOR_API void rumor_meeting_init(rumor_meeting *meeting);
 /* The same ranks for all who took part. */
 typedef struct {
     uint32_t count;
-    /* Nonzero: it went on without this process, which gets what the others got, or stays alone. */
+    /* Nonzero: it went on without this process, which gets what the others got, or stays alone.
+     * Before the first step, `count` is then 0 if the outcome was not kept. */
     uint32_t was_missed;
     const uint32_t *ranks; /* ascending */
     void *const *parts;    /* from each of them; NULL where there is nothing for this rank */

@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import inspect
 import weakref
 from typing import Any, NoReturn
 
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch._C._distributed_c10d import _create_work_from_future
+from torch.distributed.distributed_c10d import _tensor_to_object
 
 from rumor.errors import Interrupted
 from rumor.torch._meetings import Circle, Parts, Reduction, describe, on_host, too_late
@@ -48,6 +50,14 @@ def _storage_of(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def _object_broadcast() -> dict[str, Any] | None:
+    """The variables of the broadcast_object_list that this call is part of."""
+    frame, code = inspect.currentframe(), inspect.unwrap(dist.broadcast_object_list).__code__
+    while frame and frame.f_code is not code:
+        frame = frame.f_back
+    return dict(frame.f_locals) if frame else None
+
+
 def _done(result: Any) -> dist.Work:
     future: torch.futures.Future[Any] = torch.futures.Future()
     future.set_result(result)
@@ -79,6 +89,8 @@ class Group(dist.ProcessGroup):
         self._unchanged: set[tuple[str, int]] = set()
         # The last collective, if it gathered one integer from each rank, and where they went.
         self._sizes: tuple[Parts, list[Tensor]] | None = None
+        # Of the objects that the others once got from this rank, between the two calls for them.
+        self._old_sizes: list[int] | None = None
 
     def getBackendName(self) -> str:
         return "rumor"
@@ -123,9 +135,24 @@ class Group(dist.ProcessGroup):
 
     def broadcast(self, tensors: list[Tensor], opts: Any) -> dist.Work:  # type: ignore[override]
         source = self._circle.ranks[opts.rootRank]
-        for tensor in tensors:
-            self._broadcast(tensor, source)
+        sizes, self._old_sizes = self._old_sizes, None
+        if sizes:
+            self._take_old_objects(sizes)
+        else:
+            for tensor in tensors:
+                self._broadcast(tensor, source)
         return _done(tensors)
+
+    def _take_old_objects(self, sizes: list[int]) -> None:
+        """PyTorch leaves a source's objects alone. A replacement has made its own, such as a seed,
+        and needs those that the others have."""
+        packed, call = torch.zeros(sum(sizes), dtype=torch.uint8), _object_broadcast()
+        assert call
+        self._broadcast(packed, self._circle.rank)
+        options = {name: call[name] for name in call.keys() & {"weights_only"}}
+        call["object_list"][:] = [
+            _tensor_to_object(part, len(part), self, **options) for part in packed.split(sizes)
+        ]
 
     def _broadcast(self, tensor: Tensor, source: int) -> None:
         flat = on_host(tensor)
@@ -139,11 +166,14 @@ class Group(dist.ProcessGroup):
             else:
                 self._unchanged.discard((name, source))
                 _fill(tensor, parts.of[source])
+            was_own = parts.was_missed and parts.is_before_training and source == self._circle.rank
+            if was_own and tensor.dtype == torch.int64 and _object_broadcast():
+                self._old_sizes = tensor.tolist()
         elif parts.was_missed and parts.is_before_training:
-            if source != self._circle.rank:
-                if not tensor.is_floating_point():
-                    raise too_late(name)
-                _missed_broadcasts[_storage_of(tensor)] = name
+            # Only a heal that is yet to come can make up for it.
+            if _healed_modules or not tensor.is_floating_point():
+                raise too_late(name)
+            _missed_broadcasts[_storage_of(tensor)] = name
         elif parts.was_missed:
             # A step that only warms up may run on anything but made-up sizes and indices.
             is_harmless = parts.is_warming_up and tensor.dtype != torch.int64
@@ -269,10 +299,10 @@ class Group(dist.ProcessGroup):
         parts = circle.meet(name, flat, source=source, owners=circle.ranks)
         if source in parts.of:
             _fill(output, parts.of[source])
-        elif source == circle.rank:
-            _fill(output, on_host(inputs[0][self.rank()]))
         elif parts.was_missed and parts.is_before_training:
             raise too_late(name)
+        elif source == circle.rank:
+            _fill(output, on_host(inputs[0][self.rank()]))
         elif not parts.is_warming_up:
             raise _lost_source(name, source)
         return _done(outputs)

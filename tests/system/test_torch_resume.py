@@ -226,6 +226,16 @@ def test_moments_that_an_optimizer_cannot_use_are_refused(train_layers):
     torch.testing.assert_close(train_layers((torch.optim.AdamW, [0, 1])), saved, rtol=0, atol=0)
 
 
+def test_a_wrapped_optimizer_of_another_class_takes_only_moments_that_it_knows(train_layers):
+    class Derived(torch.optim.AdamW):
+        pass
+
+    saved = train_layers((wrapped_adamw, [0, 1]))
+    with pytest.raises(rumor.Error, match="which this RAdam cannot take up"):
+        train_layers((torch.optim.RAdam, [0, 1]))
+    torch.testing.assert_close(train_layers((Derived, [0, 1])), saved, rtol=0, atol=0)
+
+
 def test_without_a_scheduler_such_a_checkpoint_keeps_its_rate():
     """It cannot tell a rate that the script has lowered as it went from an edit."""
     settings = pytest.importorskip("rumor.torch._settings")

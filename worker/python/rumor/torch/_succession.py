@@ -178,7 +178,8 @@ class Succession:
                 return own.contents
         elif own and own.names in (None, names):
             is_same = is_fused == own.is_fused and own.kind == type(optimizer).__name__
-            if is_same or not (is_fused or own.is_fused):
+            # An earlier release did not store the class.
+            if is_same or not (is_fused or own.kind):
                 return own.contents
         sources = [own] if own else []
         if not own or own.names not in (None, names):

@@ -1,5 +1,7 @@
 """A training script for test_torch_stream.py."""
 
+from pathlib import Path
+
 import torch
 from torch import nn
 
@@ -28,3 +30,22 @@ def pull_steadily(steps, loads_at):
             optimizer.step()
             optimizer.zero_grad()
     return model.cpu().state_dict()
+
+
+def edit_by_hand(edit):
+    """It also loads weights, once and for evaluations. It trains until the file `stop` exists."""
+    model = make_model(0).to(rt.device())
+    optimizer = torch.optim.SGD(model.parameters(), RATE)
+    with rt.join(model, optimizer) as run:
+        for step in run.steps(None):
+            model(run.indices(64, 4).to(rt.device())).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            with run.averaged():
+                model.load_state_dict(make_model(2).state_dict())
+            if step == 1:
+                model.load_state_dict(make_model(1).state_dict())
+            for weight in model.parameters():
+                weight.data.mul_(0.999) if edit == "decay" else weight.data.clamp_(-1, 1)
+            if Path("stop").exists():
+                run.stop()

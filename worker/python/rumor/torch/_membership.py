@@ -19,6 +19,7 @@ from rumor.errors import Error
 from rumor.torch import _packing
 from rumor.torch._announcer import Announcer
 from rumor.torch._buffers import Buffers
+from rumor.torch._edit_watch import EditWatch
 from rumor.torch._engine import Engine
 from rumor.torch._entry import DTYPES, FILE_DTYPES, Entry
 from rumor.torch._extra import Extra
@@ -83,6 +84,7 @@ class Membership:
         self._announcer = Announcer(worker, self._engine)
         trained = [e.tensor for e in self._tensors.entries if e.role == _abi.Role.TRAINABLE]
         self.first_steps = FirstSteps(self._tensors.models, trained)
+        self._edits = EditWatch(self._engine.updated)
         self._steps_taken = 0
         self._resumes = 0
         self._evaluate: Evaluate | None = None
@@ -108,11 +110,18 @@ class Membership:
         )
 
     def _call(self, name: str, *arguments: Any) -> None:
+        if self._edits.has_found_habit(self.steps_begun):
+            self._keep_lock_step("the script changes the weights itself at every step")
         try:
             self.worker.call(name, *arguments)
         finally:
             self._lent.clear()
             self.worker.look()
+        if not self.is_averaged:
+            self._edits.after_call(self.steps_begun)
+
+    def _keep_lock_step(self, reason: str) -> None:
+        _abi.function("worker_keep_lock_step")(self.worker.handle, _abi.text(reason))
 
     def _call_with_buffers(self, name: str, *arguments: Any) -> None:
         try:
@@ -136,7 +145,7 @@ class Membership:
     def join(self) -> None:
         self.worker.call("worker_declare", b"the seed", _abi.text(str(self._order.seed)))
         if doubt := self._optimizer._doubt_mixing():
-            _abi.function("worker_keep_lock_step")(self.worker.handle, _abi.text(doubt))
+            self._keep_lock_step(doubt)
         # This also keeps the hooks and the tensors alive until then.
         self.worker.before_close = self._before_close
         self.worker.after_close.callback(self._optimizer._leave_job)

@@ -191,8 +191,9 @@ def refusals():
     def arguments(**options):
         return transformers.TrainingArguments("out", **options)
 
-    def fit(kind):
-        return kind(Regression(), arguments(), train_dataset=make_samples()).train()
+    def fit(kind, folder="out"):
+        args = transformers.TrainingArguments(folder)
+        return kind(Regression(), args, train_dataset=make_samples()).train()
 
     def loop(kind):
         accelerator, model = kind(), Regression()
@@ -210,6 +211,7 @@ def refusals():
         "deepspeed": message(lambda: arguments(deepspeed={"train_batch_size": 1})),
         "batch finder": message(lambda: arguments(auto_find_batch_size=True)),
         "plugin": message(lambda: Accelerator(fsdp_plugin=object())),
+        "one folder": message(lambda: fit(Trainer, "./job/")),
         "stock Trainer": message(lambda: fit(Slowed)),
         "stock Accelerator": message(lambda: loop(accelerate.Accelerator)),
         "stock loop": message(lambda: loop(Accelerator)),
@@ -302,6 +304,10 @@ def stock_habits():
     model, optimizer, loader, held_out = accelerator.prepare(model, optimizer, *loaders)
     for step, inputs in accelerator.steps(10**8, loader):
         seen["lengths"] = len(loader), len(held_out)
+        tokens = torch.tensor(5)
+        seen["tokens"] = accelerator.gather(tokens).tolist(), accelerator.reduce(tokens).item()
+        if step == 1:
+            seen["scored"] = accelerator.reduce(torch.tensor(len(list(held_out)))).item()
         accelerator.backward(model(**inputs)["loss"])
         optimizer.step()
         optimizer.zero_grad()

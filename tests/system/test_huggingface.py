@@ -176,12 +176,13 @@ def test_fewer_workers_finish_the_epochs_that_are_left(job):
 
 
 def test_what_would_not_be_one_job_is_refused(job):
-    (messages,) = job.run("refusals", workers=1)
+    (messages,) = job.run("refusals", workers=1, fields={"output": str(job.folder / "job")})
     wanted = {
         "lone scheduler": "register_for_checkpointing()",
         "deepspeed": "`deepspeed` cannot run in a Rumor job",
         "batch finder": "remove `auto_find_batch_size`",
         "plugin": "`fsdp_plugin` cannot run in a Rumor job",
+        "one folder": "both the job's output and the Trainer's output_dir",
         "stock Trainer": "adapt(YourTrainer)",
         "stock Accelerator": "rumor.accelerate.Accelerator",
         "stock loop": "accelerator.steps(total, loader)",
@@ -221,6 +222,7 @@ def test_accelerator_trains_on_during_an_evaluation_and_logs_in_one_place(job):
 
 def test_calls_that_scripts_make_on_all_processes(job):
     for seen in job.run("stock_habits", fields=LOCK_STEP):
+        assert (seen.pop("tokens"), seen.pop("scored")) == (([5, 5], 10), 12)
         assert seen == {"data": True, "lengths": (12, 12), "model": True}
     saved = sorted(job.folder.glob("project/checkpoints/*/model.safetensors"))
     assert [path.parent.name for path in saved] == ["checkpoint_2", "checkpoint_3"]

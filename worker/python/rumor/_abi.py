@@ -268,6 +268,7 @@ _SIGNATURES = {
     "worker_open": "s ppp",
     "worker_close": "- p",
     "worker_device": "t p",
+    "worker_job": "t p",
     "worker_grid": "p p",
     "worker_declare": "s pttp",
     "worker_join": "s ppppp",

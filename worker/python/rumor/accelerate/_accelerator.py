@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import send_to_device
+from accelerate.utils import recursively_apply, send_to_device
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
@@ -35,6 +35,8 @@ def _sharded_class(kind: type[Any]) -> type[Any]:
         script reads itself, as for an evaluation, is whole. So is its length, once known."""
 
         _is_whole = False
+        # Whether the script has read it since the training loop's last batch.
+        _was_read = False
 
         def __len__(self) -> int:
             length: int = super().__len__()
@@ -42,6 +44,7 @@ def _sharded_class(kind: type[Any]) -> type[Any]:
 
         def __iter__(self) -> Iterator[Any]:
             was_whole, self._is_whole = self._is_whole, True
+            self._was_read = True
             try:
                 yield from super().__iter__()
             except GeneratorExit:
@@ -121,6 +124,30 @@ class Accelerator(Preparing):
             self.run.log(loss=loss)
         super().backward(loss, **options)
 
+    def _stands_for(self) -> int:
+        """For how many processes this worker's figures count. Those of a training batch are a
+        share, which scripts set against num_processes. Those of an evaluation are all there are."""
+        membership = self.run._membership if self.run and self._is_looping else None
+        if not membership or membership.is_averaged:
+            return 1
+        has_evaluated = any(getattr(each, "_was_read", False) for each in self._dataloaders)
+        return 1 if has_evaluated else self.num_processes
+
+    def gather(self, tensor: Any) -> Any:
+        """Only single values are repeated. Copies of samples would pass for other samples."""
+        count = self._stands_for()
+
+        def repeat(own: torch.Tensor) -> torch.Tensor:
+            return torch.cat([torch.atleast_1d(own)] * count) if own.numel() == 1 else own
+
+        gathered = super().gather(tensor)
+        return recursively_apply(repeat, gathered) if count > 1 else gathered
+
+    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+        count = self._stands_for() if reduction == "sum" else 1
+        reduced = super().reduce(tensor, reduction, scale)
+        return recursively_apply(lambda own: own * count, reduced) if count > 1 else reduced
+
     def steps(
         self, total: int, loader: Iterable[Any], *, start: int = 0, seed: int = 0
     ) -> Iterator[tuple[int, Any]]:
@@ -146,6 +173,8 @@ class Accelerator(Preparing):
                     # By this count accumulate() comes to the same decision.
                     self.step = index
                     self.sync_gradients = index + 1 == self.gradient_accumulation_steps
+                    for each in self._dataloaders if self._seat else ():
+                        each._was_read = False
                     yield self._step, batch
         finally:
             self._is_looping = False

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import os
 from typing import Any
 
@@ -9,7 +10,8 @@ import torch
 from accelerate.state import AcceleratorState, PartialState
 from transformers import TrainingArguments
 
-from rumor._worker import is_in_job
+from rumor import _abi
+from rumor._worker import Worker, is_in_job
 from rumor.accelerate import _process
 from rumor.errors import Error
 
@@ -32,6 +34,18 @@ def check(args: TrainingArguments) -> None:
         raise Error(f"{args.optim} updates in the backward pass, before any mean; choose another")
     if getattr(args.accelerator_config, "split_batches", False):
         raise Error("remove `split_batches` for a Rumor job, and give one worker's batch size")
+
+
+def check_output_dir(args: TrainingArguments, worker: Worker) -> None:
+    """from_pretrained prefers a model.safetensors to the shards that a Trainer has saved, and
+    push_to_hub would publish the job's checkpoints."""
+    output = json.loads(_abi.function("worker_job")(worker.handle)).get("output")
+    if output and os.path.realpath(output) == os.path.realpath(args.output_dir or "."):
+        raise Error(
+            f"{output} is both the job's output and the Trainer's output_dir, and each would write "
+            f"a model there; give the job another, such as {os.path.join(output, '_rumor')}",
+            "precondition",
+        )
 
 
 def _take_the_workers_device() -> None:

@@ -52,6 +52,7 @@ class Trainer(transformers.Trainer):
             return super().train(resume_from_checkpoint, trial, ignore_keys_for_eval)
         if trial is not None or not Worker.current or Worker.current.has_joined:
             raise Error("a job is one call of train(); start a job for each", "precondition")
+        _arguments.check_output_dir(self.args, Worker.current)
         if self.is_model_parallel or self.is_distributed_loading_by_transformers:
             raise Error(
                 f"the model must be whole on this worker's device, {self.args.device}; load it "

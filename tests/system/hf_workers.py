@@ -282,6 +282,27 @@ def accelerated(batch, accumulated, epochs, die_at=None, scored_every=10**6, hel
     }
 
 
+def one_epoch(horizon):
+    """It dawdles until a third worker trains. Returns its last step, or why it was refused."""
+    accelerator, model = Accelerator(), torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    scheduler = transformers.get_scheduler("linear", optimizer, 0, horizon)
+    loader = DataLoader(torch.linspace(0, 1, 600)[:, None])
+    model, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, loader, scheduler)
+    last = None
+    try:
+        for step, inputs in accelerator.steps(len(loader), loader):
+            accelerator.backward(model(inputs).square().sum())
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+            time.sleep(0.2 * (accelerator.run.live < 3))
+            last = step
+    except rumor.Error as refusal:
+        return str(refusal)
+    return last
+
+
 def stock_habits():
     """Calls that scripts make on all processes. The second worker alone breaks out of the loop."""
     project = accelerate.utils.ProjectConfiguration(

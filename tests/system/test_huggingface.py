@@ -220,6 +220,16 @@ def test_accelerator_trains_on_during_an_evaluation_and_logs_in_one_place(job):
     ]
 
 
+def test_a_newcomer_ends_where_the_job_does_and_brings_no_other_schedule(job):
+    job.create(**LOCK_STEP)
+    workers = [job.start(rank, "one_epoch", horizon=1000) for rank in range(2)]
+    job.wait_for_more_steps(0, 2)
+    assert job.coordinator.request("PATCH", "/v1/jobs/job", {"workers": 3}).status == 200
+    assert "the job began with 2 workers" in job.result(job.start(2, "one_epoch", horizon=1500))
+    workers.append(job.start(2, "one_epoch", horizon=1000))
+    assert [job.result(worker) for worker in workers] == [299] * 3
+
+
 def test_calls_that_scripts_make_on_all_processes(job):
     for seen in job.run("stock_habits", fields=LOCK_STEP):
         assert (seen.pop("tokens"), seen.pop("scored")) == (([5, 5], 10), 12)

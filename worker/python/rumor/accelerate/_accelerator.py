@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from accelerate.utils import recursively_apply, send_to_device
 from torch import nn
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 import rumor.torch as rt
 from rumor import _figures
@@ -138,7 +138,7 @@ class Accelerator(Preparing):
         count = self._stands_for()
 
         def repeat(own: torch.Tensor) -> torch.Tensor:
-            return torch.cat([torch.atleast_1d(own)] * count) if own.numel() == 1 else own
+            return torch.cat([own if own.dim() else own[None]] * count) if own.numel() == 1 else own
 
         gathered = super().gather(tensor)
         return recursively_apply(repeat, gathered) if count > 1 else gathered
@@ -196,7 +196,7 @@ class Accelerator(Preparing):
         for step in itertools.takewhile(lambda _: not self._stops, range(start, total)):
             yield step, itertools.islice(batches, count)
 
-    def _join(self, course: dict[str, int], seed: int) -> rt.Run:
+    def _join(self, course: dict[str, Any], seed: int) -> rt.Run:
         if self.run:
             raise Error("a job has one training loop, and this one has had it", "precondition")
         if not self._models or not self._optimizers:
@@ -223,12 +223,42 @@ class Accelerator(Preparing):
         self._reports = Reports(self.run, "tracked", self._hear)
         return self.run
 
+    def _sample_schedules(self, total: int) -> list[float]:
+        """A LambdaLR's functions are in no state, so a heal cannot bring them."""
+        schedulers = [each.scheduler for each in self._schedulers] + self._custom_objects
+        steps = sorted({min(1, total // 2), total // 2, max(total - 1, 0)})
+        return [
+            float(function(step))
+            for each in schedulers
+            if isinstance(each, LambdaLR)
+            for function in each.lr_lambdas
+            for step in steps
+        ]
+
+    def _follow_resized_job(self, run: rt.Run, course: dict[str, Any]) -> int:
+        """Its total. The script may have worked out another, from num_processes."""
+        if self._sample_schedules(course["total"]) != course["rates"]:
+            run.close()
+            raise Error(
+                f"the job began with {course['processes']} workers, and with {self.num_processes} "
+                "this script works out another schedule; derive it from neither num_processes nor "
+                "len(loader), or stop the job and resume it at the new size",
+                "precondition",
+            )
+        return int(course["total"])
+
     def _read_in_job(
         self, total: int, loader: Iterable[Any], start: int, seed: int
     ) -> Iterator[tuple[int, Iterable[Any]]]:
         count = self.gradient_accumulation_steps
-        course = {"start": start, "skip": start * count * self.num_processes}
+        rates = self._sample_schedules(total)
+        own = {"processes": self.num_processes, "total": total, "rates": rates}
+        course: dict[str, Any] = {"start": start, "skip": start * count * self.num_processes, **own}
         run = self._join(course, seed)
+        if run._info.resumes:
+            course.update(own)
+        elif course.get("processes", self.num_processes) != self.num_processes:
+            total = self._follow_resized_job(run, course)
         self._start = course["start"]
         self._heard = {report["id"] for report in self._known_reports()}
         stock = stock_loader(loader)

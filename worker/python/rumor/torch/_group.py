@@ -151,7 +151,8 @@ class Group(dist.ProcessGroup):
         self._broadcast(packed, self._circle.rank)
         options = {name: call[name] for name in call.keys() & {"weights_only"}}
         call["object_list"][:] = [
-            _tensor_to_object(part, len(part), self, **options) for part in packed.split(sizes)
+            _tensor_to_object(part, len(part), self, **options)
+            for part in torch.split(packed, sizes)
         ]
 
     def _broadcast(self, tensor: Tensor, source: int) -> None:

@@ -247,6 +247,8 @@ def refusals_then_lamb():
 
 def on_two_machines():
     """The sum of the ranks' ones, or why they may not send them."""
+    # A worker otherwise names an address of the machine's own network, and gloo would call that.
+    os.environ["RUMOR_ADVERTISE"] = "127.0.0.1"
     world = _backend.open_world()
     world.machine = 1 + world.worker.info.rank
     try:

@@ -11,9 +11,11 @@ from support.page import PAGE, read_part, write_part
 
 
 def signature(release: str) -> str:
-    processor = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    facts = Path("/proc/cpuinfo").read_text()
+    processor = re.search(r"^model name\s*: (.*)", facts, re.MULTILINE)
     cores = f"{len(os.sched_getaffinity(0))} cores" + (f" of {processor[1]}" if processor else "")
-    return f"*Rumor {release} and PyTorch {version('torch')}, on {cores}.*"
+    simd = " with AVX-512" if "avx512f" in facts else " with AVX2" if "avx2" in facts else ""
+    return f"*Rumor {release} and PyTorch {version('torch')}, on {cores}{simd}.*"
 
 
 def main() -> int:

@@ -78,7 +78,7 @@ rumor_status rumor_crew_open(rumor_crew *crew, const rumor_crew_options *options
 void rumor_crew_close(rumor_crew *crew)
 {
     rumor_local_destroy(crew->local);
-    rumor_courier_close(crew->courier);
+    rumor_log_sender_close(crew->sender);
     rumor_display_close(&crew->display);
     if (crew->signal_fd >= 0) {
         close(crew->signal_fd);
@@ -97,9 +97,9 @@ static rumor_status start_process(rumor_crew *crew, uint32_t local_rank, rumor_e
     if (getentropy(&worker.process_id, sizeof worker.process_id) != 0) {
         return rumor_fail(err, RUMOR_IO, "cannot get random bytes: %m");
     }
-    if (!crew->courier) {
-        RUMOR_TRY(rumor_courier_open(launch->coordinator, launch->token, launch->job,
-                                     &crew->courier, err));
+    if (!crew->sender) {
+        RUMOR_TRY(rumor_log_sender_open(launch->coordinator, launch->token, launch->job,
+                                        &crew->sender, err));
     }
     rumor_relay *relay = NULL;
     RUMOR_TRY(rumor_relay_open(&crew->display, crew->keep_stdout, &worker.output, &relay, err));
@@ -111,8 +111,8 @@ static rumor_status start_process(rumor_crew *crew, uint32_t local_rank, rumor_e
         rumor_relay_close(relay);
         return status;
     }
-    crew->parcels[local_rank] =
-        rumor_courier_add(crew->courier, relay, &worker, rumor_local_pid(crew->local, local_rank));
+    crew->parcels[local_rank] = rumor_log_sender_add(crew->sender, relay, &worker,
+                                                     rumor_local_pid(crew->local, local_rank));
     return crew->parcels[local_rank] ? RUMOR_OK : rumor_fail_memory(err, "a worker's log");
 }
 
@@ -159,7 +159,7 @@ void rumor_crew_wait(rumor_crew *crew, int64_t tick_ms)
         slot->ended = true;
         slot->exit = exit;
         if (crew->parcels[exit.rank]) {
-            rumor_courier_end(crew->courier, crew->parcels[exit.rank], &exit, was_stopped);
+            rumor_log_sender_end(crew->sender, crew->parcels[exit.rank], &exit, was_stopped);
             crew->parcels[exit.rank] = NULL;
         }
     }
@@ -223,11 +223,11 @@ void rumor_crew_stop(rumor_crew *crew, rumor_status status, rumor_error *err)
     while (rumor_local_count_running(crew->local) > 0 && rumor_now_ms() < deadline_ms) {
         rumor_crew_wait(crew, RUMOR_CREW_TICK_MS);
     }
-    if (crew->courier) {
-        rumor_courier_flush(crew->courier);
+    if (crew->sender) {
+        rumor_log_sender_flush(crew->sender);
     }
-    if (crew->courier && status == RUMOR_ABORTED) {
-        rumor_courier_explain(crew->courier, err);
+    if (crew->sender && status == RUMOR_ABORTED) {
+        rumor_log_sender_explain(crew->sender, err);
     }
 }
 

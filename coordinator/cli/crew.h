@@ -3,8 +3,8 @@
 #ifndef RUMOR_COORDINATOR_CLI_CREW_H
 #define RUMOR_COORDINATOR_CLI_CREW_H
 
-#include "coordinator/cli/courier.h"
 #include "coordinator/cli/flags.h"
+#include "coordinator/cli/log_sender.h"
 #include "coordinator/launch/local.h"
 
 enum { RUMOR_CREW_TICK_MS = 100, RUMOR_EXIT_TEXT_SIZE = 128 };
@@ -36,7 +36,7 @@ typedef struct {
 typedef struct {
     rumor_local *local;
     rumor_display display;
-    rumor_courier *courier; /* from the first start on */
+    rumor_log_sender *sender; /* from the first start on */
     bool keep_stdout;
     bool is_stopping;
     rumor_local_options launch; /* the caller fills in what it says of the job */

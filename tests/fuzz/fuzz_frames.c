@@ -1,4 +1,4 @@
-/* Whatever a stream delivers, in pieces of any size, to posted receives. */
+/* Whatever a stream delivers, in portions of any size, to posted receives. */
 #include <stdlib.h>
 #include <string.h>
 

@@ -1,4 +1,4 @@
-/* Whatever a socket delivers to a handshake, and whatever a proven peer sends as pieces. */
+/* Whatever a socket delivers to a handshake, and whatever a proven peer sends as portions. */
 #include <endian.h>
 #include <stdlib.h>
 #include <string.h>
@@ -41,7 +41,7 @@ static bool greet(rumor_stripes *end)
     return rumor_tls_greet(rumor_stripes_first(end), &is_done, NULL) == RUMOR_OK && is_done;
 }
 
-/* What the pieces hold, up to the first that is out of turn or empty. */
+/* What the portions hold, up to the first that is out of turn or empty. */
 static size_t unwrap(const uint8_t *wire, size_t size, uint8_t *out)
 {
     size_t total = 0;
@@ -60,7 +60,7 @@ static size_t unwrap(const uint8_t *wire, size_t size, uint8_t *out)
     return total;
 }
 
-static void feed_pieces(const int pair[2], const uint8_t *wire, size_t size, size_t most)
+static void feed_portions(const int pair[2], const uint8_t *wire, size_t size, size_t most)
 {
     static uint8_t expected[MOST_BYTES];
     static uint8_t got[MOST_BYTES + UINT8_MAX + 1];
@@ -96,7 +96,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     uint32_t target = data[0] % TARGETS;
     size -= PREFIX_BYTES;
     if (target == PROVEN_CALLEE) {
-        feed_pieces(pair, data + PREFIX_BYTES, size, (size_t)data[1] + 1);
+        feed_portions(pair, data + PREFIX_BYTES, size, (size_t)data[1] + 1);
     } else {
         /* Nobody without the secret gets through. */
         rumor_stripes *end = make_end(pair[0], target);

@@ -72,11 +72,11 @@ static void take_routes(rumor_router *router, size_t row)
     }
 }
 
-static void carry_piece(void *context, rumor_operation *piece)
+static void carry_chunk(void *context, rumor_operation *chunk)
 {
     const rumor_router *router = context;
-    size_t row = router->routes[RUMOR_STEP_QUEUE][piece->slot];
-    router->table[row]->start(router->states[row], piece, 1);
+    size_t row = router->routes[RUMOR_STEP_QUEUE][chunk->slot];
+    router->table[row]->start(router->states[row], chunk, 1);
 }
 
 static void signal_while_opening(void *router, rumor_operation *operations, size_t count)
@@ -112,7 +112,7 @@ rumor_status rumor_router_create(const rumor_link_options *options, rumor_router
     }
     return options->device.is_host
                ? RUMOR_OK
-               : rumor_staging_create(&router->options, carry_piece, router, &router->staging, err);
+               : rumor_staging_create(&router->options, carry_chunk, router, &router->staging, err);
 }
 
 void rumor_router_destroy(rumor_router *router)

@@ -1,4 +1,4 @@
-/* A lane for each peer and direction, with a few pieces under way; see staging.h. Lanes share no
+/* A belt for each peer and direction, with a few chunks under way; see staging.h. Belts share no
  * limit, or receives that wait for a late peer could hold up the sends that it waits for. */
 #include "worker/link/staging.h"
 
@@ -7,31 +7,31 @@
 #include "common/macros.h"
 #include "worker/link/copier.h"
 
-enum { PIECES_A_LANE = 4 };
+enum { CHUNKS_A_BELT = 4 };
 
-typedef struct piece {
+typedef struct chunk {
     enum { PREPARING, TRAVELLING, LANDING } stage;
     rumor_operation *whole;
     size_t offset;
     rumor_operation operation;
     rumor_copy copy; /* done unless the copier has it; it keeps its pinned memory */
-    struct piece *next;
-} piece;
+    struct chunk *next;
+} chunk;
 
 typedef struct {
     rumor_operation *first, *last; /* not wholly cut */
     size_t cut_bytes;              /* of the first */
-    piece *pieces;                 /* in order */
-} lane;
+    chunk *chunks;                 /* in order */
+} belt;
 
 struct rumor_staging {
     const rumor_transport_options *options;
     rumor_carry *carry;
     void *context;
     rumor_copier *copier;
-    lane *lanes;
-    size_t lane_count;
-    piece *spares;
+    belt *belts;
+    size_t belt_count;
+    chunk *spares;
 };
 
 rumor_status rumor_staging_create(const rumor_transport_options *options, rumor_carry *carry,
@@ -53,7 +53,7 @@ void rumor_staging_destroy(rumor_staging *staging)
     rumor_copier_destroy(staging->copier);
     rumor_device device = staging->options->device;
     while (staging->spares) {
-        piece *spare = staging->spares;
+        chunk *spare = staging->spares;
         staging->spares = spare->next;
         device.ops->release_pinned(&device, spare->copy.pinned);
         free(spare);
@@ -63,15 +63,15 @@ void rumor_staging_destroy(rumor_staging *staging)
 
 rumor_status rumor_staging_open(rumor_staging *staging, size_t peer_count, rumor_error *err)
 {
-    staging->lanes = calloc(2 * peer_count + 1, sizeof *staging->lanes);
-    staging->lane_count = staging->lanes ? 2 * peer_count : 0;
-    return staging->lanes ? RUMOR_OK : rumor_fail_memory(err, "the routes");
+    staging->belts = calloc(2 * peer_count + 1, sizeof *staging->belts);
+    staging->belt_count = staging->belts ? 2 * peer_count : 0;
+    return staging->belts ? RUMOR_OK : rumor_fail_memory(err, "the routes");
 }
 
-static void drop_oldest(rumor_staging *self, lane *way)
+static void drop_oldest(rumor_staging *self, belt *way)
 {
-    piece *oldest = way->pieces;
-    way->pieces = oldest->next;
+    chunk *oldest = way->chunks;
+    way->chunks = oldest->next;
     oldest->next = self->spares;
     self->spares = oldest;
 }
@@ -79,20 +79,20 @@ static void drop_oldest(rumor_staging *self, lane *way)
 void rumor_staging_close(rumor_staging *staging)
 {
     rumor_copier_settle(staging->copier);
-    for (size_t i = 0; i < staging->lane_count; i++) {
-        while (staging->lanes[i].pieces) {
-            drop_oldest(staging, &staging->lanes[i]);
+    for (size_t i = 0; i < staging->belt_count; i++) {
+        while (staging->belts[i].chunks) {
+            drop_oldest(staging, &staging->belts[i]);
         }
     }
-    free(staging->lanes);
-    staging->lanes = NULL;
-    staging->lane_count = 0;
+    free(staging->belts);
+    staging->belts = NULL;
+    staging->belt_count = 0;
 }
 
 void rumor_staging_start(rumor_staging *staging, rumor_operation *operations, size_t count)
 {
     for (rumor_operation *at = operations; at < operations + count; at++) {
-        lane *way = &staging->lanes[2 * at->slot + at->transfer.is_send];
+        belt *way = &staging->belts[2 * at->slot + at->transfer.is_send];
         at->next = NULL;
         *(way->first ? &way->last->next : &way->first) = at;
         way->last = at;
@@ -104,7 +104,7 @@ static bool is_staged(const rumor_operation *whole)
     return !whole->transfer.on_host && whole->transfer.bytes > 0;
 }
 
-static void copy_piece(rumor_staging *self, piece *part, size_t bytes)
+static void copy_chunk(rumor_staging *self, chunk *part, size_t bytes)
 {
     part->copy.on_device = (char *)part->whole->transfer.data + part->offset;
     part->copy.bytes = bytes;
@@ -113,15 +113,15 @@ static void copy_piece(rumor_staging *self, piece *part, size_t bytes)
 }
 
 /* NULL when memory runs out. */
-static piece *cut_piece(rumor_staging *self, lane *way)
+static chunk *cut_chunk(rumor_staging *self, belt *way)
 {
-    piece *part = self->spares ? self->spares : calloc(1, sizeof *part);
+    chunk *part = self->spares ? self->spares : calloc(1, sizeof *part);
     if (!part) {
         return NULL;
     }
     self->spares = part->next;
     rumor_operation *whole = way->first;
-    *part = (piece){.whole = whole,
+    *part = (chunk){.whole = whole,
                     .offset = way->cut_bytes,
                     .operation = {.transfer = whole->transfer, .slot = whole->slot},
                     .copy = {.pinned = part->copy.pinned, .done = true}};
@@ -130,7 +130,7 @@ static piece *cut_piece(rumor_staging *self, lane *way)
         transfer->bytes = RUMOR_MIN(transfer->bytes - part->offset, (size_t)RUMOR_COPY_BYTES);
         /* An empty copy gets a receive its pinned memory. */
         if (transfer->is_send || !part->copy.pinned) {
-            copy_piece(self, part, transfer->is_send ? transfer->bytes : 0);
+            copy_chunk(self, part, transfer->is_send ? transfer->bytes : 0);
         }
     }
     way->cut_bytes += transfer->bytes;
@@ -141,17 +141,17 @@ static piece *cut_piece(rumor_staging *self, lane *way)
     return part;
 }
 
-static void land(rumor_staging *self, lane *way)
+static void land(rumor_staging *self, belt *way)
 {
-    for (piece *part = way->pieces; part; part = part->next) {
+    for (chunk *part = way->chunks; part; part = part->next) {
         if (part->stage == TRAVELLING && part->operation.done) {
             part->stage = LANDING;
             if (is_staged(part->whole) && !part->whole->transfer.is_send) {
-                copy_piece(self, part, part->operation.transfer.bytes);
+                copy_chunk(self, part, part->operation.transfer.bytes);
             }
         }
     }
-    for (piece *part; (part = way->pieces); drop_oldest(self, way)) {
+    for (chunk *part; (part = way->chunks); drop_oldest(self, way)) {
         rumor_operation *whole = part->whole;
         if (part->stage != LANDING || !part->copy.done) {
             whole->moved_bytes = part->offset + part->operation.moved_bytes;
@@ -162,23 +162,23 @@ static void land(rumor_staging *self, lane *way)
     }
 }
 
-static rumor_status refill(rumor_staging *self, lane *way, rumor_error *err)
+static rumor_status refill(rumor_staging *self, belt *way, rumor_error *err)
 {
-    piece **at = &way->pieces;
-    for (size_t i = 0; i < PIECES_A_LANE && (*at || way->first); i++, at = &(*at)->next) {
-        *at = *at ? *at : cut_piece(self, way);
+    chunk **at = &way->chunks;
+    for (size_t i = 0; i < CHUNKS_A_BELT && (*at || way->first); i++, at = &(*at)->next) {
+        *at = *at ? *at : cut_chunk(self, way);
         if (!*at) {
-            return rumor_fail_memory(err, "a piece of a transfer");
+            return rumor_fail_memory(err, "a chunk of a transfer");
         }
     }
     return RUMOR_OK;
 }
 
 /* True if any has left. */
-static bool send_off(rumor_staging *self, const lane *way)
+static bool send_off(rumor_staging *self, const belt *way)
 {
     bool any = false;
-    for (piece *part = way->pieces; part; part = part->next) {
+    for (chunk *part = way->chunks; part; part = part->next) {
         if (part->stage != PREPARING) {
             continue;
         }
@@ -198,7 +198,7 @@ static bool send_off(rumor_staging *self, const lane *way)
 rumor_status rumor_staging_advance(rumor_staging *staging, rumor_error *err)
 {
     bool has_news = false;
-    for (lane *way = staging->lanes; way < staging->lanes + staging->lane_count; way++) {
+    for (belt *way = staging->belts; way < staging->belts + staging->belt_count; way++) {
         land(staging, way);
         RUMOR_TRY(refill(staging, way, err));
         has_news |= send_off(staging, way);

@@ -1,4 +1,4 @@
-/* A GPU's transfers on a route that moves only host memory. They go in pieces through pinned
+/* A GPU's transfers on a route that moves only host memory. They go in chunks through pinned
  * memory, so that some are copied while others travel. For the transport thread. */
 #ifndef RUMOR_WORKER_LINK_STAGING_H
 #define RUMOR_WORKER_LINK_STAGING_H
@@ -7,8 +7,8 @@
 
 typedef struct rumor_staging rumor_staging;
 
-/* Start a piece on its peer's route. */
-typedef void rumor_carry(void *context, rumor_operation *piece);
+/* Start a chunk on its peer's route. */
+typedef void rumor_carry(void *context, rumor_operation *chunk);
 
 /* These two are for any thread. Destroy *out after a failure too; `destroy` accepts NULL. */
 rumor_status rumor_staging_create(const rumor_transport_options *options, rumor_carry *carry,
@@ -16,7 +16,7 @@ rumor_status rumor_staging_create(const rumor_transport_options *options, rumor_
 void rumor_staging_destroy(rumor_staging *staging);
 
 rumor_status rumor_staging_open(rumor_staging *staging, size_t peer_count, rumor_error *err);
-/* Once the routes have let go of the pieces, and no kernel waits for a peer. Afterwards no buffer
+/* Once the routes have let go of the chunks, and no kernel waits for a peer. Afterwards no buffer
  * is touched. May be repeated. */
 void rumor_staging_close(rumor_staging *staging);
 

@@ -1,4 +1,4 @@
-/* Both ends of a lane, of a region and of a mailbox, in one process. */
+/* Both ends of a duct, of a region and of a mailbox, in one process. */
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,7 +17,7 @@ enum { RING_BYTES = RUMOR_LEAST_RING_BYTES, MANY_PEERS = 1000, TRANSFERS = 200 }
 /* Arrays are by `is_send`. */
 typedef struct {
     rumor_region regions[2];
-    rumor_lane lanes[2];
+    rumor_duct ducts[2];
 } two_ends;
 
 static void join_ends(two_ends *ends, bool sends_when_posted)
@@ -27,8 +27,8 @@ static void join_ends(two_ends *ends, bool sends_when_posted)
         assert_int_equal(ends->regions[i].ring_bytes, RING_BYTES);
     }
     for (size_t i = 0; i < 2; i++) {
-        ends->lanes[i] =
-            (rumor_lane){.own = rumor_region_side(&ends->regions[i], RUMOR_STEP_QUEUE),
+        ends->ducts[i] =
+            (rumor_duct){.own = rumor_region_side(&ends->regions[i], RUMOR_STEP_QUEUE),
                          .other = rumor_region_side(&ends->regions[1 - i], RUMOR_STEP_QUEUE),
                          .sends_when_posted = sends_when_posted};
     }
@@ -67,15 +67,15 @@ static void move_in_any_order(uint64_t seed, bool sends_when_posted)
     bool sleeps[2] = {false};
     while (!sleeps[0] || !sleeps[1] || started[0] < TRANSFERS || started[1] < TRANSFERS) {
         size_t end = rumor_random_next(&seed) % 2;
-        rumor_lane *lane = &ends.lanes[end];
+        rumor_duct *duct = &ends.ducts[end];
         if (started[end] < TRANSFERS && rumor_random_next(&seed) % 3 == 0) {
-            rumor_lane_start(lane, &operations[end][started[end]++]);
+            rumor_duct_start(duct, &operations[end][started[end]++]);
             sleeps[end] = false;
         } else if (!sleeps[end]) {
-            assert_int_equal(rumor_lane_pump(lane, NULL), RUMOR_OK);
-            sleeps[1 - end] &= !lane->must_wake_peer;
-            lane->must_wake_peer = false;
-            sleeps[end] = rumor_lane_may_sleep(lane);
+            assert_int_equal(rumor_duct_pump(duct, NULL), RUMOR_OK);
+            sleeps[1 - end] &= !duct->must_wake_peer;
+            duct->must_wake_peer = false;
+            sleeps[end] = rumor_duct_may_sleep(duct);
         }
         if (sends_when_posted && started[false] < TRANSFERS) {
             const rumor_operation *early = &operations[true][started[false]];
@@ -110,14 +110,14 @@ static void a_count_that_cannot_be_is_refused(void **state)
         bool is_send = i % 2;
         uint8_t data[8] = {0};
         rumor_operation operation = {.transfer = {0, is_send, true, data, sizeof data}};
-        rumor_lane *lane = &ends.lanes[is_send];
-        rumor_lane_start(lane, &operation);
-        assert_int_equal(rumor_lane_may_sleep(lane), !is_send);
-        lane->other.counters->counts[is_send ? RUMOR_LANE_READ : RUMOR_LANE_WRITTEN] =
+        rumor_duct *duct = &ends.ducts[is_send];
+        rumor_duct_start(duct, &operation);
+        assert_int_equal(rumor_duct_may_sleep(duct), !is_send);
+        duct->other.counters->counts[is_send ? RUMOR_DUCT_READ : RUMOR_DUCT_WRITTEN] =
             counts[i / 2];
         rumor_error err;
-        assert_false(rumor_lane_may_sleep(lane));
-        assert_int_equal(rumor_lane_pump(lane, &err), RUMOR_IO);
+        assert_false(rumor_duct_may_sleep(duct));
+        assert_int_equal(rumor_duct_pump(duct, &err), RUMOR_IO);
         assert_mentions(err.message, "damaged");
         assert_false(operation.done);
         part_ends(&ends);

@@ -8,7 +8,7 @@
 
 #define ROUTE(name) RUMOR__V1__PEER_ROUTE__PEER_ROUTE_##name
 
-/* More pieces than are under way at once, and a short one. */
+/* More chunks than are under way at once, and a short one. */
 enum { LARGE = 6 * RUMOR_COPY_BYTES + 3, FLOATS = 1001 };
 
 /* Loopback is no private network, so each machine is a site. */
@@ -98,7 +98,7 @@ static void a_peer_dies_in_the_middle_of_a_staged_transfer(member *self)
     char *memory = device_allocate(self, 2 * (size_t)LARGE);
     cluster_meet(self);
     if (self->rank == 2) {
-        /* The first piece of what the others wait for. */
+        /* The first chunk of what the others wait for. */
         const rumor_transfer some[] = {send_to(0, memory, RUMOR_COPY_BYTES),
                                        send_to(1, memory, RUMOR_COPY_BYTES)};
         await_ticket(self, post(self, some, 2), RUMOR_OK);

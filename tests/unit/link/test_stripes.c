@@ -153,7 +153,7 @@ static void pass_stream(size_t from, size_t bytes)
     assert_true(memcmp(got, stream, bytes) == 0);
 }
 
-/* One stripe takes far less than the others, so pieces are not dealt in turn. */
+/* One stripe takes far less than the others, so portions are not dealt in turn. */
 static void bytes_keep_their_order_while_the_stream_widens(void **state)
 {
     (void)state;

@@ -25,7 +25,7 @@ struct rumor_pair {
     /* Each write to a bell wakes its maker's poller, so it is never read. */
     int own_bell, other_bell;
     rumor_readiness bell_is;
-    rumor_lane lanes[RUMOR_QUEUES];
+    rumor_duct ducts[RUMOR_QUEUES];
 
     /* While agreeing. */
     rumor_signal *signal;
@@ -129,7 +129,7 @@ static void begin_sharing(rumor_pair *pair)
     pair->phase = RUMOR_PAIR_SHARING;
     close_file(&pair->mailbox);
     for (rumor_queue_kind queue = 0; queue < RUMOR_QUEUES; queue++) {
-        pair->lanes[queue] = (rumor_lane){.own = rumor_region_side(&pair->own, queue),
+        pair->ducts[queue] = (rumor_duct){.own = rumor_region_side(&pair->own, queue),
                                           .other = rumor_region_side(&pair->other, queue),
                                           .sends_when_posted = queue == RUMOR_BACKGROUND_QUEUE};
     }
@@ -160,10 +160,10 @@ rumor_status rumor_pair_advance(rumor_pair *pair, rumor_error *err)
         keep_agreeing(pair);
     }
     for (size_t queue = 0; pair->phase == RUMOR_PAIR_SHARING && queue < RUMOR_QUEUES; queue++) {
-        rumor_lane *lane = &pair->lanes[queue];
-        RUMOR_TRY(rumor_lane_pump(lane, err));
-        if (lane->must_wake_peer) {
-            lane->must_wake_peer = false;
+        rumor_duct *duct = &pair->ducts[queue];
+        RUMOR_TRY(rumor_duct_pump(duct, err));
+        if (duct->must_wake_peer) {
+            duct->must_wake_peer = false;
             eventfd_write(pair->other_bell, 1);
         }
     }
@@ -174,18 +174,18 @@ bool rumor_pair_may_sleep(rumor_pair *pair)
 {
     bool may_sleep = !has_news(pair);
     for (size_t queue = 0; pair->phase == RUMOR_PAIR_SHARING && queue < RUMOR_QUEUES; queue++) {
-        may_sleep = may_sleep && rumor_lane_may_sleep(&pair->lanes[queue]);
+        may_sleep = may_sleep && rumor_duct_may_sleep(&pair->ducts[queue]);
     }
     return may_sleep;
 }
 
 void rumor_pair_start(rumor_pair *pair, rumor_operation *operation)
 {
-    rumor_lane_start(&pair->lanes[operation->queue], operation);
+    rumor_duct_start(&pair->ducts[operation->queue], operation);
 }
 
 double rumor_pair_bytes_per_second(const rumor_pair *pair)
 {
-    return fmax(pair->lanes[RUMOR_STEP_QUEUE].bytes_per_second,
-                pair->lanes[RUMOR_BACKGROUND_QUEUE].bytes_per_second);
+    return fmax(pair->ducts[RUMOR_STEP_QUEUE].bytes_per_second,
+                pair->ducts[RUMOR_BACKGROUND_QUEUE].bytes_per_second);
 }

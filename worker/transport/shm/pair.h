@@ -21,9 +21,9 @@ rumor_pair *rumor_pair_create(rumor_poller *poller, const rumor_transport_epoch 
 void rumor_pair_destroy(rumor_pair *pair);
 
 rumor_pair_phase rumor_pair_get_phase(const rumor_pair *pair);
-/* Go on agreeing, or do as rumor_lane_pump. */
+/* Go on agreeing, or do as rumor_duct_pump. */
 rumor_status rumor_pair_advance(rumor_pair *pair, rumor_error *err);
-/* As rumor_lane_may_sleep. */
+/* As rumor_duct_may_sleep. */
 bool rumor_pair_may_sleep(rumor_pair *pair);
 
 /* These two are for one that is sharing. */

@@ -8,7 +8,7 @@
 
 enum {
     QUEUE_BYTES = 8 << 20, /* for a queue's rings to all peers together */
-    COUNTERS_BYTES = RUMOR_QUEUES * sizeof(rumor_lane_counters),
+    COUNTERS_BYTES = RUMOR_QUEUES * sizeof(rumor_duct_counters),
     SEALS = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL,
 };
 
@@ -72,9 +72,9 @@ void rumor_region_unmap(rumor_region *region)
     *region = (rumor_region){0};
 }
 
-rumor_lane_side rumor_region_side(const rumor_region *region, rumor_queue_kind queue)
+rumor_duct_side rumor_region_side(const rumor_region *region, rumor_queue_kind queue)
 {
-    rumor_lane_counters *counters = (void *)(region->start + RUMOR_QUEUES * region->ring_bytes);
-    return (rumor_lane_side){&counters[queue], region->start + queue * region->ring_bytes,
+    rumor_duct_counters *counters = (void *)(region->start + RUMOR_QUEUES * region->ring_bytes);
+    return (rumor_duct_side){&counters[queue], region->start + queue * region->ring_bytes,
                              region->ring_bytes};
 }

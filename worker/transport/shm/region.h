@@ -1,9 +1,9 @@
-/* The memory that one worker writes and one peer reads: a lane's side for each queue. It is a
+/* The memory that one worker writes and one peer reads: a duct's side for each queue. It is a
  * memfd, so it needs no /dev/shm and leaves no file. */
 #ifndef RUMOR_WORKER_TRANSPORT_SHM_REGION_H
 #define RUMOR_WORKER_TRANSPORT_SHM_REGION_H
 
-#include "worker/transport/shm/lane.h"
+#include "worker/transport/shm/duct.h"
 
 enum { RUMOR_MOST_RING_BYTES = 1 << 20 };
 
@@ -20,6 +20,6 @@ int rumor_region_make(rumor_region *region, size_t peers);
 bool rumor_region_map(rumor_region *region, int fd);
 void rumor_region_unmap(rumor_region *region);
 
-rumor_lane_side rumor_region_side(const rumor_region *region, rumor_queue_kind queue);
+rumor_duct_side rumor_region_side(const rumor_region *region, rumor_queue_kind queue);
 
 #endif

@@ -7,7 +7,7 @@
 #include "worker/transport/tcp/stripes.h"
 
 /* Other peers wait meanwhile. */
-enum { PIECES_A_TURN = 16 };
+enum { PORTIONS_A_TURN = 16 };
 
 typedef struct {
     rumor_stripes *from, *to;
@@ -40,12 +40,12 @@ static rumor_status pass_on(const rumor_relay *relay, size_t in, size_t *failed,
 {
     direction way = direction_of(relay, in);
     uint64_t room = has_work(way) ? room_of(relay, in, way) : 0;
-    char piece[RUMOR_PIECE_BYTES];
-    for (int i = 0; i < PIECES_A_TURN && room > 0 && has_work(way); i++) {
+    char portion[RUMOR_PORTION_BYTES];
+    for (int i = 0; i < PORTIONS_A_TURN && room > 0 && has_work(way); i++) {
         rumor_vectors vectors;
         size_t moved = 0;
         rumor_vectors_begin(&vectors, 0);
-        rumor_vectors_add(&vectors, piece, 0, RUMOR_MIN(room, sizeof piece));
+        rumor_vectors_add(&vectors, portion, 0, RUMOR_MIN(room, sizeof portion));
         *failed = in;
         RUMOR_TRY(rumor_stripes_receive(way.from, &vectors, &moved, err));
         room -= moved;

@@ -1,4 +1,4 @@
-/* Dialling stripes, and dealing pieces to them and back; see stripes.h. */
+/* Dialling stripes, and dealing portions to them and back; see stripes.h. */
 #include "worker/transport/tcp/stripes.h"
 
 #include <endian.h>
@@ -16,7 +16,7 @@ enum {
 
 typedef struct {
     rumor_tls *tls;
-    uint64_t header; /* of its next piece, as on the wire */
+    uint64_t header; /* of its next portion, as on the wire */
     size_t header_bytes;
     rumor_socket_totals counted;
 } stripe;
@@ -27,11 +27,11 @@ struct rumor_stripes {
     uint32_t refused_epoch;
     rumor_socket_totals totals;
 
-    uint32_t sent_pieces;
+    uint32_t sent_portions;
     size_t turn; /* the stripe that was given the last */
 
-    uint32_t begun_pieces;
-    rumor_tls *source; /* of the piece that is being received */
+    uint32_t begun_portions;
+    rumor_tls *source; /* of the portion that is being received */
     size_t left_bytes; /* of it */
     bool is_starved, is_damaged;
 };
@@ -82,7 +82,7 @@ static bool read_header(stripe *one)
     return one->header_bytes == HEADER_BYTES;
 }
 
-/* A slow stripe that took a whole buffer of pieces would hold up all that follow them. */
+/* A slow stripe that took a whole buffer of portions would hold up all that follow them. */
 static void put_to_use(rumor_stripes *self, rumor_tls *tls)
 {
     self->at[self->count++] = (stripe){.tls = tls};
@@ -139,10 +139,10 @@ void rumor_stripes_adopt(rumor_stripes *stripes, rumor_stripes *caller)
 {
     const rumor_handshake *first = rumor_tls_handshake(stripes->at[0].tls);
     rumor_tls *tls = caller->at[0].tls;
-    uint64_t empty_piece = 0;
+    uint64_t empty_portion = 0;
     if (!first->is_caller && stripes->count < RUMOR_MOST_STRIPES &&
         rumor_tls_handshake(tls)->greeting.widens == rumor_handshake_id(first) &&
-        rumor_tls_send(tls, &(struct iovec){&empty_piece, HEADER_BYTES}, 1, NULL) == RUMOR_OK) {
+        rumor_tls_send(tls, &(struct iovec){&empty_portion, HEADER_BYTES}, 1, NULL) == RUMOR_OK) {
         put_to_use(stripes, tls);
         caller->at[0].tls = NULL;
     }
@@ -164,15 +164,15 @@ bool rumor_stripes_can_send(const rumor_stripes *stripes)
 }
 
 /* Of what follows the first `moved` bytes, to which it adds. */
-static rumor_status send_piece(rumor_stripes *self, const rumor_vectors *vectors, size_t *moved,
-                               rumor_error *err)
+static rumor_status send_portion(rumor_stripes *self, const rumor_vectors *vectors, size_t *moved,
+                                 rumor_error *err)
 {
     do {
         self->turn = (self->turn + 1) % self->count;
     } while (!rumor_tls_can_send(self->at[self->turn].tls));
 
-    uint64_t length = RUMOR_MIN(vectors->bytes - *moved, RUMOR_PIECE_BYTES);
-    uint64_t header = htole64(self->sent_pieces++ | length << 32 | (uint64_t)self->wanted << 56);
+    uint64_t length = RUMOR_MIN(vectors->bytes - *moved, RUMOR_PORTION_BYTES);
+    uint64_t header = htole64(self->sent_portions++ | length << 32 | (uint64_t)self->wanted << 56);
     struct iovec parts[1 + RUMOR_COUNT(vectors->at)] = {{&header, HEADER_BYTES}};
     size_t count = 1;
     size_t start = *moved;
@@ -192,7 +192,7 @@ rumor_status rumor_stripes_send(rumor_stripes *stripes, const rumor_vectors *vec
 {
     *moved = 0;
     while (*moved < RUMOR_MIN(vectors->bytes, BYTES_A_CALL) && rumor_stripes_can_send(stripes)) {
-        RUMOR_TRY(send_piece(stripes, vectors, moved, err));
+        RUMOR_TRY(send_portion(stripes, vectors, moved, err));
     }
     return RUMOR_OK;
 }
@@ -210,10 +210,10 @@ rumor_status rumor_stripes_flush(rumor_stripes *stripes, rumor_error *err)
     return RUMOR_OK;
 }
 
-static bool has_next_piece(const rumor_stripes *self, const stripe *one)
+static bool has_next_portion(const rumor_stripes *self, const stripe *one)
 {
     return one->header_bytes == HEADER_BYTES &&
-           (uint32_t)le64toh(one->header) == self->begun_pieces;
+           (uint32_t)le64toh(one->header) == self->begun_portions;
 }
 
 bool rumor_stripes_may_receive(const rumor_stripes *stripes)
@@ -230,15 +230,15 @@ bool rumor_stripes_may_receive(const rumor_stripes *stripes)
     return false;
 }
 
-/* Each stripe has its pieces in order, so the next is at the front of one. */
-static bool begin_piece(rumor_stripes *self)
+/* Each stripe has its portions in order, so the next is at the front of one. */
+static bool begin_portion(rumor_stripes *self)
 {
     for (size_t i = 0; i < self->count && !self->is_damaged; i++) {
         stripe *one = &self->at[i];
-        if (read_header(one) && has_next_piece(self, one)) {
+        if (read_header(one) && has_next_portion(self, one)) {
             uint64_t header = le64toh(one->header);
             one->header_bytes = 0;
-            self->begun_pieces++;
+            self->begun_portions++;
             self->source = one->tls;
             self->left_bytes = header >> 32 & 0xFFFFFF;
             self->is_damaged = self->left_bytes == 0;
@@ -253,7 +253,7 @@ static bool begin_piece(rumor_stripes *self)
 static size_t receive_part(rumor_stripes *self, char *to, size_t bytes)
 {
     size_t got = 0;
-    while (got < bytes && (self->left_bytes > 0 || begin_piece(self))) {
+    while (got < bytes && (self->left_bytes > 0 || begin_portion(self))) {
         size_t asked = RUMOR_MIN(bytes - got, self->left_bytes);
         size_t moved = rumor_tls_receive(self->source, to + got, asked);
         got += moved;
@@ -306,7 +306,7 @@ rumor_status rumor_stripes_check(const rumor_stripes *stripes, rumor_error *err)
     for (size_t i = 0; i < stripes->count; i++) {
         RUMOR_TRY(rumor_tls_check(stripes->at[i].tls, err));
     }
-    return stripes->is_damaged ? rumor_fail(err, RUMOR_IO, "it sent a damaged piece") : RUMOR_OK;
+    return stripes->is_damaged ? rumor_fail(err, RUMOR_IO, "it sent a damaged portion") : RUMOR_OK;
 }
 
 /* Stripes send side by side, so the time since the last look is that of the busiest. */

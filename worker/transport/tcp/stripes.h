@@ -1,9 +1,10 @@
 /* One ordered stream of bytes each way, over as many TLS sessions as it takes to fill a route.
  *
  * It begins with one *stripe*, and the end that called dials more when either end wants them (see
- * width.h). A sender cuts the stream into *pieces*, and gives each to the next stripe that has
- * room. A piece's header is 8 bytes, little-endian: its number (32 bits), its length (24), and how
- * many stripes its sender wants (8). With an empty piece a callee tells that it has taken a stripe.
+ * width.h). A sender cuts the stream into *portions*, and gives each to the next stripe that has
+ * room. A portion's header is 8 bytes, little-endian: its number (32 bits), its length (24), and
+ * how many stripes its sender wants (8). With an empty portion a callee tells that it has taken a
+ * stripe.
  */
 #ifndef RUMOR_WORKER_TRANSPORT_TCP_STRIPES_H
 #define RUMOR_WORKER_TRANSPORT_TCP_STRIPES_H
@@ -13,7 +14,7 @@
 #include "worker/transport/tcp/tls.h"
 
 /* So much a send always takes, if it can send at all. */
-enum { RUMOR_PIECE_BYTES = RUMOR_TLS_BATCH_BYTES - 8 };
+enum { RUMOR_PORTION_BYTES = RUMOR_TLS_BATCH_BYTES - 8 };
 
 typedef struct rumor_stripes rumor_stripes;
 

@@ -1,9 +1,9 @@
-/* Whatever a peer writes to its side of a lane, while this end sends and receives. */
+/* Whatever a peer writes to its side of a duct, while this end sends and receives. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "common/macros.h"
-#include "worker/transport/shm/lane.h"
+#include "worker/transport/shm/duct.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 
@@ -16,13 +16,13 @@ typedef struct {
     int32_t value;
 } turn;
 
-static void apply(const rumor_lane_side *peer, turn change)
+static void apply(const rumor_duct_side *peer, turn change)
 {
     uint64_t value = (uint64_t)change.value * (change.is_in_lines ? 64 : 1);
-    if (change.place < RUMOR_LANE_COUNTERS) {
+    if (change.place < RUMOR_DUCT_COUNTERS) {
         peer->counters->counts[change.place] = value;
     } else {
-        size_t at = (size_t)(change.place - RUMOR_LANE_COUNTERS) * 64 % RING_BYTES;
+        size_t at = (size_t)(change.place - RUMOR_DUCT_COUNTERS) * 64 % RING_BYTES;
         memcpy(peer->ring + at, &value, sizeof value);
     }
 }
@@ -32,8 +32,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     if (size < TRANSFERS) {
         return 0;
     }
-    rumor_lane_counters counters[2] = {0};
-    rumor_lane lane = {.own = {&counters[0], calloc(RING_BYTES, 1), RING_BYTES},
+    rumor_duct_counters counters[2] = {0};
+    rumor_duct duct = {.own = {&counters[0], calloc(RING_BYTES, 1), RING_BYTES},
                        .other = {&counters[1], calloc(RING_BYTES, 1), RING_BYTES},
                        .sends_when_posted = data[0] % 2};
     rumor_operation operations[TRANSFERS];
@@ -41,15 +41,15 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         size_t bytes = (size_t)data[i] * SIZE_UNIT;
         operations[i] =
             (rumor_operation){.transfer = {0, i % 2, true, calloc(RUMOR_MAX(bytes, 1), 1), bytes}};
-        rumor_lane_start(&lane, &operations[i]);
+        rumor_duct_start(&duct, &operations[i]);
     }
     rumor_status status = RUMOR_OK;
     for (size_t at = TRANSFERS; status == RUMOR_OK && at + sizeof(turn) <= size;
          at += sizeof(turn)) {
         turn change;
         memcpy(&change, data + at, sizeof change);
-        apply(&lane.other, change);
-        status = rumor_lane_pump(&lane, NULL);
+        apply(&duct.other, change);
+        status = rumor_duct_pump(&duct, NULL);
     }
     for (size_t i = 0; i < TRANSFERS; i++) {
         if (operations[i].done && operations[i].moved_bytes != operations[i].transfer.bytes) {
@@ -57,7 +57,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         }
         free(operations[i].transfer.data);
     }
-    free(lane.own.ring);
-    free(lane.other.ring);
+    free(duct.own.ring);
+    free(duct.other.ring);
     return 0;
 }

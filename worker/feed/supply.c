@@ -147,6 +147,12 @@ static rumor_status begin_feed(rumor_supply *self, rumor_error *err)
     return self->followed ? RUMOR_OK : rumor_fail_memory(err, "a feed");
 }
 
+/* A remainder has only one. Its other places hold orders that were taken in earlier epochs. */
+static bool gets_more_orders(const rumor_supply *self)
+{
+    return self->feed != FEED(REMAINDER);
+}
+
 /* Waits for the next order. `has_more` may be NULL. */
 static rumor_status take_order(rumor_supply *self, bool is_first, bool *has_more, rumor_error *err)
 {
@@ -161,10 +167,10 @@ static rumor_status take_order(rumor_supply *self, bool is_first, bool *has_more
         RUMOR_TRY(take_item(self, order->items[i], err));
     }
     if (has_more) {
-        *has_more = order->has_more;
+        *has_more = order->has_more && gets_more_orders(self);
     }
     self->next_order = (place + 1) % RUMOR_AWAITED_ORDERS;
-    rumor_status status = self->feed == FEED(REMAINDER) ? RUMOR_OK : expect_order(self, place, err);
+    rumor_status status = gets_more_orders(self) ? expect_order(self, place, err) : RUMOR_OK;
     /* Its place holds an order that has been taken. */
     self->epoch = status == RUMOR_OK ? self->epoch : 0;
     return status;
@@ -191,7 +197,8 @@ static rumor_status append(rumor_supply *self, rumor_record record, bool waits, 
 {
     record.stamp = record.stamp ? record.stamp : rumor_change_stamp(kit_of(self));
     while (!(*room = rumor_outflow_append(&self->outflow, record)) && waits && !self->is_busy &&
-           rumor_supply_is_open(self) && !rumor_outflow_is_empty(&self->outflow)) {
+           gets_more_orders(self) && rumor_supply_is_open(self) &&
+           !rumor_outflow_is_empty(&self->outflow)) {
         RUMOR_TRY(rumor_outflow_send(&self->outflow, stream, err));
         RUMOR_TRY(take_order(self, false, NULL, err));
     }

@@ -23,7 +23,8 @@ MEASURES = ("kB sent a step", "Connections to peers", "Peak memory, MB")
 
 def peer_connections(pid: int, coordinator_port: int) -> int:
     held = {os.path.realpath(fd).rpartition("/")[2] for fd in Path(f"/proc/{pid}/fd").iterdir()}
-    sockets = [line.split() for line in Path(f"/proc/{pid}/net/tcp").read_text().splitlines()[1:]]
+    tables = (Path(f"/proc/{pid}/net/{name}").read_text() for name in ("tcp", "tcp6"))
+    sockets = [line.split() for table in tables for line in table.splitlines()[1:]]
     remote_ports = {s[9]: int(s[2][-4:], 16) for s in sockets if f"socket:[{s[9]}]" in held}
     return sum(port not in (0, coordinator_port) for port in remote_ports.values())
 

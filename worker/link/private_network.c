@@ -25,22 +25,11 @@ static rumor_endpoint endpoint_of(const void *address)
     return out;
 }
 
-static rumor_ip ip_of(rumor_endpoint endpoint)
-{
-    rumor_ip ip = {0};
-    if (memcmp(endpoint.address, MAPPED_IPV4, sizeof MAPPED_IPV4) == 0) {
-        ip.v4.sin_family = AF_INET;
-        memcpy(&ip.v4.sin_addr, endpoint.address + sizeof MAPPED_IPV4, sizeof ip.v4.sin_addr);
-    } else {
-        ip.v6.sin6_family = AF_INET6;
-        memcpy(&ip.v6.sin6_addr, endpoint.address, sizeof endpoint.address);
-    }
-    return ip;
-}
-
 static bool is_private(rumor_endpoint endpoint)
 {
-    const rumor_ip ip = ip_of(endpoint);
+    rumor_ip mapped = {.v6 = {.sin6_family = AF_INET6}};
+    memcpy(&mapped.v6.sin6_addr, endpoint.address, sizeof endpoint.address);
+    const rumor_ip ip = rumor_ip_of(&mapped.any);
     return rumor_ip_is_private(&ip) || rumor_ip_is_link_local(&ip);
 }
 
